@@ -1,0 +1,7 @@
+//! Weir is a rate-limiting reverse proxy and API gateway. Its arithmetic, [`limit`], is also a library.
+
+pub mod limit;
+
+mod clock;
+mod policy;
+mod request;

@@ -1,0 +1,120 @@
+use std::time::Duration;
+
+use super::{Lock, Lockout, Meter, Quota, Time};
+
+/// All that is known of one key: settled use, units that await an answer, and a lockout.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Cell {
+    pub meter: Meter,
+    pub held: u64,
+    pub lock: Lock,
+}
+
+/// What a request wants of one cell.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Ask {
+    pub units: u64,
+    /// Units that earlier requests are waiting for. While there are any, this one does not overtake them.
+    pub ahead: u64,
+    /// How long the request may wait. A refusal that it can outwait starts no lockout.
+    pub patience: Duration,
+    pub lockout: Option<Lockout>,
+}
+
+/// Why a cell refuses. The numbers are those of the Redis script's reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    /// Settled use leaves no room.
+    Used = 1,
+    /// There would be room but for holds, which may come back at any moment.
+    Held = 2,
+    Locked = 3,
+    /// Others wait ahead.
+    Queued = 4,
+    /// The units exceed the capacity.
+    Never = 5,
+}
+
+/// A cell's answer to an [`Ask`], or its state after a charge.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Reading {
+    pub refused: Option<Cause>,
+    pub remaining: u64,
+    /// After a refusal, the time until the ask would be admitted: for [`Cause::Held`], if no hold is settled first.
+    /// Otherwise the time until `remaining` grows. [`Duration::MAX`] if time alone will not do it.
+    pub after: Duration,
+}
+
+impl Cell {
+    /// Lets the time up to `now` pass. Call it before any other method.
+    pub fn advance(&mut self, quota: &Quota, now: Time) {
+        self.meter.advance(quota, now);
+        self.lock.advance(self.meter.at);
+    }
+
+    /// The refusal, if `ask` cannot be admitted. It spends nothing, but may start a lockout.
+    pub fn refusal(&mut self, quota: &Quota, ask: &Ask, now: Time) -> Option<Reading> {
+        let (cause, until) = self.obstacle(quota, ask)?;
+        let remaining = if matches!(cause, Cause::Locked | Cause::Queued) { 0 } else { self.remaining(quota) };
+        let after = if until == Time::NEVER { Duration::MAX } else { until.since(now) };
+        Some(Reading { refused: Some(cause), remaining, after })
+    }
+
+    fn obstacle(&mut self, quota: &Quota, ask: &Ask) -> Option<(Cause, Time)> {
+        let at = self.meter.at;
+        if ask.units > quota.capacity {
+            return Some((Cause::Never, Time::NEVER));
+        }
+        if self.is_locked() {
+            let free = if ask.units == 0 { at } else { self.meter.free_at(quota, ask.units) };
+            return Some((Cause::Locked, self.lock.until.max(free)));
+        }
+        if ask.units == 0 {
+            return None;
+        }
+        if ask.ahead > 0 {
+            return Some((Cause::Queued, self.meter.free_at(quota, ask.ahead + ask.units)));
+        }
+        let occupied = self.meter.occupied(quota);
+        if occupied + ask.units > quota.capacity {
+            let free = self.meter.free_at(quota, ask.units);
+            return Some(match &ask.lockout {
+                Some(lockout) if free > at + ask.patience => {
+                    self.lock.start(lockout, at, free);
+                    (Cause::Locked, self.lock.until)
+                }
+                _ => (Cause::Used, free),
+            });
+        }
+        let wanted = self.held + ask.units;
+        (occupied + wanted > quota.capacity).then(|| {
+            (Cause::Held, if wanted > quota.capacity { Time::NEVER } else { self.meter.free_at(quota, wanted) })
+        })
+    }
+
+    /// What is left, for a request that was admitted.
+    pub fn standing(&self, quota: &Quota, now: Time) -> Reading {
+        let remaining = self.remaining(quota);
+        let next = (remaining + self.held + 1).min(quota.capacity);
+        Reading { refused: None, remaining, after: self.meter.free_at(quota, next).since(now) }
+    }
+
+    /// Ends a hold of `held` units and spends `actual`.
+    pub fn settle(&mut self, quota: &Quota, held: u64, actual: u64) {
+        self.held = self.held.saturating_sub(held);
+        self.meter.spend(quota, actual);
+    }
+
+    pub fn remaining(&self, quota: &Quota) -> u64 {
+        quota.capacity.saturating_sub(self.meter.occupied(quota) + self.held)
+    }
+
+    pub fn is_locked(&self) -> bool {
+        self.lock.until > self.meter.at
+    }
+
+    /// Whether forgetting this cell would change no later decision.
+    pub fn is_idle(&self) -> bool {
+        self.meter.is_idle() && self.held == 0 && self.lock.strikes == 0
+    }
+}

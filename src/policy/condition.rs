@@ -1,0 +1,186 @@
+//! `when` and `except`.
+
+use super::{Context, PathPattern};
+use crate::request::{AddressSet, Invalid, Source};
+
+/// Text in which `*` stands for any run of characters.
+#[derive(Clone, Debug)]
+pub struct Glob {
+    pattern: String,
+    any_case: bool,
+}
+
+impl Glob {
+    pub fn exact_case(pattern: &str) -> Glob {
+        Glob { pattern: pattern.to_owned(), any_case: false }
+    }
+
+    pub fn any_case(pattern: &str) -> Glob {
+        Glob { pattern: pattern.to_owned(), any_case: true }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.pattern
+    }
+
+    pub fn matches(&self, text: &[u8]) -> bool {
+        let same = |a: &[u8], b: &[u8]| if self.any_case { a.eq_ignore_ascii_case(b) } else { a == b };
+        let mut pieces = self.pattern.as_bytes().split(|&byte| byte == b'*');
+        let first = pieces.next().unwrap_or_default();
+        let Some(last) = pieces.next_back() else { return same(first, text) };
+        let Some(end) = text.len().checked_sub(last.len()).filter(|&end| end >= first.len()) else { return false };
+        let mut middle = &text[first.len()..end];
+        same(first, &text[..first.len()])
+            && same(last, &text[end..])
+            && pieces.filter(|piece| !piece.is_empty()).all(|piece| {
+                let found = middle.windows(piece.len()).position(|window| same(window, piece));
+                found.inspect(|at| middle = &middle[at + piece.len()..]).is_some()
+            })
+    }
+}
+
+/// One field of a condition, which holds if any of its values matches.
+#[derive(Clone, Debug)]
+pub enum Test {
+    Ip(AddressSet),
+    Authenticated(bool),
+    ApiKey(Vec<Glob>),
+    Tenant(Vec<Glob>),
+    User(Vec<Glob>),
+    Plan(Vec<Glob>),
+    Method(Vec<Glob>),
+    Host(Vec<Glob>),
+    Path(Vec<PathPattern>),
+    Route(Vec<Glob>),
+    Field(Source, Vec<Glob>),
+}
+
+/// Holds if every test of any one group does.
+#[derive(Clone, Debug)]
+pub struct Condition {
+    pub groups: Vec<Vec<Test>>,
+    /// The condition in the file's own notation, for `check`.
+    pub text: String,
+}
+
+/// The requests that a route, limit or login covers.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    pub when: Option<Condition>,
+    pub except: Option<Condition>,
+}
+
+/// How to judge a field that has several values, or a path that has several readings. A request is covered if any
+/// of them is, so that adding a decoy frees no client from a limit.
+#[derive(Clone, Copy)]
+enum Several {
+    Any,
+    All,
+}
+
+impl Several {
+    fn hold<T>(self, items: &[T], test: impl FnMut(&T) -> bool) -> bool {
+        match self {
+            Several::Any => items.iter().any(test),
+            Several::All => !items.is_empty() && items.iter().all(test),
+        }
+    }
+}
+
+impl Scope {
+    pub fn covers(&self, context: &Context<'_>) -> Result<bool, Invalid> {
+        let wanted = self.when.as_ref().map_or(Ok(true), |when| when.holds(context, Several::Any))?;
+        Ok(wanted && !self.except.as_ref().map_or(Ok(false), |except| except.holds(context, Several::All))?)
+    }
+
+    /// Whether the request may be covered, judging by the fields outside its body.
+    pub fn may_cover(&self, context: &Context<'_>) -> bool {
+        let outside = |test: &Test, several, unknown| {
+            if test.reads_body() { unknown } else { test.holds(context, several).unwrap_or(unknown) }
+        };
+        let holds = |condition: &Condition, several, unknown| {
+            condition.groups.iter().any(|group| group.iter().all(|test| outside(test, several, unknown)))
+        };
+        self.when.as_ref().is_none_or(|when| holds(when, Several::Any, true))
+            && !self.except.as_ref().is_some_and(|except| holds(except, Several::All, false))
+    }
+
+    pub fn tests(&self) -> impl Iterator<Item = &Test> {
+        self.when.iter().chain(&self.except).flat_map(|condition| condition.groups.iter().flatten())
+    }
+
+    pub fn reads_body(&self) -> bool {
+        self.tests().any(Test::reads_body)
+    }
+}
+
+impl Condition {
+    fn holds(&self, context: &Context<'_>, several: Several) -> Result<bool, Invalid> {
+        'groups: for group in &self.groups {
+            for test in group {
+                if !test.holds(context, several)? {
+                    continue 'groups;
+                }
+            }
+            return Ok(true);
+        }
+        Ok(false)
+    }
+}
+
+impl Test {
+    fn reads_body(&self) -> bool {
+        matches!(self, Test::Field(source, _) if source.is_in_body())
+    }
+
+    pub(super) fn holds_for_route(&self, context: &Context<'_>) -> Result<bool, Invalid> {
+        self.holds(context, Several::Any)
+    }
+
+    fn holds(&self, context: &Context<'_>, several: Several) -> Result<bool, Invalid> {
+        let Context { request, identity, .. } = context;
+        let any = |globs: &[Glob], text: &[u8]| globs.iter().any(|glob| glob.matches(text));
+        let named = |globs: &[Glob], name: Option<&str>| name.is_some_and(|name| any(globs, name.as_bytes()));
+        Ok(match self {
+            Test::Ip(addresses) => addresses.contains(request.ip),
+            Test::Authenticated(wanted) => identity.is_authenticated() == *wanted,
+            Test::ApiKey(ids) => named(ids, identity.api_key()),
+            Test::Tenant(ids) => named(ids, identity.tenant()),
+            Test::User(ids) => named(ids, identity.user()),
+            Test::Plan(names) => named(names, identity.plan()),
+            Test::Route(names) => named(names, context.route.map(|(route, _)| route.name.as_str())),
+            Test::Host(hosts) => any(hosts, request.head.host()),
+            Test::Method(methods) => {
+                let method = request.head.method;
+                any(methods, method.as_bytes()) || (method.eq_ignore_ascii_case("HEAD") && any(methods, b"GET"))
+            }
+            Test::Path(patterns) => {
+                several.hold(request.target.readings(), |path| patterns.iter().any(|pattern| pattern.matches(path)))
+            }
+            Test::Field(source, globs) => several.hold(&source.values_or_flags(request)?, |value| any(globs, value)),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Glob;
+
+    #[test]
+    fn a_star_matches_any_run() {
+        for (pattern, text, expected) in [
+            ("*", "", true),
+            ("*bot*", "GoogleBot/2.1", true),
+            ("*bot*", "bo t", false),
+            ("*.example.com", "a.b.example.com", true),
+            ("*.example.com", "example.com", false),
+            ("ab*ba", "aba", false),
+            ("a*b*b*c", "abbc", true),
+            ("a*b*b*c", "abc", false),
+            ("a?", "ab", false),
+        ] {
+            assert_eq!(Glob::any_case(pattern).matches(text.as_bytes()), expected, "{pattern} {text}");
+        }
+        assert!(!Glob::exact_case("pro").matches(b"Pro"));
+    }
+}

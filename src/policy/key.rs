@@ -1,0 +1,258 @@
+//! What a limit counts by, and the digest under which one client's use is kept.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::hash::Hasher;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use siphasher::sip::SipHasher13;
+use smallvec::SmallVec;
+
+use super::{Context, Secret};
+use crate::request::{ClientIp, Invalid, Source, fold, mask};
+
+/// The `key` field. With no parts it is `global`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Key {
+    pub parts: Vec<Part>,
+    pub fold: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Part {
+    Ip,
+    Network,
+    ApiKey,
+    Tenant,
+    User,
+    Route,
+    Host,
+    Method,
+    Param(String),
+    Field(Source),
+    Any(Vec<Part>),
+    /// A login's account, folded.
+    Account,
+    /// A login's account, exactly as it was spelled.
+    Spelling,
+    /// The cookie or address by which a login's client is known.
+    KnownClient,
+}
+
+/// Keeps equal text of different meaning apart. The numbers are part of the stored formats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    ApiKey = 1,
+    Tenant = 2,
+    User = 3,
+    /// A route, host, method or path parameter.
+    Name = 4,
+    /// From a header, query or cookie. It may be a credential, so it is never shown in a log.
+    Field = 5,
+    /// May name a person, so its digest is keyed with the secret.
+    Account = 6,
+    KnownClient = 7,
+}
+
+/// What one request has for one [`Part`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Value<'a> {
+    Network(IpNet),
+    Text(Kind, Cow<'a, [u8]>),
+}
+
+/// Whose allowance a request draws on.
+#[derive(Clone, Debug, Default)]
+pub struct Subject<'a>(pub SmallVec<[Value<'a>; 2]>);
+
+impl Key {
+    pub fn of(parts: &[Part]) -> Key {
+        Key { parts: parts.to_vec(), fold: false }
+    }
+
+    /// Every part, with the choices of each `any` in its place.
+    pub fn leaves(&self) -> impl Iterator<Item = &Part> {
+        self.parts.iter().flat_map(|part| if let Part::Any(any) = part { any } else { std::slice::from_ref(part) })
+    }
+
+    pub fn reads_body(&self) -> bool {
+        self.leaves().any(|part| matches!(part, Part::Field(source) if source.is_in_body()))
+    }
+
+    /// `None` if the request lacks any part.
+    pub fn subject<'a>(&self, context: &Context<'a>, client_ip: &ClientIp) -> Result<Option<Subject<'a>>, Invalid> {
+        self.subject_from(|part| part.value(context, client_ip))
+    }
+
+    /// The subject made of whatever `find` has for each part.
+    pub fn subject_from<'a>(
+        &self,
+        find: impl Fn(&Part) -> Result<Option<Value<'a>>, Invalid>,
+    ) -> Result<Option<Subject<'a>>, Invalid> {
+        let find = |part: &Part| Ok(find(part)?.and_then(|value| self.folded(value)));
+        let mut subject = Subject::default();
+        for part in &self.parts {
+            let value = if let Part::Any(choices) = part { first_of(choices, find)? } else { find(part)? };
+            let Some(value) = value else { return Ok(None) };
+            subject.0.push(value);
+        }
+        Ok(Some(subject))
+    }
+
+    fn folded<'a>(&self, value: Value<'a>) -> Option<Value<'a>> {
+        match value {
+            Value::Text(kind, text) if self.fold => {
+                let kind = if kind == Kind::Field { Kind::Account } else { kind };
+                Some(fold(&text))
+                    .filter(|text| !text.is_empty())
+                    .map(|text| Value::Text(kind, text.into_bytes().into()))
+            }
+            value => Some(value),
+        }
+    }
+}
+
+/// The first choice that is there. Fields that the client fills in must agree, or one could be a decoy.
+fn first_of<'a>(
+    choices: &[Part],
+    find: impl Fn(&Part) -> Result<Option<Value<'a>>, Invalid>,
+) -> Result<Option<Value<'a>>, Invalid> {
+    let private = choices.iter().any(|choice| matches!(choice, Part::Field(source) if is_private(source)));
+    let mut first = None;
+    for choice in choices {
+        let value = match (choice, find(choice)?) {
+            (Part::Field(_), Some(Value::Text(_, text))) if private => Value::Text(Kind::Account, text),
+            (_, Some(value)) => value,
+            (_, None) => continue,
+        };
+        match (choice, &first) {
+            (Part::Field(source), Some(earlier)) if *earlier != value => return Err(source.ambiguous()),
+            (Part::Field(_), _) => first = Some(value),
+            (_, None) => return Ok(Some(value)),
+            (_, Some(_)) => {}
+        }
+    }
+    Ok(first)
+}
+
+fn is_private(source: &Source) -> bool {
+    source.is_in_body() || *source == Source::BasicAuth
+}
+
+impl Part {
+    /// The value of a part that depends on the address alone.
+    pub fn of_address(&self, ip: IpAddr, client_ip: &ClientIp) -> Option<Value<'static>> {
+        match self {
+            Part::Ip => Some(Value::Network(client_ip.client(ip))),
+            Part::Network => Some(Value::Network(mask(ip, 24, 48))),
+            _ => None,
+        }
+    }
+
+    fn value<'a>(&self, context: &Context<'a>, client_ip: &ClientIp) -> Result<Option<Value<'a>>, Invalid> {
+        let Context { request, identity, route, attempt } = *context;
+        let text = |kind, text: Option<&'a [u8]>| text.map(|text| Value::Text(kind, text.into()));
+        let owned = |text: Vec<u8>| (!text.is_empty()).then(|| Value::Text(Kind::Name, text.into()));
+        Ok(match self {
+            Part::Ip | Part::Network => self.of_address(request.ip, client_ip),
+            Part::ApiKey => text(Kind::ApiKey, identity.api_key().map(str::as_bytes)),
+            Part::Tenant => text(Kind::Tenant, identity.tenant().map(str::as_bytes)),
+            Part::User => text(Kind::User, identity.user().map(str::as_bytes)),
+            Part::Route => text(Kind::Name, route.map(|(route, _)| route.name.as_bytes())),
+            Part::Param(name) => text(Kind::Name, route.and_then(|(route, path)| route.param(name, path))),
+            Part::Host => owned(request.head.host().to_ascii_lowercase()),
+            Part::Method => owned(request.head.method.as_bytes().to_ascii_uppercase()),
+            Part::Field(source) => {
+                let kind = if is_private(source) { Kind::Account } else { Kind::Field };
+                source.value(&request)?.map(|value| Value::Text(kind, value))
+            }
+            Part::Account => text(Kind::Account, attempt.map(|attempt| attempt.folded.as_bytes())),
+            Part::Spelling => text(Kind::Account, attempt.map(|attempt| &attempt.spelling[..])),
+            Part::KnownClient => {
+                text(Kind::KnownClient, attempt.and_then(|attempt| attempt.known_as.as_ref()).map(|id| &id[..]))
+            }
+            Part::Any(_) => None,
+        })
+    }
+}
+
+impl<'a> Subject<'a> {
+    pub fn of(value: Value<'a>) -> Subject<'a> {
+        Subject(smallvec::smallvec![value])
+    }
+
+    /// The same on every instance and in every release. Only a subject that may name a person depends on the secret,
+    /// so that setting or changing the secret resets no other count.
+    pub fn digest(&self, secret: &Secret) -> u64 {
+        let private = self.0.iter().any(|value| matches!(value, Value::Text(Kind::Account, _)));
+        let mut hasher = SipHasher13::new_with_key(if private { secret.digest_key() } else { b"weir subjects v1" });
+        for value in &self.0 {
+            match value {
+                Value::Network(IpNet::V4(network)) => {
+                    let [a, b, c, d] = network.addr().octets();
+                    hasher.write(&[0x40, network.prefix_len(), a, b, c, d]);
+                }
+                Value::Network(IpNet::V6(network)) => {
+                    hasher.write(&[0x60, network.prefix_len()]);
+                    hasher.write(&network.addr().octets());
+                }
+                Value::Text(kind, text) => {
+                    hasher.write(&((text.len() as u64) << 8 | *kind as u64).to_le_bytes());
+                    hasher.write(text);
+                }
+            }
+        }
+        hasher.finish()
+    }
+
+    /// The subject for a report. Accounts, and fields that may be credentials, appear as a digest.
+    pub fn label(&self, secret: &Secret) -> String {
+        let label = |value: &Value<'_>| match value {
+            Value::Text(Kind::Field | Kind::Account | Kind::KnownClient, _) => {
+                format!("#{:016x}", Subject::of(value.clone()).digest(secret))
+            }
+            value => value.to_string(),
+        };
+        if self.0.is_empty() { "everyone".to_owned() } else { self.0.iter().map(label).collect::<Vec<_>>().join(" + ") }
+    }
+}
+
+impl fmt::Display for Value<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Value::Network(network) if network.prefix_len() == network.max_prefix_len() => network.addr().fmt(f),
+            Value::Network(network) => network.fmt(f),
+            Value::Text(_, text) => String::from_utf8_lossy(text).fmt(f),
+        }
+    }
+}
+
+/// In the file's notation. This spelling is part of [`super::Limit::identity`].
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts: Vec<String> = self.parts.iter().map(Part::to_string).collect();
+        f.write_str(&if parts.is_empty() { "global".to_owned() } else { parts.join("+") })
+    }
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Part::Ip => "ip",
+            Part::Network => "network",
+            Part::ApiKey => "api_key",
+            Part::Tenant => "tenant",
+            Part::User => "user",
+            Part::Route => "route",
+            Part::Host => "host",
+            Part::Method => "method",
+            Part::Account => "account",
+            Part::Spelling => "known_account",
+            Part::KnownClient => "known_client",
+            Part::Param(name) => return write!(f, "param.{name}"),
+            Part::Field(source) => return source.fmt(f),
+            Part::Any(any) => return f.write_str(&any.iter().map(Part::to_string).collect::<Vec<_>>().join("|")),
+        })
+    }
+}

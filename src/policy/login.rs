@@ -1,0 +1,214 @@
+//! A login route: whose account an attempt is on, and whether the answer means that it succeeded.
+
+use http::header::SET_COOKIE;
+use http::{HeaderMap, HeaderName};
+use jiff::civil::Date;
+
+use super::{Glob, Key, Missing, Part, Scope, Statuses};
+use crate::limit::Time;
+use crate::request::{Invalid, Request, Source, fold};
+
+/// In bytes. An email address has at most 254.
+const MAX_NAME: usize = 256;
+
+#[derive(Debug)]
+pub struct Login {
+    pub account: Vec<Source>,
+    pub success: AnswerTest,
+    pub ignore: AnswerTest,
+    pub scope: Scope,
+    pub remember: bool,
+    /// Whether a request without a name is counted by its address rather than refused.
+    pub allow_nameless: bool,
+    /// Indexes of the budgets among the policy's limits, in order.
+    pub budgets: Vec<usize>,
+    /// The upstream's name. A client is known to the logins of one application only.
+    pub realm: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Budget {
+    AccountIp,
+    Account,
+    Ip,
+    Network,
+    Route,
+    KnownClient,
+    AccountKnown,
+}
+
+/// The account that a request names.
+#[derive(Clone)]
+pub struct Attempt {
+    pub spelling: Vec<u8>,
+    pub folded: String,
+    /// The known client whose budget is being tried.
+    pub known_as: Option<[u8; 8]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Judgement {
+    Success,
+    Ignored,
+    Failure,
+}
+
+/// A test of an upstream's answer. All that is given must hold; within a field, any value will do.
+#[derive(Clone, Debug, Default)]
+pub struct AnswerTest {
+    pub status: Option<Statuses>,
+    pub headers: Vec<(HeaderName, Vec<Glob>)>,
+    pub cookies: Vec<Glob>,
+}
+
+impl Budget {
+    /// Each budget, with its field and its default.
+    pub const ALL: [(Budget, &'static str, &'static str); 7] = [
+        (Budget::AccountIp, "per_account_ip", "5/15min"),
+        (Budget::Account, "per_account", "20/h"),
+        (Budget::Ip, "per_ip", "100/h"),
+        (Budget::Network, "per_network", "1000/h"),
+        (Budget::Route, "per_route", "off"),
+        (Budget::KnownClient, "per_known_client", "10/h"),
+        (Budget::AccountKnown, "per_account_known", "50/h"),
+    ];
+
+    /// Known clients count under the exact spelling. Otherwise whoever registered `Pat` could spend `pat`'s budget.
+    pub fn key(self) -> (Key, Missing) {
+        let parts: &[Part] = match self {
+            Budget::AccountIp => &[Part::Account, Part::Ip],
+            Budget::Account => &[Part::Account],
+            Budget::Ip => &[Part::Ip],
+            Budget::Network => &[Part::Network],
+            Budget::Route => &[],
+            Budget::KnownClient => &[Part::Spelling, Part::KnownClient],
+            Budget::AccountKnown => &[Part::Spelling],
+        };
+        (Key::of(parts), Missing::Skip)
+    }
+
+    pub fn is_for_known_clients(self) -> bool {
+        matches!(self, Budget::KnownClient | Budget::AccountKnown)
+    }
+}
+
+impl Attempt {
+    pub fn new(spelling: &[u8]) -> Attempt {
+        Attempt { spelling: spelling.to_vec(), folded: fold(spelling), known_as: None }
+    }
+}
+
+impl Login {
+    pub fn reads_body(&self) -> bool {
+        self.account.iter().any(Source::is_in_body) || self.scope.reads_body()
+    }
+
+    /// The account that the request names. `None` if it names none and that is allowed.
+    pub fn attempt(&self, request: &Request<'_>) -> Result<Option<Attempt>, Invalid> {
+        let mut name = None;
+        for source in &self.account {
+            let Some(value) = source.value(request)? else { continue };
+            if value.len() > MAX_NAME {
+                return Err(Invalid::new(400, format!("{source} is longer than {MAX_NAME} bytes")));
+            }
+            if name.get_or_insert_with(|| value.clone()) != &value {
+                return Err(Invalid::new(400, "the request names two different accounts"));
+            }
+        }
+        match name.map(|name| Attempt::new(&name)).filter(|attempt| !attempt.folded.is_empty()) {
+            None if !self.allow_nameless => Err(Invalid::new(400, "the request names no account")),
+            attempt => Ok(attempt),
+        }
+    }
+
+    pub fn judge(&self, status: u16, headers: &HeaderMap, now: Time) -> Judgement {
+        if self.success.holds(status, headers, now) {
+            Judgement::Success
+        } else if self.ignore.holds(status, headers, now) {
+            Judgement::Ignored
+        } else {
+            Judgement::Failure
+        }
+    }
+}
+
+impl AnswerTest {
+    fn holds(&self, status: u16, headers: &HeaderMap, now: Time) -> bool {
+        let has = |(name, globs): &(HeaderName, Vec<Glob>)| {
+            headers.get_all(name).iter().any(|value| globs.iter().any(|glob| glob.matches(value.as_bytes())))
+        };
+        self.status.as_ref().is_none_or(|statuses| statuses.contains(status))
+            && self.headers.iter().all(has)
+            && (self.cookies.is_empty() || self.sets_cookie(headers, now))
+    }
+
+    /// As in a browser, the last line for a name decides.
+    fn sets_cookie(&self, headers: &HeaderMap, now: Time) -> bool {
+        let mut decided = Vec::new();
+        headers.get_all(SET_COOKIE).iter().rev().any(|line| {
+            let line = String::from_utf8_lossy(line.as_bytes());
+            let mut pairs = line.split(';').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+            let (name, value) = pairs.next().map_or(("", ""), |(name, value)| (name.trim(), value.trim()));
+            if decided.iter().any(|earlier| earlier == name) {
+                return false;
+            }
+            decided.push(name.to_owned());
+            let attribute = |wanted| pairs.clone().find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted));
+            let alive = match attribute("max-age").and_then(|(_, age)| age.trim().parse::<i64>().ok()) {
+                Some(age) => age > 0,
+                None => attribute("expires").and_then(|(_, date)| cookie_date(date)).is_none_or(|end| end > now),
+            };
+            alive && !matches!(value, "" | "\"\"") && self.cookies.iter().any(|glob| glob.matches(name.as_bytes()))
+        })
+    }
+}
+
+/// Reads a date as RFC 6265, section 5.1.1 does: by the shape of its tokens, in any order.
+fn cookie_date(text: &str) -> Option<Time> {
+    const MONTHS: [&str; 12] = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
+    let text = text.to_ascii_lowercase();
+    let tokens = text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != ':');
+    let month = tokens.clone().find_map(|token| MONTHS.iter().position(|month| token.starts_with(month)))?;
+    let mut clock = tokens.clone().find(|token| token.contains(':'))?.split(':').map(|part| part.parse::<u8>().ok());
+    let seconds = clock.try_fold(0_i64, |sum, part| sum.checked_mul(60)?.checked_add(i64::from(part?)))?;
+    let mut numbers = tokens.filter_map(|token| token.parse::<i16>().ok());
+    let (day, year) = (i8::try_from(numbers.next()?).ok()?, numbers.next()?);
+    let year = year
+        + if year < 70 {
+            2000
+        } else if year < 100 {
+            1900
+        } else {
+            0
+        };
+    let midnight = Date::new(year, month as i8 + 1, day).ok()?.duration_since(Date::constant(1970, 1, 1));
+    Some(Time::from_micros(
+        u64::try_from(midnight.as_secs().saturating_add(seconds)).unwrap_or(0).saturating_mul(1_000_000),
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cookie_that_is_deleted_is_not_set() {
+        let test = AnswerTest { cookies: vec![Glob::exact_case("session*")], ..AnswerTest::default() };
+        let now = Time::from_micros(1_800_000_000_000_000);
+        for (lines, set) in [
+            (&["sessionid=abc; Path=/"][..], true),
+            (&["sessionid=abc; expires=Fri, 01-Jan-2038 00:00:00 GMT"], true),
+            (&["sessionid=abc; Max-Age=60; Expires=Thu, 01 Jan 1970 00:00:00 GMT"], true),
+            (&["sessionid=; Max-Age=0", "sessionid=abc"], true),
+            (&["sessionid=abc", "sessionid=gone; Max-Age=0"], false),
+            (&["sessionid=\"\"; Path=/"], false),
+            (&["sessionid=deleted; expires=Thu, 01-Jan-1970 00:00:01 GMT"], false),
+            (&["sessionid=%20; expires=Sunday, 06-Nov-94 08:49:37 GMT"], false),
+            (&["sessionid=abc; max-age=-1"], false),
+            (&["csrf=abc"], false),
+        ] {
+            let headers = lines.iter().map(|line| (SET_COOKIE, line.parse().unwrap())).collect();
+            assert_eq!(test.holds(302, &headers, now), set, "{lines:?}");
+        }
+    }
+}

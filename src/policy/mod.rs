@@ -1,0 +1,121 @@
+//! A valid, immutable set of rules, and what it says about a request: who sent it, which route it takes and which
+//! allowances it draws on. Pure.
+
+mod condition;
+mod identity;
+mod key;
+mod login;
+mod route;
+mod router;
+mod rule;
+mod secret;
+mod token;
+mod words;
+
+use smallvec::SmallVec;
+
+pub use condition::{Condition, Glob, Scope, Test};
+pub use identity::{ApiKey, ApiKeys, Credential, Identity};
+pub use key::{Key, Kind, Part, Subject, Value};
+pub use login::{AnswerTest, Attempt, Budget, Judgement, Login};
+pub use route::{Cost, PathPattern, Priority, Route};
+pub use router::Router;
+pub use rule::{Limit, Missing, OnStoreError, Placement, Rank, Statuses, Tier, Wait};
+pub use secret::Secret;
+pub use token::{Claims, Jwt, KeySet, Rejection};
+pub use words::{describe_duration, describe_numbers};
+
+use crate::request::{CleanPath, ClientIp, Invalid, Request};
+
+#[derive(Debug)]
+pub struct Policy {
+    pub client_ip: ClientIp,
+    /// `None` if nothing depends on API keys.
+    pub api_keys: Option<ApiKeys>,
+    pub jwt: Option<Jwt>,
+    pub routes: Vec<Route>,
+    pub router: Router,
+    /// In the order of [`Limit::order`]. Login budgets are among them.
+    pub limits: Vec<Limit>,
+    /// Origins whose scripts may read a refusal.
+    pub cors_origins: Vec<Glob>,
+}
+
+/// A request, with what has been learnt about it so far.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub request: Request<'a>,
+    pub identity: &'a Identity<'a>,
+    /// The route, and the reading of the path that matched it.
+    pub route: Option<(&'a Route, &'a CleanPath)>,
+    pub attempt: Option<&'a Attempt>,
+}
+
+/// Where a request goes: indexes into the policy's routes and the target's readings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Match {
+    pub route: usize,
+    pub reading: usize,
+}
+
+/// What one limit asks of one request.
+#[derive(Debug)]
+pub struct Draw<'a> {
+    /// An index into the limit's tiers.
+    pub tier: usize,
+    pub subject: Subject<'a>,
+}
+
+impl Policy {
+    /// The earliest route that matches under any reading of the path.
+    pub fn route(&self, request: &Request<'_>, identity: &Identity<'_>) -> Result<Option<Match>, Invalid> {
+        let mut candidates = SmallVec::<[(usize, usize); 8]>::new();
+        for (reading, path) in request.target.readings().iter().enumerate() {
+            self.router.candidates(path, |route| candidates.push((route, reading)));
+        }
+        candidates.sort_unstable();
+        let context = Context { request: *request, identity, route: None, attempt: None };
+        for (route, reading) in candidates {
+            if self.routes[route].accepts(&context)? {
+                return Ok(Some(Match { route, reading }));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn context<'a>(&'a self, request: &Request<'a>, identity: &'a Identity<'a>, found: Match) -> Context<'a> {
+        let route = Some((&self.routes[found.route], &request.target.readings()[found.reading]));
+        Context { request: *request, identity, route, attempt: None }
+    }
+
+    /// What the limit at `index` asks of the request. `None` if it does not cover it.
+    pub fn draw<'a>(&self, index: usize, context: &Context<'a>) -> Result<Option<Draw<'a>>, Invalid> {
+        let limit = &self.limits[index];
+        let tier = self.tier(index, context.identity);
+        if limit.tiers[tier].quota.is_none() || !limit.scope.covers(context)? {
+            return Ok(None);
+        }
+        let subject = match (limit.key.subject(context, &self.client_ip)?, limit.missing) {
+            (Some(subject), _) => subject,
+            (None, Missing::Ip) => Subject::of(Value::Network(self.client_ip.client(context.request.ip))),
+            (None, Missing::Skip) => return Ok(None),
+        };
+        Ok(Some(Draw { tier, subject }))
+    }
+
+    /// Which numbers of the limit at `index` govern: the key's own, its plan's, or the limit's.
+    pub fn tier(&self, index: usize, identity: &Identity<'_>) -> usize {
+        let own = identity.listed().and_then(|key| key.own.iter().find(|(limit, _)| *limit == index));
+        let planned = || self.limits[index].plans.get(identity.plan()?).copied();
+        own.map(|&(_, tier)| tier).or_else(planned).unwrap_or(0)
+    }
+
+    /// The request's `Origin`, if its scripts may read a refusal.
+    pub fn allowed_origin<'a>(&self, headers: &'a http::HeaderMap) -> Option<&'a http::HeaderValue> {
+        if self.cors_origins.is_empty() {
+            return None;
+        }
+        let origin = headers.get(http::header::ORIGIN)?;
+        self.cors_origins.iter().any(|allowed| allowed.matches(origin.as_bytes())).then_some(origin)
+    }
+}

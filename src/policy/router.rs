@@ -1,0 +1,69 @@
+use foldhash::HashMap;
+
+use super::Route;
+use super::route::Segment;
+use crate::request::CleanPath;
+
+/// The routes' paths as a tree of segments, so that finding a route does not slow with their number.
+#[derive(Debug, Default)]
+pub struct Router {
+    all: Node,
+    /// Login routes again, which also match with a format suffix.
+    logins: Option<Node>,
+}
+
+#[derive(Debug, Default)]
+struct Node {
+    literals: HashMap<Vec<u8>, Node>,
+    param: Option<Box<Node>>,
+    here: Vec<usize>,
+    here_and_below: Vec<usize>,
+}
+
+impl Router {
+    pub fn new(routes: &[Route]) -> Router {
+        let mut router = Router::default();
+        for (index, route) in routes.iter().enumerate() {
+            router.all.add(index, route);
+            if route.login.is_some() {
+                router.logins.get_or_insert_default().add(index, route);
+            }
+        }
+        router
+    }
+
+    /// Reports the index of each route whose path matches, in no particular order.
+    pub(super) fn candidates(&self, path: &CleanPath, mut found: impl FnMut(usize)) {
+        self.all.walk(path.segments(), &mut found);
+        if let Some(logins) = &self.logins
+            && let Some(bare) = path.without_suffix()
+        {
+            logins.walk(bare.segments(), &mut found);
+        }
+    }
+}
+
+impl Node {
+    fn add(&mut self, index: usize, route: &Route) {
+        for pattern in &route.paths {
+            let node = pattern.segments.iter().fold(&mut *self, |node, segment| match segment {
+                Segment::Literal(literal) => node.literals.entry(literal.clone()).or_default(),
+                Segment::Param(_) => node.param.get_or_insert_default(),
+            });
+            if pattern.below { &mut node.here_and_below } else { &mut node.here }.push(index);
+        }
+    }
+
+    fn walk<'a>(&self, mut segments: impl Iterator<Item = &'a [u8]> + Clone, found: &mut impl FnMut(usize)) {
+        self.here_and_below.iter().copied().for_each(&mut *found);
+        let Some(segment) = segments.next() else {
+            return self.here.iter().copied().for_each(found);
+        };
+        if let Some(node) = self.literals.get(segment) {
+            node.walk(segments.clone(), found);
+        }
+        if let Some(node) = &self.param {
+            node.walk(segments, found);
+        }
+    }
+}

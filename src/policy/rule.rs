@@ -1,0 +1,172 @@
+//! A limit as the file declares it.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::{Budget, Key, Part, Scope};
+use crate::limit::{Lockout, Quota};
+
+#[derive(Clone, Debug)]
+pub struct Limit {
+    pub name: String,
+    pub key: Key,
+    /// The limit's own numbers first, then those of plans and of single API keys.
+    pub tiers: Vec<Tier>,
+    /// Indexes into `tiers`.
+    pub plans: HashMap<String, usize>,
+    /// Whether a request draws its route's cost rather than 1.
+    pub by_cost: bool,
+    pub scope: Scope,
+    pub missing: Missing,
+    pub wait: Option<Wait>,
+    /// A percentage of the capacity.
+    pub warn_at: Option<u64>,
+    pub shadow: bool,
+    pub count_if: Option<Statuses>,
+    pub lockout: Option<Lockout>,
+    pub max_keys: usize,
+    pub placement: Placement,
+    pub on_store_error: OnStoreError,
+    /// Which budget of a login this is, if it is one.
+    pub budget: Option<Budget>,
+}
+
+/// One set of numbers for a limit.
+#[derive(Clone, Debug)]
+pub struct Tier {
+    /// Lets use follow a tier through a reload that changes its numbers. Empty for the limit's own.
+    pub name: String,
+    /// `None` is `unlimited`.
+    pub quota: Option<Quota>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Missing {
+    Ip,
+    Skip,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Wait {
+    pub up_to: Duration,
+    /// Waiters per key.
+    pub queue: usize,
+}
+
+/// The `store` field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    Local,
+    Shared,
+    Leased,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnStoreError {
+    /// Count in memory, under these numbers if given.
+    Local(Option<Quota>),
+    Open,
+    Closed,
+}
+
+/// A limit's place in the pipeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    Global,
+    Address,
+    ApiKey,
+    Other,
+    Cost,
+}
+
+/// A set of HTTP statuses.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Statuses(pub Vec<RangeInclusive<u16>>);
+
+impl Statuses {
+    pub fn contains(&self, status: u16) -> bool {
+        self.0.iter().any(|range| range.contains(&status))
+    }
+}
+
+impl Limit {
+    /// A limit with every optional field at its default.
+    pub fn new(name: String, key: Key, quota: Quota, placement: Placement) -> Limit {
+        Limit {
+            name,
+            key,
+            tiers: vec![Tier { name: String::new(), quota: Some(quota) }],
+            plans: HashMap::default(),
+            by_cost: false,
+            scope: Scope::default(),
+            missing: Missing::Ip,
+            wait: None,
+            warn_at: None,
+            shadow: false,
+            count_if: None,
+            lockout: None,
+            max_keys: 1_000_000,
+            placement,
+            on_store_error: OnStoreError::Local(None),
+            budget: None,
+        }
+    }
+
+    /// The limit's own numbers.
+    pub fn quota(&self) -> &Quota {
+        self.tiers[0].quota.as_ref().expect("only plans and keys can be unlimited")
+    }
+
+    pub fn rank(&self) -> Rank {
+        match &self.key.parts[..] {
+            _ if self.by_cost => Rank::Cost,
+            [] => Rank::Global,
+            [Part::Ip | Part::Network] => Rank::Address,
+            [Part::ApiKey] => Rank::ApiKey,
+            _ => Rank::Other,
+        }
+    }
+
+    /// Sorts limits for the pipeline. It depends only on what is in [`Limit::identity`], so any two limits keep their
+    /// order through reloads, and the memory store can lock in it without deadlock.
+    pub fn order(&self) -> (Rank, &str) {
+        (self.rank(), &self.name)
+    }
+
+    pub fn is_global(&self) -> bool {
+        self.key.parts.is_empty()
+    }
+
+    pub fn is_per_address(&self) -> bool {
+        matches!(self.key.parts[..], [Part::Ip | Part::Network])
+    }
+
+    /// Whether answers tell clients how much is left.
+    pub fn is_advertised(&self) -> bool {
+        !self.is_global() && !self.shadow && self.budget.is_none()
+    }
+
+    pub fn reads_body(&self) -> bool {
+        self.key.reads_body() || self.scope.reads_body()
+    }
+
+    /// Names the counts in memory, in the state file and in Redis: two limits with one identity share them.
+    /// It leaves out the numbers. Its spelling is part of the stored formats.
+    pub fn identity(&self) -> String {
+        let unit = if self.by_cost { "cost" } else { "requests" };
+        let fold = if self.key.fold { " folded" } else { "" };
+        format!("{} {}{fold} {unit} {} {}", self.name, self.key, self.quota().shape(), self.placement.word())
+    }
+}
+
+impl Placement {
+    pub fn word(self) -> &'static str {
+        match self {
+            Placement::Local => "local",
+            Placement::Shared => "shared",
+            Placement::Leased => "leased",
+        }
+    }
+}

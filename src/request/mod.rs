@@ -1,0 +1,82 @@
+//! Facts about one request: its client, its cleaned path, and the fields in its head and body. Pure.
+
+mod address;
+mod body;
+mod fold;
+mod path;
+mod source;
+
+use std::net::IpAddr;
+
+use http::HeaderMap;
+use http::header::{ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, CONTENT_LENGTH, ORIGIN, TRANSFER_ENCODING};
+
+pub use address::{AddressSet, ClientIp, Via, mask, parse_address, parse_network};
+pub use body::{Body, MAX_BODY};
+pub use fold::fold;
+pub use path::{CleanPath, Target, clean_segment};
+pub use source::{Source, Values, cookies};
+
+/// The head of a request, as it arrived.
+#[derive(Clone, Copy)]
+pub struct Head<'a> {
+    pub method: &'a str,
+    /// The path and query, undecoded.
+    pub target: &'a [u8],
+    /// The `Host` header or HTTP/2 authority. Empty if there is none.
+    pub authority: &'a [u8],
+    pub headers: &'a HeaderMap,
+}
+
+impl<'a> Head<'a> {
+    /// The target up to its query, undecoded.
+    pub fn path(&self) -> &'a [u8] {
+        &self.target[..memchr::memchr(b'?', self.target).unwrap_or(self.target.len())]
+    }
+
+    pub fn query(&self) -> &'a [u8] {
+        self.target.get(self.path().len() + 1..).unwrap_or_default()
+    }
+
+    /// The host without its port and final dot. Letter case is as it came.
+    pub fn host(&self) -> &'a [u8] {
+        let end = match self.authority.first() {
+            Some(b'[') => memchr::memchr(b']', self.authority).map(|at| at + 1),
+            _ => memchr::memchr(b':', self.authority),
+        };
+        let host = &self.authority[..end.unwrap_or(self.authority.len())];
+        host.strip_suffix(b".").unwrap_or(host)
+    }
+
+    /// Whether a browser is asking leave for a cross-origin request. A real preflight has no credentials and no body.
+    pub fn is_preflight(&self) -> bool {
+        self.method == "OPTIONS"
+            && [ORIGIN, ACCESS_CONTROL_REQUEST_METHOD].iter().all(|name| self.headers.contains_key(name))
+            && ![AUTHORIZATION, TRANSFER_ENCODING].iter().any(|name| self.headers.contains_key(name))
+            && self.headers.get(CONTENT_LENGTH).is_none_or(|length| length == "0")
+    }
+}
+
+/// Everything that a decision may look at.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub head: Head<'a>,
+    /// The client's address, with proxies seen through.
+    pub ip: IpAddr,
+    pub target: &'a Target,
+    /// Present once the body has been read for a decision.
+    pub body: Option<&'a Body>,
+}
+
+/// A request that cannot be counted without doubt, and so is not forwarded. The detail holds none of its content.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Invalid {
+    pub status: u16,
+    pub detail: String,
+}
+
+impl Invalid {
+    pub fn new(status: u16, detail: impl Into<String>) -> Invalid {
+        Invalid { status, detail: detail.into() }
+    }
+}

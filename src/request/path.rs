@@ -1,0 +1,209 @@
+//! The cleaned copies of a path on which routes and conditions match.
+
+use std::borrow::Cow;
+
+use smallvec::SmallVec;
+
+use super::Invalid;
+
+/// A path in lower case, decoded, without `;parameters` or empty segments. Each segment has a `/` before it, so the
+/// root is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CleanPath(SmallVec<[u8; 96]>);
+
+/// Every way in which a backend may read a path. Most paths have one; `%2F` and `\` each double the number.
+#[derive(Clone, Debug)]
+pub struct Target(SmallVec<[CleanPath; 1]>);
+
+/// Which of the doubtful characters separate segments in one reading.
+#[derive(Clone, Copy)]
+struct Separators {
+    encoded_slash: bool,
+    backslash: bool,
+}
+
+impl CleanPath {
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = &[u8]> + Clone {
+        self.0.split(|&byte| byte == b'/').skip(1)
+    }
+
+    /// The same path without a format suffix such as `.json`, if it has one.
+    pub fn without_suffix(&self) -> Option<CleanPath> {
+        let dot = self.0.iter().rposition(|&byte| byte == b'.' || byte == b'/')?;
+        (self.0[dot] == b'.' && self.0[dot - 1] != b'/').then(|| CleanPath(self.0[..dot].into()))
+    }
+
+    fn read(raw: &[u8], separators: Separators) -> Result<CleanPath, Invalid> {
+        let mut clean = CleanPath::default();
+        let (mut start, mut in_parameters) = (0, false);
+        let mut rest = raw;
+        while let Some((&first, tail)) = rest.split_first() {
+            let escaped = first == b'%';
+            let byte = if escaped { decode(tail).ok_or_else(|| bad("has a malformed %-escape"))? } else { first };
+            rest = &tail[if escaped { 2 } else { 0 }..];
+            if byte == 0 || (!escaped && (byte <= b' ' || byte == 0x7f || byte == b'#')) {
+                return Err(bad("has a character that a path may not hold"));
+            }
+            if (byte == b'/' && (!escaped || separators.encoded_slash)) || (byte == b'\\' && separators.backslash) {
+                clean.end_segment(start)?;
+                (start, in_parameters) = (clean.0.len(), false);
+                clean.0.push(b'/');
+            } else if in_parameters || (byte == b';' && !escaped) {
+                in_parameters = true;
+            } else if byte == b'/' {
+                clean.0.extend_from_slice(b"%2f");
+            } else {
+                clean.0.push(byte.to_ascii_lowercase());
+            }
+        }
+        clean.end_segment(start)?;
+        if !clean.0.is_ascii()
+            && let Ok(text) = std::str::from_utf8(&clean.0)
+        {
+            clean.0 = text.to_lowercase().as_bytes().into();
+        }
+        Ok(clean)
+    }
+
+    fn end_segment(&mut self, start: usize) -> Result<(), Invalid> {
+        match &self.0[start..] {
+            b"/" => self.0.truncate(start),
+            b"/." | b"/.." => return Err(bad("has a `.` or `..` segment")),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl Target {
+    /// Cleans `raw`, a path without its query. `*`, as in `OPTIONS *`, is the root.
+    pub fn parse(raw: &[u8]) -> Result<Target, Invalid> {
+        let raw = if raw == b"*" { b"/" } else { raw };
+        if !raw.starts_with(b"/") {
+            return Err(bad("does not start with `/`"));
+        }
+        let mut readings = SmallVec::new();
+        readings.push(CleanPath::read(raw, Separators { encoded_slash: false, backslash: false })?);
+        if memchr::memchr2(b'%', b'\\', raw).is_some() {
+            for (encoded_slash, backslash) in [(true, true), (true, false), (false, true)] {
+                let reading = CleanPath::read(raw, Separators { encoded_slash, backslash })?;
+                if !readings.contains(&reading) {
+                    readings.push(reading);
+                }
+            }
+        }
+        Ok(Target(readings))
+    }
+
+    /// Never empty. The first takes `%2F` and `\` as data.
+    pub fn readings(&self) -> &[CleanPath] {
+        &self.0
+    }
+
+    /// What follows `prefix` in `raw`, in its original bytes, however the prefix is spelled there.
+    pub fn strip<'a>(raw: &'a [u8], prefix: &CleanPath) -> Cow<'a, [u8]> {
+        let separator = |at: usize| match &raw[at..] {
+            [] => Some(0),
+            [b'/' | b'\\', ..] => Some(1),
+            [b'%', escape @ ..] if matches!(decode(escape), Some(b'/' | b'\\')) => Some(3),
+            _ => None,
+        };
+        // Only the ends of non-empty segments are tried, and only as many as the prefix has: the work stays linear.
+        let mut segment_start = 0;
+        let mut tries = 4 * prefix.segments().count();
+        for (at, width) in (0..=raw.len()).filter_map(|at| Some((at, separator(at)?))) {
+            if at > segment_start && raw[segment_start] != b';' && tries > 0 {
+                tries -= 1;
+                if Target::parse(&raw[..at]).is_ok_and(|head| head.0.contains(prefix)) {
+                    return Cow::Owned([b"/", &raw[at + width..]].concat());
+                }
+            }
+            segment_start = at + width;
+        }
+        Cow::Borrowed(raw)
+    }
+}
+
+/// One segment of a pattern, cleaned as a request's would be. `None` if no request could have it.
+pub fn clean_segment(raw: &str) -> Option<Vec<u8>> {
+    let path = format!("/{}", raw.replace(' ', "%20"));
+    let clean = CleanPath::read(path.as_bytes(), Separators { encoded_slash: false, backslash: false }).ok()?;
+    clean.segments().next().map(<[u8]>::to_vec)
+}
+
+fn decode(escape: &[u8]) -> Option<u8> {
+    let digit = |index: usize| char::from(*escape.get(index)?).to_digit(16);
+    Some((digit(0)? * 16 + digit(1)?) as u8)
+}
+
+fn bad(fault: &str) -> Invalid {
+    Invalid::new(400, format!("the request's path {fault}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn readings(raw: &str) -> Vec<String> {
+        let target = Target::parse(raw.as_bytes()).unwrap();
+        target.readings().iter().map(|path| String::from_utf8_lossy(path.as_bytes()).into_owned()).collect()
+    }
+
+    #[test]
+    fn respellings_clean_to_one_path() {
+        for raw in ["/login", "/LOGIN", "/login/", "//login", "/l%6Fgin", "/login;jsessionid=1", "/;a/login//"] {
+            assert_eq!(readings(raw), ["/login"], "{raw}");
+        }
+        assert_eq!(readings("/CAF%C3%89"), ["/café"]);
+        assert_eq!(readings("/"), [""]);
+    }
+
+    #[test]
+    fn doubtful_separators_are_read_both_ways() {
+        assert_eq!(readings("/a%2Fb"), ["/a%2fb", "/a/b"]);
+        assert_eq!(readings("/a%5cb"), ["/a\\b", "/a/b"]);
+        assert_eq!(readings("/a%2fb\\c").len(), 4);
+    }
+
+    #[test]
+    fn dot_segments_and_improper_targets_are_refused() {
+        for raw in [
+            "/a/../b",
+            "/./a",
+            "/a/..",
+            "/%2e%2E/a",
+            "/a/..;x/b",
+            "/a%2f..%2fb",
+            "/a\\..\\b",
+            "/a/.%5cb",
+            "login",
+            "",
+            "/a%",
+            "/a%zz",
+            "/a%00",
+            "/a#b",
+            "/a b",
+        ] {
+            assert_eq!(Target::parse(raw.as_bytes()).unwrap_err().status, 400, "{raw}");
+        }
+        assert_eq!(readings("/.well-known/a..b/..."), ["/.well-known/a..b/..."]);
+    }
+
+    #[test]
+    fn stripping_keeps_the_original_bytes_of_the_rest() {
+        let prefix = Target::parse(b"/api/v1").unwrap().readings()[0].clone();
+        for (raw, rest) in [
+            ("/api/v1/A%20b//c/", "/A%20b//c/"),
+            ("//API//v%31;x/Users", "/Users"),
+            ("/api%2Fv1%2FUsers", "/Users"),
+            ("/api/v1", "/"),
+            ("/api/v12", "/api/v12"),
+        ] {
+            assert_eq!(Target::strip(raw.as_bytes(), &prefix), rest.as_bytes(), "{raw}");
+        }
+    }
+}

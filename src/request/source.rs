@@ -1,0 +1,136 @@
+//! The places in a request where a client can put a value.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use base64::Engine;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use http::header::{AUTHORIZATION, COOKIE};
+use http::{HeaderMap, HeaderName};
+use smallvec::SmallVec;
+
+use super::{Invalid, Request};
+
+/// Every value found in one place, in order.
+pub type Values<'a> = SmallVec<[Cow<'a, [u8]>; 2]>;
+
+/// As forgiving as the decoders that backends use.
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &base64::alphabet::STANDARD,
+    GeneralPurposeConfig::new()
+        .with_decode_padding_mode(DecodePaddingMode::Indifferent)
+        .with_decode_allow_trailing_bits(true),
+);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Header(HeaderName),
+    Query(String),
+    Cookie(String),
+    /// The token in `Authorization: Bearer`.
+    Bearer,
+    /// The user name in `Authorization: Basic`.
+    BasicAuth,
+    Form(String),
+    /// A path of member names into a JSON body.
+    Json(Vec<String>),
+}
+
+impl Source {
+    pub fn is_in_body(&self) -> bool {
+        matches!(self, Source::Form(_) | Source::Json(_))
+    }
+
+    /// All the values here. A body field is also sought in the query, where many backends accept it too.
+    pub fn values<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
+        let headers = request.head.headers;
+        Ok(match self {
+            Source::Header(name) => headers.get_all(name).iter().map(|value| value.as_bytes().into()).collect(),
+            Source::Query(name) => pairs(request.head.query(), b"&")
+                .filter(|(found, _)| found.eq_ignore_ascii_case(name.as_bytes()))
+                .map(|(_, value)| decode(value))
+                .collect(),
+            Source::Cookie(name) => cookies(headers)
+                .filter(|(found, _)| found.eq_ignore_ascii_case(name.as_bytes()))
+                .map(|(_, value)| percent_encoding::percent_decode(value).into())
+                .collect(),
+            Source::Bearer => credentials(headers, b"bearer").map(Cow::Borrowed).collect(),
+            Source::BasicAuth => credentials(headers, b"basic").map(basic_user).collect::<Result<_, _>>()?,
+            Source::Form(_) | Source::Json(_) => super::body::values(self, request, false)?,
+        })
+    }
+
+    /// As [`Source::values`], but JSON's `true` and `false` read as text. They can be tested, yet are no one's name.
+    pub fn values_or_flags<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
+        if self.is_in_body() { super::body::values(self, request, true) } else { self.values(request) }
+    }
+
+    /// The one value here. An empty value is the same as none; two that differ are refused, since Weir cannot know
+    /// which of them the backend will believe.
+    pub fn value<'a>(&self, request: &Request<'a>) -> Result<Option<Cow<'a, [u8]>>, Invalid> {
+        let mut values = self.values(request)?;
+        if values.iter().any(|value| *value != values[0]) {
+            return Err(self.ambiguous());
+        }
+        Ok(values.pop().filter(|value| !value.is_empty()))
+    }
+
+    pub fn ambiguous(&self) -> Invalid {
+        Invalid::new(400, format!("{self} is given more than once, with different values"))
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Source::Header(name) => write!(f, "header.{name}"),
+            Source::Query(name) => write!(f, "query.{name}"),
+            Source::Cookie(name) => write!(f, "cookie.{name}"),
+            Source::Bearer => f.write_str("bearer"),
+            Source::BasicAuth => f.write_str("basic_auth"),
+            Source::Form(name) => write!(f, "form.{name}"),
+            Source::Json(path) => write!(f, "json.{}", path.join(".")),
+        }
+    }
+}
+
+/// The name and undecoded value of each cookie, over all `Cookie` lines.
+pub fn cookies(headers: &HeaderMap) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let all = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+    all.map(|cookie| {
+        let (name, value) = split_pair(cookie);
+        let value = value.trim_ascii();
+        (name.trim_ascii(), value.strip_prefix(b"\"").and_then(|inner| inner.strip_suffix(b"\"")).unwrap_or(value))
+    })
+}
+
+/// The decoded name and undecoded value of each URL-encoded pair. Values stay bytes, because decoding them as text
+/// would make different invalid sequences equal.
+pub(super) fn pairs<'a>(text: &'a [u8], separators: &'static [u8]) -> impl Iterator<Item = (Cow<'a, [u8]>, &'a [u8])> {
+    text.split(|byte| separators.contains(byte)).map(split_pair).map(|(name, value)| (decode(name), value))
+}
+
+pub(super) fn decode(text: &[u8]) -> Cow<'_, [u8]> {
+    if !text.contains(&b'+') {
+        return percent_encoding::percent_decode(text).into();
+    }
+    let spaced: Vec<u8> = text.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect();
+    percent_encoding::percent_decode(&spaced).collect::<Vec<u8>>().into()
+}
+
+fn split_pair(pair: &[u8]) -> (&[u8], &[u8]) {
+    memchr::memchr(b'=', pair).map_or((pair, &[]), |at| (&pair[..at], &pair[at + 1..]))
+}
+
+fn credentials<'a>(headers: &'a HeaderMap, scheme: &'static [u8]) -> impl Iterator<Item = &'a [u8]> {
+    headers.get_all(AUTHORIZATION).iter().filter_map(move |line| {
+        let (found, rest) = line.as_bytes().split_at_checked(scheme.len())?;
+        (found.eq_ignore_ascii_case(scheme) && rest.first()?.is_ascii_whitespace()).then(|| rest.trim_ascii())
+    })
+}
+
+fn basic_user(encoded: &[u8]) -> Result<Cow<'_, [u8]>, Invalid> {
+    let mut pair = BASE64.decode(encoded).map_err(|_| Invalid::new(400, "the Basic credentials are not Base64"))?;
+    pair.truncate(memchr::memchr(b':', &pair).unwrap_or(pair.len()));
+    Ok(pair.into())
+}
