@@ -3,5 +3,6 @@
 pub mod limit;
 
 mod clock;
+mod config;
 mod policy;
 mod request;

@@ -1,0 +1,145 @@
+//! Reads `api_keys` and its file.
+
+use foldhash::{HashMap, HashSet};
+use http::HeaderName;
+
+use super::entry::{Entry, Fields, suggest};
+use super::limits::{self, DeclaredLimit};
+use super::routes::DeclaredRoute;
+use super::{conditions, schema};
+use crate::limit::Quota;
+use crate::policy::{ApiKey, ApiKeys, Part, Test, Tier, describe_numbers};
+use crate::request::Source;
+
+/// `limits` must be in their final order. Keys' own numbers are added to them as tiers.
+pub fn read(file: &Fields<'_>, limits: &mut [DeclaredLimit<'_>], routes: &[DeclaredRoute<'_>]) -> Option<ApiKeys> {
+    let from = vec![Source::Header(HeaderName::from_static("x-api-key")), Source::Bearer];
+    let Some(fields) = file.section("api_keys", &schema::API_KEYS) else {
+        let scopes = limits
+            .iter()
+            .map(|declared| &declared.limit.scope)
+            .chain(routes.iter().map(|declared| &declared.route.scope));
+        let tested = scopes.flat_map(|scope| scope.tests()).any(|test| matches!(test, Test::ApiKey(_)));
+        let counted = limits.iter().any(|declared| declared.limit.key.leaves().any(|part| *part == Part::ApiKey));
+        return (tested || counted).then(|| ApiKeys {
+            from,
+            listed: false,
+            keys: Vec::new(),
+            by_sha256: HashMap::default(),
+        });
+    };
+    let place = |item: Entry<'_>| conditions::source(item, &item.text()?, &["header.NAME", "bearer", "query.NAME"]);
+    let from = fields.get("from").map_or(from, |entry| entry.each(place));
+
+    let mut list = List { limits, ..List::default() };
+    if let Some(keys) = fields.get("keys") {
+        list.read(keys);
+    }
+    if let Some(path) = fields.get("file") {
+        // The file may keep the `keys:` line from the config that it was cut out of.
+        let is_heading = |root: Entry<'_>, keys: &Entry<'_>| keys.member("sha256").is_none() && root.pairs().len() == 1;
+        path.yaml_file(|root| list.read(root.member("keys").filter(|keys| is_heading(root, keys)).unwrap_or(root)));
+    }
+    list.keys.sort_unstable_by(|a, b| a.0.id.cmp(&b.0.id));
+    let hashes =
+        list.keys.iter().enumerate().flat_map(|(index, (_, hashes))| hashes.iter().map(move |hash| (*hash, index)));
+    let by_sha256 = hashes.collect();
+    let listed = fields.mentions("keys") || fields.mentions("file");
+    Some(ApiKeys { from, listed, by_sha256, keys: list.keys.into_iter().map(|(key, _)| key).collect() })
+}
+
+#[derive(Default)]
+struct List<'l, 'a> {
+    limits: &'l mut [DeclaredLimit<'a>],
+    keys: Vec<(ApiKey, Vec<[u8; 32]>)>,
+    ids: HashSet<String>,
+    hashes: HashSet<[u8; 32]>,
+    /// Each tenant's plan, and the first key that has it.
+    tenants: HashMap<String, (Option<String>, String)>,
+    /// Keys with the same own numbers share a tier.
+    tiers: HashMap<(usize, Option<Quota>), usize>,
+    warned_plans: HashSet<String>,
+}
+
+impl List<'_, '_> {
+    fn read(&mut self, map: Entry<'_>) {
+        for (id, entry) in map.pairs() {
+            let key = self.key(id, entry);
+            self.keys.extend(key);
+        }
+    }
+
+    fn key(&mut self, name: Entry<'_>, entry: Entry<'_>) -> Option<(ApiKey, Vec<[u8; 32]>)> {
+        let fields = entry.fields(&schema::API_KEY)?;
+        let id = name.name()?;
+        if !self.ids.insert(id.clone()) {
+            return name.error(format!("`{id}` is given twice"), "");
+        }
+        let hashes = fields.get("sha256").map(|hashes| hashes.each(|hash| self.hash(hash))).unwrap_or_default();
+        let tenant = fields.get("tenant").and_then(Entry::name).unwrap_or_else(|| id.clone());
+        let plan = fields.get("plan").and_then(|plan| self.plan(plan));
+        let (tenants_plan, first) = self.tenants.entry(tenant.clone()).or_insert_with(|| (plan.clone(), id.clone()));
+        if *tenants_plan != plan {
+            let help = format!(
+                "its key `{first}` has {}",
+                tenants_plan.as_ref().map_or("no plan".into(), |plan| format!("`{plan}`"))
+            );
+            fields.get("plan").unwrap_or(name).reject(format!("tenant `{tenant}` has two plans"), help);
+        }
+        let own = fields.get("limits").map(Entry::pairs).unwrap_or_default();
+        let own = own.into_iter().filter_map(|(limit, numbers)| self.own_numbers(limit, numbers)).collect();
+        Some((ApiKey { id, tenant, plan, own }, hashes))
+    }
+
+    fn hash(&mut self, entry: Entry<'_>) -> Option<[u8; 32]> {
+        let hash = entry.parse("a SHA-256 digest", |text| {
+            let mut hash = [0; 32];
+            let help = "give the 64 hex digits that `weir keygen` prints, not the key itself";
+            hex::decode_to_slice(text, &mut hash).map(|()| hash).map_err(|_| help)
+        })?;
+        if self.hashes.insert(hash) {
+            Some(hash)
+        } else {
+            entry.error("this key is listed twice", "give each id its own key")
+        }
+    }
+
+    fn plan(&mut self, entry: Entry<'_>) -> Option<String> {
+        let plan = entry.name()?;
+        if !self.warned_plans.contains(&plan) {
+            self.warned_plans.insert(plan.clone());
+            let limits = self.limits.iter().map(|declared| &declared.limit);
+            let names = |test: &Test| matches!(test, Test::Plan(plans) if plans.iter().any(|glob| glob.matches(plan.as_bytes())));
+            if !limits.clone().any(|limit| limit.plans.contains_key(&plan) || limit.scope.tests().any(names)) {
+                let known = limits.flat_map(|limit| limit.plans.keys().map(String::as_str));
+                entry.warn(
+                    format!("no limit mentions the plan `{plan}`, so it gets the default numbers"),
+                    suggest(&plan, known),
+                );
+            }
+        }
+        Some(plan)
+    }
+
+    fn own_numbers(&mut self, name: Entry<'_>, numbers: Entry<'_>) -> Option<(usize, usize)> {
+        let wanted = name.text()?;
+        let ordinary = |declared: &DeclaredLimit<'_>| declared.limit.budget.is_none();
+        let Some(index) = self.limits.iter().position(|declared| ordinary(declared) && declared.limit.name == wanted)
+        else {
+            let known =
+                self.limits.iter().filter(|declared| ordinary(declared)).map(|declared| declared.limit.name.as_str());
+            return name.error(format!("no limit is named `{wanted}`"), suggest(&wanted, known));
+        };
+        let declared = &mut self.limits[index];
+        let quota = limits::tier(numbers, declared.algorithm)?;
+        let tiers = &mut declared.limit.tiers;
+        let tier = *self.tiers.entry((index, quota)).or_insert_with(|| {
+            tiers.push(Tier {
+                name: format!("own {}", quota.as_ref().map_or("unlimited".into(), describe_numbers)),
+                quota,
+            });
+            tiers.len() - 1
+        });
+        Some((index, tier))
+    }
+}

@@ -1,0 +1,185 @@
+//! Checks that need several sections: names that refer to nothing, and settings that defeat each other.
+
+use super::entry::{Entry, Fields, suggest};
+use super::limits::DeclaredLimit;
+use super::routes::DeclaredRoute;
+use crate::policy::{ApiKeys, Glob, Jwt, Limit, Part, Route, Scope, Test, describe_numbers};
+
+struct Whole<'w, 'a> {
+    limits: &'w [DeclaredLimit<'a>],
+    routes: &'w [DeclaredRoute<'a>],
+    /// `None` unless keys are listed.
+    keys: Option<&'w ApiKeys>,
+    jwt: Option<&'w Jwt>,
+    has_jwt: bool,
+}
+
+pub fn check<'a>(
+    file: &Fields<'a>,
+    limits: &[DeclaredLimit<'a>],
+    routes: &[DeclaredRoute<'a>],
+    keys: Option<&ApiKeys>,
+    jwt: Option<&Jwt>,
+) {
+    let whole = Whole { limits, routes, keys: keys.filter(|keys| keys.listed), jwt, has_jwt: file.mentions("jwt") };
+    for (index, declared) in limits.iter().enumerate().filter(|(_, declared)| declared.limit.budget.is_none()) {
+        whole.route_names(declared);
+        whole.key(index, declared);
+        whole.plans(declared);
+        whole.scope(&declared.limit.scope, declared.fields.entry);
+    }
+    for (index, declared) in routes.iter().enumerate() {
+        whole.scope(&declared.route.scope, declared.entry);
+        whole.cost(declared);
+        whole.reachable(index, declared);
+        if let Some(entry) = declared.entry.member("require_auth").filter(|_| declared.route.require_auth)
+            && whole.keys.is_none()
+            && !whole.has_jwt
+        {
+            entry.reject("no request could be authenticated", "list keys under `api_keys`, or add `jwt`");
+        }
+    }
+}
+
+fn limits_of(route: &Route) -> impl Iterator<Item = usize> {
+    route.head_limits.iter().chain(&route.body_limits).copied()
+}
+
+fn is_conditional(scope: &Scope) -> bool {
+    scope.when.is_some() || scope.except.is_some()
+}
+
+impl Whole<'_, '_> {
+    fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.routes.iter().map(|declared| declared.route.name.as_str())
+    }
+
+    fn covered_by(&self, limit: usize) -> impl Iterator<Item = &Route> {
+        self.routes
+            .iter()
+            .map(|declared| &declared.route)
+            .filter(move |route| limits_of(route).any(|index| index == limit))
+    }
+
+    fn route_names(&self, declared: &DeclaredLimit<'_>) {
+        for entry in declared.fields.get("routes").map(Entry::list).unwrap_or_default() {
+            let Some(name) = entry.text() else { continue };
+            match self.routes.iter().find(|declared| declared.route.name == name) {
+                None => entry.reject(format!("no route is named `{name}`"), suggest(&name, self.names())),
+                Some(named) if named.route.exempt || named.route.deny.is_some() => {
+                    entry.warn(format!("no limit applies to `{name}`, which is exempt or denied"), "");
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    fn key(&self, index: usize, declared: &DeclaredLimit<'_>) {
+        let Some(entry) = declared.fields.get("key") else { return };
+        let has_tenants = self.keys.is_some() || self.jwt.map_or(self.has_jwt, |jwt| jwt.tenant_claim.is_some());
+        let per_address = |route: &Route| {
+            limits_of(route).map(|index| &self.limits[index].limit).any(|limit| limit.is_per_address() && !limit.shadow)
+        };
+        let has_param = |route: &Route, name| route.paths.iter().any(|path| path.position(name).is_some());
+        for part in declared.limit.key.leaves() {
+            match part {
+                Part::User if !self.has_jwt => entry.reject("`user` comes from a token", "add `jwt`"),
+                Part::Tenant if !has_tenants => {
+                    entry.reject(
+                        "no request could have a tenant",
+                        "list keys under `api_keys`, or set `jwt.claims.tenant`",
+                    );
+                }
+                Part::Param(name) if !self.covered_by(index).any(|route| has_param(route, name)) => {
+                    entry.reject(format!("no route that this limit covers has `{{{name}}}` in its path"), "");
+                }
+                Part::ApiKey if self.keys.is_none() && !self.covered_by(index).all(per_address) => entry.warn(
+                    "keys are not listed, so a client gets a new allowance with each key that it makes up",
+                    "list keys under `api_keys`, or add a per-IP limit on the same routes",
+                ),
+                _ => {}
+            }
+        }
+        if declared.limit.reads_body() && declared.routes.is_none() && !is_conditional(&declared.limit.scope) {
+            entry.warn("every route will refuse a body over 64 KiB, since this limit must read it", "add `routes`");
+        }
+    }
+
+    fn has_plan(&self, plan: &Glob) -> bool {
+        let mut keys = self.keys.iter().flat_map(|list| &list.keys);
+        self.jwt.is_some_and(|jwt| jwt.plan_claim.is_some())
+            || keys.any(|key| key.plan.as_ref().is_some_and(|name| plan.matches(name.as_bytes())))
+    }
+
+    /// Only a warning, like the others about keys: an error here would stop a key from being revoked.
+    fn plans(&self, declared: &DeclaredLimit<'_>) {
+        for (entry, _) in declared.fields.get("plans").map(Entry::pairs).unwrap_or_default() {
+            if let Some(plan) = entry.text().filter(|plan| !self.has_plan(&Glob::exact_case(plan))) {
+                entry.warn(format!("no API key has the plan `{plan}`"), "");
+            }
+        }
+    }
+
+    fn scope(&self, scope: &Scope, owner: Entry<'_>) {
+        let place = |field| {
+            let groups = ["when", "except"].into_iter().filter_map(|name| owner.member(name)).flat_map(Entry::list);
+            groups.filter_map(|group| group.member(field)).next().unwrap_or(owner)
+        };
+        let listed = |id: &Glob| self.keys.is_none_or(|list| list.keys.iter().any(|key| id.matches(key.id.as_bytes())));
+        for test in scope.tests() {
+            match test {
+                Test::Route(names) => {
+                    for name in names.iter().filter(|name| !self.names().any(|known| name.matches(known.as_bytes()))) {
+                        let name = name.as_str();
+                        place("route").reject(format!("no route is named `{name}`"), suggest(name, self.names()));
+                    }
+                }
+                Test::Plan(plans) => plans.iter().filter(|plan| !self.has_plan(plan)).for_each(|plan| {
+                    place("plan").warn(format!("no API key has the plan `{}`", plan.as_str()), "");
+                }),
+                Test::ApiKey(ids) if !ids.iter().all(listed) => {
+                    place("api_key").warn("no listed API key has this id", "")
+                }
+                Test::User(_) if !self.has_jwt => place("user").reject("`user` comes from a token", "add `jwt`"),
+                _ => {}
+            }
+        }
+    }
+
+    fn cost(&self, DeclaredRoute { route, entry }: &DeclaredRoute<'_>) {
+        let Some(entry) = entry.member("cost") else { return };
+        let charging: Vec<&Limit> =
+            limits_of(route).map(|index| &self.limits[index].limit).filter(|limit| limit.by_cost).collect();
+        if charging.is_empty() && !route.exempt && route.deny.is_none() {
+            entry.warn("no limit charges this cost", "give a limit that covers the route `unit: cost`");
+        }
+        for limit in charging {
+            let mut quotas = limit.tiers.iter().filter_map(|tier| tier.quota);
+            let Some(small) = quotas.find(|quota| quota.capacity < route.cost.units) else { continue };
+            let message = format!("this cost can never fit `{}` at {}", limit.name, describe_numbers(&small));
+            let help = "lower the cost, raise the limit, or narrow the limit with `routes`";
+            // Conditions may keep the two apart.
+            if is_conditional(&limit.scope) || is_conditional(&route.scope) {
+                entry.warn(message, help);
+            } else {
+                entry.reject(message, help);
+            }
+        }
+    }
+
+    fn reachable(&self, index: usize, declared: &DeclaredRoute<'_>) {
+        let paths = &declared.route.paths;
+        let mut earlier = self.routes[..index].iter().map(|declared| &declared.route);
+        let hides = |route: &&Route| {
+            let takes_all = route.tests.is_empty() && !is_conditional(&route.scope);
+            takes_all
+                && !paths.is_empty()
+                && paths.iter().all(|path| route.paths.iter().any(|wide| wide.includes(path)))
+        };
+        if let Some(route) = earlier.find(hides) {
+            declared
+                .entry
+                .warn(format!("the route `{}` takes these requests first", route.name), "move this route above it");
+        }
+    }
+}

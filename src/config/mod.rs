@@ -1,0 +1,104 @@
+//! Turns the file's text into a policy and settings, or into diagnostics.
+
+mod api_keys;
+mod conditions;
+mod diagnostic;
+mod entry;
+mod jwt;
+mod limits;
+mod lints;
+mod login;
+mod network;
+mod reader;
+mod routes;
+mod schema;
+mod settings;
+mod units;
+mod upstreams;
+mod yaml;
+
+use std::path::Path;
+
+pub use conditions::describe as describe_test;
+pub use diagnostic::{Diagnostic, Diagnostics};
+pub use network::{Admin, Listener, Redis, Topology, parse_listen};
+pub use reader::Input;
+pub use schema::json_schema;
+pub use settings::{Access, Dialect, Log, Response, Settings};
+pub use units::{parse_duration, parse_rate};
+pub use upstreams::{Endpoint, HealthCheck, HostHeader, Scheme, Upstream, UpstreamTls, parse_url};
+
+use crate::policy::{Limit, Policy, Router};
+use entry::{Entry, Fields};
+use reader::Reader;
+
+/// A file that is valid, with all the files that it names.
+#[derive(Debug)]
+pub struct Config {
+    pub policy: Policy,
+    pub settings: Settings,
+    pub warnings: Diagnostics,
+    /// A short digest of every file that was read.
+    pub version: String,
+}
+
+/// The outcome of reading a config, and the files on which it depends whether or not it is valid.
+pub struct Loaded {
+    pub config: Result<Config, Diagnostics>,
+    pub inputs: Vec<Input>,
+}
+
+pub fn load(path: &Path) -> Loaded {
+    let reader = Reader::new(path.parent().unwrap_or(Path::new("")));
+    let file = reader.open(path, None);
+    finish(reader, file)
+}
+
+/// Reads a config that is in no file. `name` stands for it in diagnostics.
+pub fn parse(name: &str, text: &str) -> Result<Config, Diagnostics> {
+    let reader = Reader::new(Path::new(""));
+    let file = reader.add(name, text.to_owned());
+    finish(reader, Some(file)).config
+}
+
+/// Reads only `admin`, so that a gateway can be reached while the rest of its file is wrong.
+pub fn load_admin(path: &Path) -> Result<Option<Admin>, Diagnostics> {
+    let reader = Reader::new(path.parent().unwrap_or(Path::new("")));
+    let root = reader.open(path, None).and_then(|file| reader.yaml(file));
+    let admin = root.as_ref().and_then(|root| network::admin(Entry::new(&reader, root).member("admin")?));
+    let (diagnostics, _) = reader.finish();
+    if diagnostics.has_errors() { Err(diagnostics) } else { Ok(admin) }
+}
+
+fn finish(reader: Reader, file: Option<u32>) -> Loaded {
+    let root = file.and_then(|file| reader.yaml(file));
+    let parts = root.as_ref().and_then(|root| compile(&Entry::new(&reader, root).fields(&schema::FILE)?));
+    let (diagnostics, inputs) = reader.finish();
+    let config = match parts {
+        Some((policy, settings)) if !diagnostics.has_errors() => {
+            Ok(Config { policy, settings, warnings: diagnostics, version: Input::version(&inputs) })
+        }
+        _ => Err(diagnostics),
+    };
+    Loaded { config, inputs }
+}
+
+/// Reads every section even after an error, so that one run reports all that it can. A part that is wrong is left
+/// out or given its default; the result is used only if nothing was wrong.
+fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
+    let client_ip = file.get("client_ip").and_then(network::client_ip).unwrap_or_default();
+    let settings = settings::read(file, &client_ip);
+    let jwt = file.get("jwt").and_then(jwt::read);
+    let mut limits = limits::read(file);
+    let mut routes = routes::read(file, &mut limits);
+    limits.sort_by(|a, b| a.limit.order().cmp(&b.limit.order()));
+    let api_keys = api_keys::read(file, &mut limits, &routes);
+    routes::attach_limits(&mut routes, &limits);
+    lints::check(file, &limits, &routes, api_keys.as_ref(), jwt.as_ref());
+
+    let routes: Vec<_> = routes.into_iter().map(|declared| declared.route).collect();
+    let limits: Vec<Limit> = limits.into_iter().map(|declared| declared.limit).collect();
+    let cors_origins = settings::cors_origins(file);
+    let policy = Policy { client_ip, api_keys, jwt, router: Router::new(&routes), routes, limits, cors_origins };
+    Some((policy, settings))
+}

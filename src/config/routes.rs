@@ -1,0 +1,158 @@
+//! Reads `routes`, and gives each the limits that cover it.
+
+use foldhash::HashSet;
+
+use super::conditions::{self, Owner};
+use super::entry::{Entry, Fields, suggest};
+use super::limits::DeclaredLimit;
+use super::{login, schema};
+use crate::limit::MAX_COUNT;
+use crate::policy::{Cost, PathPattern, Priority, Route, Scope};
+use crate::request::{CleanPath, Source};
+
+const MAX_ROUTES: usize = 10_000;
+
+/// A route, with the place that declares it.
+pub struct DeclaredRoute<'a> {
+    pub route: Route,
+    pub entry: Entry<'a>,
+}
+
+pub fn read<'a>(file: &Fields<'a>, limits: &mut Vec<DeclaredLimit<'a>>) -> Vec<DeclaredRoute<'a>> {
+    let declared = file.get("upstreams").map(Entry::pairs).unwrap_or_default();
+    let upstreams: Vec<String> = declared.iter().map(|(name, _)| name.text().unwrap_or_default()).collect();
+    let Some(section) = file.get("routes") else {
+        if let Some(several) = file.get("upstreams").filter(|_| upstreams.len() > 1 && !file.mentions("routes")) {
+            several.reject("with several upstreams, `routes` must choose between them", "add `routes`");
+        }
+        return vec![DeclaredRoute { route: plain("default".to_owned()), entry: file.entry }];
+    };
+    if section.list().len() > MAX_ROUTES {
+        return section.error(format!("there are more than {MAX_ROUTES} routes"), "").unwrap_or_default();
+    }
+    let mut names = HashSet::default();
+    section.each(|entry| {
+        let route = route(&entry.fields(&schema::ROUTE)?, &upstreams, file, limits);
+        if !names.insert(route.name.clone()) {
+            let place = entry.member("name").unwrap_or(entry);
+            place.reject(format!("two routes are named `{}`", route.name), "give each its own `name`");
+        }
+        Some(DeclaredRoute { route, entry })
+    })
+}
+
+/// A route that sends everything to the first upstream.
+fn plain(name: String) -> Route {
+    Route {
+        name,
+        paths: vec![PathPattern::everything()],
+        tests: Vec::new(),
+        scope: Scope::default(),
+        upstream: Some(0),
+        strip_prefix: None,
+        cost: Cost { units: 1, from: None },
+        exempt: false,
+        deny: None,
+        require_auth: false,
+        priority: Priority::Normal,
+        login: None,
+        head_limits: Vec::new(),
+        body_limits: Vec::new(),
+    }
+}
+
+fn route<'a>(
+    fields: &Fields<'a>,
+    upstreams: &[String],
+    file: &Fields<'a>,
+    limits: &mut Vec<DeclaredLimit<'a>>,
+) -> Route {
+    let mut route = plain(String::new());
+    route.paths = fields.get("path").map_or(route.paths, conditions::paths);
+    let first_path = || route.paths.first().map(|path| path.text.clone());
+    route.name = fields.get("name").and_then(Entry::name).or_else(first_path).unwrap_or_default();
+    route.tests.extend(fields.get("host").map(conditions::hosts));
+    route.tests.extend(fields.get("methods").map(conditions::methods));
+    route.scope = conditions::scope(fields, Owner::Route);
+    if let Some(deny) = fields.get("deny") {
+        fields.forbid(
+            &["upstream", "strip_prefix", "cost", "exempt", "require_auth", "priority", "login"],
+            "with `deny`",
+        );
+        return Route { deny: Some(deny.count(400, 599).unwrap_or(403) as u16), upstream: None, ..route };
+    }
+    route.upstream = upstream(fields, upstreams);
+    route.strip_prefix = fields.get("strip_prefix").and_then(|entry| strip_prefix(entry, &route.paths));
+    route.cost = fields.get("cost").and_then(cost).unwrap_or(route.cost);
+    route.exempt = fields.flag("exempt", false);
+    if route.exempt {
+        fields.forbid(&["cost", "login"], "on an exempt route");
+    }
+    route.require_auth = fields.flag("require_auth", false);
+    route.priority = match fields.word("priority") {
+        Some("low") => Priority::Low,
+        Some("critical") => Priority::Critical,
+        _ => Priority::Normal,
+    };
+    let realm = route.upstream.and_then(|index| upstreams.get(index)).map_or("", String::as_str);
+    route.login = login::read(fields, &route.name, realm, file, limits);
+    route
+}
+
+fn upstream(fields: &Fields<'_>, upstreams: &[String]) -> Option<usize> {
+    let help = |given: &str| suggest(given, upstreams.iter().map(String::as_str));
+    let Some(entry) = fields.get("upstream") else {
+        let chosen = upstreams.len() <= 1 || fields.mentions("upstream");
+        return if chosen { Some(0) } else { fields.entry.error("this route needs `upstream`", help("")) };
+    };
+    let name = entry.text()?;
+    let index = upstreams.iter().position(|known| *known == name);
+    index.or_else(|| entry.error("no upstream has this name", help(&name)))
+}
+
+fn strip_prefix(entry: Entry<'_>, paths: &[PathPattern]) -> Option<CleanPath> {
+    if entry.is_one_of(&["false"]) {
+        return None;
+    }
+    if entry.is_one_of(&["true"]) {
+        let prefix = if let [only] = paths { only.literal_prefix() } else { None };
+        return prefix.or_else(|| entry.error("the route has no single fixed prefix", "write the prefix, as `/api`"));
+    }
+    let pattern = entry.parse("a prefix", |text| {
+        let plain = !text.contains(['{', '*']) && !text.trim_matches('/').is_empty();
+        if plain { PathPattern::parse(&format!("{}/*", text.trim_end_matches('/'))) } else { Err("write it as `/api`") }
+    })?;
+    if !paths.iter().any(|path| pattern.includes(path) || path.includes(&pattern)) {
+        entry.warn("the route's path does not start with this prefix", "");
+    }
+    pattern.literal_prefix()
+}
+
+fn cost(entry: Entry<'_>) -> Option<Cost> {
+    if !entry.is_map() {
+        return Some(Cost { units: entry.count(0, MAX_COUNT)?, from: None });
+    }
+    let fields = entry.fields(&schema::COST)?;
+    // A request that holds nothing is always admitted, whatever the debt.
+    let units = fields.get("estimate").and_then(|estimate| estimate.count(1, MAX_COUNT));
+    let from = fields.get("from")?;
+    let Source::Header(name) = conditions::source(from, &from.text()?, &["header.NAME"])? else { return None };
+    Some(Cost { units: units?, from: Some(name) })
+}
+
+/// `limits` must be in their final order.
+pub fn attach_limits(routes: &mut [DeclaredRoute<'_>], limits: &[DeclaredLimit<'_>]) {
+    for (index, declared) in limits.iter().enumerate() {
+        let limit = &declared.limit;
+        let named: Option<HashSet<&String>> = declared.routes.as_ref().map(|names| names.iter().collect());
+        let open =
+            routes.iter_mut().map(|declared| &mut declared.route).filter(|route| !route.exempt && route.deny.is_none());
+        for route in open.filter(|route| named.as_ref().is_none_or(|names| names.contains(&route.name))) {
+            match &mut route.login {
+                Some(login) if limit.budget.is_some() => login.budgets.push(index),
+                _ if limit.reads_body() => route.body_limits.push(index),
+                _ => route.head_limits.push(index),
+            }
+        }
+    }
+}

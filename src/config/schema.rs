@@ -1,0 +1,332 @@
+//! Every field of the file. The reader checks keys against these tables, and the JSON Schema is made from them.
+
+use serde_json::{Map, Value, json};
+
+use Shape::{Either, Fields, Flag, List, Named, Scalar, Word};
+
+pub struct Section {
+    /// As a message names it: `a limit`.
+    pub title: &'static str,
+    pub required: &'static [&'static str],
+    pub fields: &'static [Field],
+}
+
+pub struct Field {
+    pub name: &'static str,
+    pub shape: Shape,
+    pub about: &'static str,
+}
+
+#[derive(Clone, Copy)]
+pub enum Shape {
+    Scalar,
+    Flag,
+    Word(&'static [&'static str]),
+    Fields(&'static Section),
+    /// A map whose keys the operator chooses.
+    Named(&'static Shape),
+    /// A list, or one bare item.
+    List(&'static Shape),
+    Either(&'static Shape, &'static Shape),
+}
+
+macro_rules! section {
+    ($constant:ident, $title:literal, [$($required:literal),*], $($name:literal: $shape:expr, $about:literal;)*) => {
+        pub const $constant: Section = Section {
+            title: $title,
+            required: &[$($required),*],
+            fields: &[$(Field { name: $name, shape: $shape, about: $about }),*],
+        };
+    };
+}
+
+pub const DIALECTS: &[&str] = &["ietf", "legacy", "x-ratelimit", "none"];
+pub const STORE_ERROR_POLICIES: &[&str] = &["local", "open", "closed"];
+
+const SCALARS: Shape = List(&Scalar);
+const ADDRESSES: Shape = List(&Either(&Scalar, &Fields(&ADDRESS_FILE)));
+const CONDITION: Shape = List(&Named(&ADDRESSES));
+const PLANS: Shape = Named(&Either(&Scalar, &Fields(&NUMBERS)));
+const MODE: Shape = Word(&["enforce", "shadow"]);
+const STORE: Shape = Word(&["local", "shared", "leased"]);
+const ON_STORE_ERROR: Shape = Either(&Word(STORE_ERROR_POLICIES), &Fields(&NUMBERS));
+
+section!(FILE, "the file", ["listen", "upstreams"],
+    "listen": List(&Either(&Scalar, &Fields(&LISTENER))), "Where clients connect, as `127.0.0.1:8080`.";
+    "upstreams": Named(&Either(&Scalar, &Fields(&UPSTREAM))), "Backends by name, as `app: http://127.0.0.1:3000`.";
+    "limits": Named(&Fields(&LIMIT)), "Limits by name.";
+    "routes": List(&Fields(&ROUTE)), "Routes in order; the first that matches wins.";
+    "client_ip": Fields(&CLIENT_IP), "How to find the client's address behind proxies.";
+    "api_keys": Fields(&API_KEYS), "Where API keys are read from, and which exist.";
+    "jwt": Fields(&JWT), "How to verify bearer tokens.";
+    "response": Fields(&RESPONSE), "Quota headers and the look of a refusal.";
+    "redis": Fields(&REDIS), "Shares limits between instances.";
+    "admin": Fields(&ADMIN), "The listener for health, metrics, the API and the status page.";
+    "secret": Scalar, "Keys the digests of account names and signs device cookies.";
+    "state_dir": Scalar, "A folder in which counts survive a restart.";
+    "timeouts": Fields(&TIMEOUTS), "Timeouts toward clients.";
+    "max_connections": Scalar, "Client connections open at once. Default 50000.";
+    "threads": Scalar, "Worker threads. Default: the cores that the process may use.";
+    "log": Fields(&LOG), "Weir's own log and the access log.";
+);
+
+section!(LISTENER, "a listener", ["address"],
+    "address": Scalar, "An address and port, as `0.0.0.0:8443`.";
+    "tls": List(&Fields(&CERTIFICATE)), "Certificates, chosen by the name that the client asks for.";
+    "proxy_protocol": Flag, "Expect a PROXY header, from trusted proxies only.";
+);
+
+section!(CERTIFICATE, "a certificate", ["cert", "key"],
+    "cert": Scalar, "A PEM file with the certificate and then its chain.";
+    "key": Scalar, "A PEM file with the private key.";
+);
+
+section!(UPSTREAM, "an upstream", ["servers"],
+    "servers": SCALARS, "URLs: `http`, `https`, `h2c` or `unix:`.";
+    "health_check": Fields(&HEALTH_CHECK), "Asks each server regularly whether it is well.";
+    "timeouts": Fields(&UPSTREAM_TIMEOUTS), "Timeouts toward the servers.";
+    "tls": Fields(&UPSTREAM_TLS), "How `https` servers are verified.";
+    "host": Scalar, "The Host header to send: `client` (default), `upstream`, or a name.";
+    "set_headers": Named(&Scalar), "Headers to set on every request.";
+    "forwarded_headers": Flag, "`false` tells the servers nothing about the client.";
+    "max_in_flight": Scalar, "Requests at once, past which routes are shed by priority.";
+);
+
+section!(HEALTH_CHECK, "`health_check`", ["path"],
+    "path": Scalar, "The path to GET, as `/healthz`. A 2xx or 3xx answer is healthy.";
+    "every": Scalar, "The time between checks. Default 5s.";
+);
+
+section!(UPSTREAM_TIMEOUTS, "an upstream's `timeouts`", [],
+    "connect": Scalar, "To connect, with any TLS handshake. Default 5s.";
+    "response": Scalar, "From the request's last byte to the answer's head. Default 60s.";
+    "idle": Scalar, "Silence in a streamed answer or a WebSocket. Default 5min.";
+);
+
+section!(UPSTREAM_TLS, "an upstream's `tls`", [],
+    "ca": Scalar, "A PEM file of authorities to trust instead of the system's.";
+    "name": Scalar, "The name to ask for and verify. Default: the URL's host.";
+    "verify": Flag, "`false` accepts any certificate.";
+);
+
+section!(LIMIT, "a limit", ["key"],
+    "key": List(&Either(&Scalar, &Fields(&ANY))), "What to count by: `global`, `ip`, `api_key`, `header.NAME` and so on.";
+    "fold": Flag, "Fold the key as account names are folded.";
+    "rate": Scalar, "A count per period, as `100/min`.";
+    "concurrency": Scalar, "Requests in flight.";
+    "algorithm": Word(&["token_bucket", "sliding_window", "sliding_log", "fixed_window"]), "Default `token_bucket`.";
+    "burst": Scalar, "The token bucket's whole capacity. Default: the rate's count.";
+    "unit": Word(&["requests", "cost"]), "`cost` charges the route's cost.";
+    "routes": SCALARS, "The routes that it covers. Default: all.";
+    "when": CONDITION, "Cover only these requests.";
+    "except": CONDITION, "Do not cover these requests.";
+    "plans": PLANS, "Other numbers by plan, or `unlimited`.";
+    "missing": Word(&["ip", "skip"]), "What to do when the request lacks the key. Default `ip`.";
+    "wait": Scalar, "Hold a request up to this long rather than refuse it.";
+    "queue": Scalar, "Waiters per key. Default 100.";
+    "warn_at": Scalar, "Mark answers from this share of the allowance, as `80%`.";
+    "mode": MODE, "`shadow` counts and reports, but never refuses.";
+    "count_if": Fields(&COUNT_IF), "Count only requests that get these answers.";
+    "lockout": Either(&Scalar, &Fields(&LOCKOUT)), "Keep a refused key refused.";
+    "max_keys": Scalar, "Keys held in memory. Default 1000000.";
+    "store": STORE, "Default `shared` with `redis`, otherwise `local`.";
+    "on_store_error": ON_STORE_ERROR, "What to do while Redis fails. Default `local`.";
+);
+
+section!(ANY, "a choice of keys", ["any"],
+    "any": SCALARS, "Keys, of which the first that the request has is used.";
+);
+
+section!(NUMBERS, "a limit's numbers", [],
+    "rate": Scalar, "A count per period, as `100/min`.";
+    "burst": Scalar, "The token bucket's whole capacity. Default: this rate's count.";
+    "concurrency": Scalar, "Requests in flight.";
+);
+
+section!(COUNT_IF, "`count_if`", ["status"],
+    "status": SCALARS, "Statuses, as `401`, `4xx` or `500-504`.";
+);
+
+section!(LOCKOUT, "`lockout`", ["for"],
+    "for": Scalar, "The first term, as `10min`. It doubles on each repeat within a day.";
+    "max": Scalar, "The longest term. Default 24h.";
+);
+
+section!(ROUTE, "a route", [],
+    "name": Scalar, "The name in limits, logs and metrics. Default: the path.";
+    "host": SCALARS, "Hosts, as `*.example.com`.";
+    "path": SCALARS, "Paths, as `/users/{id}` or `/static/*`.";
+    "methods": SCALARS, "Methods. `GET` also matches `HEAD`.";
+    "when": CONDITION, "Match only these requests.";
+    "except": CONDITION, "Do not match these requests.";
+    "upstream": Scalar, "The upstream's name. Needed when there are several.";
+    "strip_prefix": Scalar, "A prefix to remove before forwarding, or `true` for the path's fixed start.";
+    "cost": Either(&Scalar, &Fields(&COST)), "What a request costs limits with `unit: cost`. Default 1.";
+    "exempt": Flag, "No limit applies. Matches its exact spelling only.";
+    "deny": Scalar, "Answer with this status instead of forwarding.";
+    "require_auth": Flag, "Answer 401 without a listed key or a verified token.";
+    "priority": Word(&["low", "normal", "critical"]), "The order of shedding. Default `normal`.";
+    "login": Fields(&LOGIN), "Protects a login by address and account.";
+);
+
+section!(COST, "a settled cost", ["estimate", "from"],
+    "estimate": Scalar, "The cost that is held until the answer comes.";
+    "from": Scalar, "The answer's header with the true cost, as `header.X-Cost`.";
+);
+
+section!(LOGIN, "`login`", ["account", "success"],
+    "account": SCALARS, "Where the name may be, as `json.email`, `form.username` or `basic_auth`.";
+    "success": Fields(&ANSWER), "What the answer to a right password has, as `{ status: 302, cookie: sessionid }`.";
+    "ignore": Fields(&ANSWER), "Answers that are neither success nor failure. Default: statuses 502-504.";
+    "per_account_ip": Scalar, "Failures on one account from one address. Default 5/15min.";
+    "per_account": Scalar, "Failures on one account from all strangers. Default 20/h.";
+    "per_ip": Scalar, "Failures from one address. Default 100/h.";
+    "per_network": Scalar, "Failures from one /24 or /48. Default 1000/h.";
+    "per_route": Scalar, "Failures of all strangers together. Default `off`.";
+    "per_known_client": Scalar, "Failures of one known client. Default 10/h.";
+    "per_account_known": Scalar, "Failures of all an account's known clients. Default 50/h.";
+    "lockout": Either(&Scalar, &Fields(&LOCKOUT)), "For `per_ip` and `per_account_ip`, or `off`. Default 15min, up to 24h.";
+    "remember": Flag, "`false` for a step that does not finish a login.";
+    "missing": Word(&["reject", "ip"]), "What to do with a request that names no account. Default `reject`.";
+    "mode": MODE, "`shadow` counts and reports, but never refuses.";
+    "store": STORE, "Default `shared` with `redis`, otherwise `local`.";
+    "on_store_error": ON_STORE_ERROR, "What to do while Redis fails. Default `local`.";
+    "when": CONDITION, "Only these requests are login attempts.";
+    "except": CONDITION, "These requests are not login attempts.";
+);
+
+section!(ANSWER, "a test of an answer", [],
+    "status": SCALARS, "Statuses, as `200`, `3xx` or `502-504`.";
+    "header": Either(&SCALARS, &Named(&SCALARS)), "Headers that are present, or a map from header to value.";
+    "cookie": SCALARS, "The name of a cookie that is set, not deleted. `*` is a wildcard.";
+);
+
+section!(CLIENT_IP, "`client_ip`", [],
+    "trusted_proxies": ADDRESSES, "Peers whose forwarding header is believed.";
+    "header": Scalar, "The forwarding header. Default `X-Forwarded-For`.";
+    "ipv6_prefix": Scalar, "The IPv6 prefix length that counts as one client. Default 64.";
+);
+
+section!(ADDRESS_FILE, "a file of addresses", ["file"],
+    "file": Scalar, "A file with one address or CIDR block on each line.";
+);
+
+section!(API_KEYS, "`api_keys`", [],
+    "keys": Named(&Fields(&API_KEY)), "Keys by id.";
+    "file": Scalar, "A YAML file of keys by id.";
+    "from": SCALARS, "Where a key may be. Default `[header.X-API-Key, bearer]`.";
+);
+
+section!(API_KEY, "an API key", ["sha256"],
+    "sha256": SCALARS, "The key's SHA-256 in hex, as `weir keygen` prints it; several during a rotation.";
+    "tenant": Scalar, "Default: the key's id.";
+    "plan": Scalar, "Chooses among a limit's `plans`.";
+    "limits": PLANS, "The key's own numbers, by limit name.";
+);
+
+section!(JWT, "`jwt`", [],
+    "jwks": Scalar, "A file or URL with the issuer's public keys.";
+    "secret": Scalar, "A shared secret, for HS256.";
+    "issuer": SCALARS, "The token's `iss` must be one of these.";
+    "audience": SCALARS, "The token's `aud` must name one of these.";
+    "claims": Fields(&CLAIMS), "Which claims give the identity.";
+);
+
+section!(CLAIMS, "`claims`", [],
+    "user": Scalar, "Default `sub`.";
+    "tenant": Scalar, "The claim that names the tenant.";
+    "plan": Scalar, "The claim that names the plan.";
+);
+
+section!(RESPONSE, "`response`", [],
+    "headers": List(&Word(DIALECTS)), "Which quota headers to send. Default `ietf`.";
+    "retry_jitter": Scalar, "Adds up to this much to `Retry-After`, at random.";
+    "html": Scalar, "A file to show browsers instead of the built-in 429 page.";
+    "cors_origins": SCALARS, "Origins whose scripts may read a refusal. `*` is a wildcard.";
+);
+
+section!(REDIS, "`redis`", [],
+    "url": Scalar, "`redis://`, `rediss://` or `unix://`.";
+    "sentinel": Fields(&SENTINEL), "Finds the primary through Sentinel.";
+    "cluster": SCALARS, "URLs of some of a Cluster's nodes.";
+    "prefix": Scalar, "Starts every key. Default `weir`.";
+    "timeout": Scalar, "The longest that a request waits for Redis. Default 50ms.";
+);
+
+section!(SENTINEL, "`sentinel`", ["master", "urls"],
+    "master": Scalar, "The name under which the sentinels monitor the primary.";
+    "urls": SCALARS, "The sentinels' URLs.";
+    "username": Scalar, "The ACL user on the primary.";
+    "password": Scalar, "The password on the primary.";
+);
+
+section!(ADMIN, "`admin`", ["listen"],
+    "listen": Scalar, "An address and port, as `127.0.0.1:9090`.";
+    "token": Scalar, "The API's bearer token. Required unless the address is loopback.";
+);
+
+section!(TIMEOUTS, "`timeouts`", [],
+    "header": Scalar, "For the whole head of a request. Default 10s.";
+    "body": Scalar, "Silence while a client sends or receives a body. Default 60s.";
+    "idle": Scalar, "Between requests on one connection. Default 75s.";
+    "drain": Scalar, "For requests in flight at shutdown. Default 30s.";
+);
+
+section!(LOG, "`log`", [],
+    "level": Word(&["error", "warn", "info", "debug"]), "Default `info`.";
+    "format": Word(&["text", "json"]), "The format of Weir's own log. Default `text`.";
+    "access": Word(&["off", "refused", "all"]), "Which requests get an access line. Default `refused`.";
+    "file": Scalar, "The access log's file. Default: standard output.";
+);
+
+impl Section {
+    /// Whether `x-` keys are ignored, as a home for anchors.
+    pub fn takes_extensions(&self) -> bool {
+        self.title == FILE.title
+    }
+
+    fn json(&self) -> Value {
+        let described = |field: &Field| {
+            let mut schema = field.shape.json();
+            schema["description"] = field.about.into();
+            (field.name.to_owned(), schema)
+        };
+        let properties: Map<String, Value> = self.fields.iter().map(described).collect();
+        let mut schema = json!({ "type": "object", "properties": properties, "additionalProperties": false });
+        if !self.required.is_empty() {
+            schema["required"] = self.required.into();
+        }
+        if self.takes_extensions() {
+            schema["patternProperties"] = json!({ "^x-": {} });
+        }
+        schema
+    }
+}
+
+impl Shape {
+    fn json(self) -> Value {
+        let variable = json!({ "type": "string", "pattern": "\\$\\{" });
+        match self {
+            Scalar => json!({ "type": ["string", "number", "boolean"] }),
+            Flag => json!({ "anyOf": [{ "type": "boolean" }, variable] }),
+            // YAML 1.1 tools read `off` as a boolean.
+            Word(words) if words.contains(&"off") => {
+                json!({ "anyOf": [{ "enum": words }, { "const": false }, variable] })
+            }
+            Word(words) => json!({ "anyOf": [{ "enum": words }, variable] }),
+            Fields(section) => section.json(),
+            Named(value) => json!({ "type": "object", "additionalProperties": value.json() }),
+            List(item) => json!({ "anyOf": [item.json(), { "type": "array", "items": item.json() }] }),
+            Either(one, other) => json!({ "anyOf": [one.json(), other.json()] }),
+        }
+    }
+}
+
+/// For editors. It checks names and shapes; `weir check` also checks values and how they fit together.
+pub fn json_schema() -> Value {
+    let mut schema = json!({ "$schema": "http://json-schema.org/draft-07/schema#", "title": "Weir configuration" });
+    if let (Some(schema), Value::Object(file)) = (schema.as_object_mut(), FILE.json()) {
+        schema.extend(file);
+    }
+    schema
+}
