@@ -4,5 +4,7 @@ pub mod limit;
 
 mod clock;
 mod config;
+mod engine;
 mod policy;
 mod request;
+mod store;

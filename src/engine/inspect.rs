@@ -1,0 +1,276 @@
+//! What an operator can see and change of one client: `why`, `reset` and `block`.
+
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::Engine;
+use crate::limit::{Ask, Cause, Quota, Reading, Time};
+use crate::policy::{Credential, Identity, Kind, Limit, Missing, Part, Subject, Value};
+use crate::request::{Source, fold};
+use crate::store::{Block, Blocked, Charge, Memory, Mode, Numbers, Unavailable};
+
+/// Records of blocks, lifted ones included.
+const MAX_BLOCKS: usize = 10_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Who {
+    /// One address, or for a block any network.
+    Ip(IpNet),
+    ApiKey(String),
+    Tenant(String),
+    User(String),
+    Account(String),
+}
+
+/// One allowance that a client draws on.
+pub struct Usage<'e> {
+    pub limit: &'e Limit,
+    pub quota: &'e Quota,
+    /// Whose allowance it is, in words.
+    pub key: String,
+    /// For one more unit.
+    pub reading: Reading,
+}
+
+/// An allowance, as a client's name leads to it.
+struct Found {
+    limit: usize,
+    tier: usize,
+    subject: u64,
+    label: String,
+    /// Whether it is the client's alone, not its tenant's, its network's or everyone's.
+    own: bool,
+}
+
+/// A reset, in the form in which it goes to other instances through Redis.
+#[derive(Serialize, Deserialize)]
+struct Reset {
+    /// The limit's name and the subject's digest.
+    allowances: Vec<(String, u64)>,
+    /// The client's digest, for allowances with combined keys that only another instance has seen refuse.
+    client: u64,
+    limit: Option<String>,
+}
+
+impl Engine {
+    /// Every allowance of the client's. An allowance in Redis is read from memory while Redis is down.
+    pub async fn why(&self, who: &Who, now: Time) -> Vec<Usage<'_>> {
+        self.usages(self.allowances(who), now).await
+    }
+
+    async fn usages(&self, allowances: Vec<Found>, now: Time) -> Vec<Usage<'_>> {
+        let mut usages = Vec::new();
+        for found in allowances {
+            if let Some((limit, numbers)) = self.numbers(found.limit, found.tier) {
+                let (quota, reading) = self.peek(found.limit, numbers, found.subject, now).await;
+                usages.push(Usage { limit, quota, key: found.label, reading });
+            }
+        }
+        usages
+    }
+
+    /// Up to `most` of the lockouts in force that this instance has lately seen refuse, newest first.
+    pub async fn lockouts(&self, most: usize, now: Time) -> Vec<Usage<'_>> {
+        let recent = self.recent(&[]).rev().filter(|found| self.policy.limits[found.limit].lockout.is_some());
+        let mut usages = self.usages(recent.take(most).collect(), now).await;
+        usages.retain(|usage| usage.reading.refused == Some(Cause::Locked));
+        usages
+    }
+
+    /// Clears the client's own allowances, or else whichever it has in the named limit. Returns the limits' names.
+    /// If Redis is down, memory is still cleared.
+    pub async fn reset(&self, who: &Who, limit: Option<&str>, now: Time) -> Result<Vec<String>, Unavailable> {
+        let named = |found: &Found| (self.policy.limits[found.limit].name.clone(), found.subject);
+        let chosen =
+            self.allowances(who).into_iter().filter(|found| found.own || limit.is_some()).map(|found| named(&found));
+        let allowances = chosen.filter(|(name, _)| limit.is_none_or(|wanted| wanted == name)).collect();
+        let reset = Reset { allowances, client: self.client_digest(who), limit: limit.map(str::to_owned) };
+        self.clear(&reset.allowances, true, now).await?;
+        if let Some(shared) = &self.shared {
+            shared.post(serde_json::to_value(&reset).unwrap_or_default(), now).await?;
+        }
+        let mut names: Vec<String> = reset.allowances.into_iter().map(|(name, _)| name).collect();
+        names.dedup();
+        Ok(names)
+    }
+
+    /// Exchanges blocks and resets with the other instances.
+    pub async fn sync(&self, now: Time) -> Result<(), Unavailable> {
+        let Some(shared) = &self.shared else { return Ok(()) };
+        for notice in shared.sync(&self.lasting.memory.blocks, now).await? {
+            let Ok(reset) = serde_json::from_value::<Reset>(notice) else { continue };
+            // What the sender knew of is already cleared in Redis, and may have been used again since.
+            self.clear(&reset.allowances, false, now).await?;
+            let seen_here =
+                self.recent(&[reset.client]).map(|found| (self.policy.limits[found.limit].name.clone(), found.subject));
+            let wanted = |allowance: &(String, u64)| reset.limit.as_ref().is_none_or(|name| *name == allowance.0);
+            let others: Vec<_> =
+                seen_here.filter(|allowance| wanted(allowance) && !reset.allowances.contains(allowance)).collect();
+            self.clear(&others, true, now).await?;
+        }
+        Ok(())
+    }
+
+    /// `None` if there are too many blocks.
+    pub fn block(&self, who: &Who, span: Duration, reason: Option<String>, now: Time) -> Option<Block> {
+        let (target, records) = (self.block_target(who), self.lasting.memory.blocks.records());
+        let earlier = records.iter().find(|block| block.target == target);
+        if earlier.is_none() && records.len() >= MAX_BLOCKS {
+            return None;
+        }
+        let stamp = now.as_micros().max(earlier.map_or(0, |block| block.stamp + 1));
+        Some(self.record(
+            Block { target, who: self.describe(who), reason, stamp, until: (now + span).as_micros(), lifted: false },
+            now,
+        ))
+    }
+
+    /// `None` if exactly this client is not blocked.
+    pub fn unblock(&self, who: &Who, now: Time) -> Option<Block> {
+        let block = self.lasting.memory.blocks.find(self.block_target(who), now)?;
+        Some(self.record(Block { stamp: now.as_micros().max(block.stamp + 1), lifted: true, ..block }, now))
+    }
+
+    /// The block that keeps the client out: its own, its network's or its tenant's.
+    pub fn block_against(&self, who: &Who, now: Time) -> Option<Block> {
+        let blocks = &self.lasting.memory.blocks;
+        let wider = || match who {
+            Who::Ip(network) => blocks.find_address(network.addr(), now),
+            _ => self.block_on(Kind::Tenant, self.identity_of(who).tenant()?, now),
+        };
+        blocks.find(self.block_target(who), now).or_else(wider)
+    }
+
+    /// For logs and lists. An account appears as its digest.
+    pub fn describe(&self, who: &Who) -> String {
+        match who {
+            Who::Ip(network) => format!("ip {}", Value::Network(*network)),
+            Who::ApiKey(id) => format!("api_key {id}"),
+            Who::Tenant(id) => format!("tenant {id}"),
+            Who::User(id) => format!("user {id}"),
+            Who::Account(_) => format!("account #{:016x}", self.client_digest(who)),
+        }
+    }
+
+    fn record(&self, block: Block, now: Time) -> Block {
+        self.lasting.memory.blocks.merge([block.clone()], now);
+        self.shared.iter().for_each(|shared| shared.blocks_changed());
+        block
+    }
+
+    /// A single address stands for the client that it belongs to, which for IPv6 is a prefix.
+    fn block_target(&self, who: &Who) -> Blocked {
+        match who {
+            Who::Ip(one) if one.prefix_len() == one.max_prefix_len() => {
+                Blocked::Network(self.policy.client_ip.client(one.addr()))
+            }
+            Who::Ip(network) => Blocked::Network(*network),
+            _ => Blocked::Subject(self.client_digest(who)),
+        }
+    }
+
+    fn client_digest(&self, who: &Who) -> u64 {
+        match who {
+            Who::Ip(network) => {
+                Subject::of(Value::Network(self.policy.client_ip.client(network.addr()))).digest(&self.secret)
+            }
+            Who::ApiKey(id) => self.digest(Kind::ApiKey, id.as_bytes()),
+            Who::Tenant(id) => self.digest(Kind::Tenant, id.as_bytes()),
+            Who::User(id) => self.digest(Kind::User, id.as_bytes()),
+            Who::Account(name) => self.digest(Kind::Account, fold(name.as_bytes()).as_bytes()),
+        }
+    }
+
+    /// As much as the list of keys tells: a key's tenant and plan, or a tenant's plan.
+    fn identity_of(&self, who: &Who) -> Identity<'_> {
+        let key = self.policy.api_keys.as_ref().and_then(|keys| match who {
+            Who::ApiKey(id) => Some(keys.by_id(id)),
+            Who::Tenant(id) => keys.keys.iter().find(|key| key.tenant == *id).map(Credential::Listed),
+            _ => None,
+        });
+        Identity { key: key.unwrap_or_default(), claims: None }
+    }
+
+    fn allowances(&self, who: &Who) -> Vec<Found> {
+        let identity = self.identity_of(who);
+        let text = |kind, text: &str| Some(Value::Text(kind, text.as_bytes().to_vec().into()));
+        let value = |part: &Part| match (part, who) {
+            (_, Who::Ip(network)) => part.of_address(network.addr(), &self.policy.client_ip),
+            (Part::ApiKey, Who::ApiKey(id)) => text(Kind::ApiKey, id),
+            (Part::Tenant, Who::ApiKey(_)) => text(Kind::Tenant, identity.tenant()?),
+            (Part::Tenant, Who::Tenant(id)) => text(Kind::Tenant, id),
+            (Part::User, Who::User(id)) => text(Kind::User, id),
+            (Part::Account, Who::Account(name)) => text(Kind::Account, &fold(name.as_bytes())),
+            (
+                Part::Spelling | Part::Field(Source::Form(_) | Source::Json(_) | Source::BasicAuth),
+                Who::Account(name),
+            ) => text(Kind::Account, name),
+            _ => None,
+        };
+        let mut all: Vec<Found> = self.recent(&[self.client_digest(who)]).collect();
+        if let Who::Account(name) = who {
+            all.extend(self.recent(&[self.digest(Kind::Account, name.as_bytes())]));
+        }
+        for (index, limit) in self.policy.limits.iter().enumerate() {
+            let by_key = limit.key.subject_from(|part| Ok(value(part))).ok().flatten();
+            let by_address = || value(&Part::Ip).filter(|_| limit.missing == Missing::Ip).map(Subject::of);
+            let Some(subject) = by_key.or_else(by_address) else { continue };
+            let wider =
+                matches!((&limit.key.parts[..], who), ([] | [Part::Network], _) | ([Part::Tenant], Who::ApiKey(_)));
+            let (tier, label) = (self.policy.tier(index, &identity), subject.label(&self.secret));
+            all.push(Found { limit: index, tier, subject: subject.digest(&self.secret), label, own: !wider });
+        }
+        all.sort_by_key(|found| (found.limit, found.subject));
+        all.dedup_by_key(|found| (found.limit, found.subject));
+        all
+    }
+
+    fn recent(&self, parts: &[u64]) -> impl DoubleEndedIterator<Item = Found> + use<'_> {
+        self.lasting.recent.with_parts(parts).into_iter().filter_map(|entry| {
+            let limit = self.policy.limits.iter().position(|limit| limit.name == entry.limit)?;
+            let tier = self.policy.limits[limit].tiers.iter().position(|tier| tier.name == entry.tier).unwrap_or(0);
+            Some(Found { limit, tier, subject: entry.subject, label: entry.label, own: true })
+        })
+    }
+
+    fn numbers(&self, limit: usize, tier: usize) -> Option<(&Limit, &Numbers)> {
+        Some((&self.policy.limits[limit], self.ledgers[limit].tiers[tier].as_ref()?))
+    }
+
+    async fn peek<'e>(&'e self, limit: usize, numbers: &'e Numbers, subject: u64, now: Time) -> (&'e Quota, Reading) {
+        let ledger = &self.ledgers[limit];
+        let mut charge = [Charge::new(&ledger.table, numbers, subject, Ask { units: 1, ..Ask::default() }, Mode::Peek)];
+        if let Some(shared) = self.shared_for(&self.policy.limits[limit]) {
+            if shared.take(&mut charge, now).await.is_ok() {
+                return (&numbers.quota, charge[0].reading);
+            }
+            charge[0].numbers = ledger.fallback.as_ref().unwrap_or(numbers);
+        }
+        Memory::take(&mut charge, now);
+        (&charge[0].numbers.quota, charge[0].reading)
+    }
+
+    /// Under every window length that the limit's plans have, since the client's plan may not be known.
+    async fn clear(&self, allowances: &[(String, u64)], in_redis: bool, now: Time) -> Result<(), Unavailable> {
+        let mut remote = Vec::new();
+        for (name, subject) in allowances {
+            let Some(index) = self.policy.limits.iter().position(|limit| limit.name == *name) else { continue };
+            let ledger = &self.ledgers[index];
+            let mut shapes: Vec<&Numbers> = ledger.tiers.iter().chain([&ledger.fallback]).flatten().collect();
+            shapes.sort_by_key(|numbers| numbers.quota.shape());
+            shapes.dedup_by_key(|numbers| numbers.quota.shape());
+            for numbers in shapes {
+                let charge = Charge::new(&ledger.table, numbers, *subject, Ask::default(), Mode::Peek);
+                ledger.table.reset(*subject, &numbers.quota);
+                self.lasting.queues.wake(charge.cell(), None);
+                remote.extend((in_redis && self.shared_for(&self.policy.limits[index]).is_some()).then_some(charge));
+            }
+        }
+        match &self.shared {
+            Some(shared) => shared.reset(&remote, now).await,
+            None => Ok(()),
+        }
+    }
+}

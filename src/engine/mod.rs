@@ -1,0 +1,103 @@
+//! Admits requests under one policy. The proxy and `replay` both drive it, each with its own clock.
+
+mod admission;
+mod device;
+mod inspect;
+mod login;
+mod permit;
+mod queue;
+mod recent;
+mod shedding;
+mod stage;
+#[cfg(test)]
+mod tests;
+mod tokens;
+
+use std::sync::Arc;
+
+pub use admission::{Admission, Recorded, Refusal, Step};
+pub use inspect::{Usage, Who};
+pub use permit::{Answer, Verdict};
+
+use crate::config::Upstream;
+use crate::limit::Time;
+use crate::policy::{Limit, OnStoreError, Placement, Policy, Secret};
+use crate::store::{Memory, Numbers, Shared, Table};
+
+/// What outlives a reload.
+#[derive(Default)]
+pub struct Lasting {
+    pub memory: Memory,
+    pub queues: queue::Queues,
+    recent: recent::Recent,
+    in_flight: shedding::InFlight,
+}
+
+pub struct Engine {
+    pub policy: Policy,
+    pub secret: Secret,
+    pub lasting: Arc<Lasting>,
+    /// Without it, every limit is counted in memory.
+    pub shared: Option<Arc<Shared>>,
+    pub tokens: tokens::Tokens,
+    /// One for each of the policy's limits.
+    ledgers: Vec<Ledger>,
+    /// One for each of the policy's routes.
+    gates: Vec<Option<shedding::Gate>>,
+}
+
+/// Where one limit's counts are, and its numbers as that table knows them.
+struct Ledger {
+    table: Arc<Table>,
+    /// One for each of the limit's tiers.
+    tiers: Vec<Option<Numbers>>,
+    /// The numbers of `on_store_error`.
+    fallback: Option<Numbers>,
+}
+
+impl Engine {
+    /// Puts the policy's numbers in force in `lasting`, so the engine must then be used.
+    pub fn new(
+        policy: Policy,
+        upstreams: &[Upstream],
+        secret: Secret,
+        lasting: Arc<Lasting>,
+        shared: Option<Arc<Shared>>,
+        now: Time,
+    ) -> Engine {
+        let ledgers: Vec<_> = policy.limits.iter().map(|limit| Ledger::new(limit, &lasting.memory, now)).collect();
+        let identities: foldhash::HashSet<_> = ledgers.iter().map(|ledger| ledger.table.identity()).collect();
+        lasting.memory.retain(|identity| identities.contains(identity));
+        let gates = lasting.in_flight.gates(&policy.routes, upstreams);
+        let tokens = tokens::Tokens::new(policy.jwt.as_ref());
+        Engine { policy, secret, lasting, shared, tokens, ledgers, gates }
+    }
+
+    /// Each limit, with its table.
+    pub fn tables(&self) -> impl Iterator<Item = (&Limit, &Table)> {
+        self.policy.limits.iter().zip(self.ledgers.iter().map(|ledger| &*ledger.table))
+    }
+
+    /// Sheds some idle keys. Thirty-two calls visit them all.
+    pub fn sweep(&self, now: Time) {
+        self.ledgers.iter().for_each(|ledger| ledger.table.sweep(now));
+        self.lasting.memory.blocks.sweep(now);
+    }
+
+    /// Redis, if it holds this limit's counts.
+    fn shared_for(&self, limit: &Limit) -> Option<&Arc<Shared>> {
+        self.shared.as_ref().filter(|_| limit.placement != Placement::Local)
+    }
+}
+
+impl Ledger {
+    fn new(limit: &Limit, memory: &Memory, now: Time) -> Ledger {
+        let table = memory.table(&limit.identity(), limit.max_keys, limit.is_global());
+        let tiers = limit.tiers.iter().map(|tier| Some(table.declare(&tier.name, tier.quota?, now))).collect();
+        let fallback = match limit.on_store_error {
+            OnStoreError::Local(Some(quota)) => Some(table.declare("fallback", quota, now)),
+            _ => None,
+        };
+        Ledger { table, tiers, fallback }
+    }
+}

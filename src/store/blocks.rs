@@ -1,0 +1,101 @@
+//! Clients that an operator has shut out.
+//!
+//! The latest word on each client wins, and lifting a block leaves a record of its own. Instances can therefore merge
+//! their lists in any order, and put them back into a Redis that has lost them.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use foldhash::HashMap;
+use ipnet::IpNet;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::limit::Time;
+
+/// Its JSON form is stored in the state file and in Redis.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Block {
+    pub target: Blocked,
+    /// For people: `ip 192.0.2.1`. An account appears as its digest.
+    pub who: String,
+    pub reason: Option<String>,
+    /// Microseconds since the epoch: when the block was made or lifted, and when its record can go.
+    pub stamp: u64,
+    pub until: u64,
+    pub lifted: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Blocked {
+    Network(IpNet),
+    /// The digest of an API key's id, a tenant, a user or an account.
+    Subject(u64),
+}
+
+#[derive(Default)]
+pub struct Blocks {
+    list: ArcSwap<List>,
+    writing: Mutex<()>,
+}
+
+#[derive(Default)]
+struct List {
+    by_target: HashMap<Blocked, Block>,
+    /// Those that occur among the networks.
+    prefix_lengths: Vec<u8>,
+}
+
+impl Block {
+    pub fn is_in_force(&self, now: Time) -> bool {
+        !self.lifted && now.as_micros() < self.until
+    }
+}
+
+impl Blocks {
+    pub fn is_empty(&self) -> bool {
+        self.list.load().by_target.is_empty()
+    }
+
+    pub fn find(&self, target: Blocked, now: Time) -> Option<Block> {
+        self.list.load().by_target.get(&target).filter(|block| block.is_in_force(now)).cloned()
+    }
+
+    /// A block on any network that holds `ip`.
+    pub fn find_address(&self, ip: IpAddr, now: Time) -> Option<Block> {
+        let list = self.list.load();
+        let mut networks = list.prefix_lengths.iter().filter_map(|&length| IpNet::new(ip, length).ok());
+        networks.find_map(|network| self.find(Blocked::Network(network.trunc()), now))
+    }
+
+    /// Every record, those of lifted blocks included.
+    pub fn records(&self) -> Vec<Block> {
+        self.list.load().by_target.values().cloned().collect()
+    }
+
+    /// Takes in the records that are newer than those here, and drops those that have run out.
+    pub fn merge(&self, records: impl IntoIterator<Item = Block>, now: Time) {
+        let _writing = self.writing.lock();
+        let mut by_target = self.list.load().by_target.clone();
+        for record in records {
+            if by_target.get(&record.target).is_none_or(|known| known.stamp < record.stamp) {
+                by_target.insert(record.target, record);
+            }
+        }
+        by_target.retain(|_, block| now.as_micros() < block.until);
+        let length =
+            |target: &Blocked| if let Blocked::Network(network) = target { Some(network.prefix_len()) } else { None };
+        let mut prefix_lengths: Vec<u8> = by_target.keys().filter_map(length).collect();
+        prefix_lengths.sort_unstable();
+        prefix_lengths.dedup();
+        self.list.store(Arc::new(List { by_target, prefix_lengths }));
+    }
+
+    pub fn sweep(&self, now: Time) {
+        if self.list.load().by_target.values().any(|block| now.as_micros() >= block.until) {
+            self.merge([], now);
+        }
+    }
+}

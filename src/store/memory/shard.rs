@@ -1,0 +1,197 @@
+//! The cells behind one lock.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use super::slots::{Slot, Slots};
+use super::tiers::Tiers;
+use crate::limit::{Cell, Lock, Meter, Time};
+
+/// How many keys are compared to choose one to evict. A smaller shard is searched whole.
+const EVICTION_SAMPLE: usize = 128;
+
+/// Set in the key of every client's own cell, and clear in those of the overflow cells.
+pub const OWN: u64 = 1 << 63;
+
+pub struct Shard {
+    slots: Slots,
+    /// What only some cells have, so that the others need no room for it.
+    aside: HashMap<u64, Aside>,
+    /// The latest time at which an idle cell was forgotten. New cells start no earlier, so that a caller whose clock
+    /// is behind cannot spend again what had already come back.
+    forgotten: Time,
+    /// Changes in the numbers of keys and log entries that the table has not yet been told of.
+    pub new_keys: isize,
+    pub new_log_entries: isize,
+}
+
+#[derive(Clone, Default)]
+struct Aside {
+    held: u64,
+    lock: Lock,
+    log: VecDeque<(Time, u64)>,
+}
+
+/// A cell that is out of its shard, and must be put back with [`Shard::store`].
+#[derive(Clone)]
+pub struct Loaded {
+    pub key: u64,
+    pub cell: Cell,
+    pub tier: u32,
+    /// Its slot. `None` for a key that is not in the shard.
+    index: Option<usize>,
+    log_entries: usize,
+}
+
+/// A key that can make room for a new one.
+#[derive(Clone, Copy)]
+pub struct Victim {
+    pub key: u64,
+    /// Whether use is forgotten with it.
+    pub in_use: bool,
+}
+
+impl Loaded {
+    fn new(key: u64, cell: Cell, tier: u32) -> Loaded {
+        Loaded { key, cell, tier, index: None, log_entries: 0 }
+    }
+
+    /// Brings the cell up to `now` under the latest numbers of its own tier.
+    pub fn advance(&mut self, tiers: &Tiers, now: Time) {
+        self.tier = tiers.catch_up(&mut self.cell, self.tier);
+        self.cell.advance(tiers.quota(self.tier), now);
+    }
+}
+
+fn join(slot: Slot, Aside { held, lock, log }: Aside) -> Cell {
+    Cell { meter: Meter { at: slot.at, used: slot.used(), rest: slot.rest(), log }, held, lock }
+}
+
+impl Shard {
+    pub fn new(salt: u64) -> Shard {
+        Shard {
+            slots: Slots::new(salt),
+            aside: HashMap::default(),
+            forgotten: Time::EPOCH,
+            new_keys: 0,
+            new_log_entries: 0,
+        }
+    }
+
+    /// A cell with nothing used, for a key that is not here.
+    pub fn fresh(&self, key: u64, tier: u32) -> Loaded {
+        Loaded::new(key, Cell { meter: Meter { at: self.forgotten, ..Meter::default() }, ..Cell::default() }, tier)
+    }
+
+    pub fn load(&mut self, key: u64) -> Option<Loaded> {
+        let index = self.slots.find(key).ok()?;
+        let slot = self.slots.get(index);
+        let aside = if slot.has_aside() { self.aside.remove(&key).unwrap_or_default() } else { Aside::default() };
+        Some(Loaded {
+            key,
+            tier: slot.tier(),
+            index: Some(index),
+            log_entries: aside.log.len(),
+            cell: join(slot, aside),
+        })
+    }
+
+    /// Whether [`Shard::make_room`] must be called before `loaded` is stored.
+    pub fn lacks_room_for(&self, loaded: &Loaded) -> bool {
+        loaded.index.is_none() && self.slots.is_full() && !loaded.cell.is_idle()
+    }
+
+    /// Sheds idle keys, and grows only by what is still needed.
+    pub fn make_room(&mut self, tiers: &Tiers, now: Time) {
+        self.sweep(tiers, now);
+        self.slots.fit(1);
+    }
+
+    /// Puts a cell back, or forgets it if it is idle. No key may have come or gone since it was loaded.
+    pub fn store(&mut self, Loaded { key, cell, tier, index, log_entries }: Loaded) {
+        self.new_log_entries += cell.meter.log.len() as isize - log_entries as isize;
+        let own = isize::from(key & OWN != 0);
+        if cell.is_idle() {
+            if let Some(index) = index {
+                self.slots.remove(index);
+                self.forgotten = self.forgotten.max(cell.meter.at);
+                self.new_keys -= own;
+            }
+            return;
+        }
+        let Cell { meter: Meter { at, used, rest, mut log }, held, lock } = cell;
+        let has_aside = held > 0 || lock.strikes > 0 || !log.is_empty();
+        if has_aside {
+            if log.capacity() > 4 * log.len() + 4 {
+                log.shrink_to(2 * log.len());
+            }
+            self.aside.insert(key, Aside { held, lock, log });
+        }
+        let slot = Slot::new(key, at, used, rest, tier, has_aside);
+        match index {
+            Some(index) => self.slots.set(index, slot),
+            None => {
+                self.slots.insert(slot);
+                self.new_keys += own;
+            }
+        }
+    }
+
+    /// Forgets a key's use and lockout. Its holds stay, since their requests are still running.
+    pub fn clear(&mut self, key: u64) {
+        if let Some(mut loaded) = self.load(key) {
+            loaded.cell = Cell { held: loaded.cell.held, ..Cell::default() };
+            self.store(loaded);
+        }
+    }
+
+    pub fn sweep(&mut self, tiers: &Tiers, now: Time) {
+        let due = |slot: &Slot| slot.has_aside() || self.copy(*slot, tiers, now).cell.is_idle();
+        for key in self.slots.starting_near(0).filter(due).map(|slot| slot.key).collect::<Vec<_>>() {
+            if let Some(mut loaded) = self.load(key) {
+                loaded.advance(tiers, now);
+                self.store(loaded);
+            }
+        }
+        if self.slots.is_sparse() {
+            self.slots.fit(0);
+        }
+        if self.aside.capacity() > 4 * self.aside.len() {
+            self.aside.shrink_to(2 * self.aside.len());
+        }
+    }
+
+    /// An idle key near `near`, or else the least used one that is not locked, held or exhausted.
+    pub fn victim(&self, near: u64, tiers: &Tiers, now: Time) -> Option<Victim> {
+        let mut least: Option<(u128, u64)> = None;
+        for slot in self.slots.starting_near(near).filter(|slot| slot.key & OWN != 0).take(EVICTION_SAMPLE) {
+            let Loaded { cell, tier, .. } = self.copy(slot, tiers, now);
+            if cell.is_idle() {
+                return Some(Victim { key: slot.key, in_use: false });
+            }
+            let quota = tiers.quota(tier);
+            if cell.held == 0 && !cell.is_locked() && cell.remaining(quota) > 0 {
+                let share = (u128::from(cell.meter.occupied(quota)) << 64) / u128::from(quota.capacity);
+                least = Some(least.map_or((share, slot.key), |least| least.min((share, slot.key))));
+            }
+        }
+        least.map(|(_, key)| Victim { key, in_use: true })
+    }
+
+    /// Every client's cell as of `now`.
+    pub fn copies(&self, tiers: &Tiers, now: Time) -> impl Iterator<Item = Loaded> {
+        self.slots.starting_near(0).filter(|slot| slot.key & OWN != 0).map(move |slot| self.copy(slot, tiers, now))
+    }
+
+    pub fn log_entries(&self) -> usize {
+        self.aside.values().map(|aside| aside.log.len()).sum()
+    }
+
+    fn copy(&self, slot: Slot, tiers: &Tiers, now: Time) -> Loaded {
+        let aside = slot.has_aside().then(|| self.aside.get(&slot.key).cloned()).flatten();
+        let mut loaded = Loaded::new(slot.key, join(slot, aside.unwrap_or_default()), slot.tier());
+        loaded.advance(tiers, now);
+        loaded
+    }
+}

@@ -1,0 +1,171 @@
+//! A hash table of 32-byte slots.
+//!
+//! A table that doubles is on average a third empty, and would cost up to 75 bytes a key. This one can have any size,
+//! so it grows by a quarter. Its slots stay sorted by hash, which ends a failed search early even when it is 7/8 full.
+
+use crate::limit::Time;
+
+/// The part of a cell that every key has.
+#[derive(Clone, Copy, Default)]
+pub struct Slot {
+    /// Zero marks an empty slot.
+    pub key: u64,
+    pub at: Time,
+    /// From the low end: `used` (44 bits), `rest` (52), the tier (31), and whether more is kept aside (1).
+    packed: [u64; 2],
+}
+
+impl Slot {
+    pub fn new(key: u64, at: Time, used: u64, rest: u64, tier: u32, has_aside: bool) -> Slot {
+        let used = used.min((1 << 44) - 1);
+        Slot { key, at, packed: [used | rest << 44, rest >> 20 | u64::from(tier) << 32 | u64::from(has_aside) << 63] }
+    }
+
+    pub fn used(&self) -> u64 {
+        self.packed[0] & ((1 << 44) - 1)
+    }
+
+    pub fn rest(&self) -> u64 {
+        self.packed[0] >> 44 | (self.packed[1] & 0xffff_ffff) << 20
+    }
+
+    pub fn tier(&self) -> u32 {
+        (self.packed[1] >> 32) as u32 & 0x7fff_ffff
+    }
+
+    pub fn has_aside(&self) -> bool {
+        self.packed[1] >> 63 == 1
+    }
+}
+
+pub struct Slots {
+    /// A run at the end spills past `homes` instead of wrapping round.
+    slots: Vec<Slot>,
+    homes: usize,
+    len: usize,
+    /// Odd and random. Digests are the same everywhere, so a client could otherwise choose keys that crowd together.
+    salt: u64,
+}
+
+impl Slots {
+    pub fn new(salt: u64) -> Slots {
+        Slots { slots: Vec::new(), homes: 0, len: 0, salt: salt | 1 }
+    }
+
+    fn hash(&self, key: u64) -> u64 {
+        key.wrapping_mul(self.salt)
+    }
+
+    fn home(&self, key: u64) -> usize {
+        ((u128::from(self.hash(key)) * self.homes as u128) >> 64) as usize
+    }
+
+    /// Where the key is, or else where it belongs.
+    pub fn find(&self, key: u64) -> Result<usize, usize> {
+        let (hash, mut index) = (self.hash(key), self.home(key));
+        while let Some(slot) = self.slots.get(index).filter(|slot| slot.key != 0 && self.hash(slot.key) <= hash) {
+            if slot.key == key {
+                return Ok(index);
+            }
+            index += 1;
+        }
+        Err(index)
+    }
+
+    pub fn get(&self, index: usize) -> Slot {
+        self.slots[index]
+    }
+
+    /// `slot` must have the key that is already at `index`.
+    pub fn set(&mut self, index: usize, slot: Slot) {
+        self.slots[index] = slot;
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len * 8 >= self.homes * 7
+    }
+
+    pub fn is_sparse(&self) -> bool {
+        self.len * 3 < self.homes && (self.homes > 16 || self.len == 0)
+    }
+
+    /// The table must not be [full](Slots::is_full).
+    pub fn insert(&mut self, slot: Slot) {
+        let index = match self.find(slot.key) {
+            Ok(index) => return self.set(index, slot),
+            Err(index) => index,
+        };
+        let gap = self.slots[index..].iter().position(|slot| slot.key == 0).map_or(self.slots.len(), |run| index + run);
+        if gap == self.slots.len() {
+            self.slots.reserve_exact(usize::from(gap == self.slots.capacity()) * (8 + gap / 64));
+            self.slots.push(Slot::default());
+        }
+        self.slots.copy_within(index..gap, index + 1);
+        self.slots[index] = slot;
+        self.len += 1;
+    }
+
+    pub fn remove(&mut self, mut index: usize) {
+        while let Some(next) = self.slots.get(index + 1).filter(|next| next.key != 0 && self.home(next.key) <= index) {
+            self.slots[index] = *next;
+            index += 1;
+        }
+        self.slots[index] = Slot::default();
+        self.len -= 1;
+    }
+
+    /// Rebuilds the table 70% full, counting `more` keys that are about to come.
+    pub fn fit(&mut self, more: usize) {
+        self.homes = if self.len + more == 0 { 0 } else { (self.len + more) * 10 / 7 + 2 };
+        let old = std::mem::replace(&mut self.slots, Vec::with_capacity(self.homes + self.homes.min(8)));
+        for slot in old.into_iter().filter(|slot| slot.key != 0) {
+            self.slots.resize(self.home(slot.key).max(self.slots.len()), Slot::default());
+            self.slots.push(slot);
+        }
+        self.slots.resize(self.homes.max(self.slots.len()), Slot::default());
+    }
+
+    /// The occupied slots, starting from wherever `key` would be and wrapping round.
+    pub fn starting_near(&self, key: u64) -> impl Iterator<Item = Slot> {
+        let (before, after) = self.slots.split_at(self.home(key));
+        after.iter().chain(before).copied().filter(|slot| slot.key != 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slot_is_32_bytes_and_keeps_its_fields() {
+        assert_eq!(size_of::<Slot>(), 32);
+        let slot = Slot::new(9, Time::EPOCH, (1 << 44) - 2, (1 << 52) - 3, (1 << 31) - 4, true);
+        assert_eq!((slot.used(), slot.rest(), slot.tier()), ((1 << 44) - 2, (1 << 52) - 3, (1 << 31) - 4));
+        assert!(slot.has_aside() && !Slot::new(9, Time::EPOCH, 1, 1, (1 << 31) - 1, false).has_aside());
+    }
+
+    #[test]
+    fn agrees_with_a_standard_set_under_churn() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut slots, mut model) = (Slots::new(random.u64(..)), std::collections::HashSet::new());
+        let keys: Vec<u64> = (0..700).map(|_| random.u64(1..)).collect();
+        for _ in 0..50_000 {
+            let key = keys[random.usize(..keys.len())];
+            assert_eq!(slots.find(key).is_ok(), model.contains(&key));
+            match slots.find(key) {
+                Ok(index) if random.bool() => {
+                    slots.remove(index);
+                    model.remove(&key);
+                }
+                _ => {
+                    if slots.is_full() {
+                        slots.fit(1);
+                    }
+                    slots.insert(Slot { key, ..Slot::default() });
+                    model.insert(key);
+                }
+            }
+        }
+        assert_eq!(slots.starting_near(7).count(), model.len());
+    }
+}

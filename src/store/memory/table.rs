@@ -1,0 +1,168 @@
+//! One limit's counts in memory.
+
+use std::hash::Hasher;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicIsize, AtomicU64, AtomicUsize};
+
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use siphasher::sip::SipHasher13;
+
+use super::cell_key;
+use super::shard::{Loaded, Shard};
+use super::tiers::Tiers;
+use crate::limit::{Cell, Quota, Time};
+use crate::store::Numbers;
+
+/// Keys in a shard when the table is at `max_keys`. Growing, sweeping and saving lock one shard at a time, so this
+/// bounds every pause.
+const SHARD_KEYS: usize = 2_048;
+/// Calls of [`Table::sweep`] that together visit every shard.
+const SWEEPS_PER_PASS: usize = 32;
+
+pub struct Table {
+    identity: String,
+    id: u64,
+    shards: Box<[Padded]>,
+    salt: u64,
+    pub(super) tiers: RwLock<Tiers>,
+    pub(super) max_keys: AtomicUsize,
+    keys: AtomicIsize,
+    /// Over all tables.
+    pub(super) log_entries: Arc<AtomicIsize>,
+    next_sweep: AtomicUsize,
+    /// For a limit with one key: until when it is known to refuse. See `take.rs`.
+    pub(super) closed: Option<AtomicU64>,
+    /// Keys in use that were forgotten to make room.
+    pub evictions: AtomicU64,
+    /// Requests that were counted in an overflow allowance.
+    pub overflows: AtomicU64,
+}
+
+/// Keeps two shards' locks off one cache line.
+#[repr(align(128))]
+struct Padded(Mutex<Shard>);
+
+impl Table {
+    pub(super) fn new(identity: &str, max_keys: usize, one_key: bool, log_entries: Arc<AtomicIsize>) -> Table {
+        let shards = if one_key { 1 } else { max_keys.div_ceil(SHARD_KEYS).min(1 << 16) };
+        let mut id = SipHasher13::new_with_key(b"weir limit id v1");
+        id.write(identity.as_bytes());
+        let random = || getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)) | 1;
+        let slot_salt = random();
+        Table {
+            identity: identity.to_owned(),
+            id: id.finish(),
+            shards: (0..shards).map(|_| Padded(Mutex::new(Shard::new(slot_salt)))).collect(),
+            salt: random(),
+            tiers: RwLock::default(),
+            max_keys: AtomicUsize::new(max_keys),
+            keys: AtomicIsize::new(0),
+            log_entries,
+            next_sweep: AtomicUsize::new(0),
+            closed: one_key.then(AtomicU64::default),
+            evictions: AtomicU64::new(0),
+            overflows: AtomicU64::new(0),
+        }
+    }
+
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    /// A digest of the identity, the same on every instance.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn keys(&self) -> usize {
+        self.keys.load(Relaxed).max(0) as usize
+    }
+
+    /// Puts `quota` in force for the tier called `name`. Use under its earlier numbers carries over.
+    pub fn declare(&self, name: &str, quota: Quota, now: Time) -> Numbers {
+        self.tiers.write().declare(name, quota, now)
+    }
+
+    pub(super) fn shard_count(&self) -> usize {
+        self.shards.len()
+    }
+
+    pub(super) fn lock(&self, key: u64) -> MutexGuard<'_, Shard> {
+        self.shards[((u128::from(key.wrapping_mul(self.salt)) * self.shards.len() as u128) >> 64) as usize].0.lock()
+    }
+
+    /// Puts a cell back into the shard that it came from.
+    pub(super) fn store(&self, shard: &mut Shard, loaded: Loaded, now: Time) {
+        if shard.lacks_room_for(&loaded) {
+            shard.make_room(&self.tiers.read(), now);
+        }
+        shard.store(loaded);
+        self.tally(shard);
+    }
+
+    fn tally(&self, shard: &mut Shard) {
+        for (change, total) in [(&mut shard.new_keys, &self.keys), (&mut shard.new_log_entries, &*self.log_entries)] {
+            if *change != 0 {
+                total.fetch_add(std::mem::take(change), Relaxed);
+            }
+        }
+    }
+
+    pub(super) fn reopen(&self) {
+        if let Some(closed) = self.closed.as_ref().filter(|closed| closed.load(Relaxed) != 0) {
+            closed.store(0, Relaxed);
+        }
+    }
+
+    /// Forgets one subject's use and lockout.
+    pub fn reset(&self, subject: u64, quota: &Quota) {
+        let key = cell_key(subject, quota);
+        let mut shard = self.lock(key);
+        shard.clear(key);
+        self.tally(&mut shard);
+        self.reopen();
+    }
+
+    /// Sheds the idle keys of the next few shards.
+    pub fn sweep(&self, now: Time) {
+        for _ in 0..self.shards.len().div_ceil(SWEEPS_PER_PASS) {
+            let mut shard = self.shards[self.next_sweep.fetch_add(1, Relaxed) % self.shards.len()].0.lock();
+            shard.sweep(&self.tiers.read(), now);
+            self.tally(&mut shard);
+        }
+    }
+
+    /// The cells of each shard in turn, with their keys and tiers. No lock is held between shards.
+    pub fn export(&self, now: Time) -> impl Iterator<Item = (u64, u32, Cell)> {
+        self.shards.iter().flat_map(move |shard| {
+            let shard = shard.0.lock();
+            shard.copies(&self.tiers.read(), now).map(|copy| (copy.key, copy.tier, copy.cell)).collect::<Vec<_>>()
+        })
+    }
+
+    /// The name and numbers of a tier that [`Table::export`] gave.
+    pub fn tier(&self, id: u32) -> (String, Quota) {
+        let tiers = self.tiers.read();
+        (tiers.name(id).to_owned(), *tiers.quota(id))
+    }
+
+    /// The tier under which to [`Table::import`] cells that were saved with these numbers.
+    pub fn adopt(&self, name: &str, quota: Quota, now: Time) -> u32 {
+        self.tiers.write().adopt(name, quota, now)
+    }
+
+    pub fn import(&self, key: u64, tier: u32, cell: Cell, now: Time) {
+        let mut shard = self.lock(key);
+        let mut loaded = shard.load(key).unwrap_or_else(|| shard.fresh(key, tier));
+        (loaded.cell, loaded.tier) = (cell, tier);
+        self.store(&mut shard, loaded, now);
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        let entries: usize = self.shards.iter_mut().map(|shard| shard.0.get_mut().log_entries()).sum();
+        self.log_entries.fetch_sub(entries as isize, Relaxed);
+    }
+}

@@ -1,0 +1,182 @@
+//! Takes a stage's charges from memory, all or nothing.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::MutexGuard;
+use smallvec::SmallVec;
+
+use super::shard::{Loaded, OWN, Shard, Victim};
+use super::{Memory, cell_key};
+use crate::limit::{Algorithm, Ask, Cause, Quota, Reading, Time};
+use crate::store::{Charge, Hold, Mode, Taken};
+
+/// Over all limits. An entry takes 16 bytes.
+const MAX_LOG_ENTRIES: isize = 10_000_000;
+/// About how many allowances new keys share when no key can make room for them.
+const OVERFLOW_CELLS: u64 = 1_024;
+/// A table's `closed` holds a time above this many low bits of the id of the numbers that refuse until then.
+const TIER_BITS: u32 = 11;
+
+/// One charge's cell, with its shard locked.
+struct Open<'a> {
+    /// Among the stage's charges.
+    position: usize,
+    shard: MutexGuard<'a, Shard>,
+    loaded: Loaded,
+    quota: Quota,
+    /// The key to evict if this new one is charged.
+    victim: Option<Victim>,
+}
+
+impl Memory {
+    /// `charges` must be in the order of their limits, one for each.
+    ///
+    /// One shard of each limit is locked, last limit first, so that the global limit's lock is held the shortest.
+    /// Every charge is then judged, and only if none refuses are all committed.
+    pub fn take(charges: &mut [Charge<'_>], now: Time) -> Taken {
+        let mut taken = Taken::All;
+        let mut opened = SmallVec::<[Open<'_>; 4]>::new();
+        for (position, charge) in charges.iter_mut().enumerate().rev() {
+            if let Some(refusal) = known_refusal(charge, now) {
+                charge.reading = refusal;
+            } else {
+                let mut open = Open::new(position, charge, now);
+                charge.reading = open.judge(charge, now);
+                if taken == Taken::All && !charge.shadow && open.lacks_log_entries(charge) {
+                    taken = Taken::Full("sliding-log entries");
+                }
+                opened.push(open);
+            }
+            if charge.refuses() {
+                taken = Taken::Refused;
+            }
+        }
+        while let Some(open) = opened.pop() {
+            let charge = &mut charges[open.position];
+            open.close(charge, taken == Taken::All, now);
+        }
+        taken
+    }
+
+    /// Ends a hold that [`Memory::take`] made in the cell `key`, and spends `actual`.
+    pub fn settle(charge: &Charge<'_>, key: u64, actual: u64, now: Time) {
+        let table = charge.table;
+        let mut shard = table.lock(cell_key(charge.subject, &charge.numbers.quota));
+        let Some(mut loaded) = shard.load(key) else { return };
+        let tiers = table.tiers.read();
+        loaded.advance(&tiers, now);
+        loaded.cell.settle(tiers.quota(loaded.tier), charge.ask.units, actual);
+        drop(tiers);
+        table.store(&mut shard, loaded, now);
+        table.reopen();
+    }
+}
+
+/// Whether every request would get the same answer from a refusing limit with one key.
+fn is_plain(ask: &Ask) -> bool {
+    ask.units == 1 && ask.ahead == 0 && ask.lockout.is_none()
+}
+
+/// A flood on a global limit is refused from one shared word, without its lock.
+fn known_refusal(charge: &Charge<'_>, now: Time) -> Option<Reading> {
+    let closed = charge.table.closed.as_ref()?.load(Relaxed);
+    let until = Time::from_micros(closed >> TIER_BITS);
+    let applies = until > now && (closed ^ u64::from(charge.numbers.id)).trailing_zeros() >= TIER_BITS;
+    (applies && is_plain(&charge.ask)).then(|| Reading {
+        refused: Some(Cause::Used),
+        remaining: 0,
+        after: until.since(now),
+    })
+}
+
+impl<'a> Open<'a> {
+    fn new(position: usize, charge: &Charge<'a>, now: Time) -> Open<'a> {
+        let Charge { table, numbers, .. } = *charge;
+        let mut key = cell_key(charge.subject, &numbers.quota);
+        let mut shard = table.lock(key);
+        let mut found = shard.load(key);
+        let mut victim = None;
+        if found.is_none() && table.keys() >= table.max_keys.load(Relaxed) {
+            victim = shard.victim(key, &table.tiers.read(), now);
+            if victim.is_none() {
+                let choice = charge.subject % OVERFLOW_CELLS.div_ceil(table.shard_count() as u64);
+                key = (cell_key(choice << 1, &numbers.quota) & !OWN) | 1 << 62;
+                found = shard.load(key);
+            }
+        }
+        let mut loaded = found.unwrap_or_else(|| shard.fresh(key, numbers.id));
+        if charge.mode == Mode::Peek {
+            shard.store(loaded.clone());
+        }
+        let mut quota = numbers.quota;
+        if loaded.tier != numbers.id {
+            let tiers = table.tiers.read();
+            let (from, to) = (tiers.catch_up(&mut loaded.cell, loaded.tier), tiers.latest(numbers.id));
+            if from != to {
+                // The key has changed plans: at the last reload if there was one since its last request, or else now.
+                let at = if numbers.since > loaded.cell.meter.at { numbers.since } else { now };
+                tiers.switch(&mut loaded.cell, from, to, at);
+                table.reopen();
+            }
+            (loaded.tier, quota) = (to, *tiers.quota(to));
+        }
+        loaded.cell.advance(&quota, now);
+        Open { position, shard, loaded, quota, victim }
+    }
+
+    fn is_overflow(&self) -> bool {
+        self.loaded.key & OWN == 0
+    }
+
+    fn judge(&mut self, charge: &Charge<'_>, now: Time) -> Reading {
+        // An overflow allowance is shared by strangers, so none of them may lock it.
+        let ask = Ask { lockout: charge.ask.lockout.filter(|_| !self.is_overflow()), ..charge.ask };
+        let reading = self.loaded.cell.refusal(&self.quota, &ask, now).unwrap_or_default();
+        if charge.mode == Mode::Peek {
+            return reading;
+        }
+        if self.is_overflow() {
+            charge.table.overflows.fetch_add(1, Relaxed);
+        }
+        if let (Some(closed), Some(Cause::Used)) = (&charge.table.closed, reading.refused)
+            && is_plain(&ask)
+            && let Some(until) = (now + reading.after).as_micros().checked_mul(1 << TIER_BITS)
+        {
+            closed.store(until | u64::from(self.loaded.tier % (1 << TIER_BITS)), Relaxed);
+        }
+        reading
+    }
+
+    fn lacks_log_entries(&self, charge: &Charge<'_>) -> bool {
+        self.quota.algorithm == Algorithm::SlidingLog
+            && charge.mode != Mode::Peek
+            && charge.table.log_entries.load(Relaxed) >= MAX_LOG_ENTRIES
+    }
+
+    fn close(mut self, charge: &mut Charge<'_>, commit: bool, now: Time) {
+        let fits = charge.reading.refused.is_none();
+        // A shadow limit cannot refuse at the cap on log entries, so it stops counting instead.
+        let starved = charge.shadow && self.lacks_log_entries(charge);
+        let cell = &mut self.loaded.cell;
+        match charge.mode {
+            _ if !commit || !fits || starved || charge.ask.units == 0 => {}
+            Mode::Peek => {}
+            Mode::Spend | Mode::Lease => cell.meter.spend(&self.quota, charge.ask.units),
+            Mode::Hold => {
+                cell.held += charge.ask.units;
+                charge.hold = Some(Hold::Memory(self.loaded.key));
+            }
+        }
+        if fits {
+            charge.reading = cell.standing(&self.quota, now);
+        }
+        if charge.mode == Mode::Peek {
+            return;
+        }
+        if let Some(victim) = self.victim.filter(|_| !cell.is_idle()) {
+            self.shard.clear(victim.key);
+            charge.table.evictions.fetch_add(u64::from(victim.in_use), Relaxed);
+        }
+        charge.table.store(&mut self.shard, self.loaded, now);
+    }
+}

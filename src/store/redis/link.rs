@@ -1,0 +1,248 @@
+//! The connection to Redis, with its deadline and circuit breaker.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use parking_lot::Mutex;
+use redis::aio::MultiplexedConnection;
+use redis::cluster::ClusterClientBuilder;
+use redis::cluster_async::ClusterConnection;
+use redis::io::tcp::TcpSettings;
+use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ErrorKind, FromRedisValue, IntoConnectionInfo, RedisError,
+    RedisResult, ServerErrorKind, TlsMode,
+};
+use tokio::time::timeout;
+use tracing::{info, warn};
+
+use super::Unavailable;
+use super::script::Call;
+use crate::config::{Redis, Topology};
+
+/// Failures in a row after which Redis is not called until a probe succeeds.
+const TRIP_AFTER: u32 = 3;
+/// For connecting, and for work that no request waits on.
+pub const PATIENT: Duration = Duration::from_secs(1);
+
+enum Connection {
+    /// With the server's address.
+    One(MultiplexedConnection, ConnectionAddr),
+    Cluster(ClusterConnection),
+}
+
+/// All requests are pipelined over one connection, or on Cluster one for each node.
+pub struct Link {
+    pub settings: Redis,
+    connection: ArcSwapOption<Connection>,
+    /// Held while connecting, so that one attempt serves everyone who waits.
+    sentinel: tokio::sync::Mutex<Option<Sentinel>>,
+    failures: AtomicU32,
+    /// The cause of the outage, while there is one.
+    outage: Mutex<Option<String>>,
+    pub errors: AtomicU64,
+}
+
+impl Link {
+    pub fn new(settings: Redis) -> Link {
+        Link {
+            settings,
+            connection: ArcSwapOption::empty(),
+            sentinel: tokio::sync::Mutex::default(),
+            failures: AtomicU32::new(0),
+            outage: Mutex::default(),
+            errors: AtomicU64::new(0),
+        }
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.failures.load(Relaxed) >= TRIP_AFTER
+    }
+
+    pub fn outage(&self) -> Option<String> {
+        self.outage.lock().clone()
+    }
+
+    /// Runs the script, unless Redis is known to be down.
+    pub async fn call(self: &Arc<Self>, call: &Call<'_>, deadline: Duration) -> Result<Vec<i64>, Unavailable> {
+        self.guarded(deadline, self.run(call)).await
+    }
+
+    /// Sends a plain command, unless Redis is known to be down.
+    pub async fn command<T: FromRedisValue>(self: &Arc<Self>, command: &Cmd) -> Result<T, Unavailable> {
+        self.guarded(PATIENT.max(self.settings.timeout), self.send(command)).await
+    }
+
+    /// Ends an outage if `call` succeeds as quickly as a request needs it to, and starts one if it does not.
+    pub async fn probe(self: &Arc<Self>, call: &Call<'_>) {
+        let attempt = async {
+            self.connection().await.map_err(|error| describe(&error))?;
+            within(self.settings.timeout, self.run(call)).await
+        };
+        match attempt.await {
+            Ok(_) => {
+                self.failures.store(0, Relaxed);
+                if self.outage.lock().take().is_some() {
+                    info!("Redis is back: limits are shared again");
+                }
+            }
+            Err(cause) => self.trip(cause),
+        }
+    }
+
+    /// Follows a failover that Sentinel has made. The old primary takes writes for a while yet, so no error would tell.
+    pub async fn follow_sentinel(&self) {
+        let (Topology::Sentinel { .. }, Some(current)) = (&self.settings.topology, self.connection.load_full()) else {
+            return;
+        };
+        let Ok(mut sentinel) = self.sentinel.try_lock() else { return };
+        if let (Connection::One(_, address), Ok(client)) = (&*current, self.primary(&mut sentinel).await)
+            && client.get_connection_info().addr() != address
+        {
+            info!("Redis has a new primary: {}", client.get_connection_info().addr());
+            self.connection.store(None);
+        }
+    }
+
+    async fn guarded<T>(
+        &self,
+        deadline: Duration,
+        work: impl Future<Output = RedisResult<T>>,
+    ) -> Result<T, Unavailable> {
+        if self.is_down() {
+            return Err(Unavailable);
+        }
+        let outcome = within(deadline, work).await;
+        // A success resets the count but does not end an outage: only a probe does.
+        match &outcome {
+            Ok(_) => drop(
+                self.failures.fetch_update(Relaxed, Relaxed, |count| (1..TRIP_AFTER).contains(&count).then_some(0)),
+            ),
+            Err(cause) => {
+                self.errors.fetch_add(1, Relaxed);
+                if self.failures.fetch_add(1, Relaxed) + 1 == TRIP_AFTER {
+                    self.trip(cause.clone());
+                }
+            }
+        }
+        outcome.map_err(|_| Unavailable)
+    }
+
+    fn trip(&self, cause: String) {
+        self.failures.store(TRIP_AFTER, Relaxed);
+        self.connection.store(None);
+        if self.outage.lock().replace(cause.clone()).is_none() {
+            warn!("Redis is unavailable at {}: {cause}. Each limit follows its `on_store_error`", self.settings);
+        }
+    }
+
+    async fn run(self: &Arc<Self>, call: &Call<'_>) -> RedisResult<Vec<i64>> {
+        match self.send(&call.command(false)).await {
+            Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
+                self.send(&call.command(true)).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// A connection that was closed, or whose server has become a replica, is replaced, and the command sent once more.
+    async fn send<T: FromRedisValue>(self: &Arc<Self>, command: &Cmd) -> RedisResult<T> {
+        let connection = self.connection().await?;
+        match connection.query(command).await {
+            Err(error)
+                if error.is_unrecoverable_error() || error.kind() == ErrorKind::Server(ServerErrorKind::ReadOnly) =>
+            {
+                self.connection.compare_and_swap(&Some(connection), None);
+                self.connection().await?.query(command).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn connection(self: &Arc<Self>) -> RedisResult<Arc<Connection>> {
+        if let Some(connection) = self.connection.load_full() {
+            return Ok(connection);
+        }
+        // A task of its own, so that a handshake can take longer than the request that began it may wait.
+        let link = self.clone();
+        let connecting = tokio::spawn(timeout(2 * PATIENT, async move {
+            let mut sentinel = link.sentinel.lock().await;
+            if let Some(connection) = link.connection.load_full() {
+                return Ok(connection);
+            }
+            let connection = Arc::new(link.connect(&mut sentinel).await?);
+            link.connection.store(Some(connection.clone()));
+            Ok(connection)
+        }));
+        connecting.await.map_err(std::io::Error::other)?.map_err(std::io::Error::from)?
+    }
+
+    async fn connect(&self, sentinel: &mut Option<Sentinel>) -> RedisResult<Connection> {
+        let tcp = TcpSettings::default().set_nodelay(true);
+        let server = match &self.settings.topology {
+            Topology::Single(url) => url.as_str().into_connection_info()?,
+            Topology::Sentinel { .. } => self.primary(sentinel).await?.get_connection_info().clone(),
+            Topology::Cluster(urls) => {
+                let builder = ClusterClientBuilder::new(urls.iter().map(String::as_str)).tcp_settings(tcp);
+                // Enough to follow a slot that is moving, within a request's deadline.
+                let builder = builder.connection_timeout(PATIENT).retries(4).min_retry_wait(1).max_retry_wait(10);
+                return builder.build()?.get_async_connection().await.map(Connection::Cluster);
+            }
+        };
+        let address = server.addr().clone();
+        let config = AsyncConnectionConfig::new().set_connection_timeout(Some(PATIENT)).set_response_timeout(None);
+        let client = Client::open(server.set_tcp_settings(tcp))?;
+        let connection =
+            client.get_multiplexed_async_connection_with_config(&config.set_pipeline_buffer_size(1_024)).await?;
+        Ok(Connection::One(connection, address))
+    }
+
+    async fn primary(&self, sentinel: &mut Option<Sentinel>) -> RedisResult<Client> {
+        let Topology::Sentinel { master, urls, username, password } = &self.settings.topology else {
+            return Err((ErrorKind::InvalidClientConfig, "no sentinels").into());
+        };
+        let login = username.iter().fold(redis::RedisConnectionInfo::default(), |login, name| login.set_username(name));
+        let login = password.iter().fold(login, |login, password| login.set_password(password));
+        let mut node = SentinelNodeConnectionInfo::default().set_redis_connection_info(login);
+        if urls.iter().any(|url| url.starts_with("rediss:")) {
+            node = node.set_tls_mode(TlsMode::Secure);
+        }
+        // Taken out while in use, so that a failure or a timeout leaves none with a half-read connection.
+        let mut asking = sentinel.take().map_or_else(|| Sentinel::build(urls.clone()), Ok)?;
+        let client = timeout(2 * PATIENT, asking.async_master_for(master, Some(&node)))
+            .await
+            .map_err(std::io::Error::from)??;
+        *sentinel = Some(asking);
+        Ok(client)
+    }
+}
+
+impl Connection {
+    async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
+        match self {
+            Connection::One(connection, _) => command.query_async(&mut connection.clone()).await,
+            Connection::Cluster(connection) => command.query_async(&mut connection.clone()).await,
+        }
+    }
+}
+
+async fn within<T>(deadline: Duration, work: impl Future<Output = RedisResult<T>>) -> Result<T, String> {
+    match timeout(deadline, work).await {
+        Ok(outcome) => outcome.map_err(|error| describe(&error)),
+        Err(_) => Err(format!("no answer within {deadline:?}")),
+    }
+}
+
+fn describe(error: &RedisError) -> String {
+    match (error.kind(), error.code()) {
+        (ErrorKind::AuthenticationFailed, _) | (_, Some("WRONGPASS")) => {
+            "the password or user name is wrong".to_owned()
+        }
+        (_, Some("NOAUTH")) => "it needs a password".to_owned(),
+        (_, Some("MOVED" | "CROSSSLOT")) => "it is a Cluster node: use `redis.cluster`".to_owned(),
+        _ => error.to_string(),
+    }
+}

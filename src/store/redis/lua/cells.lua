@@ -1,0 +1,129 @@
+-- A cell in Redis: how it is stored, and what it answers. docs/stored-data.md gives the format.
+
+local HEAD, HEAD_SIZE, CLAIM, CLAIM_SIZE = '<ddddddd', 56, '<dddd', 32
+local HOLD, LEASE = 2, 3
+local USED, HELD, LOCKED, QUEUED, TOO_LARGE = 1, 2, 3, 4, 5
+
+local now = tonumber(ARGV[2])
+-- On a clock that the caller gives, keys must outlast what that clock says of them.
+local grace = now and 3600e6 or 1e6
+if not now then
+  local time = redis.call('TIME')
+  now = time[1] * 1e6 + time[2]
+end
+
+-- Reads the charge at `index`, and its cell as of now. The fields are those of `Item` in script.rs.
+local function load(index)
+  local algorithm, count, period, capacity, age, units, ahead, patience, term, longest, mode, shadow, id, amount, back =
+    struct.unpack('<ddddddddddddddd', ARGV[3 + index])
+  local c = {
+    key = KEYS[2 * index - 1], log = KEYS[2 * index],
+    algorithm = algorithm, count = count, period = period, capacity = capacity,
+    units = units, ahead = ahead, patience = patience, term = term, longest = longest,
+    mode = mode, shadow = shadow == 1, id = id, amount = amount, back = back,
+    at = now, used = 0, rest = 0, locked_until = 0, strikes = 0, held = 0, leased = 0, claims = {}, dirty = false,
+  }
+  local stored = redis.call('GET', c.key)
+  if not stored then return c end
+
+  c.at, c.used, c.rest, c.count, c.period, c.locked_until, c.strikes = struct.unpack(HEAD, stored)
+  if c.count ~= count or c.period ~= period then
+    -- The old numbers govern until the caller's reload, if that came after the last request, or else until now.
+    advance(c, now - age > c.at and now - age or now)
+    if algorithm == TOKEN_BUCKET then
+      local carry
+      carry, c.rest = divide(round_up(muldiv(c.rest, period, c.period)), period)
+      c.used = c.used + carry
+    end
+    c.count, c.period, c.dirty = count, period, true
+  end
+  advance(c, now)
+  if c.strikes > 0 and c.at >= c.locked_until + DAY then c.locked_until, c.strikes = 0, 0 end
+
+  for offset = HEAD_SIZE + 1, #stored, CLAIM_SIZE do
+    local claim_id, kind, claimed, expires = struct.unpack(CLAIM, stored, offset)
+    if expires > now then
+      c.claims[#c.claims + 1] = { id = claim_id, kind = kind, units = claimed, expires = expires }
+      if kind == HOLD then c.held = c.held + claimed else c.leased = c.leased + claimed end
+    else
+      -- Its instance is gone. As with a client that hangs up, what was held counts.
+      if kind == HOLD then spend(c, claimed) end
+      c.dirty = true
+    end
+  end
+  return c
+end
+
+-- When forgetting the cell will change nothing.
+local function idle_at(c)
+  local idle = c.strikes > 0 and c.locked_until + DAY or 0
+  if c.used + c.rest > 0 then
+    local ends = c.algorithm == TOKEN_BUCKET and free_at(c, c.capacity)
+      or c.algorithm == SLIDING_LOG and c.at + c.period
+      or window_end(c, c.at) + (c.algorithm == SLIDING_WINDOW and c.period or 0)
+    idle = max(idle, ends)
+  end
+  for _, claim in ipairs(c.claims) do
+    idle = max(idle, claim.expires + 2 * c.period)
+  end
+  return idle
+end
+
+local function save(c)
+  if not c.dirty then return end
+  local idle = idle_at(c)
+  if idle == 0 then
+    redis.call('DEL', c.key, c.log)
+    return
+  end
+  local value = struct.pack(HEAD, c.at, c.used, c.rest, c.count, c.period, c.locked_until, c.strikes)
+  if #c.claims > 0 then
+    local pieces = { value }
+    for index, claim in ipairs(c.claims) do
+      pieces[index + 1] = struct.pack(CLAIM, claim.id, claim.kind, claim.units, claim.expires)
+    end
+    value = table.concat(pieces)
+  end
+  local ttl = string.format('%d', min(idle - now + grace, 3660 * DAY) / 1000)
+  redis.call('SET', c.key, value, 'PX', ttl)
+  if c.algorithm == SLIDING_LOG then redis.call('PEXPIRE', c.log, ttl) end
+end
+
+local function add_claim(c, kind, units, lasts)
+  c.claims[#c.claims + 1] = { id = c.id, kind = kind, units = units, expires = now + lasts }
+  if kind == HOLD then c.held = c.held + units else c.leased = c.leased + units end
+  c.dirty = true
+end
+
+-- Removes and returns the hold or lease with the charge's id, if it is still there.
+local function drop_claim(c)
+  for index, claim in ipairs(c.claims) do
+    if claim.id == c.id then
+      if claim.kind == HOLD then c.held = c.held - claim.units else c.leased = c.leased - claim.units end
+      c.dirty = true
+      return table.remove(c.claims, index)
+    end
+  end
+end
+
+local function remaining(c)
+  return max(c.capacity - occupied(c) - c.held, 0)
+end
+
+-- Why the charge cannot be admitted, and until when. Nothing if it can.
+local function obstacle(c)
+  if c.units > c.capacity then return TOO_LARGE, NEVER end
+  if c.locked_until > c.at then return LOCKED, max(c.locked_until, c.units > 0 and free_at(c, c.units) or 0) end
+  if c.units == 0 then return end
+  if c.ahead > 0 then return QUEUED, free_at(c, c.ahead + c.units) end
+  local used = occupied(c)
+  if used + c.units > c.capacity then
+    local free = free_at(c, c.units)
+    if c.term == 0 or free <= c.at + c.patience then return USED, free end
+    c.locked_until = max(c.at + min(c.term * 2 ^ min(c.strikes, 48), c.longest), free)
+    c.strikes, c.dirty = c.strikes + 1, true
+    return LOCKED, c.locked_until
+  end
+  local wanted = c.held + c.units
+  if used + wanted > c.capacity then return HELD, wanted > c.capacity and NEVER or free_at(c, wanted) end
+end

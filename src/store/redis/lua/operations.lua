@@ -1,0 +1,96 @@
+-- The script's entry. ARGV is: the operation; the time, or nothing for Redis's own; how long a hold lasts; and then
+-- one packed charge for each pair of KEYS.
+
+local PEEK = 0
+-- An instance uses a batch for one second. The margin lets its return arrive.
+local LEASE_LASTS = 3e6
+local operation, hold_lasts = ARGV[1], tonumber(ARGV[3])
+
+-- Spends the charge and a batch of up to `amount` more, and returns the batch's size. All batches that are out stay
+-- within a tenth of the burst, and one instance gets at most half of what is left of that.
+local function lease(c)
+  spend(c, c.units)
+  local batch = min(c.amount, remaining(c), floor((floor(c.capacity / 10) - c.leased + 1) / 2))
+  if batch <= 0 then return 0 end
+  spend(c, batch)
+  add_claim(c, LEASE, batch, LEASE_LASTS)
+  return batch
+end
+
+-- Returns what the caller needs later: the size of a batch, or the mark for a refund.
+local function commit(c)
+  if c.mode == LEASE then return lease(c) end
+  local mark = c.algorithm == TOKEN_BUCKET and free_at(c, c.capacity) or c.at
+  if c.mode ~= HOLD then
+    spend(c, c.units)
+  elseif c.units > 0 then
+    add_claim(c, HOLD, c.units, hold_lasts)
+  end
+  return min(mark, NEVER)
+end
+
+local function end_lease(c)
+  local claim = drop_claim(c)
+  if claim then refill(c, min(c.back, claim.units), 0) end
+end
+
+-- Judges every charge, and commits them only if none refuses. Replies with four numbers for each: the cause of a
+-- refusal or 0, the units left, the microseconds to wait or -1 for never, and what `commit` returned.
+local function take()
+  local cells, admit, reply = {}, true, {}
+  for index = 1, #KEYS / 2 do
+    local c = load(index)
+    if c.mode == LEASE then end_lease(c) end
+    c.cause, c.free = obstacle(c)
+    cells[index], admit = c, admit and (c.shadow or not c.cause)
+  end
+  for index, c in ipairs(cells) do
+    local extra = admit and not c.cause and c.mode ~= PEEK and commit(c) or 0
+    local left = (c.cause == LOCKED or c.cause == QUEUED) and 0 or remaining(c)
+    local free = c.free or free_at(c, min(left + c.held + 1, c.capacity))
+    reply[4 * index - 3], reply[4 * index - 2] = c.cause or 0, left
+    reply[4 * index - 1], reply[4 * index] = free >= NEVER and -1 or max(free - now, 0), extra
+    -- A look at a bucket must not move it to the looker's numbers.
+    if c.mode ~= PEEK or c.algorithm ~= TOKEN_BUCKET then save(c) end
+  end
+  return reply
+end
+
+if operation == 'take' then return take() end
+
+-- A sorted set of the addresses from which one account has logged in, scored by the time.
+if operation == 'known' or operation == 'remember' then
+  local key, address, lasts, most = KEYS[1], ARGV[4], tonumber(ARGV[5]), tonumber(ARGV[6])
+  if operation == 'remember' then
+    redis.call('ZADD', key, string.format('%d', now), address)
+    redis.call('ZREMRANGEBYRANK', key, 0, -most - 1)
+    redis.call('PEXPIRE', key, string.format('%d', lasts / 1000))
+  end
+  local at = tonumber(redis.call('ZSCORE', key, address))
+  return { at and at + lasts > now and 1 or 0 }
+end
+
+-- Proves that scripts can run and write.
+if operation == 'probe' then
+  redis.call('SET', KEYS[1], 1, 'PX', 1000)
+  return {}
+end
+
+for index = 1, #KEYS / 2 do
+  local c = load(index)
+  if operation == 'settle' then
+    -- A hold that has expired is already counted.
+    if drop_claim(c) then spend(c, c.amount) end
+  elseif operation == 'renew' then
+    if drop_claim(c) then add_claim(c, HOLD, c.units, hold_lasts) end
+  elseif operation == 'return' then
+    end_lease(c)
+  elseif operation == 'refund' then
+    refund(c, c.units, c.amount)
+  elseif operation == 'reset' then
+    redis.call('DEL', c.log)
+    c.used, c.rest, c.locked_until, c.strikes, c.dirty = 0, 0, 0, 0, true
+  end
+  save(c)
+end
+return {}

@@ -1,0 +1,91 @@
+//! Refusals that Redis has given, repeated from memory so that a flood does not become load on it.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use crate::limit::{Cause, Reading, Time};
+use crate::store::{Charge, KnownAddress, Mode};
+
+/// How long a refusal is believed before Redis is asked again, so that a reset takes effect everywhere.
+const RECHECK: Duration = Duration::from_secs(1);
+/// An exhausted leased limit is left alone this long, or each unit that refills would cost a call.
+const LEASED_PAUSE: Duration = Duration::from_millis(25);
+const SHARDS: usize = 16;
+/// Past this, further refusals are not remembered.
+const MAX_PER_SHARD: usize = 8_192;
+
+/// A cell, the id of its numbers, and the units that were refused.
+type Key = ((u64, u64), u32, u64);
+
+struct Refusal {
+    reading: Reading,
+    until: Time,
+    recheck: Time,
+}
+
+#[derive(Default)]
+pub struct Refusals {
+    shards: [Mutex<HashMap<Key, Refusal>>; SHARDS],
+    /// Addresses that were not known for an account, and until when that is believed.
+    strangers: Mutex<HashMap<KnownAddress, Time>>,
+}
+
+fn key(charge: &Charge<'_>) -> Option<Key> {
+    let repeatable = !charge.shadow && charge.mode != Mode::Peek && charge.ask.ahead == 0;
+    repeatable.then(|| (charge.cell(), charge.numbers.id, charge.ask.units))
+}
+
+impl Refusals {
+    /// Fills in the readings of the charges that are known to refuse, and says whether there are any.
+    pub fn repeat(&self, charges: &mut [Charge<'_>], now: Time) -> bool {
+        let (mut any, mut due) = (false, false);
+        for charge in charges.iter_mut() {
+            let Some(key) = key(charge) else { continue };
+            let mut shard = self.shards[charge.subject as usize % SHARDS].lock();
+            let Some(refusal) = shard.get_mut(&key).filter(|refusal| now < refusal.until) else { continue };
+            // This request asks on behalf of all, which go on being refused meanwhile.
+            if now >= refusal.recheck {
+                (refusal.recheck, due) = (now + RECHECK, true);
+            }
+            (charge.reading, any) = (Reading { after: refusal.until.since(now), ..refusal.reading }, true);
+        }
+        any && !due
+    }
+
+    /// Takes note of Redis's answer to a call that was sent at `sent`.
+    pub fn learn(&self, charge: &Charge<'_>, sent: Time) {
+        let Some(key) = key(charge) else { return };
+        let mut shard = self.shards[charge.subject as usize % SHARDS].lock();
+        if !matches!(charge.reading.refused, Some(Cause::Used | Cause::Locked)) {
+            shard.remove(&key);
+        } else if shard.len() < MAX_PER_SHARD || shard.contains_key(&key) {
+            let may_pause = charge.mode == Mode::Lease && charge.ask.patience.is_zero();
+            let until = sent + charge.reading.after.max(if may_pause { LEASED_PAUSE } else { Duration::ZERO });
+            shard.insert(key, Refusal { reading: charge.reading, until, recheck: sent + RECHECK });
+        }
+    }
+
+    pub fn is_stranger(&self, pair: KnownAddress, now: Time) -> bool {
+        self.strangers.lock().get(&pair).is_some_and(|&until| now < until)
+    }
+
+    pub fn learn_stranger(&self, pair: KnownAddress, now: Time) {
+        let mut strangers = self.strangers.lock();
+        if strangers.len() < MAX_PER_SHARD {
+            strangers.insert(pair, now + RECHECK);
+        }
+    }
+
+    pub fn sweep(&self, now: Time) {
+        for shard in &self.shards {
+            shard.lock().retain(|_, refusal| now < refusal.until.min(refusal.recheck + RECHECK));
+        }
+        self.strangers.lock().retain(|_, until| now < *until);
+    }
+
+    pub fn clear(&self) {
+        self.sweep(Time::NEVER);
+    }
+}

@@ -1,0 +1,191 @@
+//! The contents of [`Memory`] as bytes. `docs/stored-data.md` gives the format.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::{KnownAddress, Memory, Table};
+use crate::limit::{Algorithm, Cell, Lock, Meter, Quota, Time};
+
+const MAGIC: &[u8; 8] = b"WEIRSTAT";
+const VERSION: u64 = 1;
+
+const END: u64 = 0;
+const TABLE: u64 = 1;
+const TIER: u64 = 2;
+const CELL: u64 = 3;
+const KNOWN: u64 = 4;
+const BLOCK: u64 = 5;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum StateError {
+    Damaged,
+    /// Written by a later release, in this version of the format.
+    Newer(u64),
+}
+
+impl Memory {
+    /// Writes a shard at a time, so traffic goes on. Holds are written as spent: their answers will not be heard of.
+    pub fn save(&self, out: impl Write, now: Time) -> io::Result<()> {
+        let mut out = Encoder { out, buffer: MAGIC.to_vec(), checksum: crc32fast::Hasher::new() };
+        out.numbers(&[VERSION])?;
+        for table in self.tables() {
+            out.text(TABLE, table.identity())?;
+            let mut quotas = HashMap::default();
+            for (key, tier, mut cell) in table.export(now) {
+                if !quotas.contains_key(&tier) {
+                    let (name, quota) = table.tier(tier);
+                    out.text(TIER, &name)?;
+                    out.numbers(&[tier.into(), quota.algorithm as u64, quota.count, quota.period, quota.capacity])?;
+                    quotas.insert(tier, quota);
+                }
+                cell.settle(&quotas[&tier], cell.held, cell.held);
+                if cell.is_idle() {
+                    continue;
+                }
+                let Cell { meter, lock, .. } = cell;
+                out.numbers(&[CELL, key, tier.into(), meter.at.as_micros(), meter.used, meter.rest])?;
+                out.numbers(&[lock.until.as_micros(), lock.strikes.into(), meter.log.len() as u64])?;
+                meter.log.iter().try_for_each(|(at, units)| out.numbers(&[at.as_micros(), *units]))?;
+            }
+        }
+        for (pair, at) in self.known.export(now) {
+            out.numbers(&[KNOWN, pair.account, pair.address, at.as_micros()])?;
+        }
+        for block in self.blocks.records() {
+            out.text(BLOCK, &serde_json::to_string(&block)?)?;
+        }
+        out.finish()
+    }
+
+    /// Takes in what [`Memory::save`] wrote, for the limits that exist now. A file that fails its checksum changes nothing.
+    pub fn restore(&self, bytes: &[u8], now: Time) -> Result<(), StateError> {
+        let version = Decoder(bytes.strip_prefix(MAGIC).ok_or(StateError::Damaged)?).number();
+        if let Some(newer) = version.filter(|&version| version > VERSION) {
+            return Err(StateError::Newer(newer));
+        }
+        let (content, checksum) = bytes.split_last_chunk().ok_or(StateError::Damaged)?;
+        let sound = version == Some(VERSION) && crc32fast::hash(content) == u32::from_le_bytes(*checksum);
+        let records = content.get(MAGIC.len() + 1..).filter(|_| sound);
+        records.and_then(|records| self.restore_records(Decoder(records), now)).ok_or(StateError::Damaged)
+    }
+
+    fn restore_records(&self, mut input: Decoder<'_>, now: Time) -> Option<()> {
+        let tables = self.tables();
+        let mut table: Option<&Arc<Table>> = None;
+        let mut tiers = HashMap::default();
+        let mut blocks = Vec::new();
+        loop {
+            match input.number()? {
+                TABLE => {
+                    let identity = input.text()?;
+                    table = tables.iter().find(|table| table.identity() == identity);
+                    tiers.clear();
+                }
+                TIER => {
+                    let (name, [id, algorithm, count, period, capacity]) = (input.text()?, input.numbers()?);
+                    let algorithm = Algorithm::from_code(u8::try_from(algorithm).ok()?)?;
+                    let quota = Quota::new(algorithm, count, Duration::from_micros(period), capacity).ok()?;
+                    tiers.insert(id, (quota, table.map_or(0, |table| table.adopt(name, quota, now))));
+                }
+                CELL => {
+                    let [key, tier] = input.numbers()?;
+                    let (quota, tier) = tiers.get(&tier).filter(|_| key != 0)?;
+                    let cell = input.cell(quota)?;
+                    table.inspect(|table| table.import(key, *tier, cell, now));
+                }
+                KNOWN => {
+                    let [account, address, at] = input.numbers()?;
+                    self.known.remember(KnownAddress { account, address }, Time::from_micros(at));
+                }
+                BLOCK => blocks.push(serde_json::from_str(input.text()?).ok()?),
+                END => break,
+                _ => return None,
+            }
+        }
+        self.blocks.merge(blocks, now);
+        Some(())
+    }
+}
+
+struct Encoder<W> {
+    out: W,
+    buffer: Vec<u8>,
+    checksum: crc32fast::Hasher,
+}
+
+impl<W: Write> Encoder<W> {
+    /// As unsigned LEB128.
+    fn numbers(&mut self, numbers: &[u64]) -> io::Result<()> {
+        for mut number in numbers.iter().copied() {
+            while number >= 0x80 {
+                self.buffer.push(number as u8 | 0x80);
+                number >>= 7;
+            }
+            self.buffer.push(number as u8);
+        }
+        if self.buffer.len() >= 1 << 16 { self.flush() } else { Ok(()) }
+    }
+
+    fn text(&mut self, tag: u64, text: &str) -> io::Result<()> {
+        self.numbers(&[tag, text.len() as u64])?;
+        self.buffer.extend_from_slice(text.as_bytes());
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.checksum.update(&self.buffer);
+        self.out.write_all(&self.buffer).map(|()| self.buffer.clear())
+    }
+
+    fn finish(mut self) -> io::Result<()> {
+        self.numbers(&[END])?;
+        self.flush()?;
+        self.out.write_all(&self.checksum.finalize().to_le_bytes())?;
+        self.out.flush()
+    }
+}
+
+struct Decoder<'a>(&'a [u8]);
+
+impl<'a> Decoder<'a> {
+    fn number(&mut self) -> Option<u64> {
+        let length = self.0.iter().take(10).position(|byte| byte & 0x80 == 0)? + 1;
+        let bytes = self.0.split_off(..length)?;
+        Some(bytes.iter().rev().fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)))
+    }
+
+    fn numbers<const N: usize>(&mut self) -> Option<[u64; N]> {
+        let mut numbers = [0; N];
+        for number in &mut numbers {
+            *number = self.number()?;
+        }
+        Some(numbers)
+    }
+
+    fn text(&mut self) -> Option<&'a str> {
+        let length = usize::try_from(self.number()?).ok()?;
+        std::str::from_utf8(self.0.split_off(..length)?).ok()
+    }
+
+    /// Only a cell that the arithmetic could have produced.
+    fn cell(&mut self, quota: &Quota) -> Option<Cell> {
+        let [at, used, rest, until, strikes, entries] = self.numbers()?;
+        let entry = |_| self.numbers().map(|[at, units]| (Time::from_micros(at), units));
+        let log: std::collections::VecDeque<_> = (0..entries).map(entry).collect::<Option<_>>()?;
+        let logged = log.iter().try_fold(0_u64, |sum, (_, units)| sum.checked_add(*units))?;
+        let sound = match quota.algorithm {
+            Algorithm::TokenBucket => rest < quota.period && log.is_empty(),
+            Algorithm::SlidingLog => rest == 0 && logged == used,
+            _ => rest < 1 << 44 && log.is_empty(),
+        };
+        let lock = Lock { until: Time::from_micros(until), strikes: u32::try_from(strikes).ok()? };
+        (sound && used < 1 << 44).then_some(Cell {
+            meter: Meter { at: Time::from_micros(at), used, rest, log },
+            held: 0,
+            lock,
+        })
+    }
+}
