@@ -166,11 +166,6 @@ impl Shared {
         let _ = self.run_each("return", &self.leases.expire(|| self.new_id(), time), time).await;
     }
 
-    /// Whether requests in flight still have holds here.
-    pub fn has_holds(&self) -> bool {
-        !self.holds.lock().is_empty()
-    }
-
     fn is_cluster(&self) -> bool {
         matches!(self.link.settings.topology, Topology::Cluster(_))
     }

@@ -1,0 +1,135 @@
+//! The folder in which counts and the generated secret survive a restart.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tracing::{info, warn};
+
+use super::Live;
+use crate::clock;
+use crate::policy::Secret;
+use crate::store::{Memory, StateError};
+
+const SAVE_EVERY: Duration = Duration::from_secs(5);
+
+pub struct StateDir {
+    folder: PathBuf,
+    /// Held during a save.
+    saving: Mutex<Saving>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Saving {
+    Works,
+    Fails,
+    /// The file is a later release's, or a successor's.
+    Off,
+}
+
+impl StateDir {
+    pub fn open(folder: &Path) -> Result<StateDir, String> {
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+        made.map_err(|error| format!("cannot make the state_dir {}: {error}", folder.display()))?;
+        Ok(StateDir { folder: folder.to_owned(), saving: Mutex::new(Saving::Works) })
+    }
+
+    /// The secret that is kept here, or else `new`, which is kept from now on.
+    pub fn secret(&self, new: Secret) -> Result<Secret, String> {
+        let path = self.folder.join("secret");
+        match fs::read_to_string(&path) {
+            Ok(text) if !text.trim().is_empty() => return Ok(Secret::new(text.trim())),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(format!("cannot read {}: {error}", path.display()));
+            }
+            _ => {}
+        }
+        match self.replace("secret", |file| writeln!(file, "{}", new.expose())) {
+            Err(error) if error.kind() != io::ErrorKind::StorageFull => {
+                return Err(format!("cannot write {}: {error}", path.display()));
+            }
+            Err(error) => {
+                warn!("cannot write {}, so known devices will not survive a restart: {error}", path.display())
+            }
+            Ok(()) => {}
+        }
+        Ok(new)
+    }
+
+    /// Fails only if the file is there and cannot be read, since going on would overwrite it.
+    pub fn restore(&self, memory: &Memory) -> Result<(), String> {
+        let path = self.folder.join("state");
+        let shown = path.display();
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            read => read.map_err(|error| format!("cannot read {shown}: {error}"))?,
+        };
+        match memory.restore(&bytes, clock::now()) {
+            Ok(()) => info!("restored counts from {shown}"),
+            Err(StateError::Newer(version)) => {
+                warn!(
+                    "{shown} is in format {version}, from a later Weir. It is left untouched, and counts are not saved"
+                );
+                self.stop_saving();
+            }
+            Err(StateError::Damaged) => {
+                let aside = self.folder.join(format!("state.damaged-{}", clock::now().as_micros() / 1_000_000));
+                fs::rename(&path, &aside)
+                    .map_err(|error| format!("{shown} is damaged, and cannot be set aside: {error}"))?;
+                warn!("{shown} is damaged, so counts start afresh. It is set aside as {}", aside.display());
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for a save that is under way. Returns whether saving was on.
+    pub fn stop_saving(&self) -> bool {
+        std::mem::replace(&mut *self.saving.lock(), Saving::Off) != Saving::Off
+    }
+
+    pub fn resume_saving(&self) {
+        *self.saving.lock() = Saving::Works;
+    }
+
+    /// A failure is logged when it starts and when it ends, and leaves the last good file in place.
+    pub fn save(&self, live: &Live) {
+        let mut saving = self.saving.lock();
+        if *saving == Saving::Off {
+            return;
+        }
+        let saved = self.replace("state", |file| live.process.lasting.memory.save(file, clock::now()));
+        live.process.telemetry.metrics.state_errors.inc_by(saved.is_err().into());
+        match (&saved, *saving) {
+            (Err(error), Saving::Works) => warn!("cannot save counts in {}: {error}", self.folder.display()),
+            (Ok(()), Saving::Fails) => info!("counts are saved in {} again", self.folder.display()),
+            _ => {}
+        }
+        *saving = if saved.is_ok() { Saving::Works } else { Saving::Fails };
+    }
+
+    /// Saves for as long as the process lives, spending at most a twentieth of the time on it.
+    pub fn save_regularly(self: Arc<Self>, live: Arc<Live>) -> io::Result<()> {
+        let mut pause = SAVE_EVERY;
+        let save = move || loop {
+            std::thread::sleep(pause);
+            let started = clock::now();
+            self.save(&live);
+            pause = SAVE_EVERY.max(20 * clock::now().since(started));
+        };
+        std::thread::Builder::new().name("save".into()).spawn(save).map(drop)
+    }
+
+    /// Whenever the process dies, `name` is either the old file or the whole new one.
+    fn replace(&self, name: &str, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+        let draft = self.folder.join(format!("{name}.new"));
+        let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let written = write(&mut file).and_then(|()| file.sync_all());
+        written.inspect_err(|_| drop(fs::remove_file(&draft)))?;
+        fs::rename(&draft, self.folder.join(name))?;
+        File::open(&self.folder)?.sync_all()
+    }
+}

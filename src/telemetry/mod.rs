@@ -1,0 +1,30 @@
+//! What Weir tells its operator: its log, the access log, metrics and the heaviest clients.
+
+mod access;
+pub mod log;
+mod metrics;
+mod recorder;
+mod top;
+
+pub use access::{AccessLog, Destination};
+pub use metrics::{Metrics, Sample};
+pub use recorder::{Decision, Finished, Outcome, Recorder};
+pub use top::Top;
+
+/// The parts that outlive a reload.
+pub struct Telemetry {
+    pub metrics: Metrics,
+    pub access: AccessLog,
+    pub top: Top,
+}
+
+impl Telemetry {
+    pub fn start() -> std::io::Result<Telemetry> {
+        let metrics = Metrics::new();
+        Ok(Telemetry {
+            access: AccessLog::start(metrics.access_dropped.clone())?,
+            metrics,
+            top: Top::new(crate::clock::now()),
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! Requests that Weir makes for itself: health checks, JWKS, and commands to a running gateway.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, HOST, USER_AGENT};
+use http::{HeaderName, HeaderValue, Method};
+use pingora::http::RequestHeader;
+
+use super::tls::Tls;
+use super::{Connection, Event, Server, addresses, describe};
+use crate::config::{Scheme, UpstreamTls, parse_url};
+
+const MAX_ANSWER: usize = 16 << 20;
+
+pub struct Fetched {
+    pub status: u16,
+    pub body: Vec<u8>,
+}
+
+/// One whole exchange within `within`, trying each of the host's addresses. The error is the cause, in words.
+pub async fn fetch(
+    method: Method,
+    url: &str,
+    headers: &[(HeaderName, HeaderValue)],
+    body: Bytes,
+    within: Duration,
+) -> Result<Fetched, String> {
+    let (endpoint, target) = parse_url(url)?;
+    let tls = (endpoint.scheme == Scheme::Https).then(|| Tls::new(&UpstreamTls::default())).transpose()?.map(Arc::new);
+    let mut cause = "its name has no address".to_owned();
+    for address in addresses(&endpoint).await? {
+        let server = Server::new(endpoint.clone(), address, tls.clone());
+        match server.connect(false, within, within).await {
+            Ok(connection) => return exchange(&server, connection, method, &target, headers, body, within).await,
+            Err(error) => cause = error.to_string(),
+        }
+    }
+    Err(cause)
+}
+
+pub(super) async fn exchange(
+    server: &Server,
+    mut connection: Connection,
+    method: Method,
+    target: &str,
+    headers: &[(HeaderName, HeaderValue)],
+    body: Bytes,
+    within: Duration,
+) -> Result<Fetched, String> {
+    let exchange = async {
+        let length = (method != Method::GET).then(|| (CONTENT_LENGTH, body.len().into()));
+        let mut head = RequestHeader::build_no_case(method, target.as_bytes(), None)?;
+        let own = [(HOST, server.authority.clone()), (USER_AGENT, HeaderValue::from_static("weir"))];
+        own.into_iter()
+            .chain(length)
+            .chain(headers.iter().cloned())
+            .try_for_each(|(name, value)| head.insert_header(name, value))?;
+        connection.send_head(Box::new(head), body.is_empty(), within).await?;
+        connection.send_body(body, true).await?;
+        let mut fetched = Fetched { status: 0, body: Vec::new() };
+        while fetched.body.len() <= MAX_ANSWER {
+            let is_last = match connection.receive().await? {
+                Event::Head(head, is_last) => {
+                    fetched.status = head.status.as_u16();
+                    is_last
+                }
+                Event::Body(bytes, is_last) => {
+                    fetched.body.extend_from_slice(&bytes);
+                    is_last
+                }
+                Event::Trailers(_) => true,
+            };
+            if is_last {
+                return Ok(fetched);
+            }
+        }
+        Err(pingora::Error::new_str("the answer is over 16 MiB"))
+    };
+    let outcome = tokio::time::timeout(within, exchange).await.map_err(|_| format!("no answer within {within:?}"))?;
+    outcome.map_err(|error| describe(&error))
+}

@@ -1,0 +1,166 @@
+//! The servers behind Weir: finding them, choosing one, and keeping connections to them.
+
+mod connection;
+mod fetch;
+mod health;
+mod server;
+mod tls;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use futures_util::future::join_all;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+pub use connection::{Connection, Event, describe};
+pub use fetch::{Fetched, fetch};
+pub use server::Server;
+
+use crate::clock;
+use crate::config::{self, Endpoint, Scheme};
+use crate::limit::Time;
+use crate::telemetry::log::Throttle;
+use server::Address;
+use tls::Tls;
+
+const RESOLVE_EVERY: Duration = Duration::from_secs(5);
+/// After a failure to connect, names are resolved again this soon.
+const RESOLVE_SOON: Duration = Duration::from_millis(500);
+
+pub struct Upstream {
+    pub settings: config::Upstream,
+    tls: Option<Arc<Tls>>,
+    /// One for each address of each endpoint.
+    servers: ArcSwap<Vec<Arc<Server>>>,
+    turn: AtomicUsize,
+    trouble: Notify,
+    unresolved: Throttle,
+    /// For what goes wrong with single requests.
+    pub errors: Throttle,
+}
+
+impl Upstream {
+    /// Takes over the servers, with their connections and health, that `previous` has in common with `settings`.
+    pub fn new(settings: config::Upstream, previous: Option<&Upstream>) -> Result<Upstream, String> {
+        let previous = previous.filter(|previous| previous.settings.tls == settings.tls);
+        let tls = match previous.and_then(|previous| previous.tls.clone()) {
+            _ if settings.servers.iter().all(|endpoint| endpoint.scheme != Scheme::Https) => None,
+            Some(tls) => Some(tls),
+            None => Some(Arc::new(
+                Tls::new(&settings.tls).map_err(|cause| format!("upstream `{}`: {cause}", settings.name))?,
+            )),
+        };
+        let mut servers = previous.map(|previous| previous.servers().to_vec()).unwrap_or_default();
+        servers.retain(|server| settings.servers.contains(&server.endpoint));
+        let (turn, trouble, unresolved, errors) = Default::default();
+        Ok(Upstream { settings, tls, servers: ArcSwap::from_pointee(servers), turn, trouble, unresolved, errors })
+    }
+
+    pub fn servers(&self) -> Arc<Vec<Arc<Server>>> {
+        self.servers.load_full()
+    }
+
+    pub fn is_healthy(&self, server: &Server) -> bool {
+        self.settings.health_check.is_none() || server.passes_checks()
+    }
+
+    /// The next healthy server in turn that is not among `tried`. One that has lately failed is a last resort.
+    pub fn pick(&self, tried: &[Arc<Server>], now: Time) -> Option<Arc<Server>> {
+        let servers = self.servers.load();
+        let healthy = servers
+            .iter()
+            .filter(|server| self.is_healthy(server) && !tried.iter().any(|other| Arc::ptr_eq(other, server)));
+        let mut good = healthy.clone().filter(|server| !server.is_ejected(now));
+        let choice = match good.clone().count() {
+            0 => healthy.min_by_key(|server| server.failures()),
+            1 => good.next(),
+            count => good.nth(self.turn.fetch_add(1, Relaxed) % count),
+        };
+        choice.cloned()
+    }
+
+    /// Counts a failure against `server`, whose name may have moved.
+    pub fn blame(&self, server: &Server, unreachable: bool, cause: &str, now: Time) {
+        if server.failed(unreachable, now) {
+            warn!(
+                "upstream `{}`: {server} is failing, and is passed over while others work: {cause}",
+                self.settings.name
+            );
+        }
+        self.trouble.notify_one();
+    }
+
+    pub fn credit(&self, server: &Server) {
+        if server.succeeded() {
+            info!("upstream `{}`: {server} works again", self.settings.name);
+        }
+    }
+
+    /// Looks up the names, or unless `all` only those with no address yet. A name that fails keeps its addresses.
+    pub async fn resolve(&self, all: bool) {
+        let known = self.servers();
+        let of = |endpoint: &Endpoint| {
+            known.iter().filter(|server| server.endpoint == *endpoint).cloned().collect::<Vec<_>>()
+        };
+        let lookups = self.settings.servers.iter().map(async |endpoint| {
+            let known = of(endpoint);
+            if !all && !known.is_empty() {
+                return known;
+            }
+            let server = |address| {
+                let same = known.iter().find(|server| server.address == address).cloned();
+                same.unwrap_or_else(|| Arc::new(Server::new(endpoint.clone(), address, self.tls.clone())))
+            };
+            match addresses(endpoint).await {
+                Ok(addresses) => addresses.into_iter().map(server).collect(),
+                Err(cause) => {
+                    if self.unresolved.allows(Duration::from_secs(60), clock::now()) {
+                        warn!("upstream `{}`: {cause}", self.settings.name);
+                    }
+                    known
+                }
+            }
+        });
+        self.servers.store(Arc::new(join_all(lookups).await.concat()));
+    }
+
+    /// Keeps names resolved, health known and stale connections closed, until it is dropped.
+    pub async fn maintain(self: Arc<Self>) {
+        let resolving = async {
+            loop {
+                sleep(RESOLVE_SOON).await;
+                if !self.servers().is_empty() {
+                    let _ = timeout(RESOLVE_EVERY, self.trouble.notified()).await;
+                }
+                self.resolve(true).await;
+                self.servers().iter().for_each(|server| server.close_stale(clock::now()));
+            }
+        };
+        tokio::join!(resolving, health::watch(&self));
+    }
+}
+
+async fn addresses(endpoint: &Endpoint) -> Result<Vec<Address>, String> {
+    if let Scheme::Unix(path) = &endpoint.scheme {
+        return Ok(vec![Address::Unix(path.clone())]);
+    }
+    if let Ok(ip) = endpoint.host.parse::<IpAddr>() {
+        return Ok(vec![Address::Tcp(SocketAddr::new(ip, endpoint.port))]);
+    }
+    let lookup =
+        timeout(Duration::from_secs(2), tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port))).await;
+    let found = lookup
+        .map_err(std::io::Error::from)
+        .flatten()
+        .map_err(|error| format!("cannot resolve {}: {error}", endpoint.host))?;
+    let mut found: Vec<SocketAddr> = found.collect();
+    found.sort_unstable();
+    found.dedup();
+    Ok(found.into_iter().map(Address::Tcp).collect())
+}

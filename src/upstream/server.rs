@@ -1,0 +1,207 @@
+//! One address of an upstream: its idle connections and its health.
+
+use std::fmt;
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::task::{Context, Waker};
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use pingora::connectors::http::v2::{ConnectionRef, H2HandshakeSettings, handshake};
+use pingora::protocols::Stream;
+use tokio::io::{AsyncRead, ReadBuf};
+use tokio::net::{TcpStream, UnixStream};
+
+use super::tls::Tls;
+use super::{Connection, describe};
+use crate::config::{Endpoint, Scheme};
+use crate::limit::Time;
+use crate::wire::Wire;
+
+const MAX_IDLE: usize = 1_024;
+const KEEP_IDLE: Duration = Duration::from_secs(30);
+/// Requests in a row that get no answer before a server that still accepts connections is ejected.
+const EJECT_AFTER: u32 = 3;
+const EJECT_FOR: Duration = Duration::from_secs(2);
+/// Health checks in a row that must fail.
+const UNHEALTHY_AFTER: u32 = 2;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Address {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+pub struct Server {
+    pub endpoint: Endpoint,
+    /// As a `Host` header.
+    pub authority: http::HeaderValue,
+    pub(super) address: Address,
+    tls: Option<Arc<Tls>>,
+    /// HTTP/1 connections and since when they have been idle, oldest first.
+    idle: Mutex<Vec<(Stream, Time)>>,
+    multiplexed: Mutex<Vec<ConnectionRef>>,
+    failures: AtomicU32,
+    ejected_until: AtomicU64,
+    failed_checks: AtomicU32,
+}
+
+impl Server {
+    pub(super) fn new(endpoint: Endpoint, address: Address, tls: Option<Arc<Tls>>) -> Server {
+        Server {
+            authority: endpoint.authority().parse().unwrap_or(http::HeaderValue::from_static("localhost")),
+            tls: tls.filter(|_| endpoint.scheme == Scheme::Https),
+            endpoint,
+            address,
+            idle: Mutex::default(),
+            multiplexed: Mutex::default(),
+            failures: AtomicU32::new(0),
+            ejected_until: AtomicU64::new(0),
+            failed_checks: AtomicU32::new(0),
+        }
+    }
+
+    /// gRPC needs HTTP/2. For anything else, only an `h2c` server is spoken to in it.
+    fn speaks_h2(&self, is_grpc: bool) -> bool {
+        self.endpoint.scheme == Scheme::H2c || (is_grpc && self.endpoint.scheme != Scheme::Http)
+    }
+
+    /// A connection that is open already, and as far as can be told still good.
+    pub async fn reuse(&self, is_grpc: bool) -> Option<Connection> {
+        if self.speaks_h2(is_grpc) {
+            return Box::pin(self.reuse_h2()).await;
+        }
+        loop {
+            let (mut stream, _) = self.idle.lock().pop()?;
+            if is_quiet(&mut stream) {
+                return Some(Connection::http1(stream));
+            }
+        }
+    }
+
+    async fn reuse_h2(&self) -> Option<Connection> {
+        let usable = |connection: &&ConnectionRef| !connection.is_closed() && connection.more_streams_allowed();
+        let connection = self.multiplexed.lock().iter().find(usable).cloned()?;
+        let session = connection.spawn_stream().await.inspect_err(|_| connection.mark_shutdown());
+        session.ok().flatten().map(|session| Connection::http2(session, self.tls.is_some()))
+    }
+
+    /// A new connection, on which a write may stall for `patience`.
+    pub async fn connect(&self, is_grpc: bool, within: Duration, patience: Duration) -> io::Result<Connection> {
+        let h2 = self.speaks_h2(is_grpc);
+        let connecting = async {
+            let stream = self.open(h2, patience).await?;
+            if !h2 {
+                return Ok(Connection::http1(stream));
+            }
+            let mut settings = H2HandshakeSettings::new();
+            (settings.max_streams, settings.stream_window_size) = (100, Some(1 << 20));
+            // Each stream's unread window must fit, or one slow client would hold up the others.
+            settings.connection_window_size = Some(128 << 20);
+            let connection = handshake(stream, settings).await.map_err(|error| io::Error::other(describe(&error)))?;
+            let session = connection.spawn_stream().await.map_err(|error| io::Error::other(describe(&error)))?;
+            self.multiplexed.lock().push(connection);
+            Ok(Connection::http2(session.ok_or(io::ErrorKind::ConnectionAborted)?, self.tls.is_some()))
+        };
+        tokio::time::timeout(within, connecting).await?
+    }
+
+    async fn open(&self, h2: bool, patience: Duration) -> io::Result<Stream> {
+        let socket = match &self.address {
+            Address::Unix(path) => {
+                return Ok(Wire::new(UnixStream::connect(path).await?, Bytes::new(), patience).boxed());
+            }
+            Address::Tcp(address) => TcpStream::connect(address).await?,
+        };
+        socket.set_nodelay(true)?;
+        Ok(match &self.tls {
+            Some(tls) => Wire::new(tls.connect(&self.endpoint.host, h2, socket).await?, Bytes::new(), patience).boxed(),
+            None => Wire::new(socket, Bytes::new(), patience).boxed(),
+        })
+    }
+
+    /// Keeps a connection whose exchange is complete, if it can carry another.
+    pub async fn release(&self, connection: Connection, now: Time) {
+        if let Some(stream) = connection.into_reusable().await {
+            let mut idle = self.idle.lock();
+            if idle.len() < MAX_IDLE {
+                idle.push((stream, now));
+            }
+        }
+    }
+
+    pub(super) fn close_stale(&self, now: Time) {
+        self.idle.lock().retain_mut(|(stream, since)| now < *since + KEEP_IDLE && is_quiet(stream));
+        let mut spare = 0;
+        self.multiplexed.lock().retain(|connection| {
+            spare += usize::from(connection.is_idle());
+            !connection.is_closed() && !connection.is_shutting_down() && (spare <= 1 || !connection.is_idle())
+        });
+    }
+
+    pub fn is_ejected(&self, now: Time) -> bool {
+        now.as_micros() < self.ejected_until.load(Relaxed)
+    }
+
+    /// Whether it has failed and not worked since.
+    pub fn is_failing(&self) -> bool {
+        self.failures() >= EJECT_AFTER
+    }
+
+    pub(super) fn failures(&self) -> u32 {
+        self.failures.load(Relaxed)
+    }
+
+    /// Returns whether this failure is the one that ejects a server that was working.
+    pub(super) fn failed(&self, unreachable: bool, now: Time) -> bool {
+        let weight = if unreachable { EJECT_AFTER } else { 1 };
+        let before =
+            self.failures.fetch_update(Relaxed, Relaxed, |count| Some(count.saturating_add(weight))).unwrap_or(0);
+        if self.is_failing() {
+            self.ejected_until.store((now + EJECT_FOR).as_micros(), Relaxed);
+        }
+        before < EJECT_AFTER && self.is_failing()
+    }
+
+    /// Returns whether the server had been ejected.
+    pub(super) fn succeeded(&self) -> bool {
+        if self.failures() == 0 {
+            return false;
+        }
+        self.ejected_until.store(0, Relaxed);
+        self.failures.swap(0, Relaxed) >= EJECT_AFTER
+    }
+
+    pub(super) fn passes_checks(&self) -> bool {
+        self.failed_checks.load(Relaxed) < UNHEALTHY_AFTER
+    }
+
+    /// Returns whether this check changes the server's health.
+    pub(super) fn checked(&self, passed: bool) -> bool {
+        let before = self.passes_checks();
+        self.failed_checks.store(if passed { 0 } else { self.failed_checks.load(Relaxed).saturating_add(1) }, Relaxed);
+        before != self.passes_checks()
+    }
+}
+
+/// An idle connection with something to read has been closed, or is out of step.
+fn is_quiet(stream: &mut Stream) -> bool {
+    Pin::new(stream).poll_read(&mut Context::from_waker(Waker::noop()), &mut ReadBuf::new(&mut [0])).is_pending()
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.address {
+            Address::Tcp(address) if self.endpoint.host.parse() != Ok(address.ip()) => {
+                write!(f, "{} ({})", self.endpoint, address.ip())
+            }
+            _ => self.endpoint.fmt(f),
+        }
+    }
+}
