@@ -2,10 +2,13 @@
 
 pub mod limit;
 
+mod admin;
 mod clock;
 mod config;
+mod daemon;
 mod engine;
 mod policy;
+mod proxy;
 mod reload;
 mod request;
 mod store;

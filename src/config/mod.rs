@@ -24,7 +24,7 @@ pub use diagnostic::{Diagnostic, Diagnostics};
 pub use network::{Admin, Listener, Redis, Topology, parse_listen};
 pub use reader::Input;
 pub use schema::json_schema;
-pub use settings::{Access, Dialect, Log, Response, Settings};
+pub use settings::{Access, Dialect, Log, Settings, Timeouts};
 pub use units::{parse_duration, parse_rate};
 pub use upstreams::{Endpoint, HealthCheck, HostHeader, Scheme, Upstream, UpstreamTls, parse_url};
 

@@ -51,7 +51,7 @@ pub struct Recorded<'e> {
     pub account: Option<Attempt>,
     pub cost: Option<u64>,
     /// For each limit, whether the log lacks the fields to judge it.
-    pub skip: &'e [bool],
+    pub skip: std::sync::Arc<[bool]>,
 }
 
 /// Owns whatever the request holds: units, slots and places in queues. Dropping it gives them all back, or spends

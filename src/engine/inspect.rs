@@ -121,10 +121,8 @@ impl Engine {
             return None;
         }
         let stamp = now.as_micros().max(earlier.map_or(0, |block| block.stamp + 1));
-        Some(self.record(
-            Block { target, who: self.describe(who), reason, stamp, until: (now + span).as_micros(), lifted: false },
-            now,
-        ))
+        let who = self.describe(&if let Blocked::Network(network) = target { Who::Ip(network) } else { who.clone() });
+        Some(self.record(Block { target, who, reason, stamp, until: (now + span).as_micros(), lifted: false }, now))
     }
 
     /// `None` if exactly this client is not blocked.

@@ -87,6 +87,11 @@ impl<'e> Admission<'e> {
         self.progress.judgement
     }
 
+    /// Whether anything depends on how and when the request ends.
+    pub fn is_holding(&self) -> bool {
+        self.slot.is_some() || self.login.is_some() || self.charges.iter().any(|charge| charge.hold.is_some())
+    }
+
     /// Says that the upstream may now have the request, so that a hang-up counts from here on.
     pub fn sent(&mut self) {
         self.progress.sent = true;

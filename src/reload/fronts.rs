@@ -36,7 +36,9 @@ impl ResolvesServerCert for ByName {
 pub fn build(listener: &Listener) -> Front {
     let tls = (!listener.certificates.is_empty()).then(|| {
         let resolver = Arc::new(ByName(listener.certificates.clone()));
-        let mut config = ServerConfig::builder().with_no_client_auth().with_cert_resolver(resolver);
+        let builder = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        let builder = builder.with_safe_default_protocol_versions().expect("ring supports TLS 1.2 and 1.3");
+        let mut config = builder.with_no_client_auth().with_cert_resolver(resolver);
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         TlsAcceptor::from(Arc::new(config))
     });

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tracing::{error, info, warn};
 
+pub use chores::fetch_keys;
 pub use fronts::Front;
 pub use gateway::Gateway;
 pub use state_dir::StateDir;

@@ -1,7 +1,7 @@
 //! The folder in which counts and the generated secret survive a restart.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -70,12 +70,7 @@ impl StateDir {
         };
         match memory.restore(&bytes, clock::now()) {
             Ok(()) => info!("restored counts from {shown}"),
-            Err(StateError::Newer(version)) => {
-                warn!(
-                    "{shown} is in format {version}, from a later Weir. It is left untouched, and counts are not saved"
-                );
-                self.stop_saving();
-            }
+            Err(StateError::Newer(_)) => self.spare_newer_file(),
             Err(StateError::Damaged) => {
                 let aside = self.folder.join(format!("state.damaged-{}", clock::now().as_micros() / 1_000_000));
                 fs::rename(&path, &aside)
@@ -84,6 +79,19 @@ impl StateDir {
             }
         }
         Ok(())
+    }
+
+    /// Turns saving off if the file is in the format of a later release.
+    pub fn spare_newer_file(&self) {
+        let (path, mut start) = (self.folder.join("state"), Vec::new());
+        let _ = File::open(&path).and_then(|file| file.take(32).read_to_end(&mut start));
+        if let Err(StateError::Newer(version)) = Memory::default().restore(&start, clock::now()) {
+            warn!(
+                "{} is in format {version}, from a later Weir. It is left untouched, and counts are not saved",
+                path.display()
+            );
+            self.stop_saving();
+        }
     }
 
     /// Waits for a save that is under way. Returns whether saving was on.

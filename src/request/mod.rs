@@ -15,7 +15,7 @@ pub use address::{AddressSet, ClientIp, Via, mask, parse_address, parse_network}
 pub use body::{Body, MAX_BODY};
 pub use fold::fold;
 pub use path::{CleanPath, Target, clean_segment};
-pub use source::{Source, Values, cookies};
+pub use source::{Source, Values, cookies, query_pairs};
 
 /// The head of a request, as it arrived.
 #[derive(Clone, Copy)]

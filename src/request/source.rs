@@ -134,3 +134,11 @@ fn basic_user(encoded: &[u8]) -> Result<Cow<'_, [u8]>, Invalid> {
     pair.truncate(memchr::memchr(b':', &pair).unwrap_or(pair.len()));
     Ok(pair.into())
 }
+
+/// The decoded names and values of a query, as text.
+pub fn query_pairs(query: &[u8]) -> impl Iterator<Item = (String, String)> {
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    pairs(query, b"&")
+        .filter(|(name, _)| !name.is_empty())
+        .map(move |(name, value)| (text(&name), text(&decode(value))))
+}

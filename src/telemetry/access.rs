@@ -131,7 +131,7 @@ impl AccessLog {
     }
 
     /// Writes the first lines of each second, and counts the rest into the next line that is written.
-    pub(super) fn sample(&self, request: &Finished<'_>) {
+    pub(super) fn sample(&self, request: &Finished<'_, '_>) {
         let second = (request.started + request.duration).as_micros() / 1_000_000;
         let next = |state: u64| {
             if state >> 20 < second {
@@ -146,7 +146,7 @@ impl AccessLog {
         }
     }
 
-    pub(super) fn write(&self, request: &Finished<'_>) {
+    pub(super) fn write(&self, request: &Finished<'_, '_>) {
         let unlogged = (self.unsampled.load(Relaxed) > 0).then(|| self.unsampled.swap(0, Relaxed));
         let mut text = Vec::with_capacity(384);
         if serde_json::to_writer(&mut text, &Line { unlogged, ..line(request) }).is_err() {
@@ -169,7 +169,7 @@ impl AccessLog {
     }
 }
 
-fn line<'a>(request: &Finished<'a>) -> Line<'a> {
+fn line<'a>(request: &Finished<'a, '_>) -> Line<'a> {
     let Finished { admission, head, outcome, .. } = *request;
     let text = |bytes: &'a [u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_FIELD)]);
     let millis = |span: Duration| span.as_micros() as f64 / 1_000.0;

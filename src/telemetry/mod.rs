@@ -9,7 +9,7 @@ mod top;
 pub use access::{AccessLog, Destination};
 pub use metrics::{Metrics, Sample};
 pub use recorder::{Decision, Finished, Outcome, Recorder};
-pub use top::Top;
+pub use top::{Report as TopReport, Row as TopRow, Top};
 
 /// The parts that outlive a reload.
 pub struct Telemetry {

@@ -48,11 +48,11 @@ pub enum Decision {
 }
 
 /// What is known of a request when it has ended.
-pub struct Finished<'a> {
+pub struct Finished<'a, 'e> {
     pub id: &'a str,
     pub ip: std::net::IpAddr,
     pub head: Head<'a>,
-    pub admission: &'a Admission<'a>,
+    pub admission: &'a Admission<'e>,
     pub outcome: Outcome,
     /// `None` if the client left before any answer.
     pub status: Option<u16>,
@@ -155,7 +155,7 @@ impl Recorder {
         }
     }
 
-    pub fn record(&self, request: &Finished<'_>) {
+    pub fn record(&self, request: &Finished<'_, '_>) {
         let Finished { admission, outcome, .. } = *request;
         let metrics = &self.telemetry.metrics;
         let route = &self.routes[admission.route_index().unwrap_or(self.routes.len() - 1)];

@@ -8,7 +8,7 @@ use std::hash::BuildHasher;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Finished, Outcome};
 use crate::limit::Time;
@@ -48,16 +48,16 @@ enum Client<T> {
     User(T),
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Row {
     /// `ip`, `api_key` or `user`.
-    pub kind: &'static str,
+    pub kind: String,
     pub client: String,
     pub requests: u64,
     pub refused: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Report {
     /// The span that the counts cover.
     pub seconds: f64,
@@ -72,7 +72,7 @@ impl Top {
     }
 
     /// A request counts for its address, and for its key and its user if it has them.
-    pub(super) fn count(&self, request: &Finished<'_>) {
+    pub(super) fn count(&self, request: &Finished<'_, '_>) {
         let identity = request.admission.identity();
         let address = Client::Ip(request.admission.engine().policy.client_ip.client(request.ip));
         let window = (request.started + request.duration).as_micros() / WINDOW;
@@ -105,8 +105,8 @@ impl Top {
         }
         let leaders = |measure: fn(&Row) -> u64| {
             let mut leaders: Vec<&Row> = rows.values().filter(|row| measure(row) > 0).collect();
-            leaders.sort_by_key(|row| (std::cmp::Reverse(measure(row)), row.kind, &row.client));
-            leaders.into_iter().take(most).map(|row| Row { client: row.client.clone(), ..*row }).collect()
+            leaders.sort_by_key(|row| (std::cmp::Reverse(measure(row)), &row.kind, &row.client));
+            leaders.into_iter().take(most).cloned().collect()
         };
         let since = self.started.max(Time::from_micros(window.saturating_sub(1) * WINDOW));
         Report {
@@ -146,6 +146,6 @@ impl Client<String> {
             Client::ApiKey(id) => ("api_key", id.clone()),
             Client::User(id) => ("user", id.clone()),
         };
-        Row { kind, client, requests: 0, refused: 0 }
+        Row { kind: kind.to_owned(), client, requests: 0, refused: 0 }
     }
 }

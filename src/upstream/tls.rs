@@ -21,7 +21,8 @@ pub struct Tls {
 
 impl Tls {
     pub fn new(settings: &UpstreamTls) -> Result<Tls, String> {
-        let builder = ClientConfig::builder();
+        let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        let builder = builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())?;
         let builder = if settings.skip_verify {
             let algorithms = builder.crypto_provider().signature_verification_algorithms;
             builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))

@@ -1,0 +1,82 @@
+//! The admin listener: health, metrics, the JSON API and the status page. It is never limited.
+
+mod api;
+mod guard;
+pub mod shapes;
+mod status;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
+use http::{Method, StatusCode};
+use pingora::http::ResponseHeader;
+
+use crate::proxy::{Client, Handler, Peer};
+use crate::reload::Live;
+use crate::request::Invalid;
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const JSON: &str = "application/json";
+/// The page runs its own script and talks to its own origin, and nothing else.
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+    frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
+
+pub struct Admin {
+    pub live: Arc<Live>,
+    /// Set once the gateway has been told to stop.
+    pub stopping: Arc<AtomicBool>,
+}
+
+/// A status, a content type and a body.
+type Reply = (u16, &'static str, Bytes);
+
+impl Handler for Admin {
+    async fn handle(&self, client: &mut Client, _: Peer) {
+        let (status, kind, body) = self.reply(client).await.unwrap_or_else(problem);
+        let Ok(mut head) = ResponseHeader::build(status, None) else { return };
+        let always = [
+            (CONTENT_TYPE, kind),
+            (CACHE_CONTROL, "no-store"),
+            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (CONTENT_SECURITY_POLICY, PAGE_POLICY),
+        ];
+        let mut headers = always.into_iter().chain((status == 401).then_some((WWW_AUTHENTICATE, "Bearer")));
+        if headers.try_for_each(|(name, value)| head.insert_header(name, value)).is_ok() {
+            client.respond(Box::new(head), body).await;
+        }
+    }
+}
+
+impl Admin {
+    async fn reply(&self, client: &mut Client) -> Result<Reply, Invalid> {
+        let path = String::from_utf8_lossy(client.head().path()).into_owned();
+        if let Some(command) = path.strip_prefix("/v1/") {
+            let token = self.live.peek().settings.admin.as_ref().and_then(|admin| admin.token.clone());
+            guard::check(&client.head(), token.as_deref())?;
+            return Ok((200, JSON, api::run(&self.live, command, client).await?.into()));
+        }
+        let fixed = |kind, text: &'static str| (200, kind, Bytes::from_static(text.as_bytes()));
+        let reply = match path.as_str() {
+            "/readyz" if self.stopping.load(Ordering::Relaxed) => (503, TEXT, "stopping\n".into()),
+            "/healthz" | "/readyz" => fixed(TEXT, "ok\n"),
+            "/metrics" => (200, "text/plain; version=0.0.4; charset=utf-8", status::metrics(&self.live).into()),
+            "/" => fixed("text/html; charset=utf-8", include_str!("page/index.html")),
+            "/page.css" => fixed("text/css; charset=utf-8", include_str!("page/page.css")),
+            "/page.js" => fixed("text/javascript; charset=utf-8", include_str!("page/page.js")),
+            _ => return Err(Invalid::new(404, "there is no such page")),
+        };
+        if matches!(client.request().method, Method::GET | Method::HEAD) {
+            Ok(reply)
+        } else {
+            Err(Invalid::new(405, "use GET"))
+        }
+    }
+}
+
+fn problem(Invalid { status, detail }: Invalid) -> Reply {
+    let title = StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason());
+    let document = serde_json::json!({ "type": "about:blank", "title": title, "status": status, "detail": detail });
+    (status, "application/problem+json", document.to_string().into())
+}

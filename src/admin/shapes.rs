@@ -1,0 +1,136 @@
+//! The API's JSON, shared with the commands that call it. `openapi.json` describes it, and times are RFC 3339.
+
+use serde::{Deserialize, Serialize};
+
+pub use crate::telemetry::{TopReport, TopRow};
+
+/// The body of `reset`, `block` and `unblock`, and the query of `why`. Exactly one of the first five names the client.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Order {
+    pub ip: Option<String>,
+    pub api_key: Option<String>,
+    pub tenant: Option<String>,
+    pub user: Option<String>,
+    pub account: Option<String>,
+    pub limit: Option<String>,
+    #[serde(rename = "for")]
+    pub span: Option<String>,
+    pub reason: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub started: String,
+    pub connections: i64,
+    pub config: ConfigStatus,
+    pub store: StoreStatus,
+    pub upstreams: Vec<UpstreamStatus>,
+    pub limits: Vec<LimitStatus>,
+    pub logins: Vec<LoginStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ConfigStatus {
+    pub version: String,
+    pub file: Option<String>,
+    pub loaded: String,
+    pub needs_restart: Vec<String>,
+    pub last_reload: Option<Reloaded>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reloaded {
+    pub ok: bool,
+    pub at: String,
+    /// The config that is serving afterwards.
+    pub version: String,
+    pub needs_restart: Vec<String>,
+    /// Errors and warnings, as `weir check` shows them.
+    pub diagnostics: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StoreStatus {
+    /// `memory` or `redis`.
+    pub kind: String,
+    pub address: Option<String>,
+    /// Set during an outage.
+    pub error: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct UpstreamStatus {
+    pub name: String,
+    pub servers: Vec<ServerStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ServerStatus {
+    pub server: String,
+    pub healthy: bool,
+}
+
+/// The counts are this instance's, since it started.
+#[derive(Serialize, Deserialize)]
+pub struct LimitStatus {
+    pub name: String,
+    pub key: String,
+    pub numbers: String,
+    pub store: String,
+    pub shadow: bool,
+    pub keys: usize,
+    pub allowed: u64,
+    /// For a shadow limit, those that it would have refused.
+    pub refused: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LoginStatus {
+    pub route: String,
+    pub successes: u64,
+    pub failures: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Why {
+    pub who: String,
+    pub block: Option<Block>,
+    pub limits: Vec<Usage>,
+    /// Set while Redis is down, when shared limits show this instance's own counts.
+    pub store_error: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Usage {
+    pub limit: String,
+    /// Whose allowance it is.
+    pub key: String,
+    pub numbers: String,
+    pub shadow: bool,
+    pub used: u64,
+    pub left: u64,
+    /// Set if one more unit would be refused now.
+    pub retry_after_ms: Option<u64>,
+    pub locked_until: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reset {
+    pub who: String,
+    pub limits: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Block {
+    pub who: String,
+    pub reason: Option<String>,
+    pub until: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Blocks {
+    pub blocks: Vec<Block>,
+    pub lockouts: Vec<Usage>,
+}

@@ -1,0 +1,114 @@
+//! The gateway's state, for `status` and `/metrics`.
+
+use super::shapes::{
+    ConfigStatus, LimitStatus, LoginStatus, Reloaded, ServerStatus, Status, StoreStatus, UpstreamStatus,
+};
+use crate::clock;
+use crate::policy::{Judgement, describe_numbers};
+use crate::reload::{Gateway, Live, Reload};
+use crate::telemetry::{Decision, Sample};
+
+pub fn status(live: &Live) -> Status {
+    let gateway = live.gateway();
+    let Gateway { engine, recorder, .. } = &*gateway;
+    let limits = engine.tables().enumerate().map(|(index, (limit, table))| {
+        let count =
+            |decisions: [Decision; 2]| decisions.into_iter().map(|decision| recorder.decisions(index, decision)).sum();
+        LimitStatus {
+            name: limit.name.clone(),
+            key: limit.key.to_string(),
+            numbers: describe_numbers(limit.quota()),
+            store: limit.placement.word().to_owned(),
+            shadow: limit.shadow,
+            keys: table.keys(),
+            allowed: count([Decision::Allowed, Decision::Soft]),
+            refused: count([Decision::Refused, Decision::ShadowRefused]),
+        }
+    });
+    let logins =
+        engine.policy.routes.iter().enumerate().filter(|(_, route)| route.login.is_some()).map(|(index, route)| {
+            LoginStatus {
+                route: route.name.clone(),
+                successes: recorder.logins(index, Judgement::Success),
+                failures: recorder.logins(index, Judgement::Failure),
+            }
+        });
+    Status {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        started: clock::format(live.process.started, 0),
+        connections: live.process.telemetry.metrics.connections.get(),
+        config: ConfigStatus {
+            version: gateway.version.clone(),
+            file: live.path.as_ref().map(|path| path.display().to_string()),
+            loaded: clock::format(gateway.loaded, 0),
+            needs_restart: needs_restart(&gateway),
+            last_reload: live.last_reload().map(|reload| reloaded(&reload, &gateway)),
+        },
+        store: StoreStatus {
+            kind: if engine.shared.is_some() { "redis" } else { "memory" }.to_owned(),
+            address: engine.shared.as_ref().map(|shared| shared.settings().to_string()),
+            error: engine.shared.as_ref().and_then(|shared| shared.outage()),
+        },
+        upstreams: upstreams(&gateway),
+        limits: limits.collect(),
+        logins: logins.collect(),
+    }
+}
+
+pub fn reloaded(reload: &Reload, gateway: &Gateway) -> Reloaded {
+    Reloaded {
+        ok: !reload.diagnostics.has_errors(),
+        at: clock::format(reload.at, 0),
+        version: gateway.version.clone(),
+        needs_restart: needs_restart(gateway),
+        diagnostics: reload.diagnostics.to_string(),
+    }
+}
+
+fn needs_restart(gateway: &Gateway) -> Vec<String> {
+    gateway.needs_restart.iter().map(ToString::to_string).collect()
+}
+
+fn upstreams(gateway: &Gateway) -> Vec<UpstreamStatus> {
+    let all = gateway.upstreams.iter().map(|upstream| {
+        let servers = upstream.servers();
+        let resolved =
+            servers.iter().map(|server| (server.to_string(), upstream.is_healthy(server) && !server.is_failing()));
+        let unresolved = upstream
+            .settings
+            .servers
+            .iter()
+            .filter(|endpoint| servers.iter().all(|server| server.endpoint != **endpoint));
+        let both = resolved.chain(unresolved.map(|endpoint| (endpoint.to_string(), false)));
+        UpstreamStatus {
+            name: upstream.settings.name.clone(),
+            servers: both.map(|(server, healthy)| ServerStatus { server, healthy }).collect(),
+        }
+    });
+    all.collect()
+}
+
+pub fn metrics(live: &Live) -> String {
+    let gateway = live.gateway();
+    let is_valid = live.last_reload().is_none_or(|reload| !reload.diagnostics.has_errors());
+    let blocks =
+        gateway.engine.lasting.memory.blocks.records().iter().filter(|block| block.is_in_force(clock::now())).count();
+    let mut samples = vec![
+        Sample {
+            name: "weir_config_valid",
+            help: "0 while the last reload has failed.",
+            labels: Vec::new(),
+            value: is_valid.into(),
+        },
+        Sample { name: "weir_blocks", help: "Blocks in force.", labels: Vec::new(), value: blocks as u64 },
+    ];
+    for UpstreamStatus { name, servers } in upstreams(&gateway) {
+        samples.extend(servers.into_iter().map(|ServerStatus { server, healthy }| Sample {
+            name: "weir_upstream_healthy",
+            help: "1 if the server passes its checks and answers requests.",
+            labels: vec![("upstream", name.clone()), ("server", server)],
+            value: healthy.into(),
+        }));
+    }
+    live.process.telemetry.metrics.render(&gateway.engine, samples)
+}

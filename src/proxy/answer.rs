@@ -1,0 +1,224 @@
+//! The answers that Weir gives itself: a problem document, a page for a browser, or a gRPC status.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+use http::header::{
+    ACCEPT, ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS,
+    CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, VARY, WWW_AUTHENTICATE,
+};
+use pingora::Result;
+use pingora::http::ResponseHeader;
+use serde::Serialize;
+
+use super::call::Call;
+use super::{Client, quota};
+use crate::engine::{Refusal, Verdict};
+
+const PAGE: &str = include_str!("answer.html");
+const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
+const PROBLEM_JSON: &str = "application/problem+json";
+const EXPOSED: &str = "Retry-After, RateLimit, RateLimit-Policy, RateLimit-Limit, RateLimit-Remaining, RateLimit-Reset, \
+    X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset";
+
+pub struct Problem<'a> {
+    pub status: u16,
+    /// `None` for a refusal by limits, which they describe.
+    detail: Option<Cow<'a, str>>,
+    retry_after: Option<Duration>,
+}
+
+/// RFC 9457.
+#[derive(Serialize)]
+struct Document<'a> {
+    #[serde(rename = "type")]
+    kind: &'a str,
+    title: &'a str,
+    status: u16,
+    detail: &'a str,
+    #[serde(rename = "violated-policies", skip_serializing_if = "<[_]>::is_empty")]
+    violated: &'a [&'a str],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_after: Option<u64>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    request_id: &'a str,
+}
+
+impl<'a> Problem<'a> {
+    /// When a 503 will end cannot be known, so it asks for a second.
+    pub fn new(status: u16, detail: impl Into<Cow<'a, str>>) -> Problem<'a> {
+        Problem { status, detail: Some(detail.into()), retry_after: (status == 503).then_some(Duration::from_secs(1)) }
+    }
+
+    pub fn of(refusal: &'a Refusal) -> Problem<'a> {
+        let detail: Cow<'a, str> = match refusal {
+            Refusal::Limited { retry_after } => {
+                return Problem { status: 429, detail: None, retry_after: *retry_after };
+            }
+            Refusal::Invalid(invalid) => invalid.detail.as_str().into(),
+            Refusal::NoRoute => "no route matches the request".into(),
+            Refusal::Denied(_) => "the request is not allowed".into(),
+            Refusal::Blocked => "the client is blocked".into(),
+            Refusal::Unauthenticated => "the request needs a valid API key or token".into(),
+            Refusal::Shed => "the upstream is at capacity".into(),
+            Refusal::StoreDown => "limits cannot be checked at the moment".into(),
+            Refusal::Full(cap) => format!("the gateway is at its cap on {cap}").into(),
+        };
+        Problem::new(refusal.status(), detail)
+    }
+}
+
+impl<'a> Document<'a> {
+    fn new(status: u16, detail: &'a str) -> Document<'a> {
+        let title = StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason()).unwrap_or("Error");
+        Document { kind: "about:blank", title, status, detail, violated: &[], retry_after: None, request_id: "" }
+    }
+
+    fn json(&self) -> Vec<u8> {
+        let mut text = Vec::with_capacity(320);
+        let _ = serde_json::to_writer(&mut text, self);
+        text
+    }
+}
+
+impl Call<'_> {
+    pub(super) async fn answer(&mut self, problem: &Problem<'_>) {
+        if let Ok((head, body)) = self.compose(problem) {
+            self.status = Some(problem.status);
+            self.client.respond(head, body).await;
+        }
+    }
+
+    fn compose(&self, problem: &Problem<'_>) -> Result<(Box<ResponseHeader>, Bytes)> {
+        let settings = &self.gateway.settings.response;
+        let jitter = || Duration::from_micros(fastrand::u64(..=crate::limit::micros(settings.retry_jitter)));
+        let wait = problem.retry_after.map(|wait| wait.saturating_add(jitter()));
+        let detail = problem
+            .detail
+            .clone()
+            .or_else(|| self.admission.decisive().map(|verdict| explain(&verdict).into()))
+            .unwrap_or_default();
+        let mut document = Document::new(problem.status, &detail);
+        (document.retry_after, document.request_id) = (wait.map(|wait| quota::seconds(wait).max(1)), self.id());
+
+        let is_grpc = self.client.is_grpc();
+        let mut head = Box::new(ResponseHeader::build(if is_grpc { 200 } else { problem.status }, Some(12))?);
+        document.retry_after.iter().try_for_each(|&seconds| head.insert_header(RETRY_AFTER, seconds))?;
+        head.insert_header(CACHE_CONTROL, "no-store")?;
+        let violated: smallvec::SmallVec<[&str; 4]>;
+        if problem.detail.is_none() {
+            quota::add(&mut head, &self.admission, &settings.dialects, self.now)?;
+            violated =
+                self.admission.verdicts().filter(Verdict::refuses).map(|verdict| verdict.limit.name.as_str()).collect();
+            (document.kind, document.title, document.violated) = (QUOTA_EXCEEDED, "Quota Exceeded", &violated);
+        } else if problem.status == 401 {
+            head.insert_header(WWW_AUTHENTICATE, "Bearer")?;
+        }
+        self.add_cors(&mut head)?;
+
+        let accept = self.client.request().headers.get(ACCEPT).map(|accept| accept.as_bytes()).unwrap_or_default();
+        let (kind, body) = if is_grpc {
+            add_grpc_status(&mut head, &document, wait)?;
+            ("application/grpc", Vec::new())
+        } else if accept.windows(9).any(|kind| kind.eq_ignore_ascii_case(b"text/html")) {
+            let template = settings.html.as_deref().filter(|_| problem.status == 429).unwrap_or(PAGE);
+            ("text/html; charset=utf-8", page(template, &document).into_bytes())
+        } else {
+            (PROBLEM_JSON, document.json())
+        };
+        head.insert_header(CONTENT_TYPE, kind)?;
+        Ok((head, body.into()))
+    }
+
+    /// Credentials are allowed too, since the answer holds nothing of the application's.
+    fn add_cors(&self, head: &mut ResponseHeader) -> Result<()> {
+        let Some(origin) = self.gateway.engine.policy.allowed_origin(&self.client.request().headers) else {
+            return Ok(());
+        };
+        head.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, origin)?;
+        head.insert_header(ACCESS_CONTROL_ALLOW_CREDENTIALS, "true")?;
+        head.insert_header(ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED)?;
+        head.insert_header(VARY, "Origin")
+    }
+}
+
+/// The numbers of limits that are not advertised stay out of it.
+fn explain(verdict: &Verdict<'_>) -> String {
+    match verdict.retry_after() {
+        _ if verdict.limit.budget.is_some() => "too many failed logins".to_owned(),
+        _ if verdict.limit.is_global() => "the service is receiving too many requests".to_owned(),
+        Some(_) => verdict.limit.describe(verdict.quota),
+        None => format!("the request costs more than {} can ever admit", verdict.limit.describe(verdict.quota)),
+    }
+}
+
+fn page(template: &str, document: &Document<'_>) -> String {
+    let title = Document::new(document.status, "").title;
+    let seconds = document.retry_after.map(|seconds| seconds.to_string()).unwrap_or_default();
+    let page = template.replace("{{retry_after}}", &seconds).replace("{{request_id}}", document.request_id);
+    if template != PAGE {
+        return page;
+    }
+    let advice = match document.retry_after {
+        Some(1) => "Please try again in a second.".to_owned(),
+        Some(seconds @ ..120) => format!("Please try again in {seconds} seconds."),
+        Some(seconds @ ..7_200) => format!("Please try again in {} minutes.", seconds.div_ceil(60)),
+        Some(seconds) => format!("Please try again in {} hours.", seconds.div_ceil(3_600)),
+        None => String::new(),
+    };
+    page.replace("{{title}}", title).replace("{{advice}}", &advice).replace("{{detail}}", &escape_html(document.detail))
+}
+
+/// Makes text safe to stand in a page, as content or as a quoted attribute.
+fn escape_html(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
+}
+
+/// A trailers-only answer. A negative pushback tells the client not to retry.
+fn add_grpc_status(head: &mut ResponseHeader, document: &Document<'_>, wait: Option<Duration>) -> Result<()> {
+    let code = match document.status {
+        400 | 415 => 3,
+        408 | 504 => 4,
+        403 => 7,
+        413 | 429 => 8,
+        404 => 12,
+        502 | 503 => 14,
+        401 => 16,
+        _ => 2,
+    };
+    head.insert_header("grpc-status", code)?;
+    const ESCAPED: &percent_encoding::AsciiSet = &percent_encoding::CONTROLS.add(b'%');
+    head.insert_header("grpc-message", percent_encoding::utf8_percent_encode(document.detail, ESCAPED).to_string())?;
+    match wait {
+        Some(wait) => {
+            head.insert_header("grpc-retry-pushback-ms", wait.as_micros().div_ceil(1_000).min(i32::MAX as u128) as u64)
+        }
+        None if document.status == 429 => head.insert_header("grpc-retry-pushback-ms", -1),
+        None => Ok(()),
+    }
+}
+
+/// Answers a head that Pingora could not parse.
+pub async fn malformed(mut client: Client) {
+    let body = Document::new(400, "the request is not valid HTTP").json();
+    if let Ok(mut head) = ResponseHeader::build(400, None)
+        && head
+            .insert_header(CONTENT_TYPE, PROBLEM_JSON)
+            .and_then(|()| head.insert_header(CONTENT_LENGTH, body.len()))
+            .is_ok()
+    {
+        client.respond_blind(Box::new(head), body.into()).await;
+    }
+}
+
+/// A whole HTTP/1.1 answer, for a client that has not sent a whole head.
+pub fn raw(status: u16, detail: &str) -> String {
+    let document = Document::new(status, detail);
+    let (title, body) = (document.title, String::from_utf8(document.json()).unwrap_or_default());
+    format!(
+        "HTTP/1.1 {status} {title}\r\nContent-Type: {PROBLEM_JSON}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
+        body.len()
+    )
+}

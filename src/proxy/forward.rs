@@ -1,0 +1,284 @@
+//! Relays an admitted request and its answer, streaming both ways.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::SET_COOKIE;
+use http::{HeaderMap, StatusCode};
+use pingora::http::ResponseHeader;
+use pingora::time::timeout;
+use smallvec::SmallVec;
+use tracing::warn;
+
+use super::answer::Problem;
+use super::call::Call;
+use super::{headers, quota};
+use crate::clock;
+use crate::engine::Answer;
+use crate::upstream::{Connection, Event, Server, Upstream, describe};
+
+/// Connections that one request may try.
+const MAX_TRIES: usize = 4;
+/// Informational heads before the final one.
+const MAX_INTERIM: usize = 16;
+
+/// How an exchange went wrong.
+enum Failure {
+    NoServer,
+    /// The server cannot have seen the request.
+    Unsent(String, Timing),
+    /// The request was sent, and the answer did not come or was cut short.
+    Upstream(String, Timing),
+    /// The client left, or broke its body's framing.
+    Client,
+    ClientSilent,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Timing {
+    Failed,
+    TimedOut,
+}
+
+/// How far an exchange has got.
+#[derive(Clone, Copy, PartialEq)]
+enum Upload {
+    Going,
+    Done,
+    /// The server stopped reading. It may still have answered.
+    Cut,
+}
+
+impl Call<'_> {
+    pub(super) async fn forward(&mut self) {
+        let gateway = self.gateway;
+        let Some(upstream) = self.admission.route().and_then(|route| gateway.upstreams.get(route.upstream?)) else {
+            return;
+        };
+        if let Err(failure) = self.try_servers(upstream).await {
+            Box::pin(self.fail(upstream, failure)).await;
+        }
+    }
+
+    async fn try_servers(&mut self, upstream: &Upstream) -> Result<(), Failure> {
+        let settings = &upstream.settings;
+        let is_grpc = self.client.is_grpc();
+        let mut tried = SmallVec::<[Arc<Server>; 2]>::new();
+        let (mut failure, mut may_reuse) = (Failure::NoServer, true);
+        for _ in 0..MAX_TRIES {
+            let Some(server) = upstream.pick(&tried, self.now) else { break };
+            let reused = if may_reuse { server.reuse(is_grpc).await } else { None };
+            let was_reused = reused.is_some();
+            let connection = match reused {
+                Some(connection) => Ok(connection),
+                None => Box::pin(server.connect(is_grpc, settings.connect_timeout, settings.response_timeout)).await,
+            };
+            let outcome = match connection {
+                Ok(connection) => self.exchange(upstream, &server, connection).await,
+                Err(error) if error.kind() == std::io::ErrorKind::TimedOut => {
+                    Err(Failure::Unsent("connecting timed out".to_owned(), Timing::TimedOut))
+                }
+                Err(error) => Err(Failure::Unsent(error.to_string(), Timing::Failed)),
+            };
+            let Err(failed) = outcome else { return Ok(()) };
+            self.now = clock::now();
+
+            // A kept connection that the server closed just as it was reused says nothing of the server's health.
+            let method = &self.client.request().method;
+            let (cause, is_harmless) = match &failed {
+                Failure::Unsent(cause, _) => (cause, true),
+                Failure::Upstream(cause, Timing::Failed) if self.status.is_none() => {
+                    (cause, method.is_safe() || (was_reused && method.is_idempotent()))
+                }
+                _ => return Err(failed),
+            };
+            if !was_reused {
+                upstream.blame(&server, matches!(failed, Failure::Unsent(..)), cause, self.now);
+                tried.push(server);
+            }
+            if !is_harmless || self.client.kept().is_none() {
+                return Err(failed);
+            }
+            (failure, may_reuse) = (failed, !was_reused && may_reuse);
+        }
+        Err(failure)
+    }
+
+    async fn exchange(
+        &mut self,
+        upstream: &Upstream,
+        server: &Server,
+        mut connection: Connection,
+    ) -> Result<(), Failure> {
+        let settings = &upstream.settings;
+        let unsent = |error: Box<pingora::Error>| Failure::Unsent(describe(&error), Timing::Failed);
+        let has_body = self.client.has_body();
+        let head =
+            headers::request(self, has_body, settings, server, connection.is_http2()).map_err(|_| Failure::Client)?;
+        connection.send_head(head, !has_body, settings.response_timeout).await.map_err(unsent)?;
+        self.admission.sent();
+
+        let mut upload = Upload::Done;
+        if has_body {
+            self.client.invite_body().await.map_err(|_| Failure::Client)?;
+            let (kept, is_last) = (self.client.kept().unwrap_or_default(), self.client.is_body_read());
+            upload = Box::pin(send(&mut connection, kept, is_last)).await;
+        }
+        let keeps_body = self.client.request().method.is_idempotent();
+        let mut interim = 0;
+        loop {
+            let (patience, waits_for_client) = self.patience(upstream, upload);
+            let client = &mut *self.client;
+            // Either side's progress restarts the timeout.
+            let next = timeout(patience, async {
+                let from_client = async {
+                    match upload {
+                        Upload::Going => client.read(keeps_body).await.ok(),
+                        Upload::Done => {
+                            client.gone().await;
+                            None
+                        }
+                        Upload::Cut => std::future::pending().await,
+                    }
+                };
+                tokio::select! {
+                    biased;
+                    event = connection.receive() => Ok(event),
+                    piece = from_client => Err(piece),
+                }
+            });
+            let event = match next.await {
+                Ok(Ok(event)) => event.map_err(|error| Failure::Upstream(describe(&error), Timing::Failed))?,
+                Ok(Err(Some((piece, is_last)))) => {
+                    upload = Box::pin(send(&mut connection, piece, is_last)).await;
+                    continue;
+                }
+                Ok(Err(None)) => return Err(Failure::Client),
+                Err(_) if waits_for_client => return Err(Failure::ClientSilent),
+                Err(_) => return Err(Failure::Upstream(format!("silent for {patience:?}"), Timing::TimedOut)),
+            };
+
+            let is_last = match &event {
+                Event::Head(head, _) if head.status.is_informational() => {
+                    interim += 1;
+                    if interim > MAX_INTERIM
+                        || (head.status == StatusCode::SWITCHING_PROTOCOLS && !headers::is_websocket(self.client))
+                    {
+                        return Err(Failure::Upstream(
+                            "it sent informational answers that were not asked for".into(),
+                            Timing::Failed,
+                        ));
+                    }
+                    false
+                }
+                Event::Head(_, is_last) | Event::Body(_, is_last) => *is_last,
+                Event::Trailers(_) => true,
+            };
+            let is_upgrade = matches!(&event, Event::Head(head, _) if head.status == StatusCode::SWITCHING_PROTOCOLS);
+            if matches!(event, Event::Head(..)) {
+                upstream.credit(server);
+            }
+            self.relay(event, is_last).await.map_err(|_| Failure::Client)?;
+            if is_upgrade {
+                upload = Upload::Going;
+            }
+            if is_last {
+                break;
+            }
+        }
+        if upload == Upload::Done {
+            server.release(connection, self.now).await;
+        }
+        Ok(())
+    }
+
+    /// How long both sides may be silent, and whether it is then the client's fault.
+    fn patience(&self, upstream: &Upstream, upload: Upload) -> (Duration, bool) {
+        match (self.status, upload) {
+            (Some(_), _) => (upstream.settings.idle_timeout, false),
+            // A gRPC stream may be quiet for long before its first answer.
+            (None, Upload::Going) if self.client.is_grpc() => (upstream.settings.idle_timeout, false),
+            (None, Upload::Going) => (self.gateway.settings.timeouts.body, true),
+            (None, _) => (upstream.settings.response_timeout, false),
+        }
+    }
+
+    async fn relay(&mut self, mut event: Event, is_last: bool) -> pingora::Result<()> {
+        if let Event::Head(head, _) = &mut event {
+            if head.status == StatusCode::CONTINUE
+                || (head.status.is_informational() && !headers::takes_interim(self.client))
+            {
+                return Ok(());
+            }
+            headers::response(self.client, head, is_last)?;
+            if !head.status.is_informational() || head.status == StatusCode::SWITCHING_PROTOCOLS {
+                self.settle(head).await?;
+            }
+        }
+        // Slots are freed before the last bytes go, so that the client's next request is sure to find them.
+        if is_last {
+            self.admission.finish(self.now).await;
+        }
+        match event {
+            Event::Head(head, _) => self.client.write_head(head, is_last).await,
+            Event::Body(bytes, _) => self.client.write_body(bytes, is_last).await,
+            Event::Trailers(trailers) => self.client.write_trailers(trailers).await,
+        }
+    }
+
+    /// Tells the engine of the answer, and adds Weir's own headers to it.
+    async fn settle(&mut self, head: &mut ResponseHeader) -> pingora::Result<()> {
+        (self.now, self.status) = (clock::now(), Some(head.status.as_u16()));
+        let answer = Answer { status: head.status.as_u16(), headers: &head.headers, judgement: None };
+        let is_secure = headers::is_https(self);
+        if let Some(cookie) = self.admission.answered(&answer, is_secure, self.now).await {
+            head.append_header(SET_COOKIE, cookie)?;
+        }
+        quota::add(head, &self.admission, &self.gateway.settings.response.dialects, self.now)
+    }
+
+    async fn fail(&mut self, upstream: &Upstream, failure: Failure) {
+        self.now = clock::now();
+        let name = &upstream.settings.name;
+        let (problem, cause) = match &failure {
+            Failure::NoServer => {
+                (Problem::new(503, "the upstream has no healthy server"), Some("it has no healthy server"))
+            }
+            Failure::Unsent(cause, timing) | Failure::Upstream(cause, timing) => match timing {
+                Timing::Failed => (Problem::new(502, "the upstream failed"), Some(cause.as_str())),
+                Timing::TimedOut => (Problem::new(504, "the upstream took too long"), Some(cause.as_str())),
+            },
+            Failure::ClientSilent => (Problem::new(408, "the body took too long"), None),
+            Failure::Client => (Problem::new(400, "the request is cut short or malformed"), None),
+        };
+        if let Some(cause) = cause {
+            self.proxy.live.process.telemetry.metrics.upstream_errors.with_label_values(&[name]).inc();
+            if upstream.errors.allows(Duration::from_secs(1), self.now) {
+                warn!("upstream `{name}` failed request {}: {cause}", self.id());
+            }
+        }
+        if self.status.is_some() {
+            return self.client.abort();
+        }
+        if cause.is_some() {
+            let answer = Answer { status: problem.status, headers: &HeaderMap::new(), judgement: None };
+            self.admission.answered(&answer, false, self.now).await;
+        } else {
+            self.client.close_after();
+        }
+        self.admission.finish(self.now).await;
+        // A client whose whole request had arrived can only have left, so there is no one to answer.
+        if cause.is_some() || !self.client.is_body_read() {
+            self.answer(&problem).await;
+        }
+    }
+}
+
+async fn send(connection: &mut Connection, piece: Bytes, is_last: bool) -> Upload {
+    match connection.send_body(piece, is_last).await {
+        Ok(()) if is_last => Upload::Done,
+        Ok(()) => Upload::Going,
+        Err(_) => Upload::Cut,
+    }
+}
