@@ -1,17 +1,41 @@
 //! Weir is a rate-limiting reverse proxy and API gateway. Its arithmetic, [`limit`], is also a library.
 
+// Each module imports only from those above it. A test reads this list to hold them to that.
+
 pub mod limit;
 
-mod admin;
-mod clock;
-mod config;
-mod daemon;
-mod engine;
-mod policy;
-mod proxy;
-mod reload;
+mod text;
+
 mod request;
+
+mod policy;
+
+mod config;
+
+mod clock;
+
 mod store;
+
+mod engine;
+
 mod telemetry;
-mod upstream;
+
 mod wire;
+
+mod upstream;
+
+mod reload;
+
+mod proxy;
+
+mod admin;
+
+mod daemon;
+
+mod replay;
+
+mod cli;
+
+/// The program's entry point, which the binary calls. It is no part of the library's interface.
+#[doc(hidden)]
+pub use cli::main as __main;

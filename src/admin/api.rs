@@ -13,7 +13,7 @@ use crate::config::parse_duration;
 use crate::engine::{Engine, Usage, Who};
 use crate::limit::{Cause, Time};
 use crate::policy::{Credential, describe_numbers};
-use crate::proxy::{BodyError, Client};
+use crate::proxy::Client;
 use crate::reload::Live;
 use crate::request::{Invalid, parse_network, query_pairs};
 use crate::store::{Block, Unavailable};
@@ -61,10 +61,7 @@ fn from_query(query: &[u8]) -> Result<Order, Invalid> {
 }
 
 async fn from_body(client: &mut Client) -> Result<Order, Invalid> {
-    let body = client.read_whole().await.map_err(|error| match error {
-        BodyError::Refused(invalid) => invalid,
-        BodyError::Broken => bad("the body is cut short"),
-    })?;
+    let body = client.read_whole().await?;
     serde_json::from_slice(&body).map_err(|error| bad(format!("the body must be a JSON object: {error}")))
 }
 

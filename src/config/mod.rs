@@ -21,11 +21,11 @@ use std::path::Path;
 
 pub use conditions::describe as describe_test;
 pub use diagnostic::{Diagnostic, Diagnostics};
-pub use network::{Admin, Listener, Redis, Topology, parse_listen};
+pub use network::{Admin, Listener, Redis, Topology, cryptography, parse_listen};
 pub use reader::Input;
 pub use schema::json_schema;
 pub use settings::{Access, Dialect, Log, Settings, Timeouts};
-pub use units::{parse_duration, parse_rate};
+pub use units::parse_duration;
 pub use upstreams::{Endpoint, HealthCheck, HostHeader, Scheme, Upstream, UpstreamTls, parse_url};
 
 use crate::policy::{Limit, Policy, Router};

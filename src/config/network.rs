@@ -43,6 +43,12 @@ pub enum Topology {
     Cluster(Vec<String>),
 }
 
+/// What all of Weir's TLS runs on.
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is what Pingora's rustls build links")]
+pub fn cryptography() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 pub fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
     let help =
         "write an address and a port: `127.0.0.1:8080` for this machine alone, `0.0.0.0:8080` or `[::]:8080` for all";
@@ -83,7 +89,7 @@ fn certificate(entry: Entry<'_>) -> Option<Arc<CertifiedKey>> {
     let Ok(key) = PrivateKeyDer::from_pem_slice(place.file_text()?.as_bytes()) else {
         return place.error("this file holds no private key", "it should be PEM, without a passphrase");
     };
-    match CertifiedKey::from_der(chain?, key, &rustls::crypto::ring::default_provider()) {
+    match CertifiedKey::from_der(chain?, key, &cryptography()) {
         Ok(certified) => Some(Arc::new(certified)),
         Err(rustls::Error::InconsistentKeys(_)) => place
             .error("this key does not belong to the certificate", "the site's own certificate comes first in `cert`"),

@@ -1,5 +1,6 @@
 //! One request's way through the pipeline.
 
+use std::borrow::Cow;
 use std::task::{Context as TaskContext, Poll};
 use std::time::Duration;
 
@@ -87,7 +88,28 @@ pub(super) struct Progress {
     pub judgement: Option<Judgement>,
 }
 
+impl From<Invalid> for Refusal {
+    fn from(invalid: Invalid) -> Refusal {
+        Refusal::Invalid(invalid)
+    }
+}
+
 impl Refusal {
+    /// For the client. `None` for a refusal by limits, which describe it themselves.
+    pub fn detail(&self) -> Option<Cow<'_, str>> {
+        Some(match self {
+            Refusal::Limited { .. } => return None,
+            Refusal::Invalid(invalid) => invalid.detail.as_str().into(),
+            Refusal::NoRoute => "no route matches the request".into(),
+            Refusal::Denied(_) => "the request is not allowed".into(),
+            Refusal::Blocked => "the client is blocked".into(),
+            Refusal::Unauthenticated => "the request needs a valid API key or token".into(),
+            Refusal::Shed => "the upstream is at capacity".into(),
+            Refusal::StoreDown => "limits cannot be checked at the moment".into(),
+            Refusal::Full(cap) => format!("the gateway is at its cap on {cap}").into(),
+        })
+    }
+
     pub fn status(&self) -> u16 {
         match self {
             Refusal::Limited { .. } => 429,
@@ -171,10 +193,9 @@ impl<'e> Admission<'e> {
         if let Some(status) = route.deny {
             return Err(Refusal::Denied(status).into());
         }
-        if request.head.is_preflight() && policy.allowed_origin(request.head.headers).is_some() {
-            let cheap = |limit: &Limit| limit.is_global() || limit.is_per_address();
+        if policy.is_preflight(&request.head) {
             self.start_pass();
-            self.stages(request, &route.head_limits, cheap, true, now).await?;
+            self.stages(request, &route.head_limits, Limit::charges_preflights, true, now).await?;
             return self.occupy().map(|()| Step::Forward);
         }
         if route.require_auth && !self.identity.is_authenticated() {
@@ -186,10 +207,7 @@ impl<'e> Admission<'e> {
 
         let context = self.context(request).ok_or(Refusal::NoRoute)?;
         let login = route.login.as_ref().filter(|login| login.scope.may_cover(&context));
-        let mut body_limits = route.body_limits.iter().map(|&index| &policy.limits[index]);
-        let reads_body = self.recorded.is_none()
-            && (login.is_some_and(|login| login.reads_body())
-                || body_limits.any(|limit| limit.scope.may_cover(&context)));
+        let reads_body = self.recorded.is_none() && policy.reads_body(route, &context);
         if !std::mem::take(&mut self.progress.awaits_body) {
             self.start_pass();
             self.stages(request, &route.head_limits, |_| true, !reads_body && login.is_none(), now).await?;

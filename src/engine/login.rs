@@ -8,7 +8,7 @@ use super::device::{Cookie, Owner};
 use super::stage::Stop;
 use super::{Admission, Refusal, Verdict};
 use crate::limit::Time;
-use crate::policy::{Attempt, Budget, Kind, Limit, Login, Subject, Value};
+use crate::policy::{Attempt, Kind, Limit, Login, Subject, Value};
 use crate::request::Request;
 use crate::store::KnownAddress;
 
@@ -50,9 +50,8 @@ impl<'e> Admission<'e> {
             if !self.try_as(standing, login, now).await {
                 continue;
             }
-            let wanted = |limit: &Limit| match limit.budget {
-                Some(budget) if named => budget.is_for_known_clients() == (standing != Standing::Stranger),
-                budget => matches!(budget, Some(Budget::Ip | Budget::Network)),
+            let wanted = |limit: &Limit| {
+                limit.budget.is_some_and(|budget| budget.applies(named, standing != Standing::Stranger))
             };
             match self.stages(request, &login.budgets, wanted, true, now).await {
                 Ok(()) | Err(Stop::Limited) => {}

@@ -206,15 +206,23 @@ impl<'a> Subject<'a> {
         hasher.finish()
     }
 
-    /// The subject for a report. Accounts, and fields that may be credentials, appear as a digest.
+    /// For what a running gateway shows: accounts, and fields that may be credentials, appear as a digest.
     pub fn label(&self, secret: &Secret) -> String {
-        let label = |value: &Value<'_>| match value {
-            Value::Text(Kind::Field | Kind::Account | Kind::KnownClient, _) => {
-                format!("#{:016x}", Subject::of(value.clone()).digest(secret))
+        let masked = |value: &Value<'a>| match value {
+            Value::Text(kind @ (Kind::Field | Kind::Account | Kind::KnownClient), _) => {
+                Value::Text(*kind, format!("#{:016x}", Subject::of(value.clone()).digest(secret)).into_bytes().into())
             }
-            value => value.to_string(),
+            value => value.clone(),
         };
-        if self.0.is_empty() { "everyone".to_owned() } else { self.0.iter().map(label).collect::<Vec<_>>().join(" + ") }
+        Subject(self.0.iter().map(masked).collect()).to_string()
+    }
+}
+
+/// With nothing hidden, for commands that work on the operator's own input.
+impl fmt::Display for Subject<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let values: Vec<String> = self.0.iter().map(Value::to_string).collect();
+        f.write_str(&if values.is_empty() { "everyone".to_owned() } else { values.join(" + ") })
     }
 }
 
@@ -223,6 +231,7 @@ impl fmt::Display for Value<'_> {
         match self {
             Value::Network(network) if network.prefix_len() == network.max_prefix_len() => network.addr().fmt(f),
             Value::Network(network) => network.fmt(f),
+            Value::Text(Kind::KnownClient, id) if id.len() == 8 => hex::encode(id).fmt(f),
             Value::Text(_, text) => String::from_utf8_lossy(text).fmt(f),
         }
     }

@@ -87,8 +87,25 @@ impl Budget {
         (Key::of(parts), Missing::Skip)
     }
 
+    /// Whether an attempt draws on this budget. One that names no account counts against its address alone.
+    pub fn applies(self, is_named: bool, is_known: bool) -> bool {
+        if is_named { self.is_for_known_clients() == is_known } else { matches!(self, Budget::Ip | Budget::Network) }
+    }
+
     pub fn is_for_known_clients(self) -> bool {
         matches!(self, Budget::KnownClient | Budget::AccountKnown)
+    }
+}
+
+impl Judgement {
+    pub const ALL: [Judgement; 3] = [Judgement::Success, Judgement::Ignored, Judgement::Failure];
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Judgement::Success => "success",
+            Judgement::Ignored => "ignored",
+            Judgement::Failure => "failure",
+        }
     }
 }
 
@@ -121,10 +138,19 @@ impl Login {
         }
     }
 
+    /// For a log that has no headers. A test that has no status then never holds.
+    pub fn judge_by_status(&self, status: u16) -> Judgement {
+        self.judge_by(|test| test.status.as_ref().is_some_and(|statuses| statuses.contains(status)))
+    }
+
     pub fn judge(&self, status: u16, headers: &HeaderMap, now: Time) -> Judgement {
-        if self.success.holds(status, headers, now) {
+        self.judge_by(|test| test.holds(status, headers, now))
+    }
+
+    fn judge_by(&self, holds: impl Fn(&AnswerTest) -> bool) -> Judgement {
+        if holds(&self.success) {
             Judgement::Success
-        } else if self.ignore.holds(status, headers, now) {
+        } else if holds(&self.ignore) {
             Judgement::Ignored
         } else {
             Judgement::Failure
@@ -133,6 +159,10 @@ impl Login {
 }
 
 impl AnswerTest {
+    pub fn needs_only_status(&self) -> bool {
+        self.headers.is_empty() && self.cookies.is_empty()
+    }
+
     fn holds(&self, status: u16, headers: &HeaderMap, now: Time) -> bool {
         let has = |(name, globs): &(HeaderName, Vec<Glob>)| {
             headers.get_all(name).iter().any(|value| globs.iter().any(|glob| glob.matches(value.as_bytes())))

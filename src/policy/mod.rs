@@ -20,12 +20,12 @@ pub use key::{Key, Kind, Part, Subject, Value};
 pub use login::{AnswerTest, Attempt, Budget, Judgement, Login};
 pub use route::{Cost, PathPattern, Priority, Route};
 pub use router::Router;
-pub use rule::{Limit, Missing, OnStoreError, Placement, Rank, Statuses, Tier, Wait};
+pub use rule::{Limit, Missing, OnStoreError, Placement, Statuses, Tier, Wait};
 pub use secret::Secret;
 pub use token::{Claims, Jwt, KeySet, Rejection};
 pub use words::{describe_duration, describe_numbers};
 
-use crate::request::{CleanPath, ClientIp, Invalid, Request};
+use crate::request::{CleanPath, ClientIp, Head, Invalid, Request};
 
 #[derive(Debug)]
 pub struct Policy {
@@ -108,6 +108,17 @@ impl Policy {
         let own = identity.listed().and_then(|key| key.own.iter().find(|(limit, _)| *limit == index));
         let planned = || self.limits[index].plans.get(identity.plan()?).copied();
         own.map(|&(_, tier)| tier).or_else(planned).unwrap_or(0)
+    }
+
+    /// Whether the route's limits or login may need this request's body.
+    pub fn reads_body(&self, route: &Route, context: &Context<'_>) -> bool {
+        route.login.as_ref().is_some_and(|login| login.reads_body() && login.scope.may_cover(context))
+            || route.body_limits.iter().any(|&index| self.limits[index].scope.may_cover(context))
+    }
+
+    /// Whether the request is a preflight from an allowed origin, which cannot carry credentials.
+    pub fn is_preflight(&self, head: &Head<'_>) -> bool {
+        head.is_preflight() && self.allowed_origin(head.headers).is_some()
     }
 
     /// The request's `Origin`, if its scripts may read a refusal.

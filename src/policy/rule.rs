@@ -91,6 +91,15 @@ impl Statuses {
     }
 }
 
+impl std::fmt::Display for Statuses {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let show = |range: &RangeInclusive<u16>| {
+            if range.len() == 1 { range.start().to_string() } else { format!("{}-{}", range.start(), range.end()) }
+        };
+        f.write_str(&self.0.iter().map(show).collect::<Vec<_>>().join(" or "))
+    }
+}
+
 impl Limit {
     /// A limit with every optional field at its default.
     pub fn new(name: String, key: Key, quota: Quota, placement: Placement) -> Limit {
@@ -141,6 +150,10 @@ impl Limit {
 
     pub fn is_per_address(&self) -> bool {
         matches!(self.key.parts[..], [Part::Ip | Part::Network])
+    }
+
+    pub fn charges_preflights(&self) -> bool {
+        self.is_global() || self.is_per_address()
     }
 
     /// Whether answers tell clients how much is left.

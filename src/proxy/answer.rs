@@ -53,20 +53,10 @@ impl<'a> Problem<'a> {
     }
 
     pub fn of(refusal: &'a Refusal) -> Problem<'a> {
-        let detail: Cow<'a, str> = match refusal {
-            Refusal::Limited { retry_after } => {
-                return Problem { status: 429, detail: None, retry_after: *retry_after };
-            }
-            Refusal::Invalid(invalid) => invalid.detail.as_str().into(),
-            Refusal::NoRoute => "no route matches the request".into(),
-            Refusal::Denied(_) => "the request is not allowed".into(),
-            Refusal::Blocked => "the client is blocked".into(),
-            Refusal::Unauthenticated => "the request needs a valid API key or token".into(),
-            Refusal::Shed => "the upstream is at capacity".into(),
-            Refusal::StoreDown => "limits cannot be checked at the moment".into(),
-            Refusal::Full(cap) => format!("the gateway is at its cap on {cap}").into(),
-        };
-        Problem::new(refusal.status(), detail)
+        match refusal {
+            Refusal::Limited { retry_after } => Problem { status: 429, detail: None, retry_after: *retry_after },
+            _ => Problem::new(refusal.status(), refusal.detail().unwrap_or_default()),
+        }
     }
 }
 
@@ -79,6 +69,7 @@ impl<'a> Document<'a> {
     fn json(&self) -> Vec<u8> {
         let mut text = Vec::with_capacity(320);
         let _ = serde_json::to_writer(&mut text, self);
+        text.push(b'\n');
         text
     }
 }

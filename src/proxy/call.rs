@@ -9,13 +9,12 @@ use tokio::sync::Semaphore;
 use tracing::warn;
 
 use super::answer::Problem;
-use super::client::BodyError;
 use super::{Client, Handler, Peer};
 use crate::clock;
 use crate::engine::{Admission, Refusal, Step};
 use crate::limit::Time;
 use crate::reload::{Gateway, Live};
-use crate::request::{Body, Invalid, Request, Target, Via};
+use crate::request::{Body, Request, Target, Via};
 use crate::telemetry::{Finished, Outcome};
 
 const MAX_BODIES_BEING_READ: usize = 1_024;
@@ -167,12 +166,9 @@ impl Call<'_> {
         if !self.client.has_body() {
             return Ok(Body::default());
         }
-        Body::check_encoding(&self.client.request().headers).map_err(Refusal::Invalid)?;
+        Body::check_encoding(&self.client.request().headers)?;
         let _place = self.proxy.bodies.try_acquire().map_err(|_| Refusal::Full("bodies being read"))?;
-        let bytes = self.client.read_whole().await.map_err(|error| match error {
-            BodyError::Refused(invalid) => invalid,
-            BodyError::Broken => Invalid::new(400, "the body is cut short or malformed"),
-        });
-        bytes.and_then(|bytes| Body::parse(&self.client.request().headers, bytes)).map_err(Refusal::Invalid)
+        let bytes = self.client.read_whole().await?;
+        Ok(Body::parse(&self.client.request().headers, bytes)?)
     }
 }

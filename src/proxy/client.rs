@@ -11,7 +11,7 @@ use pingora::protocols::Stream;
 use pingora::protocols::http::ServerSession;
 use pingora::time::timeout;
 
-use crate::request::{Head, Invalid, MAX_BODY};
+use crate::request::{Body, Head, Invalid, MAX_BODY, split_absolute};
 
 /// In total, for a body that Weir must have before it can decide.
 const BODY_DEADLINE: Duration = Duration::from_secs(10);
@@ -29,13 +29,6 @@ pub struct Client {
     is_answered: bool,
 }
 
-/// Why a body could not be had.
-pub enum BodyError {
-    Refused(Invalid),
-    /// The client has left, or broke the body's framing.
-    Broken,
-}
-
 impl Client {
     pub(super) fn new(session: ServerSession) -> Client {
         Client { session, kept: BytesMut::new(), kept_all: true, has_continued: false, is_answered: false }
@@ -49,16 +42,8 @@ impl Client {
     pub fn head(&self) -> Head<'_> {
         let request = self.request();
         let host = request.headers.get(HOST).map(|host| host.as_bytes());
-        let mut authority =
-            request.uri.authority().map(|authority| authority.as_str().as_bytes()).or(host).unwrap_or_default();
-        let mut target = request.raw_path();
-        let scheme = |prefix: &[u8]| {
-            Some(target.split_at_checked(prefix.len()).filter(|(found, _)| found.eq_ignore_ascii_case(prefix))?.1)
-        };
-        if let Some(rest) = scheme(b"http://").or_else(|| scheme(b"https://")) {
-            (authority, target) = rest.split_at(memchr::memchr2(b'/', b'?', rest).unwrap_or(rest.len()));
-            target = if target.is_empty() { b"/" } else { target };
-        }
+        let named = request.uri.authority().map(|authority| authority.as_str().as_bytes()).or(host).unwrap_or_default();
+        let (authority, target) = split_absolute(request.raw_path()).unwrap_or((named, request.raw_path()));
         Head { method: request.method.as_str(), target, authority, headers: &request.headers }
     }
 
@@ -162,19 +147,21 @@ impl Client {
     }
 
     /// The whole of a small body, which is also kept to be forwarded.
-    pub async fn read_whole(&mut self) -> Result<Bytes, BodyError> {
-        let too_large = || BodyError::Refused(Invalid::new(413, "the body is over 64 KiB"));
+    pub async fn read_whole(&mut self) -> Result<Bytes, Invalid> {
         if self.is_declared_too_large() {
-            return Err(too_large());
+            return Err(Body::too_large());
         }
-        self.invite_body().await.map_err(|_| BodyError::Broken)?;
-        match timeout(BODY_DEADLINE, self.fill()).await {
+        let read = timeout(BODY_DEADLINE, async {
+            self.invite_body().await?;
+            self.fill().await
+        });
+        match read.await {
+            Ok(Ok(())) => self.kept().filter(|body| body.len() <= MAX_BODY).ok_or_else(Body::too_large),
+            Ok(Err(_)) => Err(Invalid::new(400, "the body is cut short or malformed")),
             Err(_) => {
                 self.close_after();
-                Err(BodyError::Refused(Invalid::new(408, "the body took too long")))
+                Err(Invalid::new(408, "the body took too long"))
             }
-            Ok(Err(_)) => Err(BodyError::Broken),
-            Ok(Ok(())) => self.kept().filter(|body| body.len() <= MAX_BODY).ok_or_else(too_large),
         }
     }
 

@@ -18,5 +18,5 @@ mod proxy_protocol;
 mod quota;
 
 pub use call::Proxy;
-pub use client::{BodyError, Client};
+pub use client::Client;
 pub use listener::{Handler, Peer, Service};

@@ -8,7 +8,7 @@ use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
 
-use crate::config::Listener;
+use crate::config::{Listener, cryptography};
 
 #[derive(Clone, Default)]
 pub struct Front {
@@ -36,7 +36,7 @@ impl ResolvesServerCert for ByName {
 pub fn build(listener: &Listener) -> Front {
     let tls = (!listener.certificates.is_empty()).then(|| {
         let resolver = Arc::new(ByName(listener.certificates.clone()));
-        let builder = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        let builder = ServerConfig::builder_with_provider(Arc::new(cryptography()));
         let builder = builder.with_safe_default_protocol_versions().expect("ring supports TLS 1.2 and 1.3");
         let mut config = builder.with_no_client_auth().with_cert_resolver(resolver);
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];

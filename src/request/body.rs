@@ -41,6 +41,10 @@ impl Body {
         first.map_or(Ok(()), |content_type| check_charset(content_type.as_bytes()))
     }
 
+    pub fn too_large() -> Invalid {
+        Invalid::new(413, "the body is over 64 KiB")
+    }
+
     pub fn parse(headers: &HeaderMap, bytes: Bytes) -> Result<Body, Invalid> {
         Body::check_encoding(headers)?;
         // Some JSON parsers detect UTF-16 and UTF-32 unprompted, by a byte order mark or by the zero bytes.

@@ -14,7 +14,7 @@ use http::header::{ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, CONTENT_LENGTH,
 pub use address::{AddressSet, ClientIp, Via, mask, parse_address, parse_network};
 pub use body::{Body, MAX_BODY};
 pub use fold::fold;
-pub use path::{CleanPath, Target, clean_segment};
+pub use path::{CleanPath, Target, clean_segment, split_absolute};
 pub use source::{Source, Values, cookies, query_pairs};
 
 /// The head of a request, as it arrived.

@@ -128,6 +128,15 @@ impl Target {
     }
 }
 
+/// The authority of a target in absolute form, and its path and query.
+pub fn split_absolute(target: &[u8]) -> Option<(&[u8], &[u8])> {
+    let after =
+        |scheme: &[u8]| target.split_at_checked(scheme.len()).filter(|(found, _)| found.eq_ignore_ascii_case(scheme));
+    let (_, rest) = after(b"http://").or_else(|| after(b"https://"))?;
+    let (authority, target) = rest.split_at(memchr::memchr2(b'/', b'?', rest).unwrap_or(rest.len()));
+    Some((authority, if target.is_empty() { b"/" } else { target }))
+}
+
 /// One segment of a pattern, cleaned as a request's would be. `None` if no request could have it.
 pub fn clean_segment(raw: &str) -> Option<Vec<u8>> {
     let path = format!("/{}", raw.replace(' ', "%20"));

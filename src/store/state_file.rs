@@ -1,5 +1,6 @@
 //! The contents of [`Memory`] as bytes. `docs/stored-data.md` gives the format.
 
+use std::collections::hash_map::Entry;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,11 +36,11 @@ impl Memory {
             out.text(TABLE, table.identity())?;
             let mut quotas = HashMap::default();
             for (key, tier, mut cell) in table.export(now) {
-                if !quotas.contains_key(&tier) {
+                if let Entry::Vacant(unwritten) = quotas.entry(tier) {
                     let (name, quota) = table.tier(tier);
                     out.text(TIER, &name)?;
                     out.numbers(&[tier.into(), quota.algorithm as u64, quota.count, quota.period, quota.capacity])?;
-                    quotas.insert(tier, quota);
+                    unwritten.insert(quota);
                 }
                 cell.settle(&quotas[&tier], cell.held, cell.held);
                 if cell.is_idle() {

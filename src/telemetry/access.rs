@@ -18,8 +18,9 @@ use tracing::warn;
 
 use super::Finished;
 use super::log::Throttle;
-use super::recorder::{JUDGEMENTS, Outcome};
+use super::recorder::Outcome;
 use crate::clock;
+use crate::policy::Judgement;
 
 /// Bytes that may wait for the disk. Further lines are dropped and counted.
 const MAX_BACKLOG: usize = 8 << 20;
@@ -189,7 +190,7 @@ fn line<'a>(request: &Finished<'a, '_>) -> Line<'a> {
             plan: identity.plan(),
         }),
         account: admission.account_digest().map(|digest| format!("#{digest:016x}")),
-        login: admission.judgement().map(|judgement| JUDGEMENTS[judgement as usize]),
+        login: admission.judgement().map(Judgement::word),
         cost: admission.settled_cost(),
         status: request.status,
         duration_ms: millis(request.duration),

@@ -130,8 +130,6 @@ impl Decision {
     }
 }
 
-pub(super) const JUDGEMENTS: [&str; 3] = ["success", "ignored", "failure"];
-
 impl Recorder {
     pub fn new(telemetry: Arc<Telemetry>, policy: &Policy, settings: &Settings) -> Recorder {
         let metrics = &telemetry.metrics;
@@ -139,7 +137,8 @@ impl Recorder {
             name: name.to_owned(),
             requests: Default::default(),
             duration: OnceLock::new(),
-            logins: is_login.then(|| JUDGEMENTS.map(|result| metrics.logins.with_label_values(&[name, result]))),
+            logins: is_login
+                .then(|| Judgement::ALL.map(|result| metrics.logins.with_label_values(&[name, result.word()]))),
             judged: Default::default(),
         };
         let routes =

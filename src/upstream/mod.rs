@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 pub use connection::{Connection, Event, describe};
-pub use fetch::{Fetched, fetch};
+pub use fetch::fetch;
 pub use server::Server;
 
 use crate::clock;

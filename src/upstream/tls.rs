@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::config::UpstreamTls;
+use crate::config::{UpstreamTls, cryptography};
 
 pub struct Tls {
     http1: TlsConnector,
@@ -21,7 +21,7 @@ pub struct Tls {
 
 impl Tls {
     pub fn new(settings: &UpstreamTls) -> Result<Tls, String> {
-        let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        let builder = ClientConfig::builder_with_provider(Arc::new(cryptography()));
         let builder = builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())?;
         let builder = if settings.skip_verify {
             let algorithms = builder.crypto_provider().signature_verification_algorithms;

@@ -1,0 +1,155 @@
+//! `weir check`.
+
+use clap::Args;
+use serde_json::{Value, json};
+
+use super::{Failure, File, Outcome, print, print_json, show};
+use crate::config::{self, Config, Diagnostics, describe_test};
+use crate::limit::{Algorithm, Quota};
+use crate::policy::{
+    Limit, Missing, OnStoreError, Placement, Priority, Route, Scope, describe_duration, describe_numbers,
+};
+use crate::text::{counted, row, table};
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    file: File,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Outcome {
+    let path = options.file.path()?;
+    let loaded = config::load(&path).config;
+    if options.json {
+        print_json(&as_json(&loaded))?;
+        return loaded.map(drop).map_err(|_| Failure::Reported);
+    }
+    let config = loaded?;
+    show(&config.warnings);
+    let policy = &config.policy;
+    let keys = policy
+        .api_keys
+        .as_ref()
+        .filter(|keys| keys.listed)
+        .map(|keys| format!(", {}", counted(keys.keys.len() as u64, "API key")));
+    let (routes, limits) = (counted(policy.routes.len() as u64, "route"), counted(policy.limits.len() as u64, "limit"));
+    let mut text = format!("{} is valid: {routes}, {limits}{}\n", path.display(), keys.unwrap_or_default());
+    for route in &policy.routes {
+        text += &format!("\n{}: {}\n", route.name, describe_route(route, &config));
+        let rows = pipeline(route, &config).enumerate().flat_map(|(position, (_, limit))| {
+            let first = row![format!("{}.", position + 1), limit.name, describe_limit(limit, limit.quota(), route)];
+            [first].into_iter().chain(details(limit).into_iter().map(|detail| row!["", "", detail]))
+        });
+        text += &table("  ", rows);
+    }
+    print(&text)
+}
+
+fn as_json(loaded: &Result<Config, Diagnostics>) -> Value {
+    let diagnostics = loaded.as_ref().map_or_else(|diagnostics| diagnostics, |config| &config.warnings);
+    let (errors, warnings): (Vec<_>, Vec<_>) = diagnostics.0.iter().partition(|diagnostic| diagnostic.is_error);
+    let routes = loaded.iter().flat_map(|config| {
+        config.policy.routes.iter().map(move |route| {
+            let limit = |(_, limit): (usize, &Limit)| {
+                json!({ "name": limit.name, "key": limit.key.to_string(), "numbers": describe_numbers(limit.quota()), "store": limit.placement.word() })
+            };
+            json!({ "name": route.name, "limits": pipeline(route, config).map(limit).collect::<Vec<_>>() })
+        })
+    });
+    json!({ "ok": loaded.is_ok(), "errors": errors, "warnings": warnings, "routes": routes.collect::<Vec<_>>() })
+}
+
+/// The route's limits and their indexes, in the order in which they run.
+pub(super) fn pipeline<'c>(route: &'c Route, config: &'c Config) -> impl Iterator<Item = (usize, &'c Limit)> {
+    let stages =
+        [&route.head_limits, &route.body_limits].into_iter().chain(route.login.as_ref().map(|login| &login.budgets));
+    stages.flat_map(|indexes| {
+        let mut limits: Vec<_> = indexes.iter().map(|&index| (index, &config.policy.limits[index])).collect();
+        limits.sort_by_key(|(_, limit)| limit.placement != Placement::Local);
+        limits
+    })
+}
+
+pub(super) fn describe_route(route: &Route, config: &Config) -> String {
+    let paths: Vec<&str> = route.paths.iter().map(|path| path.text.as_str()).collect();
+    let mut words = vec![paths.join(" or ")];
+    words.extend(route.tests.iter().map(describe_test));
+    words.extend(scope(&route.scope));
+    words.extend(route.deny.map(|status| format!("denied with {status}")));
+    words.extend(route.require_auth.then(|| "needs a key or a token".to_owned()));
+    words.extend(route.exempt.then(|| "exempt from all limits".to_owned()));
+    words.extend(route.login.as_ref().map(|login| {
+        let places: Vec<String> = login.account.iter().map(ToString::to_string).collect();
+        [format!("a login by {}", places.join(" or "))]
+            .into_iter()
+            .chain(scope(&login.scope))
+            .collect::<Vec<_>>()
+            .join(" ")
+    }));
+    words.extend((route.priority != Priority::Normal).then(|| format!("{:?} priority", route.priority).to_lowercase()));
+    words.extend(
+        route.strip_prefix.as_ref().map(|prefix| format!("without {}", String::from_utf8_lossy(prefix.as_bytes()))),
+    );
+    words.extend(route.upstream.map(|index| format!("to {}", config.settings.upstreams[index].name)));
+    words.join(", ")
+}
+
+pub(super) fn describe_limit(limit: &Limit, quota: &Quota, route: &Route) -> String {
+    let mut text = limit.describe(quota);
+    text += &match quota.algorithm {
+        Algorithm::TokenBucket => format!(
+            " (token bucket: {} at once, at most {} in one period)",
+            quota.capacity,
+            quota.capacity + quota.count
+        ),
+        Algorithm::SlidingWindow => " (sliding window)".to_owned(),
+        Algorithm::SlidingLog if limit.budget.is_none() => " (sliding log)".to_owned(),
+        Algorithm::FixedWindow => " (fixed window)".to_owned(),
+        _ => String::new(),
+    };
+    match &route.cost.from {
+        _ if !limit.by_cost => text,
+        Some(header) => format!("{text}; holds {}, then costs what {header} says", route.cost.units),
+        None => format!("{text}; costs {}", route.cost.units),
+    }
+}
+
+fn scope(scope: &Scope) -> impl Iterator<Item = String> {
+    let when = scope.when.as_ref().map(|when| format!("when {}", when.text));
+    when.into_iter().chain(scope.except.as_ref().map(|except| format!("except when {}", except.text)))
+}
+
+fn details(limit: &Limit) -> Vec<String> {
+    let mut lines: Vec<String> = scope(&limit.scope).collect();
+    let plans = limit.tiers.iter().filter(|tier| tier.name.starts_with("plan "));
+    lines.extend(plans.map(|tier| {
+        format!("{}: {}", tier.name, tier.quota.as_ref().map_or("unlimited".to_owned(), describe_numbers))
+    }));
+    lines.extend(
+        (limit.missing == Missing::Skip && limit.budget.is_none())
+            .then(|| "skipped when the request lacks the key".to_owned()),
+    );
+    lines.extend(limit.shadow.then(|| "in shadow: it never refuses".to_owned()));
+    lines.extend(
+        limit.wait.map(|wait| format!("up to {} requests wait up to {}", wait.queue, describe_duration(wait.up_to))),
+    );
+    lines.extend(limit.warn_at.map(|percent| format!("warns at {percent}%")));
+    lines.extend(limit.count_if.as_ref().map(|statuses| format!("counts only answers with status {statuses}")));
+    lines.extend(limit.lockout.map(|lockout| {
+        format!("locks out for {}, up to {}", describe_duration(lockout.term), describe_duration(lockout.max))
+    }));
+    let fallback = match limit.on_store_error {
+        OnStoreError::Local(None) => "each instance counts alone".to_owned(),
+        OnStoreError::Local(Some(quota)) => format!("each instance allows {}", describe_numbers(&quota)),
+        OnStoreError::Open => "it admits all".to_owned(),
+        OnStoreError::Closed => "it answers 503".to_owned(),
+    };
+    lines.extend(
+        (limit.placement != Placement::Local)
+            .then(|| format!("{} in Redis; if that fails, {fallback}", limit.placement.word())),
+    );
+    lines
+}

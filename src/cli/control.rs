@@ -1,0 +1,142 @@
+//! `weir why`, `reset`, `block`, `unblock` and `blocks`.
+
+use clap::Args;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::Outcome;
+use super::gateway::Options;
+use crate::admin::shapes::{self, Order, Usage};
+use crate::text::{grouped, printable, row, table};
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+struct Who {
+    /// A client's address; for a block, a CIDR block too
+    #[arg(long, value_name = "ADDR")]
+    ip: Option<String>,
+    /// An API key's id
+    #[arg(long, value_name = "ID")]
+    api_key: Option<String>,
+    /// A tenant
+    #[arg(long, value_name = "ID")]
+    tenant: Option<String>,
+    /// A user, as its token names it
+    #[arg(long, value_name = "ID")]
+    user: Option<String>,
+    /// The name that someone logs in with
+    #[arg(long, value_name = "NAME")]
+    account: Option<String>,
+}
+
+#[derive(Args)]
+pub struct About {
+    #[command(flatten)]
+    who: Who,
+    #[command(flatten)]
+    gateway: Options,
+}
+
+#[derive(Args)]
+pub struct Reset {
+    #[command(flatten)]
+    about: About,
+    /// Only this limit. A limit that the client shares with others is reset only when it is named
+    #[arg(long, value_name = "NAME")]
+    limit: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Block {
+    #[command(flatten)]
+    about: About,
+    /// How long, as 30min, 1h or 7d
+    #[arg(long = "for", value_name = "DURATION")]
+    span: String,
+    /// A note for other operators; the client does not see it
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+impl From<Who> for Order {
+    fn from(Who { ip, api_key, tenant, user, account }: Who) -> Order {
+        Order { ip, api_key, tenant, user, account, ..Order::default() }
+    }
+}
+
+pub fn why(About { who, gateway }: About) -> Outcome {
+    let names = [
+        ("ip", who.ip),
+        ("api_key", who.api_key),
+        ("tenant", who.tenant),
+        ("user", who.user),
+        ("account", who.account),
+    ];
+    let pair = |(kind, name): (&str, Option<String>)| {
+        Some(format!("{kind}={}", utf8_percent_encode(&name?, NON_ALPHANUMERIC)))
+    };
+    let query: String = names.into_iter().filter_map(pair).collect();
+    gateway.show(&gateway.connect()?.get(&format!("why?{query}"))?, |why: &shapes::Why| {
+        let mut text = printable(&why.who) + "\n";
+        if let Some(block) = &why.block {
+            text += &format!("BLOCKED as {}\n", describe_block(block));
+        }
+        if why.store_error.is_some() {
+            text += "Redis is down, so shared limits show this instance's own counts.\n";
+        }
+        let rows = why.limits.iter().map(|usage| {
+            row![usage.limit, usage.key, usage.numbers, grouped(usage.used), grouped(usage.left), state(usage)]
+        });
+        let limits =
+            table("", [row!["LIMIT", "COUNTED AS", "ALLOWS", "USED", "LEFT", "STATE"]].into_iter().chain(rows));
+        text + if why.limits.is_empty() { "No limit counts by this.\n" } else { &limits }
+    })
+}
+
+fn state(usage: &Usage) -> String {
+    let state = match (&usage.locked_until, usage.retry_after_ms) {
+        (Some(until), _) => format!("locked until {until}"),
+        (None, Some(wait)) => format!("refusing for {} s", grouped(wait.div_ceil(1_000))),
+        (None, None) => "open".to_owned(),
+    };
+    if usage.shadow { format!("{state} (in shadow)") } else { state }
+}
+
+fn describe_block(block: &shapes::Block) -> String {
+    let reason = block.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    printable(&format!("{} until {}{reason}", block.who, block.until))
+}
+
+pub fn reset(Reset { about: About { who, gateway }, limit }: Reset) -> Outcome {
+    gateway.show(&gateway.connect()?.post("reset", &Order { limit, ..who.into() })?, |reset: &shapes::Reset| {
+        match &reset.limits[..] {
+            [] => format!("{} has no count to reset\n", printable(&reset.who)),
+            limits => format!("reset {} in {}\n", printable(&reset.who), limits.join(", ")),
+        }
+    })
+}
+
+pub fn block(Block { about: About { who, gateway }, span, reason }: Block) -> Outcome {
+    let block = gateway.connect()?.post("block", &Order { span: Some(span), reason, ..who.into() })?;
+    gateway.show(&block, |block| format!("blocked {}\n", describe_block(block)))
+}
+
+pub fn unblock(About { who, gateway }: About) -> Outcome {
+    gateway.show(&gateway.connect()?.post("unblock", &who.into())?, |block: &shapes::Block| {
+        format!("unblocked {}\n", printable(&block.who))
+    })
+}
+
+pub fn blocks(gateway: &Options) -> Outcome {
+    gateway.show(&gateway.connect()?.get("blocks")?, |all: &shapes::Blocks| {
+        let blocks =
+            all.blocks.iter().map(|block| row![block.who, block.until, block.reason.as_deref().unwrap_or_default()]);
+        let lockouts = all
+            .lockouts
+            .iter()
+            .map(|usage| row![usage.key, usage.locked_until.as_deref().unwrap_or_default(), usage.limit]);
+        let blocks = table("", [row!["BLOCKED", "UNTIL", "REASON"]].into_iter().chain(blocks));
+        let lockouts = format!("\n{}", table("", [row!["LOCKED OUT", "UNTIL", "LIMIT"]].into_iter().chain(lockouts)));
+        (if all.blocks.is_empty() { "Nobody is blocked.\n" } else { &blocks }).to_owned()
+            + if all.lockouts.is_empty() { "" } else { &lockouts }
+    })
+}

@@ -1,0 +1,119 @@
+//! `weir demo`.
+
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use clap::Args;
+use http::header::CONTENT_TYPE;
+use pingora::http::ResponseHeader;
+use sha2::{Digest, Sha256};
+
+use super::{Outcome, complain, print};
+use crate::config::{self, parse_listen};
+use crate::daemon::{self, Ready, Start};
+use crate::proxy::{Client, Handler, Peer, Service};
+use crate::request::query_pairs;
+
+const PASSWORD: &str = "sesame";
+
+#[derive(Args)]
+pub struct Options {
+    /// Where to listen [default: 127.0.0.1:8080, or a free port if that is taken]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+}
+
+pub fn run(options: Options) -> Outcome {
+    let listen =
+        options.listen.map(|text| parse_listen(&text).map_err(|help| format!("--listen: {help}"))).transpose()?;
+    let backend = TcpListener::bind("127.0.0.1:0")?;
+    backend.set_nonblocking(true)?;
+    let digest = |key| hex::encode(Sha256::digest(key));
+    let policy = include_str!("demo.yaml")
+        .replace("@LISTEN@", &listen.map_or_else(|| free_address(8080), Ok)?.to_string())
+        .replace("@ADMIN@", &free_address(9090)?.to_string())
+        .replace("@BACKEND@", &backend.local_addr()?.to_string())
+        .replace("@FREE@", &digest("demo-free"))
+        .replace("@PRO@", &digest("demo-pro"));
+    let folder = std::env::temp_dir().join(format!("weir-demo-{:08x}", fastrand::u32(..)));
+    let path = folder.join("weir.yaml");
+    let written = std::fs::DirBuilder::new().mode(0o700).create(&folder).and_then(|()| std::fs::write(&path, policy));
+    written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+    let outcome = serve(&path, backend);
+    let _ = std::fs::remove_dir_all(folder);
+    outcome
+}
+
+fn serve(path: &Path, backend: TcpListener) -> Outcome {
+    let loaded = config::load(path);
+    let start = Start { config: loaded.config?, source: Some((path.to_owned(), loaded.inputs)), can_upgrade: false };
+    Ok(daemon::run(start, |ready| {
+        match tokio::net::TcpListener::from_std(backend) {
+            Ok(backend) => {
+                drop(tokio::spawn(Service::new(Sample, ready.live.clone(), Some(10_000)).accept(backend, None)))
+            }
+            Err(error) => complain(&format!("error: the sample backend cannot start: {error}")),
+        }
+        let _ = print(&guide(ready, path));
+    })?)
+}
+
+/// On loopback: `port` if it is free, and otherwise any.
+fn free_address(port: u16) -> std::io::Result<SocketAddr> {
+    TcpListener::bind(("127.0.0.1", port)).or_else(|_| TcpListener::bind("127.0.0.1:0"))?.local_addr()
+}
+
+fn guide(ready: &Ready<'_>, path: &Path) -> String {
+    let url = format!("http://{}", ready.listeners[0]);
+    let admin = ready.admin.map(|address| address.to_string()).unwrap_or_default();
+    let path = path.display();
+    format!(
+        "
+Weir is on {url}, in front of a sample backend. Try these in another terminal.
+
+A request that passes, with its quota headers:
+  curl -i {url}/
+The limit per address, 5 a minute:
+  curl -s '{url}/?n=[1-5]'
+The limit per API key, 8 a minute:
+  curl -s -H 'X-API-Key: demo-free' '{url}/?n=[1-9]'
+The budget by cost, where an export takes 40 of 100:
+  curl -s -H 'X-API-Key: demo-pro' '{url}/export?n=[1-3]'
+A right password, then wrong ones until strangers are locked out, then the owner's device again:
+  curl -s -c {path}.cookies -d 'user=pat&password={PASSWORD}' {url}/login
+  curl -s -d 'user=pat&password=guess' '{url}/login?n=[1-16]'
+  curl -s -b {path}.cookies -d 'user=pat&password={PASSWORD}' {url}/login
+The global limit, 60 at once:
+  curl -s -H 'X-API-Key: demo-pro' '{url}/?n=[1-150]' | grep -m 1 429
+
+Status page:    http://{admin}
+Edit and save:  {path}
+Ask about you:  weir why --ip 127.0.0.1 --admin {admin}
+Ctrl-C stops it.
+
+"
+    )
+}
+
+/// Answers 200 to everything but a wrong password.
+struct Sample;
+
+impl Handler for Sample {
+    async fn handle(&self, client: &mut Client, _: Peer) {
+        let (status, message) = if client.head().path() == b"/login" {
+            let body = client.read_whole().await.unwrap_or_default();
+            let in_json =
+                serde_json::from_slice::<serde_json::Value>(&body).is_ok_and(|json| json["password"] == PASSWORD);
+            let is_right = in_json || query_pairs(&body).any(|(name, value)| name == "password" && value == PASSWORD);
+            if is_right { (200, "welcome") } else { (401, "wrong password") }
+        } else {
+            (200, "hello from the sample backend")
+        };
+        if let Ok(mut head) = ResponseHeader::build(status, None)
+            && head.insert_header(CONTENT_TYPE, "application/json").is_ok()
+        {
+            client.respond(Box::new(head), format!("{{\"status\":{status},\"message\":\"{message}\"}}\n").into()).await;
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! How commands reach a running gateway.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
+
+use bytes::Bytes;
+use clap::Args;
+use http::Method;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Failure, File, Outcome, block_on, print, print_json};
+use crate::admin::shapes::Order;
+use crate::config;
+use crate::text::printable;
+use crate::upstream::fetch;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    file: File,
+    /// The gateway's admin address, instead of the config's. The token is then $WEIR_ADMIN_TOKEN
+    #[arg(long, value_name = "URL")]
+    admin: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub struct Gateway {
+    url: String,
+    token: Option<String>,
+}
+
+impl Options {
+    pub fn connect(&self) -> Result<Gateway, Failure> {
+        let token = std::env::var("WEIR_ADMIN_TOKEN").ok().filter(|token| !token.is_empty());
+        if let Some(url) = &self.admin {
+            let scheme = if url.contains("://") { "" } else { "http://" };
+            return Ok(Gateway { url: format!("{scheme}{}", url.trim_end_matches('/')), token });
+        }
+        let path = self.file.path()?;
+        let help = || {
+            format!(
+                "{} has no `admin`; add `admin: {{ listen: 127.0.0.1:9090 }}` and restart the gateway",
+                path.display()
+            )
+        };
+        let mut admin = config::load_admin(&path)?.ok_or_else(help)?;
+        if admin.listen.ip().is_unspecified() {
+            admin.listen.set_ip(if admin.listen.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        Ok(Gateway { url: format!("http://{}", admin.listen), token: admin.token.or(token) })
+    }
+
+    /// Prints `answer` as JSON, or else as `render` has it.
+    pub fn show<T: Serialize>(&self, answer: &T, render: impl FnOnce(&T) -> String) -> Outcome {
+        if self.json { print_json(answer) } else { print(&render(answer)) }
+    }
+}
+
+impl Gateway {
+    pub fn get<T: DeserializeOwned>(&self, command: &str) -> Result<T, Failure> {
+        self.call(Method::GET, command, Bytes::new())
+    }
+
+    pub fn post<T: DeserializeOwned>(&self, command: &str, order: &Order) -> Result<T, Failure> {
+        self.call(Method::POST, command, serde_json::to_vec(order).unwrap_or_default().into())
+    }
+
+    fn call<T: DeserializeOwned>(&self, method: Method, command: &str, body: Bytes) -> Result<T, Failure> {
+        let mut headers = vec![(CONTENT_TYPE, http::HeaderValue::from_static("application/json"))];
+        if let Some(token) = &self.token {
+            headers.push((
+                AUTHORIZATION,
+                format!("Bearer {}", token.trim())
+                    .parse()
+                    .map_err(|_| "the admin token has a control character".to_owned())?,
+            ));
+        }
+        let url = format!("{}/v1/{command}", self.url);
+        let answer = block_on(fetch(method, &url, &headers, body, Duration::from_secs(60)))?;
+        let answer = answer.map_err(|cause| format!("cannot reach the gateway at {}: {cause}", self.url))?;
+        let strange = || format!("{} answered {}, but not as Weir's admin listener does", self.url, answer.status);
+        if answer.status == 200 {
+            return Ok(serde_json::from_slice(&answer.body).map_err(|_| strange())?);
+        }
+        let problem: serde_json::Value = serde_json::from_slice(&answer.body).unwrap_or_default();
+        let hint = if answer.status == 401 { "; set WEIR_ADMIN_TOKEN" } else { "" };
+        Err(problem["detail"].as_str().map_or_else(strange, |detail| printable(detail) + hint).into())
+    }
+}

@@ -1,0 +1,210 @@
+//! The command line.
+
+mod check;
+mod control;
+mod demo;
+mod explain;
+mod gateway;
+mod keygen;
+mod replay;
+mod run;
+mod status;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use serde::Serialize;
+
+use crate::config::{self, Config, Diagnostics};
+use crate::telemetry::log::has_colour;
+
+const DEFAULT_FILES: [&str; 2] = ["weir.yaml", "/etc/weir/weir.yaml"];
+
+#[derive(Parser)]
+#[command(
+    name = "weir",
+    version,
+    about,
+    max_term_width = 110,
+    after_help = "\
+Examples:
+  weir demo                                                 see it work, with nothing else installed
+  weir run --upstream http://127.0.0.1:3000 --limit 20/s    put one per-IP limit in front of a backend
+  weir replay -c weir.yaml access.log                       learn whom a policy would have refused
+  weir why --api-key acme-ci                                learn why a client gets 429"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a sample backend behind a sample policy, and print requests to try
+    Demo(demo::Options),
+    /// Run the gateway
+    #[command(
+        after_help = "Examples:\n  weir run -c weir.yaml\n  weir run --upstream http://127.0.0.1:3000 --limit 100/min"
+    )]
+    Run(run::Options),
+    /// Check a config, and describe each route's limits
+    #[command(after_help = "Example:\n  weir check -c weir.yaml")]
+    Check(check::Options),
+    /// Show what would happen to one request, without charging it
+    #[command(
+        after_help = "Example:\n  weir explain -H 'X-API-Key: KEY' --ip 192.0.2.1 https://api.example.com/search"
+    )]
+    Explain(explain::Options),
+    /// Run a config over access logs, and report whom it would refuse
+    #[command(
+        after_help = "Examples:\n  weir replay -c weir.yaml access.log access.log.1.gz\n  weir replay -c now.yaml --against next.yaml access.log"
+    )]
+    Replay(replay::Options),
+    /// Make an API key, and print the line that lists it
+    #[command(after_help = "Example:\n  weir keygen acme-ci --plan pro")]
+    Keygen(keygen::Options),
+    /// Show a running gateway's config, store, upstreams, limits and logins
+    Status(gateway::Options),
+    /// Show the busiest and the most refused clients, live
+    Top(gateway::Options),
+    /// Make a running gateway read its config again
+    Reload(gateway::Options),
+    /// Show every limit on one client: used, left, locked until
+    #[command(after_help = "Examples:\n  weir why --ip 192.0.2.1\n  weir why --account pat@example.com")]
+    Why(control::About),
+    /// Clear one client's counts and lockouts
+    #[command(after_help = "Example:\n  weir reset --api-key acme-ci --limit per-key")]
+    Reset(control::Reset),
+    /// Answer a client with 403 for a time
+    #[command(after_help = "Example:\n  weir block --ip 203.0.113.0/24 --for 1h --reason scraping")]
+    Block(control::Block),
+    /// Lift a block
+    Unblock(control::About),
+    /// List blocks and lockouts
+    Blocks(gateway::Options),
+    /// Print the config's JSON Schema, for editors
+    Schema,
+    /// Print a completion script
+    #[command(after_help = "Example:\n  weir completions bash > /etc/bash_completion.d/weir")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+struct File {
+    /// The config [default: $WEIR_CONFIG, ./weir.yaml, /etc/weir/weir.yaml]
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+/// Why a command exits with 1.
+enum Failure {
+    Message(String),
+    Config(Diagnostics),
+    /// The command has said all that there is to say.
+    Reported,
+}
+
+impl From<String> for Failure {
+    fn from(message: String) -> Failure {
+        Failure::Message(message)
+    }
+}
+
+impl From<Diagnostics> for Failure {
+    fn from(diagnostics: Diagnostics) -> Failure {
+        Failure::Config(diagnostics)
+    }
+}
+
+impl From<std::io::Error> for Failure {
+    /// A reader that has had enough, such as `head`, needs no message.
+    fn from(error: std::io::Error) -> Failure {
+        if error.kind() == std::io::ErrorKind::BrokenPipe {
+            Failure::Reported
+        } else {
+            Failure::Message(error.to_string())
+        }
+    }
+}
+
+type Outcome = Result<(), Failure>;
+
+/// Parses the command line and runs it. Bad usage exits with 2.
+pub fn main() -> ExitCode {
+    // The Redis client builds its TLS settings from the process's default.
+    let _ = config::cryptography().install_default();
+    let outcome = match Cli::parse().command {
+        Command::Demo(options) => demo::run(options),
+        Command::Run(options) => run::run(options),
+        Command::Check(options) => check::run(&options),
+        Command::Explain(options) => explain::run(&options),
+        Command::Replay(options) => replay::run(&options),
+        Command::Keygen(options) => keygen::run(&options),
+        Command::Status(options) => status::status(&options),
+        Command::Top(options) => status::top(&options),
+        Command::Reload(options) => status::reload(&options),
+        Command::Why(options) => control::why(options),
+        Command::Reset(options) => control::reset(options),
+        Command::Block(options) => control::block(options),
+        Command::Unblock(options) => control::unblock(options),
+        Command::Blocks(options) => control::blocks(&options),
+        Command::Schema => print_json(&config::json_schema()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "weir", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
+    };
+    match outcome {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Message(message)) => complain(&format!("error: {message}")),
+        Err(Failure::Config(diagnostics)) => show(&diagnostics),
+        Err(Failure::Reported) => {}
+    }
+    ExitCode::FAILURE
+}
+
+impl File {
+    fn path(&self) -> Result<PathBuf, Failure> {
+        let named = self
+            .config
+            .clone()
+            .or_else(|| std::env::var_os("WEIR_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from));
+        let usual = || DEFAULT_FILES.iter().map(PathBuf::from).find(|path| path.exists());
+        let help = "there is no ./weir.yaml or /etc/weir/weir.yaml; name a config with -c FILE, or try `weir demo`";
+        named.or_else(usual).ok_or_else(|| help.to_owned().into())
+    }
+}
+
+/// Loads a config for a command that does not serve it, and shows its warnings.
+fn load(path: &Path) -> Result<Config, Failure> {
+    let config = config::load(path).config?;
+    show(&config.warnings);
+    Ok(config)
+}
+
+fn print(text: &str) -> Outcome {
+    let mut out = std::io::stdout().lock();
+    Ok(out.write_all(text.as_bytes()).and_then(|()| out.flush())?)
+}
+
+fn print_json(value: &impl Serialize) -> Outcome {
+    print(&(serde_json::to_string_pretty(value).map_err(|error| error.to_string())? + "\n"))
+}
+
+fn complain(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+fn show(diagnostics: &Diagnostics) {
+    if !diagnostics.0.is_empty() {
+        complain(&(diagnostics.render(has_colour(&std::io::stderr())) + "\n"));
+    }
+}
+
+/// For a command that makes a request or two.
+fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work))
+}

@@ -1,0 +1,125 @@
+//! `weir status`, `top` and `reload`.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use super::gateway::Options;
+use super::{Failure, Outcome, complain, print};
+use crate::admin::shapes::{Order, Reloaded, Status, TopReport, TopRow};
+use crate::text::{counted, grouped, row, table};
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+pub fn status(options: &Options) -> Outcome {
+    options.show(&options.connect()?.get("status")?, render_status)
+}
+
+fn render_status(status: &Status) -> String {
+    let Status { config, store, .. } = status;
+    let file = config.file.as_deref().unwrap_or("flags");
+    let mut rows = vec![
+        row![
+            "weir",
+            format!(
+                "{}, up since {}, {}",
+                status.version,
+                status.started,
+                counted(status.connections.max(0) as u64, "connection")
+            )
+        ],
+        row!["config", format!("{} from {file}, loaded {}", config.version, config.loaded)],
+    ];
+    rows.extend(config.last_reload.as_ref().map(|reload| {
+        row!["last reload", format!("{} at {}", if reload.ok { "succeeded" } else { "FAILED" }, reload.at)]
+    }));
+    rows.extend((!config.needs_restart.is_empty()).then(|| row!["needs restart", config.needs_restart.join(", ")]));
+    rows.push(row![
+        "store",
+        match (&store.address, &store.error) {
+            (None, _) => store.kind.clone(),
+            (Some(address), None) => format!("Redis at {address}"),
+            (Some(address), Some(error)) => format!("Redis at {address} is DOWN: {error}"),
+        }
+    ]);
+    for upstream in &status.upstreams {
+        let state = |healthy| if healthy { "up" } else { "DOWN" };
+        rows.extend(upstream.servers.iter().map(|server| {
+            row!["upstream", format!("{}: {} is {}", upstream.name, server.server, state(server.healthy))]
+        }));
+    }
+    rows.extend(status.logins.iter().map(|login| {
+        row![
+            "login",
+            format!("{}: {} succeeded, {} failed", login.route, grouped(login.successes), grouped(login.failures))
+        ]
+    }));
+    let mut text = table("", rows);
+    if !status.limits.is_empty() {
+        let limits = status.limits.iter().map(|limit| {
+            let name = format!("{}{}", limit.name, if limit.shadow { " (shadow)" } else { "" });
+            row![
+                name,
+                limit.key,
+                limit.numbers,
+                limit.store,
+                grouped(limit.keys as u64),
+                grouped(limit.allowed),
+                grouped(limit.refused)
+            ]
+        });
+        text += &format!(
+            "\n{}",
+            table(
+                "",
+                [row!["LIMIT", "KEY", "ALLOWS", "STORE", "KEYS", "ALLOWED", "REFUSED"]].into_iter().chain(limits)
+            )
+        );
+    }
+    text + &config
+        .last_reload
+        .iter()
+        .filter(|reload| !reload.ok)
+        .map(|reload| format!("\n{}\n", reload.diagnostics))
+        .collect::<String>()
+}
+
+/// Redraws until it is interrupted, if there is a terminal to draw on.
+pub fn top(options: &Options) -> Outcome {
+    let gateway = options.connect()?;
+    if options.json || !std::io::stdout().is_terminal() {
+        return options.show(&gateway.get("top")?, |report| render_top(report, usize::MAX));
+    }
+    loop {
+        print(&format!("{CLEAR_SCREEN}{}", render_top(&gateway.get("top")?, 9)))?;
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}
+
+fn render_top(report: &TopReport, most: usize) -> String {
+    let section = |title: &str, clients: &[TopRow]| {
+        let rate = |client: &TopRow| grouped((client.requests as f64 / report.seconds.max(1.0)).round() as u64);
+        let rows = clients.iter().take(most).map(|client| {
+            row![client.client, client.kind, grouped(client.requests), rate(client), grouped(client.refused)]
+        });
+        table("", [row![title, "KIND", "REQUESTS", "A SECOND", "REFUSED"]].into_iter().chain(rows))
+    };
+    let (busiest, refused) = (section("BUSIEST", &report.busiest), section("MOST REFUSED", &report.most_refused));
+    format!("The last {:.0} s on this instance\n\n{busiest}\n{refused}", report.seconds)
+}
+
+pub fn reload(options: &Options) -> Outcome {
+    let reloaded: Reloaded = options.connect()?.post("reload", &Order::default())?;
+    if !options.json && !reloaded.diagnostics.is_empty() {
+        complain(&format!("{}\n", reloaded.diagnostics));
+    }
+    options.show(&reloaded, |reloaded| match &reloaded.needs_restart[..] {
+        _ if !reloaded.ok => format!("not reloaded: config {} keeps serving\n", reloaded.version),
+        [] => format!("reloaded: config {} is serving\n", reloaded.version),
+        fields => format!(
+            "reloaded: config {} is serving, but these need a restart: {}\n",
+            reloaded.version,
+            fields.join(", ")
+        ),
+    })?;
+    if reloaded.ok { Ok(()) } else { Err(Failure::Reported) }
+}

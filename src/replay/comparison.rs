@@ -1,0 +1,57 @@
+//! Who fares differently under two configs.
+
+use std::cmp::Reverse;
+use std::hash::BuildHasher;
+
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+
+use super::record::Place;
+use super::report::{Against, Change, Report};
+use super::simulation::Decided;
+use super::tally::{MAX_CLIENTS, ROWS, keep_heavier_half};
+use crate::policy::Value;
+
+#[derive(Default)]
+pub struct Comparison {
+    /// Whether each request was refused, until the other config has decided it too.
+    unpaired: HashMap<Place, bool>,
+    clients: HashMap<u64, Change>,
+    total: Change,
+}
+
+impl Comparison {
+    /// `side` is 0 for the first config and 1 for the second.
+    pub fn count(&mut self, side: usize, decided: &Decided<'_, '_>) {
+        let (record, refused) = (decided.record, decided.refusal.is_some());
+        let Some(other) = self.unpaired.remove(&record.place) else {
+            self.unpaired.insert(record.place, refused);
+            return;
+        };
+        if other == refused {
+            return;
+        }
+        if self.clients.len() >= MAX_CLIENTS {
+            keep_heavier_half(&mut self.clients, |change| change.newly_refused + change.newly_allowed);
+        }
+        let identity = decided.admission.identity();
+        let address = || Value::Network(decided.admission.engine().policy.client_ip.client(record.ip)).to_string();
+        let client = identity.user().or(identity.api_key()).map_or_else(address, str::to_owned);
+        let change = self
+            .clients
+            .entry(FixedState::default().hash_one(&client))
+            .or_insert(Change { client, ..Change::default() });
+        for change in [change, &mut self.total] {
+            *(if refused == (side == 1) { &mut change.newly_refused } else { &mut change.newly_allowed }) += 1;
+        }
+    }
+
+    pub fn report(self, report: Report) -> Against {
+        let mut clients: Vec<Change> = self.clients.into_values().collect();
+        clients.sort_unstable_by_key(|change| {
+            (Reverse(change.newly_refused + change.newly_allowed), change.client.clone())
+        });
+        clients.truncate(2 * ROWS);
+        Against { report, newly_refused: self.total.newly_refused, newly_allowed: self.total.newly_allowed, clients }
+    }
+}

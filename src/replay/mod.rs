@@ -1,0 +1,80 @@
+//! Runs the real engine over an access log, on the log's clock.
+
+mod comparison;
+mod decisions;
+mod formats;
+mod gaps;
+mod logs;
+mod record;
+mod render;
+mod report;
+mod simulation;
+mod tally;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+pub use render::render;
+pub use report::Report;
+
+use crate::config::Config;
+use crate::engine::Engine;
+use crate::limit::Time;
+use crate::policy::Secret;
+use comparison::Comparison;
+use decisions::Decisions;
+use logs::Logs;
+use simulation::Simulation;
+use tally::Tally;
+
+pub enum Error {
+    /// A log cannot be read, or has no request in it.
+    Input(String),
+    Output(io::Error),
+}
+
+/// Replays `paths` under `config`, and under `against` too if given. With `decisions`, writes one line there for each
+/// request, in the order of its file.
+pub fn run(
+    config: Config,
+    against: Option<Config>,
+    paths: &[PathBuf],
+    mut decisions: Option<&mut dyn Write>,
+) -> Result<Report, Error> {
+    let mut logs = Logs::open(paths).map_err(Error::Input)?;
+    let engines: Vec<Engine> = [Some(config), against].into_iter().flatten().map(engine).collect();
+    let mut sides: Vec<_> = engines.iter().map(|engine| (Simulation::new(engine), Tally::new(engine))).collect();
+    let mut comparison = Comparison::default();
+    let mut printer = Decisions::new(paths);
+    loop {
+        let record = logs.next().map_err(Error::Input)?.map(Rc::new);
+        for (side, (simulation, tally)) in sides.iter_mut().enumerate() {
+            let mut written = Ok(());
+            simulation.feed(record.clone(), &mut |decided| {
+                tally.count(&decided);
+                if engines.len() > 1 {
+                    comparison.count(side, &decided);
+                }
+                if let Some(out) = decisions.as_mut().filter(|_| side == 0 && written.is_ok()) {
+                    written = printer.write(&decided, out);
+                }
+            });
+            written.map_err(Error::Output)?;
+        }
+        if record.is_none() {
+            break;
+        }
+    }
+    let reading = logs.finish().map_err(Error::Input)?;
+    let mut reports = sides.into_iter().map(|(simulation, tally)| tally.report(&simulation.gaps, &reading));
+    let mut report = reports.next().ok_or_else(|| Error::Input("there is no config".into()))?;
+    report.against = reports.next().map(|other| Box::new(comparison.report(other)));
+    Ok(report)
+}
+
+/// All in memory, whatever the config's stores.
+fn engine(config: Config) -> Engine {
+    let secret = config.settings.secret.unwrap_or_else(|| Secret::new(""));
+    Engine::new(config.policy, &config.settings.upstreams, secret, Default::default(), None, Time::EPOCH)
+}

@@ -1,0 +1,82 @@
+use std::net::IpAddr;
+use std::time::Duration;
+
+use http::HeaderMap;
+
+use crate::limit::Time;
+use crate::policy::{Claims, Judgement};
+use crate::request::Head;
+
+/// One request in a log.
+pub struct Record {
+    pub place: Place,
+    pub format: Format,
+    /// When the request arrived.
+    pub time: Time,
+    pub ip: IpAddr,
+    pub method: Option<String>,
+    pub host: Option<String>,
+    pub target: Option<Vec<u8>>,
+    pub headers: HeaderMap,
+    /// The key's id.
+    pub api_key: Option<String>,
+    pub claims: Option<Box<Claims>>,
+    pub account: Option<String>,
+    pub login: Option<Judgement>,
+    pub cost: Option<u64>,
+    pub status: Option<u16>,
+    /// From forwarding to the answer's end.
+    pub duration: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Place {
+    /// An index into the logs given.
+    pub file: usize,
+    /// From 1.
+    pub line: u64,
+    /// How many requests come before it in its file.
+    pub ordinal: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    Weir,
+    Common,
+    Combined,
+    Caddy,
+}
+
+impl Record {
+    pub fn new(format: Format, time: Time, ip: IpAddr) -> Record {
+        let (place, method, host, target, headers, api_key, claims, account, login, cost, status, duration) =
+            Default::default();
+        Record {
+            place,
+            format,
+            time,
+            ip,
+            method,
+            host,
+            target,
+            headers,
+            api_key,
+            claims,
+            account,
+            login,
+            cost,
+            status,
+            duration,
+        }
+    }
+
+    /// A line with no method or path is taken as `GET /`.
+    pub fn head(&self) -> Head<'_> {
+        Head {
+            method: self.method.as_deref().unwrap_or("GET"),
+            target: self.target.as_deref().unwrap_or(b"/"),
+            authority: self.host.as_deref().unwrap_or_default().as_bytes(),
+            headers: &self.headers,
+        }
+    }
+}
