@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
 use serde::Serialize;
 
 /// Of a longer line, such as a whole JSON file, only this many bytes either side of the fault are kept.
@@ -122,10 +122,15 @@ impl Diagnostic {
         let level = if self.is_error { Level::ERROR } else { Level::WARNING };
         let mut group = Group::with_title(level.primary_title(&self.message));
         if let Some(place) = &self.place {
-            let mark = AnnotationKind::Primary.span(place.marked.clone());
-            group =
-                group.element(annotate_snippets::Origin::path(&place.file).line(place.line).char_column(place.column));
-            group = group.element(Snippet::source(&place.excerpt).line_start(place.line).annotation(mark));
+            let Place { file, line, column, excerpt, marked } = place;
+            // The renderer works the column out from the excerpt, which is right only if its start is all there.
+            group = if excerpt[..marked.start].chars().count() + 1 == *column {
+                let mark = AnnotationKind::Primary.span(marked.clone());
+                group.element(Snippet::source(excerpt).path(file).line_start(*line).annotation(mark))
+            } else {
+                let near = Level::NOTE.message(format!("near `{}`", &excerpt[marked.start..]));
+                group.element(Origin::path(file).line(*line).char_column(*column)).element(near)
+            };
         }
         renderer.render(&[group.elements(self.help.as_ref().map(|help| Level::HELP.message(help)))])
     }

@@ -210,7 +210,7 @@ impl Daemon {
             _ = signals.interrupt.recv() => {}
         }
         if let Some(shared) = &gateway.engine.shared {
-            shared.return_leases(Time::NEVER).await;
+            shared.return_leases(Time::NEVER, clock::now()).await;
         }
         if let Some(folder) = &self.state_dir {
             folder.save(&self.live);

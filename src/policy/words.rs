@@ -62,6 +62,8 @@ impl Limit {
 fn whose(key: &Key) -> String {
     match &key.parts[..] {
         [] => "for all clients together".to_owned(),
+        [Part::Spelling] => "per account, over its known clients".to_owned(),
+        [Part::Spelling, Part::KnownClient] => "per known client".to_owned(),
         parts => format!("per {}", parts.iter().map(name).collect::<Vec<_>>().join(" and ")),
     }
 }
@@ -70,8 +72,6 @@ fn name(part: &Part) -> String {
     match part {
         Part::Ip => "IP address".to_owned(),
         Part::ApiKey => "API key".to_owned(),
-        Part::Spelling => "account's known clients".to_owned(),
-        Part::KnownClient => "known client".to_owned(),
         Part::Any(choices) => choices.iter().map(name).collect::<Vec<_>>().join(" or "),
         other => other.to_string(),
     }

@@ -8,7 +8,7 @@ mod memory;
 mod redis;
 mod state_file;
 #[cfg(test)]
-mod suite;
+pub mod tests;
 
 pub use self::redis::{Shared, Unavailable};
 pub use blocks::{Block, Blocked, Blocks};

@@ -152,7 +152,7 @@ impl Shared {
             self.probe(now).await;
         }
         self.link.follow_sentinel().await;
-        self.return_leases(now).await;
+        self.return_leases(now, now).await;
         if now >= *self.renewed.lock() + self.hold_lasts / 3 {
             let holds: Vec<Item> = self.holds.lock().values().cloned().collect();
             if self.run_each("renew", &holds, now).await.is_ok() {
@@ -162,8 +162,8 @@ impl Shared {
     }
 
     /// Returns what is left of the batches that end by `time`.
-    pub async fn return_leases(&self, time: Time) {
-        let _ = self.run_each("return", &self.leases.expire(|| self.new_id(), time), time).await;
+    pub async fn return_leases(&self, time: Time, now: Time) {
+        let _ = self.run_each("return", &self.leases.expire(|| self.new_id(), time), now).await;
     }
 
     fn is_cluster(&self) -> bool {

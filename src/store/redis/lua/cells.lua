@@ -4,7 +4,9 @@ local HEAD, HEAD_SIZE, CLAIM, CLAIM_SIZE = '<ddddddd', 56, '<dddd', 32
 local HOLD, LEASE = 2, 3
 local USED, HELD, LOCKED, QUEUED, TOO_LARGE = 1, 2, 3, 4, 5
 
-local now = tonumber(ARGV[2])
+-- ARGV is: the operation; the time, or nothing for Redis's own; how long a hold lasts; and then one packed charge
+-- for each pair of KEYS.
+local operation, now, hold_lasts = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 -- On a clock that the caller gives, keys must outlast what that clock says of them.
 local grace = now and 3600e6 or 1e6
 if not now then
@@ -27,7 +29,8 @@ local function load(index)
   if not stored then return c end
 
   c.at, c.used, c.rest, c.count, c.period, c.locked_until, c.strikes = struct.unpack(HEAD, stored)
-  if c.count ~= count or c.period ~= period then
+  -- Only a new request brings new numbers. One that is ending may have begun before a reload.
+  if operation == 'take' and (c.count ~= count or c.period ~= period) then
     -- The old numbers govern until the caller's reload, if that came after the last request, or else until now.
     advance(c, now - age > c.at and now - age or now)
     if algorithm == TOKEN_BUCKET then

@@ -1,10 +1,8 @@
--- The script's entry. ARGV is: the operation; the time, or nothing for Redis's own; how long a hold lasts; and then
--- one packed charge for each pair of KEYS.
+-- What the script can be asked to do.
 
 local PEEK = 0
 -- An instance uses a batch for one second. The margin lets its return arrive.
 local LEASE_LASTS = 3e6
-local operation, hold_lasts = ARGV[1], tonumber(ARGV[3])
 
 -- Spends the charge and a batch of up to `amount` more, and returns the batch's size. All batches that are out stay
 -- within a tenth of the burst, and one instance gets at most half of what is left of that.

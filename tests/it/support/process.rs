@@ -1,0 +1,111 @@
+//! Processes that a test owns. The library's own tests include this file too.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+/// Killed when dropped.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Process {
+        let program = command.get_program().to_owned();
+        Process(
+            command
+                .spawn()
+                .unwrap_or_else(|error| panic!("cannot run {program:?}, which scripts/test installs: {error}")),
+        )
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.0.id() as i32), signal).unwrap();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Polls for about half a minute.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    for _ in 0..3_000 {
+        if let Some(found) = probe() {
+            return found;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    panic!("gave up waiting until {what}");
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+/// For a program that cannot be given port 0. It is below the range from which the kernel picks, and not given out
+/// twice, so it stays free.
+pub fn free_port() -> u16 {
+    static TAKEN: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
+    let next =
+        || 10_000 + (std::process::id() * 499 + TAKEN.fetch_add(1, std::sync::atomic::Ordering::Relaxed)) % 20_000;
+    std::iter::repeat_with(|| next() as u16).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+}
+
+/// A real Redis, or the server that `WEIR_TEST_REDIS` names.
+pub struct Redis {
+    pub port: u16,
+    pub process: Process,
+    pub folder: tempfile::TempDir,
+    flags: Vec<String>,
+}
+
+impl Redis {
+    /// `settings` are lines of its config, in which `{dir}` is its folder.
+    pub fn start(settings: &str, flags: &[&str]) -> Redis {
+        let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
+        let config = format!("bind 127.0.0.1\nport {port}\ndir {{dir}}\n{settings}\n");
+        std::fs::write(folder.path().join("redis.conf"), config.replace("{dir}", folder.path().to_str().unwrap()))
+            .unwrap();
+        let flags: Vec<String> = flags.iter().map(ToString::to_string).collect();
+        Redis { port, process: Redis::launch(port, &folder, &flags), folder, flags }
+    }
+
+    /// Kills it if need be, and starts it empty on the same port.
+    pub fn restart(&mut self) {
+        let _ = self.process.0.kill().and_then(|()| self.process.0.wait());
+        self.process = Redis::launch(self.port, &self.folder, &self.flags);
+    }
+
+    fn launch(port: u16, folder: &tempfile::TempDir, flags: &[String]) -> Process {
+        let mut command = Command::new(std::env::var("WEIR_TEST_REDIS").unwrap_or("redis-server".into()));
+        let process = Process::spawn(command.arg(folder.path().join("redis.conf")).args(flags).stdout(Stdio::null()));
+        let ping = || {
+            TcpStream::connect(("127.0.0.1", port))
+                .and_then(|mut socket| socket.write_all(b"PING\r\n").and_then(|()| socket.read(&mut [0])))
+        };
+        until("Redis answers", || ping().is_ok_and(|read| read == 1));
+        process
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// `words` are split at spaces.
+    pub fn query<T: redis::FromRedisValue>(&self, words: &str) -> T {
+        let mut connection = redis::Client::open(self.url()).unwrap().get_connection().unwrap();
+        let mut command = redis::Cmd::new();
+        command
+            .arg(words.split(' ').collect::<Vec<_>>())
+            .query(&mut connection)
+            .unwrap_or_else(|error| panic!("{words}: {error}"))
+    }
+}
