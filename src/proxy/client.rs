@@ -79,9 +79,8 @@ impl Client {
     }
 
     pub(super) fn is_grpc(&self) -> bool {
-        let rest =
-            self.request().headers.get(CONTENT_TYPE).and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));
-        self.is_http2() && rest.is_some_and(|rest| matches!(rest.first(), None | Some(b'+' | b';')))
+        let rest = || self.request().headers.get(CONTENT_TYPE)?.as_bytes().strip_prefix(b"application/grpc");
+        self.is_http2() && rest().is_some_and(|rest| matches!(rest.first(), None | Some(b'+' | b';')))
     }
 
     /// Closes an HTTP/1 connection after the answer.
@@ -115,7 +114,7 @@ impl Client {
     pub(super) async fn invite_body(&mut self) -> Result<()> {
         if self.awaits_continue() {
             self.has_continued = true;
-            Box::pin(self.session.write_continue_response()).await?;
+            Box::pin(self.write_head(Box::new(ResponseHeader::build(100, Some(0))?), false)).await?;
         }
         Ok(())
     }
@@ -183,6 +182,8 @@ impl Client {
         match &mut self.session {
             ServerSession::H2(session) => session.write_response_header(head, is_last)?,
             ServerSession::H1(session) => {
+                // An answer that comes before the body's end closes the connection. An interim one should not.
+                session.set_close_on_response_before_downstream_finish(!head.status.is_informational());
                 session.write_response_header(head).await?;
                 if is_last {
                     session.finish_body().await?;

@@ -30,8 +30,9 @@ enum Failure {
     Unsent(String, Timing),
     /// The request was sent, and the answer did not come or was cut short.
     Upstream(String, Timing),
-    /// The client left, or broke its body's framing.
-    Client,
+    ClientGone,
+    /// Its body is cut short, or its framing broken.
+    ClientBroken,
     ClientSilent,
 }
 
@@ -114,14 +115,14 @@ impl Call<'_> {
         let settings = &upstream.settings;
         let unsent = |error: Box<pingora::Error>| Failure::Unsent(describe(&error), Timing::Failed);
         let has_body = self.client.has_body();
-        let head =
-            headers::request(self, has_body, settings, server, connection.is_http2()).map_err(|_| Failure::Client)?;
+        let head = headers::request(self, has_body, settings, server, connection.is_http2())
+            .map_err(|_| Failure::ClientBroken)?;
         connection.send_head(head, !has_body, settings.response_timeout).await.map_err(unsent)?;
         self.admission.sent();
 
         let mut upload = Upload::Done;
         if has_body {
-            self.client.invite_body().await.map_err(|_| Failure::Client)?;
+            self.client.invite_body().await.map_err(|_| Failure::ClientGone)?;
             let (kept, is_last) = (self.client.kept().unwrap_or_default(), self.client.is_body_read());
             upload = Box::pin(send(&mut connection, kept, is_last)).await;
         }
@@ -154,7 +155,8 @@ impl Call<'_> {
                     upload = Box::pin(send(&mut connection, piece, is_last)).await;
                     continue;
                 }
-                Ok(Err(None)) => return Err(Failure::Client),
+                Ok(Err(None)) if upload == Upload::Going => return Err(Failure::ClientBroken),
+                Ok(Err(None)) => return Err(Failure::ClientGone),
                 Err(_) if waits_for_client => return Err(Failure::ClientSilent),
                 Err(_) => return Err(Failure::Upstream(format!("silent for {patience:?}"), Timing::TimedOut)),
             };
@@ -179,7 +181,7 @@ impl Call<'_> {
             if matches!(event, Event::Head(..)) {
                 upstream.credit(server);
             }
-            self.relay(event, is_last).await.map_err(|_| Failure::Client)?;
+            self.relay(event, is_last).await.map_err(|_| Failure::ClientGone)?;
             if is_upgrade {
                 upload = Upload::Going;
             }
@@ -250,7 +252,8 @@ impl Call<'_> {
                 Timing::TimedOut => (Problem::new(504, "the upstream took too long"), Some(cause.as_str())),
             },
             Failure::ClientSilent => (Problem::new(408, "the body took too long"), None),
-            Failure::Client => (Problem::new(400, "the request is cut short or malformed"), None),
+            Failure::ClientBroken => (Problem::new(400, "the request is cut short or malformed"), None),
+            Failure::ClientGone => return self.client.abort(),
         };
         if let Some(cause) = cause {
             self.proxy.live.process.telemetry.metrics.upstream_errors.with_label_values(&[name]).inc();
@@ -268,10 +271,7 @@ impl Call<'_> {
             self.client.close_after();
         }
         self.admission.finish(self.now).await;
-        // A client whose whole request had arrived can only have left, so there is no one to answer.
-        if cause.is_some() || !self.client.is_body_read() {
-            self.answer(&problem).await;
-        }
+        self.answer(&problem).await;
     }
 }
 

@@ -1,1 +1,24 @@
-fn main() {}
+//! The product, through the real binary. Each test starts what it needs, on loopback and free ports.
+#![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
+#![allow(clippy::disallowed_methods, reason = "the real binary runs on the real clock")]
+
+mod admin;
+mod answers;
+mod browser;
+mod commands;
+mod config;
+mod edge;
+mod forwarding;
+mod layout;
+mod lifecycle;
+mod limits;
+mod login;
+mod logs;
+mod redis;
+mod redis_failures;
+mod reload;
+mod replay;
+mod shipped;
+mod support;
+mod tokens;
+mod upstreams;

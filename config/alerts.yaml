@@ -1,0 +1,51 @@
+# Prometheus alert rules. docs/operations.md says what to do about them.
+groups:
+  - name: weir
+    rules:
+      - alert: WeirConfigInvalid
+        expr: weir_config_valid == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} serves an old config, and would not start with the file as it is"
+      - alert: WeirRedisDown
+        expr: weir_store_fallback == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot use Redis, so limits follow on_store_error"
+      - alert: WeirUpstreamDown
+        expr: max by (instance, upstream) (weir_upstream_healthy) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has no working server for {{ $labels.upstream }}"
+      - alert: WeirRefusingMany
+        expr: sum(rate(weir_requests_total{outcome="refused"}[5m])) / sum(rate(weir_requests_total[5m])) > 0.2
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Over a fifth of requests get 429
+      - alert: WeirShedding
+        expr: sum by (instance) (rate(weir_requests_total{outcome=~"shed|unavailable"}[5m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is answering 503"
+      - alert: WeirLoginFailures
+        expr: sum by (route) (rate(weir_logins_total{result="failure"}[10m])) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "More than one login a second fails on {{ $labels.route }}"
+      - alert: WeirTableFull
+        expr: rate(weir_limit_evictions_total[5m]) + rate(weir_limit_overflows_total[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.limit }} is at max_keys on {{ $labels.instance }}, and forgets or merges clients"
+      - alert: WeirDiskFailing
+        expr: increase(weir_state_save_errors_total[10m]) + increase(weir_access_log_dropped_total[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its state file or its access log"

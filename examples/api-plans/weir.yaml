@@ -1,0 +1,33 @@
+# An API with plans, a monthly budget for each tenant, and endpoints that cost more than others.
+#   curl -i -H 'X-API-Key: example-pro' http://127.0.0.1:8080/search
+listen: 127.0.0.1:8080
+upstreams:
+  app: http://127.0.0.1:3000
+
+api_keys: { file: keys.yaml }
+
+limits:
+  # Keeps guessing at keys slow, without holding back customers who share an address.
+  strangers: { key: ip, rate: 30/min, when: { authenticated: false } }
+  per-key:
+    key: api_key
+    rate: 60/min
+    plans:
+      pro: { rate: 600/min, burst: 100 }
+  budget:
+    key: tenant
+    rate: 10000/month
+    unit: cost
+    warn_at: 80%
+    plans:
+      pro: { rate: 500000/month }
+  exports: { key: tenant, concurrency: 2, routes: export }
+
+routes:
+  # Free, and its quota headers say what is left.
+  - { name: usage, path: /usage, cost: 0, require_auth: true }
+  - { name: search, path: /search, cost: 5, require_auth: true }
+  - { name: export, path: "/reports/{id}/export", cost: 100, require_auth: true }
+  # The application says in X-Cost what each query really cost.
+  - { name: query, path: /query, cost: { estimate: 10, from: header.X-Cost }, require_auth: true }
+  - { name: rest, path: /*, require_auth: true }

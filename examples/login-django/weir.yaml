@@ -1,0 +1,14 @@
+# Django's admin. A wrong password gets the form again with 200; a right one gets a redirect and a session.
+listen: 127.0.0.1:8080
+upstreams:
+  app: http://127.0.0.1:3000
+state_dir: state
+
+routes:
+  - name: login
+    path: [/admin/login, /accounts/login]
+    methods: POST
+    login:
+      account: form.username
+      success: { status: 302, cookie: sessionid }
+  - { name: rest, path: /* }

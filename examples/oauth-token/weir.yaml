@@ -1,0 +1,24 @@
+# An OAuth token endpoint. The password grant is a login by user name; refreshing a token is not.
+listen: 127.0.0.1:8080
+upstreams:
+  app: http://127.0.0.1:3000
+
+limits:
+  per-ip: { key: ip, rate: 10/s, burst: 30 }
+  # Guesses at a client's secret, which get 401. Counting by address too keeps a stranger from using them up.
+  client-secrets:
+    key: [ip, { any: [basic_auth, form.client_id] }]
+    rate: 30/h
+    algorithm: sliding_log
+    count_if: { status: 401 }
+    routes: token
+
+routes:
+  - name: token
+    path: /oauth/token
+    methods: POST
+    login:
+      account: form.username
+      success: { status: 200 }
+      when: { form.username: "*" }
+  - { name: rest, path: /* }

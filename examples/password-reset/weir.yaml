@@ -1,0 +1,17 @@
+# Keeps a reset form from filling anyone's inbox. Every request counts, since all get the same answer.
+listen: 127.0.0.1:8080
+upstreams:
+  app: http://127.0.0.1:3000
+
+limits:
+  resets-per-ip: { key: ip, rate: 20/h, routes: reset }
+  resets-per-email:
+    key: { any: [json.email, form.email] }
+    fold: true
+    rate: 3/h
+    algorithm: sliding_log
+    routes: reset
+
+routes:
+  - { name: reset, path: /password/reset, methods: POST }
+  - { name: rest, path: /* }

@@ -1,0 +1,17 @@
+# Three instances that admit 100 a minute between them.
+#   redis-server --save '' &
+#   for n in 1 2 3; do INSTANCE=$n weir run -c weir.yaml & done
+#   curl -s -o /dev/null -w '%{http_code}\n' -H 'X-API-Key: a' 'http://127.0.0.1:808[1-3]/?n=[1-50]' | grep -c '429$'
+listen: "127.0.0.1:808${INSTANCE:-1}"
+admin: { listen: "127.0.0.1:909${INSTANCE:-1}" }
+upstreams:
+  app: http://127.0.0.1:3000
+redis: { url: "redis://127.0.0.1:6379" }
+
+limits:
+  # Hot, so each instance takes it from Redis in batches.
+  everyone: { key: global, rate: 5000/s, store: leased }
+  # In memory, so that a flood from one address is turned away without Redis.
+  per-ip: { key: ip, rate: 100/s, store: local }
+  # Exact. While Redis is down, each instance allows about its share.
+  per-key: { key: api_key, rate: 100/min, algorithm: sliding_log, on_store_error: { rate: 40/min } }

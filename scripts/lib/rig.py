@@ -1,0 +1,136 @@
+"""Processes on loopback for the benchmark, the soak and the training run. Each ends with the script."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+os.environ["PATH"] += ":/usr/sbin"
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def wait_until(what: str, holds: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + 60
+    while not holds():
+        if time.monotonic() > deadline:
+            raise SystemExit(f"gave up waiting until {what}")
+        time.sleep(0.02)
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def install(*packages: str) -> None:
+    subprocess.run([ROOT / "scripts/install-tools", *packages], check=True)
+
+
+def pinned(core: int | None, command: list[str]) -> list[str]:
+    return command if core is None else ["taskset", "-c", str(core), *command]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen[bytes]
+    port: int
+    log: Path
+
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rsplit(")", 1)[1].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def resident_bytes(self) -> int:
+        return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(10)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+class Rig:
+    """A scratch folder, and the servers that were started in it."""
+
+    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        self.folder = folder
+        self.stack = stack
+
+    def write(self, name: str, text: str) -> str:
+        (self.folder / name).write_text(text)
+        return str(self.folder / name)
+
+    def start(self, command: list[str], port: int, core: int | None) -> Server:
+        log = self.folder / f"{port}.log"
+        with log.open("ab") as out:
+            server = Server(subprocess.Popen(pinned(core, command), stdout=out, stderr=out), port, log)
+        self.stack.callback(server.stop)
+        wait_until(f"{command[0]} listens", lambda: is_listening(port) or server.process.poll() is not None)
+        if server.process.poll() is not None:
+            raise SystemExit(f"{command[0]} did not start:\n{log.read_text()}")
+        return server
+
+    def nginx(self, http: str, port: int, core: int | None) -> Server:
+        """One process, with `http` as the body of its http block."""
+        temp = " ".join(f"{kind}_temp_path {self.folder};" for kind in "client_body proxy fastcgi uwsgi scgi".split())
+        config = f"""
+            daemon off; master_process off; pid {self.folder}/{port}.pid; error_log stderr crit;
+            worker_rlimit_nofile 20000; events {{ worker_connections 16000; }}
+            http {{ access_log off; keepalive_requests 100000000; {temp} {http} }}"""
+        return self.start(["nginx", "-e", "stderr", "-c", self.write(f"{port}.conf", config)], port, core)
+
+    def backend(self, core: int | None, port: int | None = None) -> Server:
+        """Answers `/big` with 64 KiB, `/login` with 401, and all else with a few bytes."""
+        port = port or free_port()
+        self.write("big", "x" * 65536)
+        locations = f"""
+            location = /big {{ root {self.folder}; error_page 405 =200 /big; }}
+            location = /login {{ return 401; }}
+            location / {{ return 200 "hello\\n"; }}"""
+        return self.nginx(f"server {{ listen 127.0.0.1:{port} backlog=4096; {locations} }}", port, core)
+
+    def redis(self, core: int | None) -> Server:
+        port = free_port()
+        return self.start(["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""], port, core)
+
+    def weir(self, binary: str, config: str, port: int, core: int | None) -> Server:
+        return self.start([binary, "run", "-c", self.write(f"{port}.yaml", config)], port, core)
+
+    def certificate(self) -> tuple[str, str]:
+        cert, key = str(self.folder / "cert.pem"), str(self.folder / "key.pem")
+        if not Path(cert).exists():
+            request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
+            subprocess.run([*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+        return cert, key
+
+
+@contextlib.contextmanager
+def rig() -> Iterator[Rig]:
+    with tempfile.TemporaryDirectory(prefix="weir-") as folder, contextlib.ExitStack() as stack:
+        yield Rig(Path(folder), stack)
+
+
+def number(pattern: str, text: str) -> float:
+    """The first group of `pattern` in a tool's output, or 0 where the tool leaves the line out."""
+    found = re.search(pattern, text)
+    return float(found.group(1)) if found else 0.0

@@ -1,0 +1,71 @@
+//! The access log.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn by_default_only_refusals_are_logged_and_without_secrets() {
+    let (weir, _) = serve(&format!(
+        "api_keys: {{ keys: {{ acme: {{ sha256: '{}' }} }} }}\nlimits: {{ per-key: {{ key: api_key, rate: 1/h }} }}",
+        sha256("hunter2")
+    ));
+    let request = get("/a\"b\u{9b}?password=hunter2").key("hunter2").header("Host", "api.test:80").client(1);
+    let id = [(); 2].map(|()| weir.send(&request))[1].json()["request_id"].clone();
+    let text = weir.stop(Signal::SIGTERM).read("stdout");
+    let [line] = &lines(&text)[..] else { panic!("{text}") };
+    assert_eq!(
+        *line,
+        json!({
+            "time": line["time"], "request_id": id, "ip": "10.0.1.1", "method": "GET", "host": "api.test", "path": "/a\"b\u{9b}", "api_key": "acme",
+            "status": 429, "duration_ms": line["duration_ms"], "route": "default", "outcome": "refused", "limit": "per-key",
+        })
+    );
+    assert!(text.is_ascii() && !text.contains("hunter2"));
+}
+
+#[test]
+fn a_flood_is_sampled_and_the_lines_say_how_many_are_missing() {
+    let (weir, _) = serve("limits: { l: { key: ip, rate: 1/h } }");
+    let mut connection = Connection::open(weir.address);
+    for _ in 0..10 {
+        connection.write(get("/").bytes().repeat(200));
+        (0..200).for_each(|_| drop(connection.message().unwrap()));
+    }
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    connection.send(&get("/").header("Connection", "close"));
+    let lines = lines(&weir.stop(Signal::SIGTERM).read("stdout"));
+    assert!(lines.len() < 2_000);
+    assert_eq!(lines.iter().map(|line| 1 + line["unlogged"].as_u64().unwrap_or(0)).sum::<u64>(), 2_000);
+}
+
+#[test]
+fn the_file_can_be_rotated() {
+    let (weir, _) = serve("log: { access: all, file: access.log }");
+    for (path, rotated) in [("/old", "access.log.1"), ("/new", "access.log.2")] {
+        weir.send(&get(path));
+        until("the line is written", || weir.files.read("access.log").ends_with('\n'));
+        std::fs::rename(weir.files.path("access.log"), weir.files.path(rotated)).unwrap();
+        assert_eq!(lines(&weir.files.read(rotated))[0]["path"], path);
+    }
+}
+
+#[test]
+fn a_full_or_stalled_disk_drops_lines_and_not_requests() {
+    let dropped = "weir_access_log_dropped_total";
+    let (weir, _) = serve("log: { access: all, file: /dev/full }");
+    assert_eq!(weir.admitted(&get("/"), 10), 10);
+    weir.await_metric(dropped, 10);
+
+    // Standard output is a pipe that nobody reads.
+    let files = Scratch::with("log: { access: all }\nroutes: [{ deny: 403 }]");
+    let command = files.shell("mkfifo pipe; exec \"$0\" run 1<>pipe");
+    let weir = files.launch(command);
+    let mut connection = Connection::open(weir.address);
+    assert!((0..8_000).all(|_| connection.send(&get(&format!("/{:x<2000}", ""))).status == 403));
+    assert!(weir.metric(dropped) > 0);
+}
