@@ -36,6 +36,10 @@ mod replay;
 
 mod cli;
 
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
+
 /// The program's entry point, which the binary calls. It is no part of the library's interface.
 #[doc(hidden)]
 pub use cli::main as __main;
