@@ -1,6 +1,7 @@
 # An API with plans, a monthly budget for each tenant, and endpoints that cost more than others.
 #   curl -i -H 'X-API-Key: example-pro' http://127.0.0.1:8080/search
 listen: 127.0.0.1:8080
+admin: { listen: 127.0.0.1:9090 }
 upstreams:
   app: http://127.0.0.1:3000
 
@@ -12,6 +13,7 @@ limits:
   per-key:
     key: api_key
     rate: 60/min
+    except: { route: usage }
     plans:
       pro: { rate: 600/min, burst: 100 }
   budget:
@@ -24,7 +26,7 @@ limits:
   exports: { key: tenant, concurrency: 2, routes: export }
 
 routes:
-  # Free, and its quota headers say what is left.
+  # Free, and outside `per-key`, so its quota headers say what is left of the budget.
   - { name: usage, path: /usage, cost: 0, require_auth: true }
   - { name: search, path: /search, cost: 5, require_auth: true }
   - { name: export, path: "/reports/{id}/export", cost: 100, require_auth: true }

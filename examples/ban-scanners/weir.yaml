@@ -1,6 +1,7 @@
 # Shuts out an address that collects 404s, for an hour at first and for longer each time it comes back.
 #   curl -s -o /dev/null -w '%{http_code}\n' 'http://127.0.0.1:8080/missing-[1-70]'
 listen: 127.0.0.1:8080
+admin: { listen: 127.0.0.1:9090 }
 upstreams:
   app: http://127.0.0.1:3000
 

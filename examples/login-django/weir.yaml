@@ -1,5 +1,6 @@
 # Django's admin. A wrong password gets the form again with 200; a right one gets a redirect and a session.
 listen: 127.0.0.1:8080
+admin: { listen: 127.0.0.1:9090 }
 upstreams:
   app: http://127.0.0.1:3000
 state_dir: state

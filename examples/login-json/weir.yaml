@@ -1,6 +1,7 @@
 # An API that answers a right password with 200, and a wrong one with anything else.
 #   curl -i -H 'Content-Type: application/json' -d '{"email":"pat@example.com","password":"x"}' http://127.0.0.1:8080/api/login
 listen: 127.0.0.1:8080
+admin: { listen: 127.0.0.1:9090 }
 upstreams:
   app: http://127.0.0.1:3000
 state_dir: state

@@ -1,5 +1,6 @@
 # An OAuth token endpoint. The password grant is a login by user name; refreshing a token is not.
 listen: 127.0.0.1:8080
+admin: { listen: 127.0.0.1:9090 }
 upstreams:
   app: http://127.0.0.1:3000
 

@@ -1,5 +1,6 @@
 # Keeps a reset form from filling anyone's inbox. Every request counts, since all get the same answer.
 listen: 127.0.0.1:8080
+admin: { listen: 127.0.0.1:9090 }
 upstreams:
   app: http://127.0.0.1:3000
 

@@ -2,6 +2,7 @@
 # rather than let the vendor refuse them.
 #   VENDOR_TOKEN=… weir run -c weir.yaml
 listen: 127.0.0.1:8080
+admin: { listen: 127.0.0.1:9090 }
 upstreams:
   vendor:
     servers: https://api.example.com

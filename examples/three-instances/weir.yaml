@@ -1,5 +1,6 @@
-# Three instances that admit 100 a minute between them.
+# Three instances that admit 100 a minute between them, so 50 of these 150 requests are refused.
 #   redis-server --save '' &
+#   python3 -m http.server 3000 &
 #   for n in 1 2 3; do INSTANCE=$n weir run -c weir.yaml & done
 #   curl -s -o /dev/null -w '%{http_code}\n' -H 'X-API-Key: a' 'http://127.0.0.1:808[1-3]/?n=[1-50]' | grep -c '429$'
 listen: "127.0.0.1:808${INSTANCE:-1}"

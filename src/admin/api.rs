@@ -101,7 +101,7 @@ fn must_exist(engine: &Engine, who: &Who) -> Result<(), Invalid> {
     };
     let missing = match who {
         Who::ApiKey(id) if !is_key(id) => {
-            "no API key has this id; give the id from the config or the access log, not the key"
+            "no API key has this id; give the id from the config, or without a list the `sha256:…` from the access log, not the key"
         }
         Who::Tenant(id) if !from_tokens && !keys.is_some_and(|keys| keys.keys.iter().any(|key| key.tenant == *id)) => {
             "no API key has this tenant"

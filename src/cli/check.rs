@@ -132,6 +132,13 @@ fn details(limit: &Limit) -> Vec<String> {
         (limit.missing == Missing::Skip && limit.budget.is_none())
             .then(|| "skipped when the request lacks the key".to_owned()),
     );
+    lines.extend(manners(limit));
+    lines
+}
+
+/// What a limit does beyond counting.
+pub(super) fn manners(limit: &Limit) -> Vec<String> {
+    let mut lines = Vec::new();
     lines.extend(limit.shadow.then(|| "in shadow: it never refuses".to_owned()));
     lines.extend(
         limit.wait.map(|wait| format!("up to {} requests wait up to {}", wait.queue, describe_duration(wait.up_to))),

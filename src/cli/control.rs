@@ -3,8 +3,8 @@
 use clap::Args;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::Outcome;
 use super::gateway::Options;
+use super::{Outcome, complain};
 use crate::admin::shapes::{self, Order, Usage};
 use crate::text::{grouped, printable, row, table};
 
@@ -116,7 +116,11 @@ pub fn reset(Reset { about: About { who, gateway }, limit }: Reset) -> Outcome {
 }
 
 pub fn block(Block { about: About { who, gateway }, span, reason }: Block) -> Outcome {
-    let block = gateway.connect()?.post("block", &Order { span: Some(span), reason, ..who.into() })?;
+    let running = gateway.connect()?;
+    let block = running.post("block", &Order { span: Some(span), reason, ..who.into() })?;
+    if running.get::<shapes::Status>("status")?.store.error.is_some() {
+        complain("warning: Redis is down, so other instances will get this block only when it is back");
+    }
     gateway.show(&block, |block| format!("blocked {}\n", describe_block(block)))
 }
 

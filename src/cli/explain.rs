@@ -8,7 +8,7 @@ use http::header::{CONTENT_TYPE, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::Serialize;
 
-use super::check::{describe_limit, describe_route, pipeline};
+use super::check::{describe_limit, describe_route, manners, pipeline};
 use super::{Failure, File, Outcome, block_on, load, print, print_json};
 use crate::clock;
 use crate::config::Config;
@@ -49,6 +49,9 @@ struct Plan {
     user: Option<String>,
     tenant: Option<String>,
     plan: Option<String>,
+    /// Where the request has something that is no listed key.
+    #[serde(skip)]
+    unlisted_in: Option<String>,
     /// Why a bearer token gave no identity.
     token_error: Option<String>,
     route: Option<String>,
@@ -139,6 +142,12 @@ impl Plan {
         let key = policy.api_keys.as_ref().map(|keys| keys.find(&request)).transpose()?.unwrap_or_default();
         let claims = policy.jwt.as_ref().map(|jwt| self.verify(jwt, &request)).transpose()?.flatten();
         let identity = Identity { key, claims };
+        let mut places = policy
+            .api_keys
+            .iter()
+            .flat_map(|keys| &keys.from)
+            .filter(|_| identity.api_key().is_none() && identity.claims.is_none());
+        self.unlisted_in = places.find(|place| matches!(place.value(&request), Ok(Some(_)))).map(ToString::to_string);
         [self.api_key, self.user, self.tenant, self.plan] =
             [identity.api_key(), identity.user(), identity.tenant(), identity.plan()]
                 .map(|name| name.map(str::to_owned));
@@ -150,7 +159,7 @@ impl Plan {
         let context = policy.context(&request, &identity, found);
         let is_preflight = policy.is_preflight(&head);
         let is_unauthenticated = route.require_auth && !identity.is_authenticated() && !is_preflight;
-        let reads_body = policy.reads_body(route, &context) && !is_preflight && !is_unauthenticated;
+        let reads_body = policy.body_need(route, &context).is_some() && !is_preflight && !is_unauthenticated;
         if reads_body && body.len() > MAX_BODY {
             return Err(Body::too_large().into());
         }
@@ -203,6 +212,9 @@ impl Plan {
             row!["client", format!("{} ({})", self.client, self.client_reason)],
             row!["identity", if names.is_empty() { "none".to_owned() } else { names.join(", ") }],
         ];
+        rows.extend(
+            self.unlisted_in.as_ref().map(|place| row!["api key", format!("the one in {place} is not listed")]),
+        );
         rows.extend(self.token_error.as_ref().map(|cause| row!["token", format!("not accepted: {cause}")]));
         rows.extend(self.route.as_ref().map(|name| row!["route", format!("{name}: {}", self.route_words)]));
         rows.extend(
@@ -211,8 +223,11 @@ impl Plan {
         let steps = self.limits.iter().enumerate().map(|(position, step)| {
             row![format!("{}.", position + 1), step.name, step.key.as_deref().unwrap_or("-"), step.words]
         });
-        let limits =
-            if self.limits.is_empty() { String::new() } else { format!("\nlimits, in order:\n{}", table("  ", steps)) };
+        let limits = if self.limits.is_empty() {
+            "\nNo limit applies.\n".to_owned()
+        } else {
+            format!("\nlimits, in order:\n{}", table("  ", steps))
+        };
         table("", rows) + &limits
     }
 }
@@ -246,12 +261,10 @@ impl Step {
         };
         let mut words = describe_limit(limit, quota, route);
         let lacks_key = limit.key.subject(context, &policy.client_ip)?.is_none();
-        let notes = [
-            (!tier.name.is_empty(), tier.name.as_str()),
-            (lacks_key, "by address, since the request lacks the key"),
-            (limit.shadow, "in shadow"),
-        ];
+        let notes =
+            [(!tier.name.is_empty(), tier.name.as_str()), (lacks_key, "by address, since the request lacks the key")];
         notes.iter().filter(|(holds, _)| *holds).for_each(|(_, note)| words += &format!("; {note}"));
+        manners(limit).iter().for_each(|note| words += &format!("; {note}"));
         Ok(Step {
             name: limit.name.clone(),
             applies: true,

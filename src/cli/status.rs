@@ -90,7 +90,7 @@ pub fn top(options: &Options) -> Outcome {
         return options.show(&gateway.get("top")?, |report| render_top(report, usize::MAX));
     }
     loop {
-        print(&format!("{CLEAR_SCREEN}{}", render_top(&gateway.get("top")?, 9)))?;
+        print(&format!("{CLEAR_SCREEN}{}Ctrl-C to leave ", render_top(&gateway.get("top")?, 9)))?;
         std::thread::sleep(Duration::from_secs(1));
     }
 }

@@ -8,25 +8,23 @@ use super::limits::{self, DeclaredLimit};
 use super::routes::DeclaredRoute;
 use super::{conditions, schema};
 use crate::limit::Quota;
-use crate::policy::{ApiKey, ApiKeys, Part, Test, Tier, describe_numbers};
+use crate::policy::{ApiKey, ApiKeys, Limit, Part, Scope, Test, Tier, describe_numbers};
 use crate::request::Source;
 
 /// `limits` must be in their final order. Keys' own numbers are added to them as tiers.
 pub fn read(file: &Fields<'_>, limits: &mut [DeclaredLimit<'_>], routes: &[DeclaredRoute<'_>]) -> Option<ApiKeys> {
-    let from = vec![Source::Header(HeaderName::from_static("x-api-key")), Source::Bearer];
-    let Some(fields) = file.section("api_keys", &schema::API_KEYS) else {
-        let scopes = limits
-            .iter()
-            .map(|declared| &declared.limit.scope)
-            .chain(routes.iter().map(|declared| &declared.route.scope));
-        let tested = scopes.flat_map(|scope| scope.tests()).any(|test| matches!(test, Test::ApiKey(_)));
-        let counted = limits.iter().any(|declared| declared.limit.key.leaves().any(|part| *part == Part::ApiKey));
-        return (tested || counted).then(|| ApiKeys {
-            from,
-            listed: false,
-            keys: Vec::new(),
-            by_sha256: HashMap::default(),
-        });
+    let section = file.section("api_keys", &schema::API_KEYS);
+    let listed = section.is_some_and(|fields| fields.mentions("keys") || fields.mentions("file"));
+    // Without a list to tell them apart, a bearer that is meant as a token would pass for a key.
+    let bearer = (listed || !file.mentions("jwt")).then_some(Source::Bearer);
+    let from = [Source::Header(HeaderName::from_static("x-api-key"))].into_iter().chain(bearer).collect();
+    let Some(fields) = section else {
+        let tests_key = |scope: &Scope| scope.tests().any(|test| matches!(test, Test::ApiKey(_)));
+        let uses_key = |limit: &&Limit| tests_key(&limit.scope) || limit.key.leaves().any(|part| *part == Part::ApiKey);
+        let by_limits = limits.iter().map(|declared| &declared.limit).filter(uses_key).map(|limit| limit.shadow);
+        let by_routes = routes.iter().filter(|declared| tests_key(&declared.route.scope)).map(|_| false);
+        let only_in_shadow = by_limits.chain(by_routes).min()?;
+        return Some(ApiKeys { from, listed, only_in_shadow, keys: Vec::new(), by_sha256: HashMap::default() });
     };
     let place = |item: Entry<'_>| conditions::source(item, &item.text()?, &["header.NAME", "bearer", "query.NAME"]);
     let from = fields.get("from").map_or(from, |entry| entry.each(place));
@@ -44,8 +42,13 @@ pub fn read(file: &Fields<'_>, limits: &mut [DeclaredLimit<'_>], routes: &[Decla
     let hashes =
         list.keys.iter().enumerate().flat_map(|(index, (_, hashes))| hashes.iter().map(move |hash| (*hash, index)));
     let by_sha256 = hashes.collect();
-    let listed = fields.mentions("keys") || fields.mentions("file");
-    Some(ApiKeys { from, listed, by_sha256, keys: list.keys.into_iter().map(|(key, _)| key).collect() })
+    Some(ApiKeys {
+        from,
+        listed,
+        only_in_shadow: false,
+        by_sha256,
+        keys: list.keys.into_iter().map(|(key, _)| key).collect(),
+    })
 }
 
 #[derive(Default)]
@@ -70,6 +73,10 @@ impl List<'_, '_> {
     }
 
     fn key(&mut self, name: Entry<'_>, entry: Entry<'_>) -> Option<(ApiKey, Vec<[u8; 32]>)> {
+        // The likeliest mistake here is to write the key itself.
+        if entry.member("sha256").is_none() {
+            entry.conceal();
+        }
         let fields = entry.fields(&schema::API_KEY)?;
         let id = name.name()?;
         if !self.ids.insert(id.clone()) {
@@ -96,6 +103,10 @@ impl List<'_, '_> {
             let mut hash = [0; 32];
             let help = "give the 64 hex digits that `weir keygen` prints, not the key itself";
             hex::decode_to_slice(text, &mut hash).map(|()| hash).map_err(|_| help)
+        });
+        let hash = hash.or_else(|| {
+            entry.conceal();
+            None
         })?;
         if self.hashes.insert(hash) {
             Some(hash)

@@ -68,7 +68,10 @@ fn test(key: Entry<'_>, value: Entry<'_>, owner: Owner) -> Option<Test> {
             source if source.is_in_body() && owner == Owner::Route => {
                 return key.error("a route is chosen before the body is read", "test the body on a limit or a login");
             }
-            source => Test::Field(source, value.each(|item| Some(Glob::any_case(&item.text()?)))),
+            source => {
+                value.conceal();
+                Test::Field(source, value.each(|item| Some(Glob::any_case(&item.text()?))))
+            }
         },
     })
 }
@@ -92,7 +95,8 @@ pub fn describe(test: &Test) -> String {
         Test::Host(names) => globs("host", names),
         Test::Route(names) => globs("route", names),
         Test::Path(patterns) => any("path", patterns.iter().map(|pattern| pattern.text.clone()).collect()),
-        Test::Field(source, _) => format!("{source} matches"),
+        Test::Field(source, globs) if globs.iter().any(|glob| glob.as_str() == "*") => format!("{source} is present"),
+        Test::Field(source, _) => format!("{source} has the value in the file"),
     }
 }
 
@@ -147,6 +151,6 @@ pub fn source(entry: Entry<'_>, text: &str, choices: &[&'static str]) -> Option<
         "json" => Source::Json(name.split('.').map(str::to_owned).collect()),
         "bearer" => Source::Bearer,
         "basic_auth" => Source::BasicAuth,
-        _ => return entry.error(format!("`{text}` cannot be used here"), format!("write `{form}` in lower case")),
+        _ => return entry.error(format!("`{text}` cannot be used here"), format!("write `{form}`")),
     })
 }

@@ -85,7 +85,10 @@ fn redact(line: &str) -> String {
         let value = line.len() - rest.len();
         let is_key = line[at..value].contains([':', '=']) || line[..start].trim().is_empty();
         let len = if line[at..].starts_with("://") {
-            rest.split_whitespace().next().and_then(|url| url.rfind('@')).unwrap_or(0)
+            // Up to the last `@`, since a password that was not encoded may hold anything.
+            rest.rfind('@').unwrap_or(0)
+        } else if line[..start].ends_with(['?', '&']) && line[at..].starts_with('=') {
+            rest.find(['&', '"', '\'', ' ']).unwrap_or(rest.len())
         } else if is_key && value > at && is_sensitive(&line[start..at]) && !rest.starts_with("${") {
             // Only in a bracketed map can the value end before the line does.
             let in_brackets = line[..start].contains('{') && !rest.starts_with('[');
@@ -172,6 +175,7 @@ mod tests {
             ("secret hunter2", "secret *******"),
             ("admin: { token: a, b, listen: x }", "admin: { token: ****, listen: x }"),
             ("redis: { url: redis://u:p@ss@host:1 }", "redis: { url: redis://******@host:1 }"),
+            ("url: 'unix:///a?db=1&pass=hunter2'", "url: 'unix:///a?db=*&pass=*******'"),
             ("token: ${TOKEN}", "token: ${TOKEN}"),
             (
                 "a: { key: api_key, algorithm: token_bucket, brust: 1 }",

@@ -50,9 +50,19 @@ impl<'a> Entry<'a> {
         self.reader.report(Some(self.node.span), Diagnostic { is_error, message, help, place: None });
     }
 
+    /// Keeps this value, or all the values in it, out of the lines that diagnostics show.
+    pub fn conceal(self) {
+        match &self.node.value {
+            Value::Text(_) => self.reader.conceal(self.node.span),
+            Value::List(_) => self.list().into_iter().for_each(Entry::conceal),
+            Value::Map(_) => self.pairs().into_iter().for_each(|(_, value)| value.conceal()),
+            Value::Null => {}
+        }
+    }
+
     fn mismatch<T>(self, wanted: &str) -> Option<T> {
         match self.node.value {
-            Value::Null => self.error("this has no value", format!("give it {wanted}, or remove it")),
+            Value::Null => self.error("this has no value", format!("give it {wanted}")),
             _ => self.error(format!("expected {wanted}"), ""),
         }
     }
@@ -199,18 +209,21 @@ impl<'a> Entry<'a> {
         }
         let names = section.fields.iter().map(|field| field.name);
         let mut misspelt = Vec::new();
-        for (key, _) in self.pairs() {
+        for (key, value) in self.pairs() {
             let Some(name) = key.node.as_str() else { continue };
             if names.clone().any(|known| known == name) || (section.takes_extensions() && name.starts_with("x-")) {
                 continue;
             }
             misspelt.extend(nearest(name, names.clone()));
-            match name.split_once([':', '=']) {
-                // The rest may be a secret.
-                Some((name, _)) => key.reject(format!("`{name}` needs a colon and then a space before its value"), ""),
-                None => {
-                    key.reject(format!("unknown field `{name}` in {}", section.title), suggest(name, names.clone()))
-                }
+            if matches!(value.node.value, Value::Null) && nearest(name, names.clone()).is_none() {
+                // It may be a secret, or the rest of one.
+                key.conceal();
+                key.reject(
+                    "this is not `field: value`",
+                    "put a colon and a space after a field, and quotes round a value with a comma",
+                );
+            } else {
+                key.reject(format!("unknown field `{name}` in {}", section.title), suggest(name, names.clone()));
             }
         }
         for name in section.required.iter().filter(|name| self.member(name).is_none() && !misspelt.contains(name)) {

@@ -107,7 +107,9 @@ impl Whole<'_, '_> {
 
     fn has_plan(&self, plan: &Glob) -> bool {
         let mut keys = self.keys.iter().flat_map(|list| &list.keys);
-        self.jwt.is_some_and(|jwt| jwt.plan_claim.is_some())
+        // An empty list may be one that could not be read.
+        self.keys.is_some_and(|list| list.keys.is_empty())
+            || self.jwt.is_some_and(|jwt| jwt.plan_claim.is_some())
             || keys.any(|key| key.plan.as_ref().is_some_and(|name| plan.matches(name.as_bytes())))
     }
 

@@ -73,6 +73,7 @@ pub fn read<'a>(
         ignore,
         scope,
         remember,
+        shadow: fields.word("mode") == Some("shadow"),
         allow_nameless,
         budgets: Vec::new(),
         realm: realm.to_owned(),

@@ -68,6 +68,7 @@ pub struct Reader {
     /// Each file's name and text. A span's `file` is an index.
     files: RefCell<Vec<(String, String)>>,
     inputs: RefCell<Vec<Input>>,
+    concealed: RefCell<Vec<Span>>,
     found: RefCell<Vec<(Option<Span>, Diagnostic)>>,
 }
 
@@ -77,6 +78,7 @@ impl Reader {
             folder: folder.into(),
             files: RefCell::default(),
             inputs: RefCell::default(),
+            concealed: RefCell::default(),
             found: RefCell::default(),
         }
     }
@@ -116,7 +118,11 @@ impl Reader {
     pub fn yaml(&self, file: u32) -> Option<Node> {
         match self.with_text(file, |text| yaml::parse(file, text)) {
             Ok((Node { value: Value::Null, .. }, _)) => {
-                self.report(None, Diagnostic::error(format!("{} is empty", self.files.borrow()[file as usize].0)));
+                let empty = Diagnostic::error(format!("{} is empty", self.files.borrow()[file as usize].0));
+                self.report(
+                    None,
+                    Diagnostic { help: (file > 0).then(|| "to list nothing, write `{}`".to_owned()), ..empty },
+                );
                 None
             }
             Ok((root, faults)) => {
@@ -141,9 +147,16 @@ impl Reader {
         }
     }
 
+    pub fn conceal(&self, span: Span) {
+        self.concealed.borrow_mut().push(span);
+    }
+
     /// Errors come first, each kind in the order of the file.
     pub fn finish(self) -> (Diagnostics, Vec<Input>) {
-        let files = self.files.into_inner();
+        let mut files = self.files.into_inner();
+        for Span { file, start, len } in self.concealed.into_inner() {
+            files[file as usize].1.replace_range(start as usize..(start + len) as usize, &"*".repeat(len as usize));
+        }
         let mut found = self.found.into_inner();
         found.sort_by_key(|(span, diagnostic)| (!diagnostic.is_error, *span));
         let place = |span: Span| {
@@ -161,8 +174,8 @@ fn syntax_help(text: &str, at: usize, message: &str) -> &'static str {
     let line = text[line_start..].lines().next().unwrap_or_default();
     if line.trim_start_matches(' ').starts_with('\t') {
         "indent with spaces, not tabs"
-    } else if line.contains('\u{a0}') {
-        "replace the non-breaking spaces with ordinary ones"
+    } else if text.contains('\u{a0}') {
+        "the file has a non-breaking space, which looks like a space but is none to YAML; replace it"
     } else if message.contains("alias") || message.contains("anchor") {
         "put a value that starts with `*` in quotes; an alias needs an anchor before it"
     } else if message.contains("flow") {

@@ -205,6 +205,7 @@ fn host(entry: Entry<'_>) -> Option<HostHeader> {
 }
 
 fn header((key, value): (Entry<'_>, Entry<'_>)) -> Option<(HeaderName, HeaderValue)> {
+    value.conceal();
     let name = key.header_name(&key.text()?)?;
     if [HOST, CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE].contains(&name) {
         return key.error("Weir sets this header itself", if name == HOST { "use the upstream's `host`" } else { "" });

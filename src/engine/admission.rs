@@ -11,7 +11,7 @@ use super::queue::Waiter;
 use super::shedding::Slot;
 use super::stage::{Note, Stop};
 use crate::limit::Time;
-use crate::policy::{Attempt, Context, Identity, Judgement, Kind, Limit, Match, Route, Subject, Value};
+use crate::policy::{Attempt, BodyNeed, Context, Identity, Judgement, Kind, Limit, Match, Route, Subject, Value};
 use crate::request::{Invalid, Request};
 use crate::store::{Block, Blocked, Charge};
 
@@ -24,7 +24,7 @@ pub enum Step {
     /// Step again at this time, or sooner if [`Admission::poll_woken`] is ready.
     Wait(Time),
     /// Read the body, and step again with it.
-    NeedBody,
+    NeedBody(BodyNeed),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,8 +76,6 @@ pub struct Admission<'e> {
 #[derive(Default)]
 pub(super) struct Progress {
     pub identified: bool,
-    /// The head's stages have passed, and their units are held while the body is read.
-    pub awaits_body: bool,
     /// Per-address limits stay charged whatever happens next.
     pub address_pays: bool,
     pub forwarded: bool,
@@ -194,6 +192,7 @@ impl<'e> Admission<'e> {
             return Err(Refusal::Denied(status).into());
         }
         if policy.is_preflight(&request.head) {
+            self.identity = Identity::default();
             self.start_pass();
             self.stages(request, &route.head_limits, Limit::charges_preflights, true, now).await?;
             return self.occupy().map(|()| Step::Forward);
@@ -207,15 +206,17 @@ impl<'e> Admission<'e> {
 
         let context = self.context(request).ok_or(Refusal::NoRoute)?;
         let login = route.login.as_ref().filter(|login| login.scope.may_cover(&context));
-        let reads_body = self.recorded.is_none() && policy.reads_body(route, &context);
-        if !std::mem::take(&mut self.progress.awaits_body) {
-            self.start_pass();
-            self.stages(request, &route.head_limits, |_| true, !reads_body && login.is_none(), now).await?;
-        }
-        if reads_body && request.body.is_none() {
+        let need = policy.body_need(route, &context).filter(|_| self.recorded.is_none());
+        let reads_body = need.is_some();
+        self.start_pass();
+        self.stages(request, &route.head_limits, |_| true, !reads_body && login.is_none(), now).await?;
+        if let Some(need) = need.filter(|_| request.body.is_none()) {
+            // A client that is slow with its body must occupy no allowance but its own address's. The others are
+            // taken again when the body is here.
             self.charge_address(now);
-            (self.progress.awaits_body, self.waiter) = (true, None);
-            return Ok(Step::NeedBody);
+            self.give_back_unpaid(now).await;
+            self.waiter = None;
+            return Ok(Step::NeedBody(need));
         }
         if reads_body {
             Box::pin(self.stages(request, &route.body_limits, |_| true, login.is_none(), now)).await?;

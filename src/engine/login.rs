@@ -79,10 +79,12 @@ impl<'e> Admission<'e> {
     /// Reads the account and the cookie. `false` if the request is no login attempt.
     fn begin_login(&mut self, request: &Request<'_>, login: &Login, now: Time) -> Result<bool, Stop> {
         let engine = self.engine;
-        let attempt = match &self.recorded {
-            Some(recorded) => recorded.account.clone(),
-            None if login.scope.covers(&self.context(request).ok_or(Refusal::NoRoute)?)? => login.attempt(request)?,
-            None => return Ok(false),
+        let context = self.context(request).ok_or(Refusal::NoRoute)?;
+        let live = || if login.scope.covers(&context)? { login.attempt(request).map(Some) } else { Ok(None) };
+        let attempt = match self.recorded.as_ref().map_or_else(live, |recorded| Ok(Some(recorded.account.clone()))) {
+            Ok(Some(attempt)) => attempt,
+            Err(invalid) if !login.shadow => return Err(invalid.into()),
+            _ => return Ok(false),
         };
         let spelling = attempt.as_ref().map_or(&[][..], |attempt| &attempt.spelling);
         let account = [(Kind::Name, login.realm.as_bytes()), (Kind::Account, spelling)]

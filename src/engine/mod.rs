@@ -21,7 +21,7 @@ pub use permit::{Answer, Verdict};
 
 use crate::config::Upstream;
 use crate::limit::Time;
-use crate::policy::{Limit, OnStoreError, Placement, Policy, Secret};
+use crate::policy::{Limit, OnStoreError, Placement, Policy, Secret, Wording};
 use crate::store::{Memory, Numbers, Shared, Table};
 
 /// What outlives a reload.
@@ -53,6 +53,8 @@ struct Ledger {
     tiers: Vec<Option<Numbers>>,
     /// The numbers of `on_store_error`.
     fallback: Option<Numbers>,
+    /// For each of the above, by its id.
+    wordings: foldhash::HashMap<u32, Wording>,
 }
 
 impl Engine {
@@ -78,6 +80,10 @@ impl Engine {
         self.policy.limits.iter().zip(self.ledgers.iter().map(|ledger| &*ledger.table))
     }
 
+    pub fn wording(&self, verdict: &Verdict<'_>) -> &Wording {
+        &self.ledgers[verdict.index].wordings[&verdict.numbers]
+    }
+
     /// Sheds some idle keys. Thirty-two calls visit them all.
     pub fn sweep(&self, now: Time) {
         self.ledgers.iter().for_each(|ledger| ledger.table.sweep(now));
@@ -93,11 +99,13 @@ impl Engine {
 impl Ledger {
     fn new(limit: &Limit, memory: &Memory, now: Time) -> Ledger {
         let table = memory.table(&limit.identity(), limit.max_keys, limit.is_global());
-        let tiers = limit.tiers.iter().map(|tier| Some(table.declare(&tier.name, tier.quota?, now))).collect();
+        let tiers: Vec<_> = limit.tiers.iter().map(|tier| Some(table.declare(&tier.name, tier.quota?, now))).collect();
         let fallback = match limit.on_store_error {
             OnStoreError::Local(Some(quota)) => Some(table.declare("fallback", quota, now)),
             _ => None,
         };
-        Ledger { table, tiers, fallback }
+        let all = tiers.iter().chain([&fallback]).flatten();
+        let wordings = all.map(|numbers| (numbers.id, limit.wording(&numbers.quota))).collect();
+        Ledger { table, tiers, fallback, wordings }
     }
 }

@@ -27,6 +27,8 @@ pub struct Verdict<'e> {
     pub index: usize,
     pub limit: &'e Limit,
     pub quota: &'e Quota,
+    /// The id of `quota`.
+    pub(super) numbers: u32,
     pub subject: u64,
     pub units: u64,
     pub reading: Reading,
@@ -66,6 +68,7 @@ impl<'e> Admission<'e> {
             index: note.limit,
             limit: &limits[note.limit],
             quota: &charge.numbers.quota,
+            numbers: charge.numbers.id,
             subject: charge.subject,
             units: charge.ask.units,
             reading: charge.reading,
@@ -141,7 +144,7 @@ impl<'e> Admission<'e> {
         self.commit(Limit::is_per_address, now);
         self.progress.address_pays = true;
         for note in &mut self.notes {
-            note.paid = !note.awaits_answer && self.engine.policy.limits[note.limit].is_per_address();
+            note.paid = self.engine.policy.limits[note.limit].is_per_address();
         }
     }
 
@@ -150,6 +153,12 @@ impl<'e> Admission<'e> {
         self.slot = None;
         let remote =
             self.settle(0.., now, |this, charge, note| Some(status.map_or(0, |_| this.due(charge, note, status))));
+        self.settle_remote(&remote, now).await;
+    }
+
+    /// Ends every hold but those that [`Admission::charge_address`] has made to stand.
+    pub(super) async fn give_back_unpaid(&mut self, now: Time) {
+        let remote = self.settle(0.., now, |_, _, note| (!note.paid).then_some(0));
         self.settle_remote(&remote, now).await;
     }
 

@@ -38,13 +38,17 @@ pub(super) struct Note {
     pub awaits_answer: bool,
     /// Whether the store has judged it.
     pub judged: bool,
-    /// Spent for good, before the request was admitted.
+    /// Stands from an earlier pass, and is not taken again.
     pub paid: bool,
 }
 
 impl<'e> Admission<'e> {
     /// Forgets the charges of an earlier try, which have all been given back, except those that stay paid.
     pub(super) fn start_pass(&mut self) {
+        for (charge, note) in self.charges.iter().zip(&mut self.notes) {
+            // A hold that was given back for a wait must be taken again.
+            note.paid &= !note.awaits_answer || charge.hold.is_some();
+        }
         let mut paid = self.notes.iter().map(|note| note.paid);
         self.charges.retain(|_| paid.next() == Some(true));
         self.notes.retain(|note| note.paid);
@@ -98,9 +102,11 @@ impl<'e> Admission<'e> {
                 continue;
             }
             let context = self.context(request).ok_or(Refusal::NoRoute)?;
-            let drawn =
-                engine.policy.draw(index, &context)?.map(|draw| (draw.tier, draw.subject.digest(&engine.secret)));
-            let Some((tier, subject)) = drawn else { continue };
+            let (tier, subject) = match engine.policy.draw(index, &context) {
+                Ok(Some(draw)) => (draw.tier, draw.subject.digest(&engine.secret)),
+                Err(invalid) if !limit.shadow => return Err(invalid.into()),
+                _ => continue,
+            };
             let ledger = &engine.ledgers[index];
             let (Some(numbers), Some(route)) = (&ledger.tiers[tier], self.route()) else { continue };
 

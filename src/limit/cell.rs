@@ -95,7 +95,8 @@ impl Cell {
     /// What is left, for a request that was admitted.
     pub fn standing(&self, quota: &Quota, now: Time) -> Reading {
         let remaining = self.remaining(quota);
-        let next = (remaining + self.held + 1).min(quota.capacity);
+        // As if the holds were spent now.
+        let next = if remaining == quota.capacity { 0 } else { remaining + self.held + 1 };
         Reading { refused: None, remaining, after: self.meter.free_at(quota, next).since(now) }
     }
 

@@ -1,7 +1,7 @@
 //! `when` and `except`.
 
 use super::{Context, PathPattern};
-use crate::request::{AddressSet, Invalid, Source};
+use crate::request::{AddressSet, CleanPath, Head, Invalid, Request, Source};
 
 /// Text in which `*` stands for any run of characters.
 #[derive(Clone, Debug)]
@@ -79,7 +79,7 @@ enum Several {
 }
 
 impl Several {
-    fn hold<T>(self, items: &[T], test: impl FnMut(&T) -> bool) -> bool {
+    fn hold<'i, T>(self, items: &'i [T], test: impl FnMut(&'i T) -> bool) -> bool {
         match self {
             Several::Any => items.iter().any(test),
             Several::All => !items.is_empty() && items.iter().all(test),
@@ -155,9 +155,20 @@ impl Test {
                 any(methods, method.as_bytes()) || (method.eq_ignore_ascii_case("HEAD") && any(methods, b"GET"))
             }
             Test::Path(patterns) => {
-                several.hold(request.target.readings(), |path| patterns.iter().any(|pattern| pattern.matches(path)))
+                let matches = |path: &CleanPath| patterns.iter().any(|pattern| pattern.matches(path));
+                let bare = |path| context.route.and_then(|(route, _)| route.without_suffix(path));
+                several.hold(request.target.readings(), |path| {
+                    matches(path) || bare(path).is_some_and(|path| matches(&path))
+                })
             }
-            Test::Field(source, globs) => several.hold(&source.values_or_flags(request)?, |value| any(globs, value)),
+            Test::Field(source, globs) => {
+                // The backend may not look in the query, so there a body field can defeat an exception, but not earn one.
+                let without_query = Request { head: Head { target: request.head.path(), ..request.head }, ..*request };
+                let is_only_in_query = matches!(several, Several::All)
+                    && source.is_in_body()
+                    && source.values_or_flags(&without_query)?.is_empty();
+                !is_only_in_query && several.hold(&source.values_or_flags(request)?, |value| any(globs, value))
+            }
         })
     }
 }

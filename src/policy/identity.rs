@@ -22,6 +22,8 @@ pub struct ApiKeys {
     pub from: Vec<Source>,
     /// Whether there is a list. Without one, every key that is presented counts for itself.
     pub listed: bool,
+    /// Whether keys matter only to shadow limits, which must refuse nothing.
+    pub only_in_shadow: bool,
     /// Sorted by id.
     pub keys: Vec<ApiKey>,
     /// Indexes into `keys`.
@@ -46,22 +48,27 @@ pub struct Identity<'p> {
 
 impl ApiKeys {
     /// The request's key. With a list, other values are passed over, since `Authorization` may be meant for the
-    /// application; two listed keys in one request are refused.
+    /// application. Two keys in one request are refused, since either could be a decoy.
     pub fn find(&self, request: &Request<'_>) -> Result<Credential<'_>, Invalid> {
-        let mut found = None;
+        let mut found: Option<([u8; 32], Option<usize>)> = None;
         for source in &self.from {
-            let Some(raw) = source.value(request)? else { continue };
-            let sha256: [u8; 32] = Sha256::digest(&raw).into();
-            if !self.listed {
-                return Ok(Credential::Unlisted(format!("sha256:{}", hex::encode(&sha256[..8]))));
+            let raw =
+                if self.only_in_shadow { source.value(request).unwrap_or_default() } else { source.value(request)? };
+            let Some(sha256) = raw.map(|raw| <[u8; 32]>::from(Sha256::digest(raw))) else { continue };
+            let index = self.by_sha256.get(&sha256).copied();
+            if self.listed && index.is_none() {
+                continue;
             }
-            if let Some(&index) = self.by_sha256.get(&sha256)
-                && found.replace(index).is_some_and(|earlier| earlier != index)
-            {
+            let first = *found.get_or_insert((sha256, index));
+            if (first.1 != index || (!self.listed && first.0 != sha256)) && !self.only_in_shadow {
                 return Err(Invalid::new(400, "the request has two different API keys"));
             }
         }
-        Ok(found.map_or(Credential::None, |index| Credential::Listed(&self.keys[index])))
+        Ok(match found {
+            Some((_, Some(index))) => Credential::Listed(&self.keys[index]),
+            Some((sha256, None)) => Credential::Unlisted(format!("sha256:{}", hex::encode(&sha256[..8]))),
+            None => Credential::None,
+        })
     }
 
     /// The key that a log or an operator names.

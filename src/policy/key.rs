@@ -12,6 +12,9 @@ use smallvec::SmallVec;
 use super::{Context, Secret};
 use crate::request::{ClientIp, Invalid, Source, fold, mask};
 
+/// Of each part of a subject that is shown, in bytes. Labels are kept, and a client chooses their text.
+const MAX_LABEL: usize = 128;
+
 /// The `key` field. With no parts it is `global`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Key {
@@ -212,6 +215,7 @@ impl<'a> Subject<'a> {
             Value::Text(kind @ (Kind::Field | Kind::Account | Kind::KnownClient), _) => {
                 Value::Text(*kind, format!("#{:016x}", Subject::of(value.clone()).digest(secret)).into_bytes().into())
             }
+            Value::Text(kind, text) => Value::Text(*kind, text[..text.len().min(MAX_LABEL)].to_vec().into()),
             value => value.clone(),
         };
         Subject(self.0.iter().map(masked).collect()).to_string()

@@ -18,6 +18,7 @@ pub struct Login {
     pub ignore: AnswerTest,
     pub scope: Scope,
     pub remember: bool,
+    pub shadow: bool,
     /// Whether a request without a name is counted by its address rather than refused.
     pub allow_nameless: bool,
     /// Indexes of the budgets among the policy's limits, in order.

@@ -23,9 +23,9 @@ pub use router::Router;
 pub use rule::{Limit, Missing, OnStoreError, Placement, Statuses, Tier, Wait};
 pub use secret::Secret;
 pub use token::{Claims, Jwt, KeySet, Rejection};
-pub use words::{describe_duration, describe_numbers};
+pub use words::{Wording, describe_duration, describe_numbers};
 
-use crate::request::{CleanPath, ClientIp, Head, Invalid, Request};
+use crate::request::{CleanPath, ClientIp, Head, Invalid, Request, Source};
 
 #[derive(Debug)]
 pub struct Policy {
@@ -56,6 +56,13 @@ pub struct Context<'a> {
 pub struct Match {
     pub route: usize,
     pub reading: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum BodyNeed {
+    /// Only shadow limits want it, so a body that Weir cannot read is forwarded all the same.
+    IfReadable,
+    Required,
 }
 
 /// What one limit asks of one request.
@@ -110,15 +117,20 @@ impl Policy {
         own.map(|&(_, tier)| tier).or_else(planned).unwrap_or(0)
     }
 
-    /// Whether the route's limits or login may need this request's body.
-    pub fn reads_body(&self, route: &Route, context: &Context<'_>) -> bool {
-        route.login.as_ref().is_some_and(|login| login.reads_body() && login.scope.may_cover(context))
-            || route.body_limits.iter().any(|&index| self.limits[index].scope.may_cover(context))
+    /// `None` unless the route's limits or login may need this request's body.
+    pub fn body_need(&self, route: &Route, context: &Context<'_>) -> Option<BodyNeed> {
+        let login = route.login.iter().filter(|login| login.reads_body()).map(|login| (&login.scope, login.shadow));
+        let limits = route.body_limits.iter().map(|&index| (&self.limits[index].scope, self.limits[index].shadow));
+        let covering = login.chain(limits).filter(|(scope, _)| scope.may_cover(context));
+        covering.map(|(_, shadow)| if shadow { BodyNeed::IfReadable } else { BodyNeed::Required }).max()
     }
 
-    /// Whether the request is a preflight from an allowed origin, which cannot carry credentials.
+    /// Whether the request is a preflight from an allowed origin. A real one cannot have an API key in a header.
     pub fn is_preflight(&self, head: &Head<'_>) -> bool {
-        head.is_preflight() && self.allowed_origin(head.headers).is_some()
+        let mut places = self.api_keys.iter().flat_map(|keys| &keys.from);
+        head.is_preflight()
+            && self.allowed_origin(head.headers).is_some()
+            && !places.any(|place| matches!(place, Source::Header(name) if head.header(name).next().is_some()))
     }
 
     /// The request's `Origin`, if its scripts may read a refusal.

@@ -53,9 +53,16 @@ impl Route {
         Ok(spelled && self.scope.covers(context)?)
     }
 
+    /// What `path` stands for, if this login route matches it only without its format suffix.
+    pub(super) fn without_suffix(&self, path: &CleanPath) -> Option<CleanPath> {
+        let is_suffixed = self.login.is_some() && !self.paths.iter().any(|pattern| pattern.matches(path));
+        is_suffixed.then(|| path.without_suffix()).flatten()
+    }
+
     /// The segment of `path` that stands where this route has `{name}`.
     pub fn param<'a>(&self, name: &str, path: &'a CleanPath) -> Option<&'a [u8]> {
-        let pattern = self.paths.iter().find(|pattern| pattern.matches(path))?;
+        let bare = self.without_suffix(path);
+        let pattern = self.paths.iter().find(|pattern| pattern.matches(bare.as_ref().unwrap_or(path)))?;
         path.segments().nth(pattern.position(name)?)
     }
 }

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use http::HeaderValue;
+
 use super::{Key, Limit, Part};
 use crate::limit::{Algorithm, Quota};
+use crate::request::Source;
 
 /// Microseconds, symbol and name, largest first.
 const UNITS: [(u128, &str, &str); 6] = [
@@ -41,7 +44,30 @@ pub fn describe_numbers(quota: &Quota) -> String {
     if capacity == count { format!("{count}/{period}") } else { format!("{count}/{period}, burst {capacity}") }
 }
 
+/// What clients are told of one set of a limit's numbers. It is worked out once, since a flood asks for it often.
+pub struct Wording {
+    /// The `detail` of a refusal. The numbers of limits that are not advertised stay out of it.
+    pub detail: String,
+    /// The `RateLimit-Policy` field.
+    pub field: HeaderValue,
+}
+
 impl Limit {
+    pub fn wording(&self, quota: &Quota) -> Wording {
+        let detail = match self.budget {
+            Some(_) => "too many failed logins".to_owned(),
+            None if self.is_global() => "the service is receiving too many requests".to_owned(),
+            None => self.describe(quota),
+        };
+        // The field's window is in whole seconds, so `1/90ms` is given as 11 in 1.
+        let window = quota.period.div_ceil(1_000_000);
+        let count = (u128::from(quota.count) * u128::from(window) * 1_000_000 / u128::from(quota.period))
+            .min(999_999_999_999_999);
+        let unit = if quota.is_concurrency() { "qu=\"concurrent-requests\"".to_owned() } else { format!("w={window}") };
+        let field = format!("\"{}\";q={count};{unit}", self.name).parse().unwrap_or(HeaderValue::from_static(""));
+        Wording { detail, field }
+    }
+
     /// For a client: `5 requests per minute per API key`.
     pub fn describe(&self, quota: &Quota) -> String {
         let thing = match (self.budget, self.by_cost) {
@@ -72,7 +98,13 @@ fn name(part: &Part) -> String {
     match part {
         Part::Ip => "IP address".to_owned(),
         Part::ApiKey => "API key".to_owned(),
-        Part::Any(choices) => choices.iter().map(name).collect::<Vec<_>>().join(" or "),
+        Part::Field(Source::Form(field)) => field.clone(),
+        Part::Field(Source::Json(path)) => path.join("."),
+        Part::Any(choices) => {
+            let mut names: Vec<_> = choices.iter().map(name).collect();
+            names.dedup();
+            names.join(" or ")
+        }
         other => other.to_string(),
     }
 }

@@ -5,10 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::StatusCode;
-use http::header::{
-    ACCEPT, ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS,
-    CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, VARY, WWW_AUTHENTICATE,
-};
+use http::header::{ACCEPT, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE};
 use pingora::Result;
 use pingora::http::ResponseHeader;
 use serde::Serialize;
@@ -86,17 +83,20 @@ impl Call<'_> {
         let settings = &self.gateway.settings.response;
         let jitter = || Duration::from_micros(fastrand::u64(..=crate::limit::micros(settings.retry_jitter)));
         let wait = problem.retry_after.map(|wait| wait.saturating_add(jitter()));
-        let detail = problem
-            .detail
-            .clone()
-            .or_else(|| self.admission.decisive().map(|verdict| explain(&verdict).into()))
-            .unwrap_or_default();
+        let decisive = || self.admission.decisive().map_or("", |verdict| &self.gateway.engine.wording(&verdict).detail);
+        let detail = match &problem.detail {
+            Some(detail) => Cow::Borrowed(&**detail),
+            None if wait.is_none() => {
+                format!("the request costs more than can ever be admitted: {}", decisive()).into()
+            }
+            None => decisive().into(),
+        };
         let mut document = Document::new(problem.status, &detail);
         (document.retry_after, document.request_id) = (wait.map(|wait| quota::seconds(wait).max(1)), self.id());
 
         let is_grpc = self.client.is_grpc();
         let mut head = Box::new(ResponseHeader::build(if is_grpc { 200 } else { problem.status }, Some(12))?);
-        document.retry_after.iter().try_for_each(|&seconds| head.insert_header(RETRY_AFTER, seconds))?;
+        document.retry_after.iter().try_for_each(|&seconds| head.insert_header("Retry-After", seconds))?;
         head.insert_header(CACHE_CONTROL, "no-store")?;
         let violated: smallvec::SmallVec<[&str; 4]>;
         if problem.detail.is_none() {
@@ -105,7 +105,7 @@ impl Call<'_> {
                 self.admission.verdicts().filter(Verdict::refuses).map(|verdict| verdict.limit.name.as_str()).collect();
             (document.kind, document.title, document.violated) = (QUOTA_EXCEEDED, "Quota Exceeded", &violated);
         } else if problem.status == 401 {
-            head.insert_header(WWW_AUTHENTICATE, "Bearer")?;
+            head.insert_header("WWW-Authenticate", "Bearer")?;
         }
         self.add_cors(&mut head)?;
 
@@ -128,20 +128,10 @@ impl Call<'_> {
         let Some(origin) = self.gateway.engine.policy.allowed_origin(&self.client.request().headers) else {
             return Ok(());
         };
-        head.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, origin)?;
-        head.insert_header(ACCESS_CONTROL_ALLOW_CREDENTIALS, "true")?;
-        head.insert_header(ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED)?;
-        head.insert_header(VARY, "Origin")
-    }
-}
-
-/// The numbers of limits that are not advertised stay out of it.
-fn explain(verdict: &Verdict<'_>) -> String {
-    match verdict.retry_after() {
-        _ if verdict.limit.budget.is_some() => "too many failed logins".to_owned(),
-        _ if verdict.limit.is_global() => "the service is receiving too many requests".to_owned(),
-        Some(_) => verdict.limit.describe(verdict.quota),
-        None => format!("the request costs more than {} can ever admit", verdict.limit.describe(verdict.quota)),
+        head.insert_header("Access-Control-Allow-Origin", origin)?;
+        head.insert_header("Access-Control-Allow-Credentials", "true")?;
+        head.insert_header("Access-Control-Expose-Headers", EXPOSED)?;
+        head.insert_header("Vary", "Origin")
     }
 }
 

@@ -13,6 +13,7 @@ use super::{Client, Handler, Peer};
 use crate::clock;
 use crate::engine::{Admission, Refusal, Step};
 use crate::limit::Time;
+use crate::policy::BodyNeed;
 use crate::reload::{Gateway, Live};
 use crate::request::{Body, Request, Target, Via};
 use crate::telemetry::{Finished, Outcome};
@@ -69,7 +70,7 @@ impl Proxy {
             [&gateway.engine.policy.client_ip.header, &super::headers::X_FORWARDED_FOR, &http::header::FORWARDED];
         if is_private
             && !self.has_warned_of_proxy.load(Ordering::Relaxed)
-            && let Some(name) = names.into_iter().find(|name| client.request().headers.contains_key(*name))
+            && let Some(name) = client.request().headers.keys().find(|name| names.contains(name))
             && !self.has_warned_of_proxy.swap(true, Ordering::Relaxed)
         {
             warn!("{peer} sent {name}, which is ignored. If it is your proxy, add it to `client_ip.trusted_proxies`");
@@ -140,8 +141,9 @@ impl Call<'_> {
                 Step::Forward => return Some(Ok(())),
                 Step::Refuse(refusal) => return Some(Err(refusal)),
                 Step::Wait(until) => Box::pin(self.wait(until.since(clock::now()))).await?,
-                Step::NeedBody => match Box::pin(self.read_body()).await {
+                Step::NeedBody(need) => match Box::pin(self.read_body()).await {
                     Ok(read) => body = Some(read),
+                    Err(_) if need == BodyNeed::IfReadable && !self.client.is_broken() => body = Some(Body::default()),
                     Err(refusal) => {
                         Box::pin(self.admission.refuse(refusal.status(), clock::now())).await;
                         return Some(Err(refusal));

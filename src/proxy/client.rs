@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST, TRANSFER_ENCODING};
 use http::{HeaderMap, Method, Version};
 use pingora::Result;
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::Stream;
 use pingora::protocols::http::ServerSession;
-use pingora::time::timeout;
+use tokio::time::timeout;
 
+use super::alarm::Alarm;
 use crate::request::{Body, Head, Invalid, MAX_BODY, split_absolute};
 
 /// In total, for a body that Weir must have before it can decide.
@@ -20,18 +22,42 @@ const DISCARD_DEADLINE: Duration = Duration::from_secs(1);
 
 pub struct Client {
     session: ServerSession,
+    /// The connection's, lent for this request.
+    pub(super) alarm: Alarm,
     /// The start of the body, where it has been read but is still needed.
     kept: BytesMut,
     /// Whether `kept` holds all that has been read.
     kept_all: bool,
     has_continued: bool,
+    is_broken: bool,
     /// Whether the answer has been sent whole.
     is_answered: bool,
 }
 
 impl Client {
-    pub(super) fn new(session: ServerSession) -> Client {
-        Client { session, kept: BytesMut::new(), kept_all: true, has_continued: false, is_answered: false }
+    pub(super) fn new(session: ServerSession, alarm: Alarm) -> Client {
+        Client {
+            session,
+            alarm,
+            kept: BytesMut::new(),
+            kept_all: true,
+            has_continued: false,
+            is_broken: false,
+            is_answered: false,
+        }
+    }
+
+    /// Has Pingora parse the HTTP/1 head at the start of `buffer`, and says whether it is valid.
+    pub(super) fn parse_head(&mut self, buffer: BytesMut) -> bool {
+        self.session.set_read_timeout(None);
+        self.session.set_pipelining_enabled(true);
+        self.session.set_pipelined_prefix(buffer);
+        // The head is whole, so the parser has no reason to wait for more.
+        let is_valid = matches!(tokio::task::unconstrained(self.session.read_request()).now_or_never(), Some(Ok(true)));
+        if !is_valid {
+            self.close_after();
+        }
+        is_valid
     }
 
     pub fn request(&self) -> &RequestHeader {
@@ -96,6 +122,11 @@ impl Client {
         self.session.is_body_done()
     }
 
+    /// Whether the body was cut short, or its framing broken.
+    pub(super) fn is_broken(&self) -> bool {
+        self.is_broken
+    }
+
     /// All of the body that has been read so far. `None` if some of it is gone.
     pub(super) fn kept(&self) -> Option<Bytes> {
         self.kept_all.then(|| Bytes::copy_from_slice(&self.kept))
@@ -122,7 +153,10 @@ impl Client {
     /// The next piece of the body, and whether it is the last. With `keep`, it is kept while the body is small.
     /// Safe to cancel.
     pub(super) async fn read(&mut self, keep: bool) -> Result<(Bytes, bool)> {
-        let piece = self.session.read_request_body().await.inspect_err(|_| self.close_after())?;
+        let piece = self.session.read_request_body().await.inspect_err(|_| {
+            self.is_broken = true;
+            self.close_after();
+        })?;
         let is_last = piece.is_none() || self.session.is_body_done();
         let piece = piece.unwrap_or_default();
         if keep && self.kept_all && self.kept.len() <= MAX_BODY {
@@ -224,8 +258,8 @@ impl Client {
 
     /// Sends a whole answer of Weir's own. A small request body is read first, so that the connection can stay open.
     pub async fn respond(&mut self, mut head: Box<ResponseHeader>, body: Bytes) {
-        let may_come = !self.is_http2() && !self.awaits_continue() && !self.is_declared_too_large();
-        if may_come && self.session.get_keepalive().is_some() && !self.is_body_read() {
+        let may_come = |this: &Client| !this.is_http2() && !this.awaits_continue() && !this.is_declared_too_large();
+        if !self.is_body_read() && may_come(self) && self.session.get_keepalive().is_some() {
             let _ = Box::pin(timeout(DISCARD_DEADLINE, self.fill())).await;
         }
         let is_last = body.is_empty() || self.request().method == Method::HEAD;
@@ -251,15 +285,22 @@ impl Client {
         }
     }
 
+    /// Discards the rest of the body for a moment. Leaving it unread would reset the connection or the stream, and
+    /// some clients then lose the answer.
+    pub(super) async fn linger(&mut self) {
+        if self.is_answered && !self.is_body_read() {
+            let _ = timeout(DISCARD_DEADLINE, self.session.drain_request_body()).await;
+        }
+    }
+
     /// The connection, and any bytes of the next request, if it can carry one.
     pub(super) async fn into_reusable(mut self) -> Option<(Stream, BytesMut)> {
         if !self.is_answered {
             return None;
         }
         if !self.is_body_read() {
-            // Closing with input unread would reset the connection, and could destroy the answer on its way.
             Box::pin(self.session.shutdown()).await;
-            let _ = Box::pin(timeout(DISCARD_DEADLINE, self.session.drain_request_body())).await;
+            Box::pin(self.linger()).await;
             return None;
         }
         let ServerSession::H1(session) = self.session else { return None };

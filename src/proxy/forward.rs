@@ -7,7 +7,6 @@ use bytes::Bytes;
 use http::header::SET_COOKIE;
 use http::{HeaderMap, StatusCode};
 use pingora::http::ResponseHeader;
-use pingora::time::timeout;
 use smallvec::SmallVec;
 use tracing::warn;
 
@@ -49,6 +48,12 @@ enum Upload {
     Done,
     /// The server stopped reading. It may still have answered.
     Cut,
+}
+
+enum Next {
+    Answer(Event),
+    /// A piece of the request's body, and whether it is the last.
+    Request(Bytes, bool),
 }
 
 impl Call<'_> {
@@ -129,38 +134,13 @@ impl Call<'_> {
         let keeps_body = self.client.request().method.is_idempotent();
         let mut interim = 0;
         loop {
-            let (patience, waits_for_client) = self.patience(upstream, upload);
-            let client = &mut *self.client;
-            // Either side's progress restarts the timeout.
-            let next = timeout(patience, async {
-                let from_client = async {
-                    match upload {
-                        Upload::Going => client.read(keeps_body).await.ok(),
-                        Upload::Done => {
-                            client.gone().await;
-                            None
-                        }
-                        Upload::Cut => std::future::pending().await,
-                    }
-                };
-                tokio::select! {
-                    biased;
-                    event = connection.receive() => Ok(event),
-                    piece = from_client => Err(piece),
-                }
-            });
-            let event = match next.await {
-                Ok(Ok(event)) => event.map_err(|error| Failure::Upstream(describe(&error), Timing::Failed))?,
-                Ok(Err(Some((piece, is_last)))) => {
+            let event = match self.next(upstream, &mut connection, upload, keeps_body).await? {
+                Next::Answer(event) => event,
+                Next::Request(piece, is_last) => {
                     upload = Box::pin(send(&mut connection, piece, is_last)).await;
                     continue;
                 }
-                Ok(Err(None)) if upload == Upload::Going => return Err(Failure::ClientBroken),
-                Ok(Err(None)) => return Err(Failure::ClientGone),
-                Err(_) if waits_for_client => return Err(Failure::ClientSilent),
-                Err(_) => return Err(Failure::Upstream(format!("silent for {patience:?}"), Timing::TimedOut)),
             };
-
             let is_last = match &event {
                 Event::Head(head, _) if head.status.is_informational() => {
                     interim += 1;
@@ -193,6 +173,40 @@ impl Call<'_> {
             server.release(connection, self.now).await;
         }
         Ok(())
+    }
+
+    /// Waits for either side. The answer comes first, so that a server which echoes is not left unable to write.
+    async fn next(
+        &mut self,
+        upstream: &Upstream,
+        connection: &mut Connection,
+        upload: Upload,
+        keeps_body: bool,
+    ) -> Result<Next, Failure> {
+        let (patience, waits_for_client) = self.patience(upstream, upload);
+        let mut alarm = std::mem::take(&mut self.client.alarm);
+        let client = &mut *self.client;
+        let from_client = async {
+            match upload {
+                Upload::Going => client.read(keeps_body).await.map_err(|_| Failure::ClientBroken),
+                Upload::Done => {
+                    client.gone().await;
+                    Err(Failure::ClientGone)
+                }
+                Upload::Cut => std::future::pending().await,
+            }
+        };
+        let next = tokio::select! {
+            biased;
+            event = connection.receive() => event.map(Next::Answer).map_err(|error| Failure::Upstream(describe(&error), Timing::Failed)),
+            piece = from_client => piece.map(|(piece, is_last)| Next::Request(piece, is_last)),
+            () = async { alarm.at(clock::now() + patience).await } => Err(match waits_for_client {
+                true => Failure::ClientSilent,
+                false => Failure::Upstream(format!("silent for {patience:?}"), Timing::TimedOut),
+            }),
+        };
+        self.client.alarm = alarm;
+        next
     }
 
     /// How long both sides may be silent, and whether it is then the client's fault.

@@ -1,7 +1,7 @@
 //! The heads that are forwarded, in both directions.
 
 use std::borrow::Cow;
-use std::io::Write;
+use std::net::IpAddr;
 
 use http::header::{
     CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, FORWARDED, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::Client;
 use super::call::Call;
 use crate::config::{HostHeader, Upstream};
-use crate::request::{Target, Via};
+use crate::request::{Target, Via, connection_options, is_same_header};
 use crate::upstream::Server;
 
 pub static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -34,13 +34,8 @@ const PROXIES: [&str; 7] = [
     "x-real-ip",
 ];
 
-/// CGI-style servers read `X_Name` as `X-Name`.
 fn is_among(name: &HeaderName, names: &[&str]) -> bool {
-    let name = name.as_str().as_bytes();
-    let same = |other: &&str| {
-        other.len() == name.len() && other.bytes().zip(name).all(|(a, &b)| a == b || (a, b) == (b'-', b'_'))
-    };
-    names.iter().any(same)
+    names.iter().any(|other| is_same_header(name.as_str(), other))
 }
 
 /// The headers that concern only the connection that they came on. Naming the framing or the host in `Connection`
@@ -50,8 +45,7 @@ fn hop_by_hop(headers: &HeaderMap) -> SmallVec<[HeaderName; 4]> {
         [CONNECTION, UPGRADE, TE, PROXY_AUTHORIZATION].contains(name)
             || matches!(name.as_str(), "keep-alive" | "proxy-connection")
     };
-    let tokens = headers.get_all(CONNECTION).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
-    let named = tokens.map(<[u8]>::trim_ascii).filter(|token| !token.eq_ignore_ascii_case(b"keep-alive"));
+    let named = connection_options(headers).filter(|option| !option.eq_ignore_ascii_case(b"keep-alive"));
     let named = named.filter_map(|token| HeaderName::from_bytes(token).ok());
     headers
         .keys()
@@ -158,7 +152,15 @@ fn forwarding(head: &mut RequestHeader, call: &Call<'_>, host: Option<HeaderValu
         chain.extend_from_slice(line.as_bytes());
         chain.extend_from_slice(b", ");
     }
-    let _ = write!(chain, "{}", call.peer.ip);
+    match call.peer.ip {
+        // `Display` is slow for something that every request needs.
+        IpAddr::V4(ip) => {
+            for (separator, octet) in ["", ".", ".", "."].into_iter().zip(ip.octets()) {
+                chain.extend(separator.bytes().chain(itoa::Buffer::new().format(octet).bytes()));
+            }
+        }
+        IpAddr::V6(ip) => chain.extend(ip.to_string().bytes()),
+    }
     head.insert_header("X-Forwarded-For", chain)?;
 
     let stated = |name| trusted.and_then(|headers| headers.get(name)).cloned();
@@ -181,8 +183,9 @@ pub fn response(client: &Client, head: &mut ResponseHeader, is_last: bool) -> Re
     if head.status.is_informational() {
         return Ok(());
     }
-    for name in hop_by_hop(&head.headers) {
-        head.remove_header(&name);
+    // Over HTTP/1 Pingora overwrites `Connection`, and over HTTP/2 it removes it.
+    for name in hop_by_hop(&head.headers).iter().filter(|name| *name != CONNECTION) {
+        head.remove_header(name);
     }
     let is_chunked =
         head.headers.get(TRANSFER_ENCODING).is_some_and(|codings| codings.as_bytes().ends_with(b"chunked"));

@@ -1,7 +1,10 @@
 //! The requests of an HTTP/1 connection, one after another.
 
+use std::future::poll_fn;
+use std::mem::MaybeUninit;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
@@ -9,9 +12,10 @@ use futures_util::FutureExt;
 use futures_util::future::Fuse;
 use pingora::protocols::Stream;
 use pingora::protocols::http::ServerSession;
-use pingora::time::timeout;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
+use tokio::time::timeout;
 
+use super::alarm::Alarm;
 use super::{Client, Handler, Peer, Service, answer, http2};
 use crate::clock;
 use crate::limit::Time;
@@ -33,37 +37,55 @@ enum End {
 
 pub async fn serve<H: Handler>(service: &Arc<Service<H>>, mut stream: Stream, peer: Peer, accepted: Time) {
     let mut drained = pin!(service.drained().fuse());
-    let mut buffer = BytesMut::new();
+    let (mut buffer, mut alarm) = (BytesMut::new(), Alarm::default());
     // The first head is due from the moment of the accept, and each later one from its first byte.
     let mut first = Some(accepted);
     loop {
-        match read_head(service, &mut stream, &mut buffer, first, drained.as_mut()).await {
+        match read_head(service, &mut stream, &mut buffer, first, &mut alarm, drained.as_mut()).await {
             Ok(()) => {}
             Err(End::Closed) => return,
             Err(End::Fault(status, detail)) => return Box::pin(reject(stream, status, detail)).await,
         }
-        let timeouts = service.timeouts();
         if first.take().is_some() && buffer.starts_with(HTTP2_PREFACE) {
-            return Box::pin(http2::serve(service, Wire::new(stream, buffer.freeze(), timeouts.body).boxed(), peer))
-                .await;
+            let stream = Wire::new(stream, buffer.freeze(), service.timeouts().body).boxed();
+            return Box::pin(http2::serve(service, stream, peer)).await;
         }
-        let mut session = ServerSession::new_http1(stream);
-        session.set_read_timeout(None);
-        session.set_pipelining_enabled(true);
-        session.set_pipelined_prefix(buffer);
-        // The head is whole, so this does not wait for the client.
-        let is_valid = matches!(timeout(timeouts.header, session.read_request()).await, Ok(Ok(true)));
-        if !is_valid || service.draining_since().is_some() {
-            session.set_keepalive(None);
-        }
-        let mut client = Client::new(session);
-        if !is_valid {
-            return Box::pin(answer::malformed(client)).await;
-        }
-        service.handler.handle(&mut client, peer).await;
-        let Some(rest) = client.into_reusable().await else { return };
+        // Boxed, so that an idle connection does not keep room for a request.
+        let Some(rest) = Box::pin(serve_request(service, stream, buffer, &mut alarm, peer)).await else { return };
         (stream, buffer) = rest;
     }
+}
+
+/// `buffer` holds a whole head. Returns the connection and what has been read of the next request, if there may be one.
+async fn serve_request<H: Handler>(
+    service: &Service<H>,
+    stream: Stream,
+    buffer: BytesMut,
+    alarm: &mut Alarm,
+    peer: Peer,
+) -> Option<(Stream, BytesMut)> {
+    let mut client = Client::new(ServerSession::new_http1(stream), std::mem::take(alarm));
+    // A client that sends requests back to back must not keep the thread to itself.
+    tokio::task::consume_budget().await;
+    if !client.parse_head(buffer) {
+        Box::pin(answer::malformed(client)).await;
+        return None;
+    }
+    if service.draining_since().is_some() {
+        client.close_after();
+    }
+    service.handler.handle(&mut client, peer).await;
+    *alarm = std::mem::take(&mut client.alarm);
+    client.into_reusable().await
+}
+
+/// Reads by way of the stack, so that a connection has no buffer while it waits.
+fn poll_more(stream: &mut Stream, buffer: &mut BytesMut, task: &mut Context<'_>) -> Poll<bool> {
+    let mut space = [MaybeUninit::uninit(); 16 * 1024];
+    let mut read = ReadBuf::uninit(&mut space);
+    let is_open = ready!(Pin::new(stream).poll_read(task, &mut read)).is_ok() && !read.filled().is_empty();
+    buffer.extend_from_slice(read.filled());
+    Poll::Ready(is_open)
 }
 
 /// Reads until `buffer` holds a whole head. Pingora's own reading has no total deadline, and allows a megabyte.
@@ -72,13 +94,14 @@ async fn read_head<H: Handler>(
     stream: &mut Stream,
     buffer: &mut BytesMut,
     mut started: Option<Time>,
+    alarm: &mut Alarm,
     mut drained: Pin<&mut Fuse<impl Future<Output = ()>>>,
 ) -> Result<(), End> {
     let (timeouts, idle_since) = (service.timeouts(), clock::now());
-    let (mut now, mut searched) = (idle_since, 0_usize);
+    let mut searched = 0_usize;
     loop {
         // Empty lines may come before a request, but they do not hold off its deadline.
-        started = started.or((!buffer.is_empty()).then_some(now));
+        let has_begun = !buffer.is_empty();
         buffer.advance(buffer.iter().take_while(|byte| b"\r\n".contains(byte)).count());
         let unsearched = &buffer[searched.saturating_sub(2)..buffer.len().min(MAX_HEAD)];
         if memchr::memchr_iter(b'\n', unsearched)
@@ -94,24 +117,21 @@ async fn read_head<H: Handler>(
         if buffer.first().is_some_and(|byte| !byte.is_ascii_graphic()) {
             return Err(End::Fault(400, "this port speaks plain HTTP, and the request is not"));
         }
+        started = started.or_else(|| has_begun.then(clock::now));
         let mut deadline = started.map_or(idle_since + timeouts.idle, |started| started + timeouts.header);
         if let Some(draining) = service.draining_since().filter(|_| buffer.is_empty()) {
             deadline = deadline.min(draining.min(idle_since) + DRAIN_GRACE);
         }
-        buffer.reserve(2_048);
-        let read = async {
-            tokio::select! {
-                biased;
-                read = stream.read_buf(buffer) => Some(read),
-                () = &mut drained => None,
+        tokio::select! {
+            biased;
+            is_open = poll_fn(|task| poll_more(stream, buffer, task)) => if !is_open {
+                return Err(End::Closed);
+            },
+            () = &mut drained => {}
+            () = alarm.at(deadline) => {
+                return Err(if buffer.is_empty() { End::Closed } else { End::Fault(408, "the request's head took too long") });
             }
-        };
-        match timeout(deadline.since(now), read).await {
-            Ok(Some(Ok(1..)) | None) => {}
-            Err(_) if !buffer.is_empty() => return Err(End::Fault(408, "the request's head took too long")),
-            _ => return Err(End::Closed),
         }
-        now = clock::now();
     }
 }
 

@@ -43,7 +43,9 @@ pub async fn serve<H: Handler>(service: &Arc<Service<H>>, stream: Stream, peer: 
                     session.set_write_timeout(Some(timeouts.body));
                     let service = service.clone();
                     requests.spawn(async move {
-                        service.handler.handle(&mut Client::new(ServerSession::new_http2(session)), peer).await;
+                        let mut client = Client::new(ServerSession::new_http2(session), Default::default());
+                        service.handler.handle(&mut client, peer).await;
+                        client.linger().await;
                     });
                 }
                 Ok(Some(H2Accept::Rejected)) => rejected += 1,

@@ -6,6 +6,7 @@
 //! The way through: `listener` accepts, `http1` or `http2` reads a head, `call` gets a decision from the engine, and
 //! then either `answer` refuses or `forward` relays.
 
+mod alarm;
 mod answer;
 mod call;
 mod client;

@@ -1,15 +1,14 @@
 //! The headers that tell a client how much it has left.
 
-use std::fmt::Write;
 use std::time::Duration;
 
-use http::HeaderValue;
+use http::{HeaderName, HeaderValue};
 use pingora::Result;
 use pingora::http::ResponseHeader;
 
 use crate::config::Dialect;
 use crate::engine::{Admission, Verdict};
-use crate::limit::{Quota, Time};
+use crate::limit::Time;
 
 /// Rounded up.
 pub fn seconds(span: Duration) -> u64 {
@@ -38,7 +37,7 @@ pub fn add(head: &mut ResponseHeader, admission: &Admission<'_>, dialects: &[Dia
     for dialect in dialects {
         let [limit, left, resets] = match dialect {
             Dialect::Ietf => {
-                ietf(head, &verdict, reset)?;
+                ietf(head, &verdict, &admission.engine().wording(&verdict).field, reset)?;
                 continue;
             }
             Dialect::Legacy => ["RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"],
@@ -60,30 +59,17 @@ pub fn add(head: &mut ResponseHeader, admission: &Admission<'_>, dialects: &[Dia
 }
 
 /// Draft 11 spells the parameters `r` and `t`, and draft 12 `a` and `w`. Both are sent.
-fn ietf(head: &mut ResponseHeader, verdict: &Verdict<'_>, reset: u64) -> Result<()> {
-    let (name, remaining) = (&verdict.limit.name, verdict.reading.remaining);
-    if head.headers.get_all("ratelimit").iter().filter_map(least_left).any(|theirs| theirs < remaining) {
+fn ietf(head: &mut ResponseHeader, verdict: &Verdict<'_>, policy: &HeaderValue, reset: u64) -> Result<()> {
+    static RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
+    if head.headers.get_all(&RATELIMIT).iter().filter_map(least_left).any(|theirs| theirs < verdict.reading.remaining) {
         return Ok(());
     }
-    let mut policy = String::with_capacity(name.len() + 48);
-    let mut state = String::with_capacity(name.len() + 48);
-    if verdict.quota.is_concurrency() {
-        let _ = write!(policy, "\"{name}\";q={};qu=\"concurrent-requests\"", verdict.quota.count);
-    } else {
-        let (count, window) = per_whole_seconds(verdict.quota);
-        let _ = write!(policy, "\"{name}\";q={count};w={window}");
-    }
-    let _ = write!(state, "\"{name}\";r={remaining};t={reset};a={remaining};w={reset}");
+    let (mut left, mut seconds) = (itoa::Buffer::new(), itoa::Buffer::new());
+    let (left, seconds) = (left.format(verdict.reading.remaining), seconds.format(reset));
     head.insert_header("RateLimit-Policy", policy)?;
-    head.insert_header("RateLimit", state)
-}
-
-/// The header's window is in whole seconds, so `1/90ms` is given as 11 in 1.
-fn per_whole_seconds(quota: &Quota) -> (u128, u64) {
-    let window = seconds(quota.period());
-    (
-        (u128::from(quota.count) * u128::from(window) * 1_000_000 / u128::from(quota.period)).min(999_999_999_999_999),
-        window,
+    head.insert_header(
+        "RateLimit",
+        ["\"", &verdict.limit.name, "\";r=", left, ";t=", seconds, ";a=", left, ";w=", seconds].concat(),
     )
 }
 

@@ -139,7 +139,12 @@ impl Log {
                 Err(error) => return Err(error),
             };
             let line = self.line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.line).trim_ascii();
-            match if is_whole { formats::parse(line) } else { Err("it is over 1 MiB long") } {
+            let parsed = match memchr::memchr(b'\r', line) {
+                Some(_) => Err("it holds a carriage return; lines must end in LF or CRLF"),
+                None if !is_whole => Err("it is over 1 MiB long"),
+                None => formats::parse(line),
+            };
+            match parsed {
                 Ok(record) => {
                     self.latest = record.time;
                     self.held.insert((record.time, self.place.line), Box::new(Record { place: self.place, ..record }));

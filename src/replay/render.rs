@@ -86,7 +86,7 @@ fn limit_section(limit: &LimitReport) -> String {
         let counts = [client.requests, client.refused, client.peak_per_second, client.peak_per_period];
         [format!("  {}", client.client)].into_iter().chain(counts.map(grouped)).take(columns).collect::<Vec<_>>()
     };
-    for (title, clients) in [("hit hardest", &limit.hardest_hit), ("busiest", &limit.busiest)] {
+    for (title, clients) in [("hit hardest", &limit.hardest_hit), ("highest peaks", &limit.busiest)] {
         if !clients.is_empty() {
             let heading = row![title, "requests", "refused", "peak in 1s", format!("peak in {}", limit.period)];
             text += &table("  ", [heading[..columns].to_vec()].into_iter().chain(clients.iter().map(line)));

@@ -138,7 +138,7 @@ impl<'e> Simulation<'e> {
         let refusal = match at_once(live.admission.step(&request, now)) {
             Step::Forward => None,
             Step::Refuse(refusal) => Some(refusal),
-            Step::NeedBody => unreachable!("a recorded request is never asked for its body"),
+            Step::NeedBody(_) => unreachable!("a recorded request is never asked for its body"),
             Step::Wait(until) => {
                 live.waited_for = live.admission.decisive().map(|verdict| verdict.index);
                 let alarm = Waker::from(Arc::new(Alarm(number, self.woken.clone())));

@@ -8,8 +8,10 @@ mod source;
 
 use std::net::IpAddr;
 
-use http::HeaderMap;
-use http::header::{ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, CONTENT_LENGTH, ORIGIN, TRANSFER_ENCODING};
+use http::header::{
+    ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, ORIGIN, TRANSFER_ENCODING,
+};
+use http::{HeaderMap, HeaderName};
 
 pub use address::{AddressSet, ClientIp, Via, mask, parse_address, parse_network};
 pub use body::{Body, MAX_BODY};
@@ -38,6 +40,12 @@ impl<'a> Head<'a> {
         self.target.get(self.path().len() + 1..).unwrap_or_default()
     }
 
+    /// The header's values, under any spelling that a backend may take for it.
+    pub fn header(&self, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> {
+        let same = self.headers.iter().filter(move |(found, _)| is_same_header(found.as_str(), name.as_str()));
+        same.map(|(_, value)| value.as_bytes())
+    }
+
     /// The host without its port and final dot. Letter case is as it came.
     pub fn host(&self) -> &'a [u8] {
         let end = match self.authority.first() {
@@ -52,9 +60,24 @@ impl<'a> Head<'a> {
     pub fn is_preflight(&self) -> bool {
         self.method == "OPTIONS"
             && [ORIGIN, ACCESS_CONTROL_REQUEST_METHOD].iter().all(|name| self.headers.contains_key(name))
-            && ![AUTHORIZATION, TRANSFER_ENCODING].iter().any(|name| self.headers.contains_key(name))
+            && ![AUTHORIZATION, COOKIE, TRANSFER_ENCODING].iter().any(|name| self.headers.contains_key(name))
             && self.headers.get(CONTENT_LENGTH).is_none_or(|length| length == "0")
     }
+}
+
+/// CGI-style servers read `X_Name` as `X-Name`. Both names are in lower case.
+pub fn is_same_header(one: &str, other: &str) -> bool {
+    let dashed = |byte| if byte == b'_' { b'-' } else { byte };
+    one.len() == other.len() && one.bytes().map(dashed).eq(other.bytes().map(dashed))
+}
+
+/// The names in `Connection`, which are of headers that go no further than Weir.
+pub fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    headers
+        .get_all(CONNECTION)
+        .iter()
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii)
 }
 
 /// Everything that a decision may look at.

@@ -9,7 +9,7 @@ use http::header::{AUTHORIZATION, COOKIE};
 use http::{HeaderMap, HeaderName};
 use smallvec::SmallVec;
 
-use super::{Invalid, Request};
+use super::{Invalid, Request, connection_options};
 
 /// Every value found in one place, in order.
 pub type Values<'a> = SmallVec<[Cow<'a, [u8]>; 2]>;
@@ -45,7 +45,7 @@ impl Source {
     pub fn values<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
         let headers = request.head.headers;
         Ok(match self {
-            Source::Header(name) => headers.get_all(name).iter().map(|value| value.as_bytes().into()).collect(),
+            Source::Header(name) => request.head.header(name).map(Cow::Borrowed).collect(),
             Source::Query(name) => pairs(request.head.query(), b"&")
                 .filter(|(found, _)| found.eq_ignore_ascii_case(name.as_bytes()))
                 .map(|(_, value)| decode(value))
@@ -71,6 +71,11 @@ impl Source {
         let mut values = self.values(request)?;
         if values.iter().any(|value| *value != values[0]) {
             return Err(self.ambiguous());
+        }
+        if let (Source::Header(name), [_, ..]) = (self, &values[..])
+            && connection_options(request.head.headers).any(|option| option.eq_ignore_ascii_case(name.as_ref()))
+        {
+            return Err(Invalid::new(400, format!("{self} is named in Connection, so the backend would not get it")));
         }
         Ok(values.pop().filter(|value| !value.is_empty()))
     }

@@ -140,3 +140,14 @@ fn curl_finishes_a_batch_by_honouring_retry_after() {
     Scratch::output(weir.files.command("curl").args(["--noproxy", "*", "-fsS", "--retry", "1", &url])).ok();
     assert_eq!(backend.count(), 5);
 }
+
+#[test]
+fn curl_gets_the_refusal_of_an_upload_over_http2() {
+    let (weir, _) = serve("routes: [{ deny: 403 }]");
+    weir.files.write("upload", vec![0; 3_000_000]);
+    let curl = format!(
+        "curl --noproxy '*' -so /dev/null -w '%{{http_code}}' --http2-prior-knowledge --data-binary @upload {}",
+        weir.address
+    );
+    assert_eq!(Scratch::output(&mut weir.files.shell(&curl)).out, "403");
+}

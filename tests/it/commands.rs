@@ -106,6 +106,11 @@ routes:
         [&["/search"][..], &["/a/../b"], &["-d", "{}", "/login"]].map(|words| explain(words)["status"].clone()),
         [404, 400, 400]
     );
+    assert_has!(
+        files.run_with(&["explain", "-H", "X-API-Key: typo", "/"]).out,
+        "in header.x-api-key is not listed",
+        "No limit applies"
+    );
     let text = files.run_with(&["explain", "--ip", "192.0.2.1", "-d", r#"{"email":"P\u001bat"}"#, "/login"]).ok().out;
     assert_has!(text, "login.per_account_ip", "pat + 192.0.2.1", "by address, since the request lacks the key");
 }

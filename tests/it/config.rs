@@ -14,6 +14,7 @@ fn check_prints_what_each_case_expects() {
     for case in cases {
         let output = Scratch::new().file("weir.yaml", fs::read(&case).unwrap()).run("check");
         let printed = format!("{}{}exit {}\n", output.err, output.out, output.code);
+        assert!(!printed.contains("hunter2"), "a secret is shown:\n{printed}");
         if std::env::var_os("WEIR_BLESS").is_some() {
             fs::write(case.with_extension("out"), &printed).unwrap();
         }

@@ -16,7 +16,8 @@ fn limits_and_hosts_give_the_same_answers_on_every_protocol() {
 limits: { l: { key: query.run, rate: 2/h } }\nroutes: [{ host: '*.example.test' }]",
     );
     let (h2c, h2) = (Http2::open(weir.listeners[0], None), Http2::open(weir.listeners[1], Some(&authority)));
-    let protocols: [(&str, &dyn Fn(&Request) -> Message); 5] = [
+    type Send<'a> = &'a dyn Fn(&Request) -> Message;
+    let protocols: [(&str, Send<'_>); 5] = [
         ("http", &|request| request.to(weir.listeners[0])),
         ("http", &|request| request.to(weir.listeners[2])),
         ("http", &|request| h2c.send(request)),

@@ -176,3 +176,22 @@ fn a_shed_request_gets_503_with_a_wait() {
     let shed = weir.send(&get("/low"));
     assert_eq!((shed.status, shed.retry_after(), weir.status(&get("/"))), (503, 1, 200));
 }
+
+#[test]
+fn shadow_limits_forward_what_they_cannot_read() {
+    let (weir, _) = serve(
+        "limits:
+  by-body: { key: json.user, rate: 1/h, mode: shadow }
+  by-key: { key: [api_key, header.X-Org], rate: 1/h, mode: shadow }
+routes: [{ methods: POST, login: { account: json.user, success: { status: 200 }, mode: shadow } }]",
+    );
+    let large = "x".repeat(200_000);
+    let doubled = post("/", "{}").header("X-Org", 1).header("X-Org", 2).key("a").key("b");
+    for request in [post("/", &large), post("/", "{bad"), post("/", "zip").header("Content-Encoding", "gzip"), doubled]
+    {
+        assert_eq!(weir.send(&request).body, request.body);
+    }
+    let chunked = |body: &str| post("/", body).header("Transfer-Encoding", "chunked");
+    assert_eq!(weir.send(&chunked(&format!("30d40\r\n{large}\r\n0\r\n\r\n"))).text(), large);
+    assert_eq!(weir.status(&chunked("1\r\na\r\nzz\r\n")), 400, "a broken body is never passed on as whole");
+}

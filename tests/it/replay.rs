@@ -121,6 +121,7 @@ fn against_shows_who_fares_differently() {
 fn a_log_with_no_request_is_an_error_that_names_the_formats() {
     for (content, cause) in [
         ("", "Caddy"),
+        ("{\"time\":1,\"ip\":\"::1\"}\r{}", "carriage return"),
         ("time,ip\n1,192.0.2.1\n", "Combined"),
         (r#"{"time":1767607204000,"ip":"::1"}"#, "not of seconds"),
         (&"x".repeat(2 << 20), "over 1 MiB"),

@@ -4,7 +4,7 @@
 const POINTS = 60;
 const byId = (id) => document.getElementById(id);
 const whole = (number) => Math.round(number).toLocaleString();
-const moment = (time) => new Date(time).toLocaleString();
+const moment = (time) => new Date(time).toLocaleString([], { month: 'short', day: 'numeric', hour: '2-digit', minute: '2-digit', hour12: false, timeZoneName: 'short' });
 
 /** For each limit: its totals at the last poll, and the rates since. */
 const series = new Map();
@@ -93,7 +93,9 @@ function showStatus({ version, config, store, upstreams, limits, logins }) {
     config.needs_restart.length > 0 && `These changes need a restart: ${config.needs_restart.join(', ')}`,
     store.error && `Redis at ${store.address}: ${store.error}`,
   ].filter(Boolean).join('\n\n'));
-  byId('limits').replaceChildren(...limits.map(limitCard));
+  // A login has seven budgets, so they are shown only once they have refused.
+  const isQuietBudget = (limit) => limit.refused === 0 && logins.some((login) => limit.name.startsWith(`${login.route}.per_`));
+  byId('limits').replaceChildren(...limits.filter((limit) => !isQuietBudget(limit)).map(limitCard));
   const health = (server) => element('span', server.healthy ? '' : 'bad', server.healthy ? 'up' : 'down');
   table('upstreams', ['Upstream', 'Server', 'State'], servers.map((server) => [server.name, server.server, health(server)]), 'None.');
   table('logins', ['Route', 'Successes', 'Failures'], logins.map((login) => [login.route, login.successes, login.failures]), 'No route has a login.');
@@ -125,7 +127,8 @@ async function showWhy() {
     if (usage.retry_after_ms === null) return 'open';
     return element('span', 'bad', `${usage.shadow ? 'would refuse' : 'refusing'} for ${whole(Math.ceil(usage.retry_after_ms / 1000))} s`);
   };
-  const rows = why.limits.map((usage) => [usage.limit, usage.key, usage.numbers, usage.used, usage.left, state(usage)]);
+  const refusingFirst = why.limits.sort((a, b) => (b.retry_after_ms ?? 0) - (a.retry_after_ms ?? 0));
+  const rows = refusingFirst.map((usage) => [usage.limit, usage.key, usage.numbers, usage.used, usage.left, state(usage)]);
   table('usage', ['Limit', 'Counted as', 'Allows', 'Used', 'Left', 'State'], rows, 'No limit counts by this.');
   byId('block').textContent = why.block ? `Blocked until ${moment(why.block.until)}` : 'Block';
   byId('why').hidden = false;

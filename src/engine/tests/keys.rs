@@ -212,3 +212,50 @@ routes: [{ path: /low, priority: low }, { path: /normal }, { path: /critical, pr
     drop(in_flight);
     assert_eq!([(); 2].map(|()| call("GET /low").status(&engine)), [200, 429]);
 }
+
+#[test]
+fn a_slow_body_occupies_no_allowance_but_its_own_addresss() {
+    let engine = engine(
+        "limits:
+  all: { key: global, rate: 2/h }
+  slots: { key: ip, concurrency: 1 }
+  per-email: { key: json.email, rate: 9/h, routes: reset }
+routes: [{ name: reset, path: /reset }, { name: rest }]",
+    );
+    let slow = [1, 2, 3].map(|client| call("POST /reset").from(client).without_body(&engine));
+    assert!(slow.iter().all(|(_, step)| matches!(step, super::Step::NeedBody(_))));
+    assert_eq!([1, 4, 5].map(|client| call("GET /").from(client).status(&engine)), [429, 200, 200]);
+    let [(mut first, _), ..] = slow;
+    assert!(matches!(call("POST /reset").body("{}").step(&mut first, START), super::Step::Refuse(_)));
+}
+
+#[test]
+fn a_decoy_buys_nothing() {
+    let login =
+        "routes: [{ path: '/u/{id}/login', methods: POST, login: { account: query.u, success: { status: 200 } } }]";
+    let preflight = call("OPTIONS /").header("origin", "https://a.test").header("access-control-request-method", "GET");
+    let bearer = call("GET /").header("authorization", "Bearer real");
+    for (limit, more, honest, decoy, status) in [
+        ("key: api_key", "", bearer.clone(), bearer.header("x-api-key", "decoy"), 400),
+        (
+            "key: api_key",
+            "response: { cors_origins: '*' }",
+            call("GET /").header("x-api-key", "a"),
+            preflight.header("x-api-key", "a"),
+            429,
+        ),
+        ("key: header.X-Org", "", call("GET /").header("x-org", "a"), call("GET /").from(2).header("x_org", "a"), 429),
+        ("key: header.X-Org", "", call("GET /"), call("GET /").header("x-org", "b").header("connection", "X-Org"), 400),
+        ("key: ip, except: { json.dry: 'true' }", "", call("POST /"), call("POST /?dry=true").body("{}"), 429),
+        (
+            "key: param.id, when: { path: '/u/{id}/login' }",
+            login,
+            call("POST /u/1/login?u=a"),
+            call("POST /u/1/login.json?u=a").from(2),
+            429,
+        ),
+    ] {
+        let engine = engine(&format!("limits: {{ one: {{ {limit}, rate: 1/h }} }}\n{more}"));
+        assert_eq!([honest, decoy].map(|request| request.status(&engine)), [200, status], "{limit}");
+    }
+}

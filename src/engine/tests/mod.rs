@@ -77,13 +77,22 @@ impl Call {
         let target = Target::parse(self.head().path()).unwrap();
         let request = Request { head: self.head(), ip: self.ip, target: &target, body: None };
         match (admission.step(&request, now).await, Body::parse(&self.headers, self.body.clone())) {
-            (Step::NeedBody, Ok(body)) => admission.step(&Request { body: Some(&body), ..request }, now).await,
-            (Step::NeedBody, Err(invalid)) => {
+            (Step::NeedBody(_), Ok(body)) => admission.step(&Request { body: Some(&body), ..request }, now).await,
+            (Step::NeedBody(_), Err(invalid)) => {
                 admission.refuse(invalid.status, now).await;
                 Step::Refuse(invalid.into())
             }
             (step, _) => step,
         }
+    }
+
+    /// The first step alone, as when the body has not come.
+    fn without_body<'e>(&self, engine: &'e Engine) -> (Admission<'e>, Step) {
+        let (mut admission, target) = (Admission::new(engine, START), Target::parse(self.head().path()).unwrap());
+        let step = admission
+            .step(&Request { head: self.head(), ip: self.ip, target: &target, body: None }, START)
+            .now_or_never();
+        (admission, step.unwrap())
     }
 
     fn step(&self, admission: &mut Admission<'_>, now: Time) -> Step {

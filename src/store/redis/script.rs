@@ -11,8 +11,12 @@ use crate::store::{Charge, Mode};
 /// In every key. A change to what a key holds needs a new number, and a migration.
 const FORMAT: u32 = 1;
 
-const SOURCE: &str =
-    concat!(include_str!("lua/meters.lua"), include_str!("lua/cells.lua"), include_str!("lua/operations.lua"));
+const SOURCE: &str = concat!(
+    include_str!("lua/buckets.lua"),
+    include_str!("lua/meters.lua"),
+    include_str!("lua/cells.lua"),
+    include_str!("lua/operations.lua")
+);
 static SHA1: LazyLock<String> = LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned());
 
 /// The part in braces chooses the Cluster slot.

@@ -113,6 +113,7 @@ fn a_refusal_charges_no_limit(rig: &Rig) {
 fn holds_occupy_and_are_spent_when_settled(rig: &Rig) {
     let limit = rig.limit(bucket(5, MINUTE, 5));
     let holds: Vec<_> = (0..5).map(|_| rig.one(limit.charge(1, 1, Mode::Hold), START)).collect();
+    assert_eq!((holds[0].reading.remaining, holds[0].reading.after), (4, 12 * SECOND));
     // Had they been spent at once, an hour's refill and then late refunds would let ten through.
     assert_eq!(rig.spend(&limit, 1, START + HOUR).refused, Some(Cause::Held));
     rig.settle(&holds[0], 0, START + HOUR);

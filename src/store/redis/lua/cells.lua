@@ -1,23 +1,13 @@
 -- A cell in Redis: how it is stored, and what it answers. docs/stored-data.md gives the format.
 
-local HEAD, HEAD_SIZE, CLAIM, CLAIM_SIZE = '<ddddddd', 56, '<dddd', 32
+local CLAIM, CLAIM_SIZE = '<dddd', 32
 local HOLD, LEASE = 2, 3
 local USED, HELD, LOCKED, QUEUED, TOO_LARGE = 1, 2, 3, 4, 5
 
--- ARGV is: the operation; the time, or nothing for Redis's own; how long a hold lasts; and then one packed charge
--- for each pair of KEYS.
-local operation, now, hold_lasts = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
--- On a clock that the caller gives, keys must outlast what that clock says of them.
-local grace = now and 3600e6 or 1e6
-if not now then
-  local time = redis.call('TIME')
-  now = time[1] * 1e6 + time[2]
-end
-
--- Reads the charge at `index`, and its cell as of now. The fields are those of `Item` in script.rs.
+-- Reads the charge at `index`, and its cell as of now.
 local function load(index)
-  local algorithm, count, period, capacity, age, units, ahead, patience, term, longest, mode, shadow, id, amount, back =
-    struct.unpack('<ddddddddddddddd', ARGV[3 + index])
+  local algorithm, count, period, capacity, age, units, ahead, patience, term, longest, mode, shadow, id, amount,
+    back = struct.unpack(CHARGE, ARGV[3 + index])
   local c = {
     key = KEYS[2 * index - 1], log = KEYS[2 * index],
     algorithm = algorithm, count = count, period = period, capacity = capacity,
@@ -61,7 +51,8 @@ end
 local function idle_at(c)
   local idle = c.strikes > 0 and c.locked_until + DAY or 0
   if c.used + c.rest > 0 then
-    local ends = c.algorithm == TOKEN_BUCKET and free_at(c, c.capacity)
+    -- A bucket is kept for at least a period, in case a reload slows it.
+    local ends = c.algorithm == TOKEN_BUCKET and max(free_at(c, c.capacity), c.at + c.period)
       or c.algorithm == SLIDING_LOG and c.at + c.period
       or window_end(c, c.at) + (c.algorithm == SLIDING_WINDOW and c.period or 0)
     idle = max(idle, ends)

@@ -1,14 +1,12 @@
 -- The algorithms of src/limit, step for step; one test suite holds the two to the same answers.
 --
--- Lua's numbers are doubles, exact up to 2^53. Times (microseconds) and counts fit, but their products may not, so
--- every product goes through muldiv.
+-- Times (microseconds) and counts are exact as Lua numbers, but their products may not be, so every product goes
+-- through muldiv.
 --
 -- A cell `c` has the fields of a Meter (at, used, rest) and of its Quota (algorithm, count, period, capacity).
 
-local floor, fmod, min, max = math.floor, math.fmod, math.min, math.max
-local NEVER = 2 ^ 53
 local DAY = 86400e6
-local TOKEN_BUCKET, SLIDING_WINDOW, SLIDING_LOG, MONTH, CONCURRENCY = 1, 2, 3, 5, 6
+local SLIDING_WINDOW, SLIDING_LOG, MONTH, CONCURRENCY = 2, 3, 5, 6
 
 local function divide(a, b)
   local remainder = fmod(a, b)
@@ -77,11 +75,11 @@ local function walk_log(c, visit)
 end
 
 -- A sliding log's `rest` is the time of its oldest entry, so the list is read only when something is due to go.
-local function expire_log(c, now)
-  if c.used == 0 or c.rest + c.period > now then return end
+local function expire_log(c, time)
+  if c.used == 0 or c.rest + c.period > time then return end
   local gone, oldest = 0, nil
   walk_log(c, function(at, units)
-    if at + c.period > now then
+    if at + c.period > time then
       oldest = at
       return true
     end
@@ -91,19 +89,19 @@ local function expire_log(c, now)
   c.used, c.rest, c.dirty = oldest and c.used or 0, oldest or 0, true
 end
 
-local function advance(c, now)
-  if now <= c.at then return end
+local function advance(c, time)
+  if time <= c.at then return end
   if c.algorithm == TOKEN_BUCKET then
-    if c.used + c.rest > 0 then refill(c, muldiv(now - c.at, c.count, c.period)) end
+    if c.used + c.rest > 0 then refill(c, muldiv(time - c.at, c.count, c.period)) end
   elseif c.algorithm == SLIDING_WINDOW then
-    local turns = divide(now, c.period) - divide(c.at, c.period)
+    local turns = divide(time, c.period) - divide(c.at, c.period)
     if turns > 0 then c.rest, c.used = turns == 1 and c.used or 0, 0 end
   elseif c.algorithm == SLIDING_LOG then
-    expire_log(c, now)
-  elseif c.used > 0 and now >= window_end(c, c.at) then
+    expire_log(c, time)
+  elseif c.used > 0 and time >= window_end(c, c.at) then
     c.used = 0
   end
-  c.at = now
+  c.at = time
 end
 
 local function occupied(c)

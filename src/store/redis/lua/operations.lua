@@ -3,6 +3,7 @@
 local PEEK = 0
 -- An instance uses a batch for one second. The margin lets its return arrive.
 local LEASE_LASTS = 3e6
+local hold_lasts = tonumber(ARGV[3])
 
 -- Spends the charge and a batch of up to `amount` more, and returns the batch's size. All batches that are out stay
 -- within a tenth of the burst, and one instance gets at most half of what is left of that.
@@ -45,7 +46,7 @@ local function take()
   for index, c in ipairs(cells) do
     local extra = admit and not c.cause and c.mode ~= PEEK and commit(c) or 0
     local left = (c.cause == LOCKED or c.cause == QUEUED) and 0 or remaining(c)
-    local free = c.free or free_at(c, min(left + c.held + 1, c.capacity))
+    local free = c.free or free_at(c, left < c.capacity and left + c.held + 1 or 0)
     reply[4 * index - 3], reply[4 * index - 2] = c.cause or 0, left
     reply[4 * index - 1], reply[4 * index] = free >= NEVER and -1 or max(free - now, 0), extra
     -- A look at a bucket must not move it to the looker's numbers.
