@@ -40,7 +40,8 @@ end
 -- The days since the epoch on which a month starts, counting months from January 1970.
 local function month_start(month)
   local year, from_march = divide(month + 1970 * 12 - 2, 12)
-  return year * 365 + floor(year / 4) - floor(year / 100) + floor(year / 400) + floor((153 * from_march + 2) / 5) - 719468
+  local leap_days = floor(year / 4) - floor(year / 100) + floor(year / 400)
+  return year * 365 + leap_days + floor((153 * from_march + 2) / 5) - 719468
 end
 
 local function window_end(c, at)
