@@ -19,6 +19,7 @@ mod redis_failures;
 mod reload;
 mod replay;
 mod shipped;
+mod stored;
 mod support;
 mod tokens;
 mod upstreams;

@@ -83,15 +83,7 @@ fn one_limit_on_two_routes_totals_the_same_and_survives_new_numbers() {
 fn instances_whose_clocks_differ_get_no_extra_refill() {
     let policy = "limits: { l: { key: ip, rate: 5/h } }";
     let (redis, [level], backend) = fleet(policy);
-    // Only the wall clock is moved. It is the one from which Weir's time starts.
-    let files = Scratch::new().file("weir.yaml", Scratch::config(&backend.url(), &sharing(&redis.url(), policy))).file(
-        "ahead.c",
-        "#include <sys/syscall.h>\n#include <time.h>\n#include <unistd.h>
-int clock_gettime(clockid_t id, struct timespec *t) { int r = syscall(SYS_clock_gettime, id, t); if (id == CLOCK_REALTIME) t->tv_sec += 7200; return r; }",
-    );
-    Scratch::output(&mut files.shell("cc -shared -fPIC -o ahead.so ahead.c")).ok();
-    let command = files.shell("LD_PRELOAD=$PWD/ahead.so exec \"$0\" run");
-    let ahead = files.launch(command);
+    let ahead = Scratch::new().with_clock_ahead(7_200).serve(&backend, &sharing(&redis.url(), policy));
     let started = |weir: &Weir| weir.api("status")["started"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
     assert!(started(&ahead).duration_since(started(&level)).as_secs() >= 7_200);
     assert_eq!((0..10).map(|_| level.admitted(&get("/"), 1) + ahead.admitted(&get("/"), 1)).sum::<usize>(), 5);

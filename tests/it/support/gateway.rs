@@ -120,6 +120,27 @@ impl Scratch {
         Output { code: output.status.code().unwrap_or(-1), out: text(output.stdout), err: text(output.stderr) }
     }
 
+    /// Sets the wall clock of what runs here `seconds` ahead, by a library that stands in for libc's.
+    pub fn with_clock_ahead(self, seconds: i64) -> Scratch {
+        let source = format!(
+            "#include <sys/syscall.h>\n#include <sys/time.h>\n#include <time.h>\n#include <unistd.h>
+            int clock_gettime(clockid_t clock, struct timespec *time) {{
+                int result = syscall(SYS_clock_gettime, clock, time);
+                time->tv_sec += clock == CLOCK_REALTIME ? {seconds} : 0;
+                return result;
+            }}
+            int gettimeofday(struct timeval *time, void *zone) {{
+                int result = syscall(SYS_gettimeofday, time, zone);
+                time->tv_sec += {seconds};
+                return result;
+            }}"
+        );
+        self.write("clock.c", source);
+        Scratch::output(&mut self.shell("cc -shared -fPIC -o clock.so clock.c")).ok();
+        let library = self.path("clock.so");
+        self.variable("LD_PRELOAD", library.display())
+    }
+
     pub fn serve(self, backend: &Backend, policy: &str) -> Weir {
         Weir { upstream: backend.url(), ..self.file("weir.yaml", Scratch::config(&backend.url(), policy)).start() }
     }

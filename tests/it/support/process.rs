@@ -63,35 +63,41 @@ pub fn free_port() -> u16 {
 pub struct Redis {
     pub port: u16,
     pub process: Process,
-    pub folder: tempfile::TempDir,
-    flags: Vec<String>,
+    _folder: tempfile::TempDir,
+    command: Command,
 }
 
 impl Redis {
-    /// `settings` are lines of its config, in which `{dir}` is its folder.
+    /// `settings` are lines of its config.
     pub fn start(settings: &str, flags: &[&str]) -> Redis {
+        Redis::start_with(settings, |command| command.args(flags))
+    }
+
+    /// With a library that replaces some of libc.
+    pub fn preloading(library: &std::path::Path) -> Redis {
+        Redis::start_with("save ''", |command| command.env("LD_PRELOAD", library))
+    }
+
+    fn start_with(settings: &str, adjust: impl FnOnce(&mut Command) -> &mut Command) -> Redis {
         let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
-        let config = format!("bind 127.0.0.1\nport {port}\ndir {{dir}}\n{settings}\n");
-        std::fs::write(folder.path().join("redis.conf"), config.replace("{dir}", folder.path().to_str().unwrap()))
+        let config = folder.path().join("redis.conf");
+        std::fs::write(&config, format!("bind 127.0.0.1\nport {port}\ndir {}\n{settings}\n", folder.path().display()))
             .unwrap();
-        let flags: Vec<String> = flags.iter().map(ToString::to_string).collect();
-        Redis { port, process: Redis::launch(port, &folder, &flags), folder, flags }
+        let mut command = Command::new(std::env::var("WEIR_TEST_REDIS").unwrap_or("redis-server".into()));
+        adjust(command.arg(config).stdout(Stdio::null()));
+        Redis { port, process: Redis::launch(port, &mut command), _folder: folder, command }
     }
 
     /// Kills it if need be, and starts it empty on the same port.
     pub fn restart(&mut self) {
         let _ = self.process.0.kill().and_then(|()| self.process.0.wait());
-        self.process = Redis::launch(self.port, &self.folder, &self.flags);
+        self.process = Redis::launch(self.port, &mut self.command);
     }
 
-    fn launch(port: u16, folder: &tempfile::TempDir, flags: &[String]) -> Process {
-        let mut command = Command::new(std::env::var("WEIR_TEST_REDIS").unwrap_or("redis-server".into()));
-        let process = Process::spawn(command.arg(folder.path().join("redis.conf")).args(flags).stdout(Stdio::null()));
-        let ping = || {
-            TcpStream::connect(("127.0.0.1", port))
-                .and_then(|mut socket| socket.write_all(b"PING\r\n").and_then(|()| socket.read(&mut [0])))
-        };
-        until("Redis answers", || ping().is_ok_and(|read| read == 1));
+    fn launch(port: u16, command: &mut Command) -> Process {
+        let process = Process::spawn(command);
+        let ping = |mut socket: TcpStream| socket.write_all(b"PING\r\n").and_then(|()| socket.read(&mut [0]));
+        until("Redis answers", || TcpStream::connect(("127.0.0.1", port)).and_then(ping).is_ok_and(|read| read == 1));
         process
     }
 
