@@ -17,6 +17,8 @@ use crate::store::tests::{HOUR, SECOND, START, process, runtime, simulated};
 const STEPS: usize = 150;
 const CLIENTS: u32 = 3;
 const COST: u64 = 2;
+/// Run every time. In 2360, a reload shrinks a limit under its holds, and settling them reaches the cap on debt.
+const RARE_SEEDS: [u64; 1] = [2_360];
 
 #[derive(Clone, Copy)]
 struct Rule {
@@ -148,7 +150,9 @@ impl World {
             if self.is_held(allowance) && !(self.is_down && rule.in_redis.is_some() && !allowance.2) {
                 let book = self.books.get_mut(allowance).unwrap();
                 book.held -= units;
-                book.spent.0.extend((counts && rule.counts_failures).then_some((self.now, *units)));
+                if counts && rule.counts_failures {
+                    book.spent.settle(&rule.quota, *units, self.now);
+                }
             }
         }
     }
@@ -263,7 +267,7 @@ fn the_promises_hold() {
     let seeds = std::env::var("WEIR_SIMULATION_SEEDS").map_or(150, |seeds| seeds.parse().unwrap());
     let (server, runtime) = (process::Redis::start("save ''", &[]), runtime());
     let mut seen = [0; 3];
-    for seed in 0..seeds {
+    for seed in (0..seeds).chain(RARE_SEEDS) {
         server.query::<()>("FLUSHALL");
         server.query::<()>("ACL SETUSER default +@scripting");
         let counts = runtime.block_on(simulate(seed, &server, simulated(&server, HOUR)));

@@ -32,6 +32,15 @@ impl Model {
         }
     }
 
+    /// Spends as many of the units as leave a debt of at most one capacity.
+    pub fn settle(&mut self, quota: &Quota, units: u64, now: Time) {
+        let capacity = 2 * quota.capacity;
+        let count = if quota.algorithm == Algorithm::TokenBucket { quota.count } else { capacity };
+        let with_debt = Quota { count, capacity, ..*quota };
+        let most = (1..=units).rev().find(|&units| self.fits(&with_debt, units, now));
+        self.0.extend(most.map(|units| (now, units)));
+    }
+
     /// The first moment from `now` at which the units fit, found by bisection.
     pub fn free_at(&self, quota: &Quota, units: u64, now: Time) -> Time {
         let (mut low, mut high) = (now.as_micros(), 1 << 62);
