@@ -97,6 +97,12 @@ fn sentinel_is_followed_to_each_new_primary() {
     with_traffic(&instances[0], || {
         await_sharing(&instances);
         assert_eq!(instances[0].admitted(&get("/closed"), 2), 2);
+        // Replication is asynchronous, and a failover loses what has not arrived.
+        let offset = |redis: &Redis| {
+            redis.query::<redis::InfoDict>("INFO replication").get::<u64>("master_repl_offset").unwrap()
+        };
+        let written = offset(&first);
+        until("the replica has the count", || offset(&second) >= written);
         until("Sentinel knows the replica", || {
             format!("{:?}", sentinel.query::<redis::Value>("SENTINEL REPLICAS main")).contains("\"ok\"")
         });
