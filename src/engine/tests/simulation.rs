@@ -17,8 +17,8 @@ use crate::store::tests::{HOUR, SECOND, START, process, runtime, simulated};
 const STEPS: usize = 150;
 const CLIENTS: u32 = 3;
 const COST: u64 = 2;
-/// Run every time. In 2360, a reload shrinks a limit under its holds, and settling them reaches the cap on debt.
-const RARE_SEEDS: [u64; 1] = [2_360];
+/// Run every time. In these, a reload shrinks a limit under its holds, and settling them reaches the cap on debt.
+const RARE_SEEDS: [u64; 2] = [1_992, 2_360];
 
 #[derive(Clone, Copy)]
 struct Rule {
@@ -144,14 +144,17 @@ impl World {
     }
 
     /// A hold in Redis cannot be ended during an outage, and here lasts longer than the run.
-    fn end(&mut self, charged: &[(Allowance, u64)], counts: bool) {
+    fn end(&mut self, charged: &[(Allowance, u64)], then: &[Rule], counts: bool) {
         for (allowance, units) in charged {
             let rule = self.rules[allowance.0];
-            if self.is_held(allowance) && !(self.is_down && rule.in_redis.is_some() && !allowance.2) {
+            let in_redis = rule.in_redis.is_some() && !allowance.2;
+            if self.is_held(allowance) && !(self.is_down && in_redis) {
                 let book = self.books.get_mut(allowance).unwrap();
                 book.held -= units;
                 if counts && rule.counts_failures {
-                    book.spent.settle(&rule.quota, *units, self.now);
+                    // Redis is told the numbers that the request was admitted under.
+                    let quota = if in_redis { then[allowance.0].quota } else { rule.quota };
+                    book.spent.settle(&quota, *units, self.now);
                 }
             }
         }
@@ -175,7 +178,7 @@ async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [u
     let engines: Vec<std::cell::OnceCell<Engine>> = (0..=STEPS).map(|_| std::cell::OnceCell::new()).collect();
     let mut engine =
         engines[STEPS].get_or_init(|| build(&config(&world.rules), Arc::default(), Some(shared.clone()), START));
-    let mut in_flight: Vec<(Admission<'_>, Vec<(Allowance, u64)>)> = Vec::new();
+    let mut in_flight: Vec<(Admission<'_>, Vec<_>, Vec<Rule>)> = Vec::new();
     let mut seen = [0; 3];
     for slot in &engines[..STEPS] {
         world.now = world.now + Duration::from_millis(random.u64(..400).saturating_sub(150));
@@ -201,7 +204,7 @@ async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [u
             }
             2 => engine.sweep(now),
             3..16 if !in_flight.is_empty() => {
-                let (mut admission, charged) = in_flight.swap_remove(random.usize(..in_flight.len()));
+                let (mut admission, charged, then) = in_flight.swap_remove(random.usize(..in_flight.len()));
                 let status = random.choice([None, Some(200), Some(401)]).unwrap();
                 if let Some(status) = status {
                     admission
@@ -209,7 +212,7 @@ async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [u
                         .await;
                 }
                 admission.finish(now).await;
-                world.end(&charged, status != Some(200));
+                world.end(&charged, &then, status != Some(200));
             }
             _ => {
                 let (request, client, org, is_dear) = any_request(random);
@@ -221,7 +224,7 @@ async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [u
                     (Expected::Forward(charged), Step::Forward) => {
                         world.forward(&charged);
                         admission.sent();
-                        in_flight.push((admission, charged));
+                        in_flight.push((admission, charged, world.rules.clone()));
                         seen[0] += 1;
                     }
                     (
@@ -251,7 +254,7 @@ async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [u
             "seed {seed}: respellings made keys"
         );
     }
-    for (admission, _) in &mut in_flight {
+    for (admission, ..) in &mut in_flight {
         admission.finish(world.now).await;
     }
     (0..32).for_each(|_| engine.sweep(world.now + HOUR));
