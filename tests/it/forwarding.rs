@@ -5,12 +5,14 @@ use crate::support::*;
 #[test]
 fn the_backend_gets_the_original_bytes() {
     let (weir, backend) = serve("routes: [{ path: /api/*, strip_prefix: true }, { path: /* }]");
+    // A request from another client could arrive just before the backend's connection is free again.
+    let mut connection = Connection::open(weir.address);
     for (sent, arrives) in [
         ("/check/QUJD//REVG?a=%2f&b=+", "/check/QUJD//REVG?a=%2f&b=+"),
         ("//API/Users%2f1?x=/api", "/Users%2f1?x=/api"),
         ("/api?x", "/?x"),
     ] {
-        weir.send(&get(sent).header("x-MiXed", 1));
+        connection.send(&get(sent).header("x-MiXed", 1));
         assert_eq!(backend.last().target(), arrives);
     }
     assert!(backend.last().headers.contains(&("x-MiXed".into(), "1".into())));
