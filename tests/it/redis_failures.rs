@@ -192,3 +192,23 @@ fn a_slot_that_moves_keeps_its_counts() {
         assert_eq!(instances[1].admitted(&get("/closed"), 9), 1);
     });
 }
+
+#[test]
+fn past_the_cap_on_calls_in_flight_the_answer_is_503() {
+    let redis = Redis::start("save ''", &[]);
+    let limits = "limits: { l: { key: ip, rate: 3/h } }";
+    let (weir, backend) = serve(&format!("redis: {{ url: '{}', timeout: 1min }}\n{limits}", redis.url()));
+    let outcome = |word| format!("weir_requests_total{{outcome=\"{word}\",route=\"default\"}}");
+    redis.process.signal(Signal::SIGSTOP);
+    let connections = [(); 21].map(|()| Http2::open(weir.address, None));
+    let _calls: Vec<_> = connections.iter().flat_map(|http2| (0..200).map(|_| http2.start(&get("/")))).collect();
+    weir.await_metric(&outcome("unavailable"), 4_200 - 4_096);
+    let full = weir.send(&get("/"));
+    assert_eq!((full.status, full.retry_after()), (503, 1));
+    assert_eq!(full.json()["detail"], "the gateway is at its cap on calls in flight to Redis");
+
+    redis.process.signal(Signal::SIGCONT);
+    weir.await_metric(&outcome("refused"), 4_096 - 3);
+    assert_eq!((weir.status(&get("/").client(1)), weir.metric("weir_store_errors_total")), (200, 0));
+    backend.await_count(4);
+}

@@ -2,8 +2,9 @@
 
 use sha2::{Digest, Sha256};
 
-use super::{build, call, engine};
-use crate::store::tests::{START, at};
+use super::{Refusal, Step, build, call, engine};
+use crate::limit::{Cell, Meter};
+use crate::store::tests::{HOUR, START, at};
 
 fn sha256(key: &str) -> String {
     hex::encode(Sha256::digest(key))
@@ -258,4 +259,25 @@ fn a_decoy_buys_nothing() {
         let engine = engine(&format!("limits: {{ one: {{ {limit}, rate: 1/h }} }}\n{more}"));
         assert_eq!([honest, decoy].map(|request| request.status(&engine)), [200, status], "{limit}");
     }
+}
+
+#[test]
+fn past_the_cap_on_log_entries_only_sliding_logs_answer_503_until_some_expire() {
+    let engine = engine(
+        "limits:
+  log: { key: ip, rate: 10000000/h, algorithm: sliding_log, when: { path: /log } }
+  trial: { key: ip, rate: 1/h, algorithm: sliding_log, mode: shadow }
+  bucket: { key: ip, rate: 3/h }",
+    );
+    let (limit, table) = engine.tables().find(|(limit, _)| limit.name == "log").unwrap();
+    let used = 10_000_000 - 2;
+    let meter = Meter { at: START, used, rest: 0, log: vec![(START, 1); used as usize].into() };
+    table.import(u64::MAX, table.adopt("", *limit.quota(), START), Cell { meter, ..Cell::default() }, START);
+
+    let (log, other) = (call("GET /log"), call("GET /"));
+    assert_eq!(log.status(&engine), 200);
+    assert_eq!(log.start(&engine, START).1, Step::Refuse(Refusal::Full("sliding-log entries")));
+    assert_eq!([&log, &other, &other, &other].map(|call| call.status(&engine)), [503, 200, 200, 429]);
+    (0..32).for_each(|_| engine.sweep(START + HOUR));
+    assert_eq!(log.answered(&engine, 200, START + HOUR), 200);
 }
