@@ -36,7 +36,7 @@ mod replay;
 
 mod cli;
 
-#[cfg(feature = "internals")]
+#[cfg(any(test, feature = "internals"))]
 #[doc(hidden)]
 pub mod internals;
 

@@ -26,6 +26,8 @@ pub use reader::Input;
 pub use schema::json_schema;
 pub use settings::{Access, Dialect, Log, Settings, Timeouts};
 pub use units::parse_duration;
+#[cfg(any(test, feature = "internals"))]
+pub use units::parse_rate;
 pub use upstreams::{Endpoint, HealthCheck, HostHeader, Scheme, Upstream, UpstreamTls, parse_url};
 
 use crate::policy::{Limit, Policy, Router};

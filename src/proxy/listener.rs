@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
-use super::{Client, http1, proxy_protocol};
+use super::{Client, http1, read_proxy_header};
 use crate::clock;
 use crate::config::Timeouts;
 use crate::limit::Time;
@@ -143,7 +143,7 @@ impl<H: Handler> Service<H> {
                 });
                 return Err(std::io::ErrorKind::PermissionDenied.into());
             }
-            ip = proxy_protocol::read(&mut socket).await?.map_or(ip, |client| client.to_canonical());
+            ip = read_proxy_header(&mut socket).await?.map_or(ip, |client| client.to_canonical());
         }
         let patience = self.timeouts().body;
         let stream = match &front.tls {

@@ -21,3 +21,4 @@ mod quota;
 pub use call::Proxy;
 pub use client::Client;
 pub use listener::{Handler, Peer, Service};
+pub use proxy_protocol::read_proxy_header;

@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 const V1_LENGTHS: (usize, usize) = (15, 107);
 
 /// Reads the header and not a byte more. `None` is a connection of the proxy's own, such as a health check.
-pub async fn read(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<IpAddr>> {
+pub async fn read_proxy_header(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<IpAddr>> {
     let invalid =
         || io::Error::new(io::ErrorKind::InvalidData, "the connection does not start with a valid PROXY header");
     let mut header = vec![0; V1_LENGTHS.0];

@@ -19,7 +19,7 @@ type Reading<T> = Result<T, &'static str>;
 /// The start of the year 5000, in seconds. A larger number is in milliseconds or finer.
 const LAST_SECOND: f64 = 95_617_584_000.0;
 
-pub fn parse(line: &[u8]) -> Reading<Record> {
+pub fn parse_line(line: &[u8]) -> Reading<Record> {
     if line.starts_with(b"{") { json(line) } else { common(line) }
 }
 

@@ -10,7 +10,7 @@ use flate2::bufread::MultiGzDecoder;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use super::formats;
+use super::parse_line;
 use super::record::{Place, Record};
 use crate::limit::Time;
 
@@ -142,7 +142,7 @@ impl Log {
             let parsed = match memchr::memchr(b'\r', line) {
                 Some(_) => Err("it holds a carriage return; lines must end in LF or CRLF"),
                 None if !is_whole => Err("it is over 1 MiB long"),
-                None => formats::parse(line),
+                None => parse_line(line),
             };
             match parsed {
                 Ok(record) => {

@@ -15,6 +15,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::rc::Rc;
 
+pub use formats::parse_line;
 pub use render::render;
 pub use report::Report;
 

@@ -1,0 +1,9 @@
+//! Ways in for the benchmarks and the fuzzer. Nothing here is a stable interface.
+
+#[cfg(feature = "internals")]
+mod bench;
+mod fuzz;
+
+#[cfg(feature = "internals")]
+pub use bench::Limit;
+pub use fuzz::PARSERS;
