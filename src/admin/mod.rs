@@ -9,13 +9,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
-use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use http::{Method, StatusCode};
-use pingora::http::ResponseHeader;
 
 use crate::proxy::{Client, Handler, Peer};
 use crate::reload::Live;
 use crate::request::Invalid;
+use crate::wire::Fields;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const JSON: &str = "application/json";
@@ -35,17 +34,15 @@ type Reply = (u16, &'static str, Bytes);
 impl Handler for Admin {
     async fn handle(&self, client: &mut Client, _: Peer) {
         let (status, kind, body) = self.reply(client).await.unwrap_or_else(problem);
-        let Ok(mut head) = ResponseHeader::build(status, None) else { return };
-        let always = [
-            (CONTENT_TYPE, kind),
-            (CACHE_CONTROL, "no-store"),
-            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-            (CONTENT_SECURITY_POLICY, PAGE_POLICY),
-        ];
-        let mut headers = always.into_iter().chain((status == 401).then_some((WWW_AUTHENTICATE, "Bearer")));
-        if headers.try_for_each(|(name, value)| head.insert_header(name, value)).is_ok() {
-            client.respond(Box::new(head), body).await;
+        let mut fields = Fields::default();
+        fields.add("Content-Type", kind);
+        fields.add("Cache-Control", "no-store");
+        fields.add("X-Content-Type-Options", "nosniff");
+        fields.add("Content-Security-Policy", PAGE_POLICY);
+        if status == 401 {
+            fields.add("WWW-Authenticate", "Bearer");
         }
+        client.respond(status, fields, body).await;
     }
 }
 

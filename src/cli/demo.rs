@@ -5,8 +5,6 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use clap::Args;
-use http::header::CONTENT_TYPE;
-use pingora::http::ResponseHeader;
 use sha2::{Digest, Sha256};
 
 use super::{Outcome, complain, print};
@@ -14,6 +12,7 @@ use crate::config::{self, parse_listen};
 use crate::daemon::{self, Ready, Start};
 use crate::proxy::{Client, Handler, Peer, Service};
 use crate::request::query_pairs;
+use crate::wire::Fields;
 
 const PASSWORD: &str = "sesame";
 
@@ -110,10 +109,8 @@ impl Handler for Sample {
         } else {
             (200, "hello from the sample backend")
         };
-        if let Ok(mut head) = ResponseHeader::build(status, None)
-            && head.insert_header(CONTENT_TYPE, "application/json").is_ok()
-        {
-            client.respond(Box::new(head), format!("{{\"status\":{status},\"message\":\"{message}\"}}\n").into()).await;
-        }
+        let mut fields = Fields::default();
+        fields.add("Content-Type", "application/json");
+        client.respond(status, fields, format!("{{\"status\":{status},\"message\":\"{message}\"}}\n").into()).await;
     }
 }

@@ -4,15 +4,15 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::HeaderMap;
 use http::StatusCode;
-use http::header::{ACCEPT, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE};
-use pingora::Result;
-use pingora::http::ResponseHeader;
+use http::header::ACCEPT;
 use serde::Serialize;
 
 use super::call::Call;
 use super::{Client, quota};
 use crate::engine::{Refusal, Verdict};
+use crate::wire::Fields;
 
 const PAGE: &str = include_str!("answer.html");
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
@@ -73,13 +73,12 @@ impl<'a> Document<'a> {
 
 impl Call<'_> {
     pub(super) async fn answer(&mut self, problem: &Problem<'_>) {
-        if let Ok((head, body)) = self.compose(problem) {
-            self.status = Some(problem.status);
-            self.client.respond(head, body).await;
-        }
+        let (fields, body) = self.compose(problem);
+        self.status = Some(problem.status);
+        self.client.respond(if self.client.is_grpc() { 200 } else { problem.status }, fields, body).await;
     }
 
-    fn compose(&self, problem: &Problem<'_>) -> Result<(Box<ResponseHeader>, Bytes)> {
+    fn compose(&self, problem: &Problem<'_>) -> (Fields, Bytes) {
         let settings = &self.gateway.settings.response;
         let jitter = || Duration::from_micros(fastrand::u64(..=crate::limit::micros(settings.retry_jitter)));
         let wait = problem.retry_after.map(|wait| wait.saturating_add(jitter()));
@@ -94,24 +93,23 @@ impl Call<'_> {
         let mut document = Document::new(problem.status, &detail);
         (document.retry_after, document.request_id) = (wait.map(|wait| quota::seconds(wait).max(1)), self.id());
 
-        let is_grpc = self.client.is_grpc();
-        let mut head = Box::new(ResponseHeader::build(if is_grpc { 200 } else { problem.status }, Some(12))?);
-        document.retry_after.iter().try_for_each(|&seconds| head.insert_header("Retry-After", seconds))?;
-        head.insert_header(CACHE_CONTROL, "no-store")?;
+        let mut fields = Fields::default();
+        document.retry_after.iter().for_each(|&seconds| fields.add_number("Retry-After", seconds));
+        fields.add("Cache-Control", "no-store");
         let violated: smallvec::SmallVec<[&str; 4]>;
         if problem.detail.is_none() {
-            quota::add(&mut head, &self.admission, &settings.dialects, self.now)?;
+            quota::add(&mut fields, &HeaderMap::new(), &self.admission, &settings.dialects, self.now);
             violated =
                 self.admission.verdicts().filter(Verdict::refuses).map(|verdict| verdict.limit.name.as_str()).collect();
             (document.kind, document.title, document.violated) = (QUOTA_EXCEEDED, "Quota Exceeded", &violated);
         } else if problem.status == 401 {
-            head.insert_header("WWW-Authenticate", "Bearer")?;
+            fields.add("WWW-Authenticate", "Bearer");
         }
-        self.add_cors(&mut head)?;
+        self.add_cors(&mut fields);
 
         let accept = self.client.request().headers.get(ACCEPT).map(|accept| accept.as_bytes()).unwrap_or_default();
-        let (kind, body) = if is_grpc {
-            add_grpc_status(&mut head, &document, wait)?;
+        let (kind, body) = if self.client.is_grpc() {
+            add_grpc_status(&mut fields, &document, wait);
             ("application/grpc", Vec::new())
         } else if accept.windows(9).any(|kind| kind.eq_ignore_ascii_case(b"text/html")) {
             let template = settings.html.as_deref().filter(|_| problem.status == 429).unwrap_or(PAGE);
@@ -119,19 +117,19 @@ impl Call<'_> {
         } else {
             (PROBLEM_JSON, document.json())
         };
-        head.insert_header(CONTENT_TYPE, kind)?;
-        Ok((head, body.into()))
+        fields.add("Content-Type", kind);
+        (fields, body.into())
     }
 
     /// Credentials are allowed too, since the answer holds nothing of the application's.
-    fn add_cors(&self, head: &mut ResponseHeader) -> Result<()> {
+    fn add_cors(&self, fields: &mut Fields) {
         let Some(origin) = self.gateway.engine.policy.allowed_origin(&self.client.request().headers) else {
-            return Ok(());
+            return;
         };
-        head.insert_header("Access-Control-Allow-Origin", origin)?;
-        head.insert_header("Access-Control-Allow-Credentials", "true")?;
-        head.insert_header("Access-Control-Expose-Headers", EXPOSED)?;
-        head.insert_header("Vary", "Origin")
+        fields.add("Access-Control-Allow-Origin", origin);
+        fields.add("Access-Control-Allow-Credentials", "true");
+        fields.add("Access-Control-Expose-Headers", EXPOSED);
+        fields.add("Vary", "Origin");
     }
 }
 
@@ -158,7 +156,7 @@ fn escape_html(text: &str) -> String {
 }
 
 /// A trailers-only answer. A negative pushback tells the client not to retry.
-fn add_grpc_status(head: &mut ResponseHeader, document: &Document<'_>, wait: Option<Duration>) -> Result<()> {
+fn add_grpc_status(fields: &mut Fields, document: &Document<'_>, wait: Option<Duration>) {
     let code = match document.status {
         400 | 415 => 3,
         408 | 504 => 4,
@@ -169,29 +167,23 @@ fn add_grpc_status(head: &mut ResponseHeader, document: &Document<'_>, wait: Opt
         401 => 16,
         _ => 2,
     };
-    head.insert_header("grpc-status", code)?;
+    fields.add_number("grpc-status", code);
     const ESCAPED: &percent_encoding::AsciiSet = &percent_encoding::CONTROLS.add(b'%');
-    head.insert_header("grpc-message", percent_encoding::utf8_percent_encode(document.detail, ESCAPED).to_string())?;
+    fields.add("grpc-message", percent_encoding::utf8_percent_encode(document.detail, ESCAPED).to_string());
     match wait {
         Some(wait) => {
-            head.insert_header("grpc-retry-pushback-ms", wait.as_micros().div_ceil(1_000).min(i32::MAX as u128) as u64)
+            fields.add_number("grpc-retry-pushback-ms", wait.as_micros().div_ceil(1_000).min(i32::MAX as u128) as u64)
         }
-        None if document.status == 429 => head.insert_header("grpc-retry-pushback-ms", -1),
-        None => Ok(()),
+        None if document.status == 429 => fields.add("grpc-retry-pushback-ms", "-1"),
+        None => {}
     }
 }
 
 /// Answers a head that Pingora could not parse.
 pub async fn malformed(mut client: Client) {
-    let body = Document::new(400, "the request is not valid HTTP").json();
-    if let Ok(mut head) = ResponseHeader::build(400, None)
-        && head
-            .insert_header(CONTENT_TYPE, PROBLEM_JSON)
-            .and_then(|()| head.insert_header(CONTENT_LENGTH, body.len()))
-            .is_ok()
-    {
-        client.respond_blind(Box::new(head), body.into()).await;
-    }
+    let mut fields = Fields::default();
+    fields.add("Content-Type", PROBLEM_JSON);
+    client.respond_blind(fields, Document::new(400, "the request is not valid HTTP").json().into()).await;
 }
 
 /// A whole HTTP/1.1 answer, for a client that has not sent a whole head.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST, TRANSFER_ENCODING};
-use http::{HeaderMap, Method, Version};
+use http::{HeaderMap, Method, StatusCode, Version};
 use pingora::Result;
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::Stream;
@@ -14,6 +14,7 @@ use tokio::time::timeout;
 
 use super::alarm::Alarm;
 use crate::request::{Body, Head, Invalid, MAX_BODY, split_absolute};
+use crate::wire::Fields;
 
 /// In total, for a body that Weir must have before it can decide.
 const BODY_DEADLINE: Duration = Duration::from_secs(10);
@@ -145,7 +146,7 @@ impl Client {
     pub(super) async fn invite_body(&mut self) -> Result<()> {
         if self.awaits_continue() {
             self.has_continued = true;
-            Box::pin(self.write_head(Box::new(ResponseHeader::build(100, Some(0))?), false)).await?;
+            Box::pin(self.write_head(StatusCode::CONTINUE, None, Fields::default(), false)).await?;
         }
         Ok(())
     }
@@ -212,12 +213,26 @@ impl Client {
         if self.is_http2() || self.is_body_read() { self.gone().await } else { std::future::pending().await }
     }
 
-    pub(super) async fn write_head(&mut self, head: Box<ResponseHeader>, is_last: bool) -> Result<()> {
+    /// Pingora adds `Date` and `Connection` to a final head.
+    pub(super) async fn write_head(
+        &mut self,
+        status: StatusCode,
+        reason: Option<&str>,
+        fields: Fields,
+        is_last: bool,
+    ) -> Result<()> {
+        let head = |headers| {
+            let (mut parts, ()) = http::Response::new(()).into_parts();
+            (parts.status, parts.headers) = (status, headers);
+            Box::new(ResponseHeader::from(parts))
+        };
         match &mut self.session {
-            ServerSession::H2(session) => session.write_response_header(head, is_last)?,
+            ServerSession::H2(session) => session.write_response_header(head(fields.for_http2()?), is_last)?,
             ServerSession::H1(session) => {
+                let mut head = head(fields.for_http1(session.stream())?);
+                head.set_reason_phrase(reason)?;
                 // An answer that comes before the body's end closes the connection. An interim one should not.
-                session.set_close_on_response_before_downstream_finish(!head.status.is_informational());
+                session.set_close_on_response_before_downstream_finish(!status.is_informational());
                 session.write_response_header(head).await?;
                 if is_last {
                     session.finish_body().await?;
@@ -257,23 +272,25 @@ impl Client {
     }
 
     /// Sends a whole answer of Weir's own. A small request body is read first, so that the connection can stay open.
-    pub async fn respond(&mut self, mut head: Box<ResponseHeader>, body: Bytes) {
+    pub async fn respond(&mut self, status: u16, mut fields: Fields, body: Bytes) {
         let may_come = |this: &Client| !this.is_http2() && !this.awaits_continue() && !this.is_declared_too_large();
         if !self.is_body_read() && may_come(self) && self.session.get_keepalive().is_some() {
             let _ = Box::pin(timeout(DISCARD_DEADLINE, self.fill())).await;
         }
         let is_last = body.is_empty() || self.request().method == Method::HEAD;
         if !self.is_grpc() {
-            let _ = head.insert_header(CONTENT_LENGTH, body.len());
+            fields.framing.insert(CONTENT_LENGTH, body.len().into());
         }
-        if self.write_head(head, is_last).await.is_ok() && !is_last {
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        if self.write_head(status, None, fields, is_last).await.is_ok() && !is_last {
             let _ = self.write_body(body, true).await;
         }
     }
 
     /// Answers a request whose head could not be parsed.
-    pub(super) async fn respond_blind(&mut self, head: Box<ResponseHeader>, body: Bytes) {
-        if self.write_head(head, false).await.is_ok() {
+    pub(super) async fn respond_blind(&mut self, mut fields: Fields, body: Bytes) {
+        fields.framing.insert(CONTENT_LENGTH, body.len().into());
+        if self.write_head(StatusCode::BAD_REQUEST, None, fields, false).await.is_ok() {
             let _ = self.write_body(body, true).await;
         }
     }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::SET_COOKIE;
 use http::{HeaderMap, StatusCode};
 use pingora::http::ResponseHeader;
 use smallvec::SmallVec;
@@ -16,6 +15,7 @@ use super::{headers, quota};
 use crate::clock;
 use crate::engine::Answer;
 use crate::upstream::{Connection, Event, Server, Upstream, describe};
+use crate::wire::Fields;
 
 /// Connections that one request may try.
 const MAX_TRIES: usize = 4;
@@ -120,9 +120,9 @@ impl Call<'_> {
         let settings = &upstream.settings;
         let unsent = |error: Box<pingora::Error>| Failure::Unsent(describe(&error), Timing::Failed);
         let has_body = self.client.has_body();
-        let head = headers::request(self, has_body, settings, server, connection.is_http2())
+        let (head, fields) = headers::request(self, has_body, settings, server, connection.is_http2())
             .map_err(|_| Failure::ClientBroken)?;
-        connection.send_head(head, !has_body, settings.response_timeout).await.map_err(unsent)?;
+        connection.send_head(head, fields, !has_body, settings.response_timeout).await.map_err(unsent)?;
         self.admission.sent();
 
         let mut upload = Upload::Done;
@@ -142,10 +142,10 @@ impl Call<'_> {
                 }
             };
             let is_last = match &event {
-                Event::Head(head, _) if head.status.is_informational() => {
+                Event::Head(status, _) if status.is_informational() => {
                     interim += 1;
                     if interim > MAX_INTERIM
-                        || (head.status == StatusCode::SWITCHING_PROTOCOLS && !headers::is_websocket(self.client))
+                        || (*status == StatusCode::SWITCHING_PROTOCOLS && !headers::is_websocket(self.client))
                     {
                         return Err(Failure::Upstream(
                             "it sent informational answers that were not asked for".into(),
@@ -157,11 +157,11 @@ impl Call<'_> {
                 Event::Head(_, is_last) | Event::Body(_, is_last) => *is_last,
                 Event::Trailers(_) => true,
             };
-            let is_upgrade = matches!(&event, Event::Head(head, _) if head.status == StatusCode::SWITCHING_PROTOCOLS);
+            let is_upgrade = matches!(event, Event::Head(StatusCode::SWITCHING_PROTOCOLS, _));
             if matches!(event, Event::Head(..)) {
                 upstream.credit(server);
             }
-            self.relay(event, is_last).await.map_err(|_| Failure::ClientGone)?;
+            self.relay(event, &connection, is_last).await.map_err(|_| Failure::ClientGone)?;
             if is_upgrade {
                 upload = Upload::Going;
             }
@@ -220,38 +220,49 @@ impl Call<'_> {
         }
     }
 
-    async fn relay(&mut self, mut event: Event, is_last: bool) -> pingora::Result<()> {
-        if let Event::Head(head, _) = &mut event {
-            if head.status == StatusCode::CONTINUE
-                || (head.status.is_informational() && !headers::takes_interim(self.client))
-            {
-                return Ok(());
-            }
-            headers::response(self.client, head, is_last)?;
-            if !head.status.is_informational() || head.status == StatusCode::SWITCHING_PROTOCOLS {
-                self.settle(head).await?;
-            }
-        }
-        // Slots are freed before the last bytes go, so that the client's next request is sure to find them.
-        if is_last {
-            self.admission.finish(self.now).await;
-        }
+    async fn relay(&mut self, event: Event, connection: &Connection, is_last: bool) -> pingora::Result<()> {
         match event {
-            Event::Head(head, _) => self.client.write_head(head, is_last).await,
-            Event::Body(bytes, _) => self.client.write_body(bytes, is_last).await,
-            Event::Trailers(trailers) => self.client.write_trailers(trailers).await,
+            Event::Head(..) => self.relay_head(connection.head()?, is_last).await,
+            Event::Body(bytes, _) => {
+                self.before_writing(is_last).await;
+                self.client.write_body(bytes, is_last).await
+            }
+            Event::Trailers(trailers) => {
+                self.before_writing(true).await;
+                self.client.write_trailers(trailers).await
+            }
         }
     }
 
-    /// Tells the engine of the answer, and adds Weir's own headers to it.
-    async fn settle(&mut self, head: &mut ResponseHeader) -> pingora::Result<()> {
+    async fn relay_head(&mut self, head: &ResponseHeader, is_last: bool) -> pingora::Result<()> {
+        let status = head.status;
+        if status == StatusCode::CONTINUE || (status.is_informational() && !headers::takes_interim(self.client)) {
+            return Ok(());
+        }
+        let mut fields = headers::response(self.client, head, is_last);
+        if !status.is_informational() || status == StatusCode::SWITCHING_PROTOCOLS {
+            self.settle(head, &mut fields).await;
+        }
+        self.before_writing(is_last).await;
+        self.client.write_head(status, head.get_reason_phrase(), fields, is_last).await
+    }
+
+    /// Slots are freed before the last bytes go, so that the client's next request is sure to find them.
+    async fn before_writing(&mut self, is_last: bool) {
+        if is_last {
+            self.admission.finish(self.now).await;
+        }
+    }
+
+    /// Tells the engine of the answer, and adds Weir's own fields to it.
+    async fn settle(&mut self, head: &ResponseHeader, fields: &mut Fields) {
         (self.now, self.status) = (clock::now(), Some(head.status.as_u16()));
         let answer = Answer { status: head.status.as_u16(), headers: &head.headers, judgement: None };
         let is_secure = headers::is_https(self);
         if let Some(cookie) = self.admission.answered(&answer, is_secure, self.now).await {
-            head.append_header(SET_COOKIE, cookie)?;
+            fields.add("Set-Cookie", cookie);
         }
-        quota::add(head, &self.admission, &self.gateway.settings.response.dialects, self.now)
+        quota::add(fields, &head.headers, &self.admission, &self.gateway.settings.response.dialects, self.now);
     }
 
     async fn fail(&mut self, upstream: &Upstream, failure: Failure) {

@@ -3,9 +3,7 @@
 use std::borrow::Cow;
 use std::net::IpAddr;
 
-use http::header::{
-    CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, FORWARDED, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
-};
+use http::header::{CONTENT_LENGTH, COOKIE, DATE, EXPECT, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version};
 use pingora::Result;
 use pingora::http::{RequestHeader, ResponseHeader};
@@ -14,16 +12,18 @@ use smallvec::SmallVec;
 use super::Client;
 use super::call::Call;
 use crate::config::{HostHeader, Upstream};
-use crate::request::{Target, Via, connection_options, is_same_header};
+use crate::request::{Head, Target, Via, connection_options, is_same_header};
 use crate::upstream::Server;
+use crate::wire::Fields;
 
 pub static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 static X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+static CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
 
 /// Only Weir may set these.
 const OWN: [&str; 3] = ["x-request-id", "x-api-key-id", "x-api-plan"];
-/// Only Weir and the proxies that it trusts may set these.
+/// Only Weir and the proxies that it trusts may set these. Weir writes the first three anew.
 const PROXIES: [&str; 7] = [
     "x-forwarded-for",
     "x-forwarded-proto",
@@ -38,21 +38,18 @@ fn is_among(name: &HeaderName, names: &[&str]) -> bool {
     names.iter().any(|other| is_same_header(name.as_str(), other))
 }
 
-/// The headers that concern only the connection that they came on. Naming the framing or the host in `Connection`
-/// does not remove them.
-fn hop_by_hop(headers: &HeaderMap) -> SmallVec<[HeaderName; 4]> {
-    let is_fixed = |name: &&HeaderName| {
-        [CONNECTION, UPGRADE, TE, PROXY_AUTHORIZATION].contains(name)
-            || matches!(name.as_str(), "keep-alive" | "proxy-connection")
-    };
+/// Tells the headers that concern only the connection that they came on. Naming the framing in `Connection` does not
+/// remove it.
+fn hop_by_hop(headers: &HeaderMap) -> impl Fn(&HeaderName) -> bool {
     let named = connection_options(headers).filter(|option| !option.eq_ignore_ascii_case(b"keep-alive"));
-    let named = named.filter_map(|token| HeaderName::from_bytes(token).ok());
-    headers
-        .keys()
-        .filter(is_fixed)
-        .cloned()
-        .chain(named.filter(|name| ![HOST, CONTENT_LENGTH, TRANSFER_ENCODING].contains(name)))
-        .collect()
+    let named: SmallVec<[&[u8]; 2]> = named.collect();
+    move |name| {
+        let is_named = || named.iter().any(|option| option.eq_ignore_ascii_case(name.as_ref()));
+        matches!(
+            name.as_str(),
+            "connection" | "upgrade" | "te" | "proxy-authorization" | "keep-alive" | "proxy-connection"
+        ) || (is_named() && name != CONTENT_LENGTH && name != TRANSFER_ENCODING)
+    }
 }
 
 /// No other upgrade is passed on: a tunnel that spoke HTTP, as `h2c` does, would carry requests past every limit.
@@ -73,81 +70,88 @@ pub fn is_https(call: &Call<'_>) -> bool {
     stated.map_or(call.peer.is_tls, |scheme| scheme.as_bytes().starts_with(b"https"))
 }
 
-/// The head for the upstream, in its HTTP/1.1 form.
+/// The request line and the fields for the upstream, as HTTP/1.1 has them.
 pub fn request(
     call: &Call<'_>,
     has_body: bool,
     upstream: &Upstream,
     server: &Server,
     over_http2: bool,
-) -> Result<Box<RequestHeader>> {
+) -> Result<(Box<RequestHeader>, Fields)> {
     let (original, facts) = (call.client.request(), call.client.head());
-    let mut head = Box::new(original.clone());
-    head.set_version(Version::HTTP_11);
+    let mut fields = Fields::default();
+    let host = match &upstream.host {
+        HostHeader::Literal(host) => host.as_bytes(),
+        HostHeader::Client if !facts.authority.is_empty() => facts.authority,
+        _ => server.authority.as_bytes(),
+    };
+    fields.add("Host", host);
+
+    let believes_peer = call.via != Via::Peer && upstream.forwarded_headers;
+    let address_header = &call.gateway.engine.policy.client_ip.header;
+    let is_forged = |name: &HeaderName| {
+        let of_proxies = is_among(name, &PROXIES) || name == FORWARDED || name == address_header;
+        let is_kept = || believes_peer && !name.as_str().contains('_') && !is_among(name, &PROXIES[..3]);
+        is_among(name, &OWN) || (of_proxies && !is_kept())
+    };
+    let (is_hop_by_hop, is_http2) = (hop_by_hop(&original.headers), call.client.is_http2());
+    let spellings = original.case_header_iter().map(|(name, _)| name.as_slice());
+    fields.copy(&original.headers, spellings, |name| {
+        !(name == HOST || name == EXPECT || (is_http2 && name == COOKIE) || is_hop_by_hop(name) || is_forged(name))
+    });
+
+    let is_upgrade = !over_http2 && is_websocket(call.client);
+    if is_upgrade {
+        fields.add("Connection", "Upgrade");
+        fields.framing.insert(UPGRADE, HeaderValue::from_static("websocket"));
+    } else if over_http2 && original.headers.get(TE).is_some_and(|codings| codings == "trailers") {
+        fields.add("TE", "trailers");
+    }
+    if is_http2 {
+        from_http2(&mut fields, original, has_body);
+    }
+    if upstream.forwarded_headers {
+        forwarding(&mut fields, call, facts.authority);
+    }
+    upstream.set_headers.iter().for_each(|(name, value)| fields.set(name, value));
+    Ok((Box::new(request_line(call, &facts, is_upgrade)?), fields))
+}
+
+fn request_line(call: &Call<'_>, facts: &Head<'_>, is_upgrade: bool) -> Result<RequestHeader> {
+    let original = call.client.request();
     let target = match call.admission.route().and_then(|route| route.strip_prefix.as_ref()) {
         Some(prefix) => {
             Cow::Owned([&Target::strip(facts.path(), prefix), &facts.target[facts.path().len()..]].concat())
         }
         None => Cow::Borrowed(facts.target),
     };
-    if *target != *original.raw_path() || original.uri.authority().is_some() {
-        head.set_raw_path(&target)?;
+    // Only a head that is built this way keeps the letter case of `Upgrade`.
+    if is_upgrade || *target != *original.raw_path() || !original.raw_path_is_utf8() {
+        return RequestHeader::build(&original.method, &target, Some(0));
     }
-
-    let believes_peer = call.via != Via::Peer && upstream.forwarded_headers;
-    let address_header = &call.gateway.engine.policy.client_ip.header;
-    let is_forged = |name: &&HeaderName| {
-        let of_proxies = is_among(name, &PROXIES) || *name == FORWARDED || *name == address_header;
-        is_among(name, &OWN) || (of_proxies && (!believes_peer || name.as_str().contains('_'))) || *name == EXPECT
-    };
-    for name in hop_by_hop(&original.headers).iter().chain(original.headers.keys().filter(is_forged)) {
-        head.remove_header(name);
-    }
-
-    if over_http2 && original.headers.get(TE).is_some_and(|codings| codings == "trailers") {
-        head.insert_header(TE, "trailers")?;
-    } else if !over_http2 && is_websocket(call.client) {
-        head.insert_header(CONNECTION, "Upgrade")?;
-        head.insert_header(UPGRADE, "websocket")?;
-    }
-    if call.client.is_http2() {
-        from_http2(&mut head, has_body)?;
-    }
-    let client_host = match original.headers.get(HOST) {
-        Some(host) if host.as_bytes() == facts.authority => Some(host.clone()),
-        _ => HeaderValue::from_bytes(facts.authority).ok(),
-    };
-    let client_host = client_host.filter(|host| !host.is_empty());
-    let host = match (&upstream.host, &client_host) {
-        (HostHeader::Literal(host), _) | (HostHeader::Client, Some(host)) => host,
-        _ => &server.authority,
-    };
-    if head.headers.get(HOST) != Some(host) {
-        head.insert_header(HOST, host)?;
-    }
-    if upstream.forwarded_headers {
-        forwarding(&mut head, call, client_host)?;
-    }
-    upstream.set_headers.iter().try_for_each(|(name, value)| head.insert_header(name, value))?;
-    Ok(head)
+    let (mut parts, ()) = http::Request::new(()).into_parts();
+    (parts.method, parts.uri) = (original.method.clone(), original.uri.clone());
+    Ok(parts.into())
 }
 
 /// HTTP/2 frames a body by itself, and may split the cookies over several lines.
-fn from_http2(head: &mut RequestHeader, has_body: bool) -> Result<()> {
-    match head.headers.contains_key(CONTENT_LENGTH) {
-        false if has_body => head.insert_header(TRANSFER_ENCODING, "chunked")?,
-        false if [Method::POST, Method::PUT, Method::PATCH].contains(&head.method) => {
-            head.insert_header(CONTENT_LENGTH, 0)?
+fn from_http2(fields: &mut Fields, original: &RequestHeader, has_body: bool) {
+    match fields.framing.contains_key(CONTENT_LENGTH) {
+        false if has_body => drop(fields.framing.insert(TRANSFER_ENCODING, CHUNKED.clone())),
+        false if [Method::POST, Method::PUT, Method::PATCH].contains(&original.method) => {
+            fields.framing.insert(CONTENT_LENGTH, 0.into());
         }
         _ => {}
     }
-    let cookies: Vec<&[u8]> = head.headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
-    if cookies.len() > 1 { head.insert_header(COOKIE, cookies.join(&b"; "[..])) } else { Ok(()) }
+    let cookies: Vec<&[u8]> = original.headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if !cookies.is_empty() {
+        fields.add("cookie", cookies.join(&b"; "[..]));
+    }
 }
 
-fn forwarding(head: &mut RequestHeader, call: &Call<'_>, host: Option<HeaderValue>) -> Result<()> {
+fn forwarding(fields: &mut Fields, call: &Call<'_>, host: &[u8]) {
     let trusted = (call.via != Via::Peer).then(|| &call.client.request().headers);
-    let mut chain = Vec::with_capacity(64);
+    let mut chain = SmallVec::<[u8; 64]>::new();
     for line in trusted.iter().flat_map(|headers| headers.get_all(&X_FORWARDED_FOR)) {
         chain.extend_from_slice(line.as_bytes());
         chain.extend_from_slice(b", ");
@@ -155,46 +159,43 @@ fn forwarding(head: &mut RequestHeader, call: &Call<'_>, host: Option<HeaderValu
     match call.peer.ip {
         // `Display` is slow for something that every request needs.
         IpAddr::V4(ip) => {
-            for (separator, octet) in ["", ".", ".", "."].into_iter().zip(ip.octets()) {
-                chain.extend(separator.bytes().chain(itoa::Buffer::new().format(octet).bytes()));
+            for octet in ip.octets() {
+                itoa::Buffer::new().format(octet).bytes().chain([b'.']).for_each(|byte| chain.push(byte));
             }
+            chain.pop();
         }
-        IpAddr::V6(ip) => chain.extend(ip.to_string().bytes()),
+        IpAddr::V6(ip) => chain.extend_from_slice(ip.to_string().as_bytes()),
     }
-    head.insert_header("X-Forwarded-For", chain)?;
+    fields.add("X-Forwarded-For", chain);
 
-    let stated = |name| trusted.and_then(|headers| headers.get(name)).cloned();
-    let scheme = HeaderValue::from_static(if call.peer.is_tls { "https" } else { "http" });
-    head.insert_header("X-Forwarded-Proto", stated(&X_FORWARDED_PROTO).unwrap_or(scheme))?;
-    if let Some(host) = stated(&X_FORWARDED_HOST).or(host) {
-        head.insert_header("X-Forwarded-Host", host)?;
+    let stated = |name| trusted.and_then(|headers| headers.get(name)).map(HeaderValue::as_bytes);
+    let scheme = if call.peer.is_tls { "https" } else { "http" };
+    fields.add("X-Forwarded-Proto", stated(&X_FORWARDED_PROTO).unwrap_or(scheme.as_bytes()));
+    if let Some(host) = stated(&X_FORWARDED_HOST).or((!host.is_empty()).then_some(host)) {
+        fields.add("X-Forwarded-Host", host);
     }
-    head.insert_header("X-Request-Id", &call.id[..])?;
+    fields.add("X-Request-Id", call.id);
     if let Some(key) = call.admission.identity().listed() {
-        head.insert_header("X-Api-Key-Id", &key.id)?;
-        key.plan.iter().try_for_each(|plan| head.insert_header("X-Api-Plan", plan))?;
+        fields.add("X-Api-Key-Id", &key.id);
+        key.plan.iter().for_each(|plan| fields.add("X-Api-Plan", plan));
     }
-    Ok(())
 }
 
-/// Fits the upstream's head to the client's connection.
-pub fn response(client: &Client, head: &mut ResponseHeader, is_last: bool) -> Result<()> {
-    head.set_version(Version::HTTP_11);
-    if head.status.is_informational() {
-        return Ok(());
-    }
-    // Over HTTP/1 Pingora overwrites `Connection`, and over HTTP/2 it removes it.
-    for name in hop_by_hop(&head.headers).iter().filter(|name| *name != CONNECTION) {
-        head.remove_header(name);
-    }
-    let is_chunked =
-        head.headers.get(TRANSFER_ENCODING).is_some_and(|codings| codings.as_bytes().ends_with(b"chunked"));
-    let is_bodiless = matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
+/// The upstream's fields, fitted to the client's connection.
+pub fn response(client: &Client, head: &ResponseHeader, is_last: bool) -> Fields {
+    let (is_interim, is_hop_by_hop) = (head.status.is_informational(), hop_by_hop(&head.headers));
+    let (mut fields, spellings) = (Fields::default(), head.case_header_iter().map(|(name, _)| name.as_slice()));
+    fields.copy(&head.headers, spellings, |name| is_interim || (name != DATE && !is_hop_by_hop(name)));
+    let framing = &mut fields.framing;
+    let is_bodiless = is_interim
+        || matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
         || client.request().method == Method::HEAD;
+    let is_chunked = || framing.get(TRANSFER_ENCODING).is_some_and(|codings| codings.as_bytes().ends_with(b"chunked"));
     if client.request().version != Version::HTTP_11 {
-        head.remove_header(&TRANSFER_ENCODING);
-    } else if !is_chunked && !is_bodiless && !head.headers.contains_key(CONTENT_LENGTH) {
-        if is_last { head.insert_header(CONTENT_LENGTH, 0)? } else { head.insert_header(TRANSFER_ENCODING, "chunked")? }
+        framing.remove(TRANSFER_ENCODING);
+    } else if !is_bodiless && !framing.contains_key(CONTENT_LENGTH) && !is_chunked() {
+        let (name, value) = if is_last { (CONTENT_LENGTH, 0.into()) } else { (TRANSFER_ENCODING, CHUNKED.clone()) };
+        framing.insert(name, value);
     }
-    Ok(())
+    fields
 }

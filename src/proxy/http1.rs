@@ -19,7 +19,7 @@ use super::alarm::Alarm;
 use super::{Client, Handler, Peer, Service, answer, http2};
 use crate::clock;
 use crate::limit::Time;
-use crate::wire::Wire;
+use crate::wire;
 
 /// The request line and all headers, in bytes.
 pub const MAX_HEAD: usize = 64 * 1024;
@@ -47,7 +47,7 @@ pub async fn serve<H: Handler>(service: &Arc<Service<H>>, mut stream: Stream, pe
             Err(End::Fault(status, detail)) => return Box::pin(reject(stream, status, detail)).await,
         }
         if first.take().is_some() && buffer.starts_with(HTTP2_PREFACE) {
-            let stream = Wire::new(stream, buffer.freeze(), service.timeouts().body).boxed();
+            let stream = wire::wrap(stream, buffer.freeze(), service.timeouts().body);
             return Box::pin(http2::serve(service, stream, peer)).await;
         }
         // Boxed, so that an idle connection does not keep room for a request.

@@ -17,7 +17,7 @@ use crate::config::Timeouts;
 use crate::limit::Time;
 use crate::reload::{Front, Live};
 use crate::telemetry::log::Throttle;
-use crate::wire::Wire;
+use crate::wire;
 
 /// The other end of a connection.
 #[derive(Clone, Copy)]
@@ -147,8 +147,8 @@ impl<H: Handler> Service<H> {
         }
         let patience = self.timeouts().body;
         let stream = match &front.tls {
-            Some(tls) => Wire::new(tls.accept(socket).await?, Bytes::new(), patience).boxed(),
-            None => Wire::new(socket, Bytes::new(), patience).boxed(),
+            Some(tls) => wire::wrap(tls.accept(socket).await?, Bytes::new(), patience),
+            None => wire::wrap(socket, Bytes::new(), patience),
         };
         Ok((stream, Peer { ip, is_tls: front.tls.is_some() }))
     }

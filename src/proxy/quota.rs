@@ -2,75 +2,71 @@
 
 use std::time::Duration;
 
-use http::{HeaderName, HeaderValue};
-use pingora::Result;
-use pingora::http::ResponseHeader;
+use http::{HeaderMap, HeaderValue};
 
 use crate::config::Dialect;
 use crate::engine::{Admission, Verdict};
 use crate::limit::Time;
+use crate::wire::Fields;
 
 /// Rounded up.
 pub fn seconds(span: Duration) -> u64 {
     span.as_secs().saturating_add(u64::from(span.subsec_nanos() > 0))
 }
 
-/// Describes the limit that refused, or for an admitted request the one with the least left.
-pub fn add(head: &mut ResponseHeader, admission: &Admission<'_>, dialects: &[Dialect], now: Time) -> Result<()> {
+/// Describes the limit that refused, or for an admitted request the one with the least left. `theirs` are the
+/// upstream's, which `fields` has already; they are replaced unless they are the stricter.
+pub fn add(fields: &mut Fields, theirs: &HeaderMap, admission: &Admission<'_>, dialects: &[Dialect], now: Time) {
     let advertised = admission.verdicts().filter(|verdict| verdict.limit.is_advertised());
     let verdict = match admission.decisive() {
         Some(refusing) => Some(refusing).filter(|verdict| verdict.limit.is_advertised()),
         None => {
             for verdict in admission.verdicts().filter(|verdict| verdict.warns() && !verdict.limit.shadow) {
-                head.append_header("X-RateLimit-Warning", format!("\"{}\"", verdict.limit.name))?;
+                fields.add_pieces("X-RateLimit-Warning", &[b"\"", verdict.limit.name.as_bytes(), b"\""]);
             }
             advertised.min_by_key(|verdict| verdict.reading.remaining)
         }
     };
-    let Some(verdict) = verdict else { return Ok(()) };
+    let Some(verdict) = verdict else { return };
     let reset = if verdict.refuses() {
         verdict.retry_after().map_or(0, |wait| seconds(wait).max(1))
     } else {
         seconds(verdict.reading.after)
     };
     let remaining = verdict.reading.remaining;
+    let has_theirs = theirs.keys().any(|name| name.as_str().trim_start_matches("x-").starts_with("ratelimit"));
     for dialect in dialects {
-        let [limit, left, resets] = match dialect {
-            Dialect::Ietf => {
-                ietf(head, &verdict, &admission.engine().wording(&verdict).field, reset)?;
+        let names: &[&str] = match dialect {
+            Dialect::Ietf => &["RateLimit-Policy", "RateLimit"],
+            Dialect::Legacy => &["RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"],
+            Dialect::XRateLimit => &["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"],
+        };
+        if has_theirs {
+            let left = |field: &HeaderValue| {
+                if *dialect == Dialect::Ietf { least_left(field) } else { number(field.to_str().ok()?) }
+            };
+            if theirs.get_all(names[1]).iter().filter_map(left).any(|left| left < remaining) {
                 continue;
             }
-            Dialect::Legacy => ["RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"],
-            Dialect::XRateLimit => ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"],
-        };
-        if head
-            .headers
-            .get(left)
-            .and_then(|theirs| number(theirs.to_str().ok()?))
-            .is_none_or(|theirs| theirs >= remaining)
-        {
+            fields.remove(names);
+        }
+        if *dialect == Dialect::Ietf {
+            ietf(fields, &verdict, &admission.engine().wording(&verdict).field, reset);
+        } else {
             let epoch = if *dialect == Dialect::XRateLimit { seconds(now.since(Time::EPOCH)) } else { 0 };
-            head.insert_header(limit, verdict.quota.capacity)?;
-            head.insert_header(left, remaining)?;
-            head.insert_header(resets, epoch.saturating_add(reset))?;
+            let numbers = [verdict.quota.capacity, remaining, epoch.saturating_add(reset)];
+            names.iter().zip(numbers).for_each(|(name, number)| fields.add_number(name, number));
         }
     }
-    Ok(())
 }
 
 /// Draft 11 spells the parameters `r` and `t`, and draft 12 `a` and `w`. Both are sent.
-fn ietf(head: &mut ResponseHeader, verdict: &Verdict<'_>, policy: &HeaderValue, reset: u64) -> Result<()> {
-    static RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
-    if head.headers.get_all(&RATELIMIT).iter().filter_map(least_left).any(|theirs| theirs < verdict.reading.remaining) {
-        return Ok(());
-    }
+fn ietf(fields: &mut Fields, verdict: &Verdict<'_>, policy: &HeaderValue, reset: u64) {
     let (mut left, mut seconds) = (itoa::Buffer::new(), itoa::Buffer::new());
-    let (left, seconds) = (left.format(verdict.reading.remaining), seconds.format(reset));
-    head.insert_header("RateLimit-Policy", policy)?;
-    head.insert_header(
-        "RateLimit",
-        ["\"", &verdict.limit.name, "\";r=", left, ";t=", seconds, ";a=", left, ";w=", seconds].concat(),
-    )
+    let (left, seconds) = (left.format(verdict.reading.remaining).as_bytes(), seconds.format(reset).as_bytes());
+    let name = verdict.limit.name.as_bytes();
+    fields.add("RateLimit-Policy", policy);
+    fields.add_pieces("RateLimit", &[b"\"", name, b"\";r=", left, b";t=", seconds, b";a=", left, b";w=", seconds]);
 }
 
 /// The smallest remainder in an upstream's `RateLimit` field, in the spelling of any draft.

@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{HOST, TRANSFER_ENCODING};
-use http::{HeaderMap, Uri};
+use http::header::{HOST, UPGRADE};
+use http::{HeaderMap, StatusCode, Uri};
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::Stream;
 use pingora::protocols::http::v1::client::HttpSession;
 use pingora::protocols::http::v2::client::Http2Session;
 use pingora::{Error, ErrorType, OrErr, Result};
+
+use crate::wire::Fields;
 
 pub struct Connection {
     session: Session,
@@ -24,8 +26,8 @@ enum Session {
 
 /// The next part of an answer. `true` means that nothing follows it.
 pub enum Event {
-    /// There may be informational heads before the final one.
-    Head(Box<ResponseHeader>, bool),
+    /// [`Connection::head`] has the rest of it. There may be informational heads before the final one.
+    Head(StatusCode, bool),
     Body(Bytes, bool),
     Trailers(HeaderMap),
 }
@@ -43,17 +45,35 @@ impl Connection {
         matches!(self.session, Session::Http2(..))
     }
 
-    /// `head` is in its HTTP/1.1 form. `patience` bounds a wait for HTTP/2 flow control.
-    pub async fn send_head(&mut self, mut head: Box<RequestHeader>, is_last: bool, patience: Duration) -> Result<()> {
+    /// `head` has only the request line, and `fields` are as HTTP/1.1 has them. `patience` bounds a wait for HTTP/2
+    /// flow control.
+    pub async fn send_head(
+        &mut self,
+        mut head: Box<RequestHeader>,
+        fields: Fields,
+        is_last: bool,
+        patience: Duration,
+    ) -> Result<()> {
+        let mut fill = |headers: &HeaderMap| {
+            headers.iter().try_for_each(|(name, value)| {
+                // Pingora would write it in lower case, which some small servers miss.
+                if name == UPGRADE { head.append_header("Upgrade", value) } else { head.append_header(name, value) }
+                    .map(drop)
+            })
+        };
         match &mut self.session {
-            Session::Http1(session) => session.write_request_header(head).await.map(drop),
+            Session::Http1(session) => {
+                fill(&fields.for_http1(session.stream())?)?;
+                session.write_request_header(head).await.map(drop)
+            }
             Session::Http2(session, is_tls) => {
-                let authority = head.remove_header(&HOST).unwrap_or(http::HeaderValue::from_static("localhost"));
+                let mut headers = fields.for_http2()?;
+                let authority = headers.remove(HOST).unwrap_or(http::HeaderValue::from_static("localhost"));
+                fill(&headers)?;
                 let uri = Uri::builder().scheme(if *is_tls { "https" } else { "http" }).authority(authority.as_bytes());
                 let uri =
                     uri.path_and_query(head.raw_path()).build().or_err(ErrorType::InvalidHTTPHeader, "the target")?;
                 head.set_uri(uri);
-                head.remove_header(&TRANSFER_ENCODING);
                 session.write_timeout = Some(patience);
                 session.write_request_header(head, is_last)
             }
@@ -83,7 +103,6 @@ impl Connection {
 
     /// Safe to cancel. It must not be called after the last event.
     pub async fn receive(&mut self) -> Result<Event> {
-        let headless = || Error::explain(ErrorType::InternalError, "no head");
         match &mut self.session {
             Session::Http1(session) if self.has_final_head => {
                 let bytes = session.read_body_bytes().await?;
@@ -91,9 +110,10 @@ impl Connection {
                 Ok(Event::Body(bytes.unwrap_or_default(), is_last))
             }
             Session::Http1(session) => {
-                let head = session.read_resp_header_parts().await?;
-                self.has_final_head = !head.status.is_informational() || session.was_upgraded();
-                Ok(Event::Head(head, self.has_final_head && session.is_body_done()))
+                session.read_response().await?;
+                let status = session.get_status().ok_or_else(headless)?;
+                self.has_final_head = !status.is_informational() || session.was_upgraded();
+                Ok(Event::Head(status, self.has_final_head && session.is_body_done()))
             }
             Session::Http2(session, _) if self.has_final_head => Ok(match session.read_response_body().await? {
                 Some(bytes) => Event::Body(bytes, false),
@@ -102,9 +122,17 @@ impl Connection {
             Session::Http2(session, _) => {
                 session.read_response_header().await?;
                 self.has_final_head = true;
-                let head = session.response_header().ok_or_else(headless)?.clone();
-                Ok(Event::Head(Box::new(head), session.check_response_end_or_error()?))
+                let status = session.response_header().ok_or_else(headless)?.status;
+                Ok(Event::Head(status, session.check_response_end_or_error()?))
             }
+        }
+    }
+
+    /// That of the latest [`Event::Head`].
+    pub fn head(&self) -> Result<&ResponseHeader> {
+        match &self.session {
+            Session::Http1(session) => session.resp_header().ok_or_else(headless),
+            Session::Http2(session, _) => session.response_header().ok_or_else(headless),
         }
     }
 
@@ -113,6 +141,10 @@ impl Connection {
         session.respect_keepalive();
         if session.will_keepalive() { session.reuse().await } else { None }
     }
+}
+
+fn headless() -> Box<Error> {
+    Error::explain(ErrorType::InternalError, "no head")
 }
 
 /// An error's kind and root cause. Pingora's own description can quote the bytes of a request or an answer.

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, HOST, USER_AGENT};
+use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue, Method};
 use pingora::http::RequestHeader;
 
 use super::tls::Tls;
 use super::{Connection, Event, Server, addresses, describe};
 use crate::config::{Scheme, UpstreamTls, parse_url};
+use crate::wire::Fields;
 
 const MAX_ANSWER: usize = 16 << 20;
 
@@ -50,20 +51,19 @@ pub(super) async fn exchange(
     within: Duration,
 ) -> Result<Fetched, String> {
     let exchange = async {
-        let length = (method != Method::GET).then(|| (CONTENT_LENGTH, body.len().into()));
-        let mut head = RequestHeader::build_no_case(method, target.as_bytes(), None)?;
-        let own = [(HOST, server.authority.clone()), (USER_AGENT, HeaderValue::from_static("weir"))];
-        own.into_iter()
-            .chain(length)
-            .chain(headers.iter().cloned())
-            .try_for_each(|(name, value)| head.insert_header(name, value))?;
-        connection.send_head(Box::new(head), body.is_empty(), within).await?;
+        let mut fields = Fields::default();
+        fields.add("Host", &server.authority);
+        fields.add("user-agent", "weir");
+        headers.iter().for_each(|(name, value)| fields.set(name, value));
+        fields.framing.extend((method != Method::GET).then(|| (CONTENT_LENGTH, body.len().into())));
+        let head = Box::new(RequestHeader::build_no_case(method, target.as_bytes(), None)?);
+        connection.send_head(head, fields, body.is_empty(), within).await?;
         connection.send_body(body, true).await?;
         let mut fetched = Fetched { status: 0, body: Vec::new() };
         while fetched.body.len() <= MAX_ANSWER {
             let is_last = match connection.receive().await? {
-                Event::Head(head, is_last) => {
-                    fetched.status = head.status.as_u16();
+                Event::Head(status, is_last) => {
+                    fetched.status = status.as_u16();
                     is_last
                 }
                 Event::Body(bytes, is_last) => {

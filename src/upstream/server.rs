@@ -22,7 +22,7 @@ use super::tls::Tls;
 use super::{Connection, describe};
 use crate::config::{Endpoint, Scheme};
 use crate::limit::Time;
-use crate::wire::Wire;
+use crate::wire;
 
 const MAX_IDLE: usize = 1_024;
 const KEEP_IDLE: Duration = Duration::from_secs(30);
@@ -115,14 +115,14 @@ impl Server {
     async fn open(&self, h2: bool, patience: Duration) -> io::Result<Stream> {
         let socket = match &self.address {
             Address::Unix(path) => {
-                return Ok(Wire::new(UnixStream::connect(path).await?, Bytes::new(), patience).boxed());
+                return Ok(wire::wrap(UnixStream::connect(path).await?, Bytes::new(), patience));
             }
             Address::Tcp(address) => TcpStream::connect(address).await?,
         };
         socket.set_nodelay(true)?;
         Ok(match &self.tls {
-            Some(tls) => Wire::new(tls.connect(&self.endpoint.host, h2, socket).await?, Bytes::new(), patience).boxed(),
-            None => Wire::new(socket, Bytes::new(), patience).boxed(),
+            Some(tls) => wire::wrap(tls.connect(&self.endpoint.host, h2, socket).await?, Bytes::new(), patience),
+            None => wire::wrap(socket, Bytes::new(), patience),
         })
     }
 

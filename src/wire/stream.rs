@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::{Buf, Bytes};
+use parking_lot::Mutex;
 use pingora::protocols::raw_connect::ProxyDigest;
 use pingora::protocols::{
     GetProxyDigest, GetSocketDigest, GetTimingDigest, Peek, Shutdown, SocketDigest, Ssl, Stream, TimingDigest, UniqueID,
@@ -26,26 +27,30 @@ pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static> Transport for T {}
 
-pub struct Wire<T> {
-    inner: T,
+pub(super) struct Wire {
+    inner: Box<dyn Transport>,
     /// Already read from `inner`, and to be read again.
     unread: Bytes,
     /// Accepted for writing. It goes out with the next write, flush or read.
     held: Vec<u8>,
+    /// Header lines for the head that is written next. A session lends its stream only by a shared reference.
+    lines: Mutex<Vec<u8>>,
     /// Whether the next write is the first since a flush.
     is_first_write: bool,
     patience: Duration,
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
-impl<T: Transport> Wire<T> {
-    /// Reads start with `unread`. A write that makes no progress for `patience` fails.
-    pub fn new(inner: T, unread: Bytes, patience: Duration) -> Wire<T> {
-        Wire { inner, unread, held: Vec::new(), is_first_write: true, patience, stalled: None }
-    }
+/// Reads start with `unread`. A write that makes no progress for `patience` fails.
+pub fn wrap(inner: impl Transport, unread: Bytes, patience: Duration) -> Stream {
+    let (held, lines) = Default::default();
+    Box::new(Wire { inner: Box::new(inner), unread, held, lines, is_first_write: true, patience, stalled: None })
+}
 
-    pub fn boxed(self) -> Stream {
-        Box::new(self)
+impl Wire {
+    /// Pingora writes a head whole, so `lines` can go after the first line of the next write.
+    pub(super) fn add_to_next_head(&self, lines: Vec<u8>) {
+        *self.lines.lock() = lines;
     }
 
     fn timed<R>(&mut self, task: &mut Context<'_>, progress: Poll<io::Result<R>>) -> Poll<io::Result<R>> {
@@ -62,6 +67,8 @@ impl<T: Transport> Wire<T> {
             let progress = Pin::new(&mut self.inner).poll_write(task, &self.held);
             match ready!(self.timed(task, progress))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                // An idle connection keeps no buffer.
+                sent if sent == self.held.len() => self.held = Vec::new(),
                 sent => drop(self.held.drain(..sent)),
             }
         }
@@ -69,7 +76,7 @@ impl<T: Transport> Wire<T> {
     }
 }
 
-impl<T: Transport> AsyncRead for Wire<T> {
+impl AsyncRead for Wire {
     fn poll_read(mut self: Pin<&mut Self>, task: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         // The peer may be waiting for what is held. If it cannot be sent, the next write says so.
         if !self.held.is_empty() {
@@ -88,9 +95,19 @@ impl<T: Transport> AsyncRead for Wire<T> {
     }
 }
 
-impl<T: Transport> AsyncWrite for Wire<T> {
-    fn poll_write(self: Pin<&mut Self>, task: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(task, &[IoSlice::new(bytes)])
+impl AsyncWrite for Wire {
+    fn poll_write(mut self: Pin<&mut Self>, task: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        if self.lines.get_mut().is_empty() {
+            return self.poll_write_vectored(task, &[IoSlice::new(bytes)]);
+        }
+        ready!(self.poll_send_held(task))?;
+        let (first, rest) = bytes.split_at(memchr::memchr(b'\n', bytes).map_or(0, |end| end + 1));
+        let lines = std::mem::take(self.lines.get_mut());
+        // With room for a small body.
+        self.held.reserve((bytes.len() + lines.len()).max(1_024));
+        [first, &lines, rest].iter().for_each(|piece| self.held.extend_from_slice(piece));
+        self.is_first_write = false;
+        Poll::Ready(Ok(bytes.len()))
     }
 
     fn poll_write_vectored(
@@ -131,7 +148,7 @@ impl<T: Transport> AsyncWrite for Wire<T> {
 }
 
 #[async_trait]
-impl<T: Transport> Shutdown for Wire<T> {
+impl Shutdown for Wire {
     async fn shutdown(&mut self) {
         let _ = AsyncWriteExt::shutdown(self).await;
     }
@@ -139,35 +156,35 @@ impl<T: Transport> Shutdown for Wire<T> {
 
 // Pingora's pools and digests are not used, so they get nothing.
 
-impl<T> UniqueID for Wire<T> {
+impl UniqueID for Wire {
     fn id(&self) -> i32 {
         0
     }
 }
 
-impl<T> Ssl for Wire<T> {}
+impl Ssl for Wire {}
 
-impl<T: Transport> Peek for Wire<T> {}
+impl Peek for Wire {}
 
-impl<T> GetTimingDigest for Wire<T> {
+impl GetTimingDigest for Wire {
     fn get_timing_digest(&self) -> Vec<Option<TimingDigest>> {
         Vec::new()
     }
 }
 
-impl<T> GetProxyDigest for Wire<T> {
+impl GetProxyDigest for Wire {
     fn get_proxy_digest(&self) -> Option<Arc<ProxyDigest>> {
         None
     }
 }
 
-impl<T> GetSocketDigest for Wire<T> {
+impl GetSocketDigest for Wire {
     fn get_socket_digest(&self) -> Option<Arc<SocketDigest>> {
         None
     }
 }
 
-impl<T> fmt::Debug for Wire<T> {
+impl fmt::Debug for Wire {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Wire")
     }

@@ -1,0 +1,7 @@
+//! What Pingora's sessions are given, toward clients and servers alike: a stream, and the fields of a head.
+
+mod fields;
+mod stream;
+
+pub use fields::Fields;
+pub use stream::wrap;
