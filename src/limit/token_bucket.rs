@@ -7,11 +7,17 @@ fn shortfall(meter: &Meter, quota: &Quota) -> u128 {
     u128::from(meter.used) * u128::from(quota.period) + u128::from(meter.rest)
 }
 
+/// The quotient and remainder. Dividing 128 bits is slow, and seldom needed.
+fn divide(dividend: u128, divisor: u64) -> (u128, u64) {
+    match u64::try_from(dividend) {
+        Ok(small) => ((small / divisor).into(), small % divisor),
+        Err(_) => (dividend / u128::from(divisor), (dividend % u128::from(divisor)) as u64),
+    }
+}
+
 fn set_shortfall(meter: &mut Meter, quota: &Quota, shortfall: u128) {
-    (meter.used, meter.rest) = match u64::try_from(shortfall) {
-        Ok(small) => (small / quota.period, small % quota.period),
-        Err(_) => ((shortfall / u128::from(quota.period)) as u64, (shortfall % u128::from(quota.period)) as u64),
-    };
+    let (used, rest) = divide(shortfall, quota.period);
+    (meter.used, meter.rest) = (used as u64, rest);
 }
 
 pub fn advance(meter: &mut Meter, quota: &Quota, now: Time) {
@@ -22,7 +28,8 @@ pub fn advance(meter: &mut Meter, quota: &Quota, now: Time) {
 pub fn free_at(meter: &Meter, quota: &Quota, units: u64) -> Time {
     let period = u128::from(quota.period);
     let wanted = shortfall(meter, quota) + u128::from(units) * period;
-    meter.at.plus(wanted.saturating_sub(u128::from(quota.capacity) * period).div_ceil(u128::from(quota.count)))
+    let (micros, rest) = divide(wanted.saturating_sub(u128::from(quota.capacity) * period), quota.count);
+    meter.at.plus(micros + u128::from(rest > 0))
 }
 
 pub fn convert(meter: &mut Meter, from: &Quota, to: &Quota) {

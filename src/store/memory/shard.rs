@@ -84,9 +84,9 @@ impl Shard {
         Loaded::new(key, Cell { meter: Meter { at: self.forgotten, ..Meter::default() }, ..Cell::default() }, tier)
     }
 
+    #[inline(always)]
     pub fn load(&mut self, key: u64) -> Option<Loaded> {
-        let index = self.slots.find(key).ok()?;
-        let slot = self.slots.get(index);
+        let (index, slot) = self.slots.find(key).ok()?;
         let aside = if slot.has_aside() { self.aside.remove(&key).unwrap_or_default() } else { Aside::default() };
         Some(Loaded {
             key,
@@ -109,6 +109,7 @@ impl Shard {
     }
 
     /// Puts a cell back, or forgets it if it is idle. No key may have come or gone since it was loaded.
+    #[inline(always)]
     pub fn store(&mut self, Loaded { key, cell, tier, index, log_entries }: Loaded) {
         self.new_log_entries += cell.meter.log.len() as isize - log_entries as isize;
         let own = isize::from(key & OWN != 0);

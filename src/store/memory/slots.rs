@@ -1,7 +1,10 @@
 //! A hash table of 32-byte slots.
 //!
 //! A table that doubles is on average a third empty, and would cost up to 75 bytes a key. This one can have any size,
-//! so it grows by a quarter. Its slots stay sorted by hash, which ends a failed search early even when it is 7/8 full.
+//! so it grows by a sixth. Its slots stay sorted by hash, which ends a failed search early even when it is 7/8 full.
+//!
+//! The slots are in chunks of one size. What one table frees then fits the next that grows, where arrays of every size
+//! would leave the allocator with gaps that add half as much again.
 
 use crate::limit::Time;
 
@@ -38,9 +41,12 @@ impl Slot {
     }
 }
 
+const CHUNK: usize = 32;
+
 pub struct Slots {
     /// A run at the end spills past `homes` instead of wrapping round.
-    slots: Vec<Slot>,
+    #[expect(clippy::vec_box, reason = "each chunk is to be an allocation of its own")]
+    chunks: Vec<Box<[Slot; CHUNK]>>,
     homes: usize,
     len: usize,
     /// Odd and random. Digests are the same everywhere, so a client could otherwise choose keys that crowd together.
@@ -49,7 +55,7 @@ pub struct Slots {
 
 impl Slots {
     pub fn new(salt: u64) -> Slots {
-        Slots { slots: Vec::new(), homes: 0, len: 0, salt: salt | 1 }
+        Slots { chunks: Vec::new(), homes: 0, len: 0, salt: salt | 1 }
     }
 
     fn hash(&self, key: u64) -> u64 {
@@ -60,25 +66,39 @@ impl Slots {
         ((u128::from(self.hash(key)) * self.homes as u128) >> 64) as usize
     }
 
-    /// Where the key is, or else where it belongs.
-    pub fn find(&self, key: u64) -> Result<usize, usize> {
+    /// `None` if the slot is empty, or past the end.
+    fn get(&self, index: usize) -> Option<&Slot> {
+        Some(&self.chunks.get(index / CHUNK)?[index % CHUNK]).filter(|slot| slot.key != 0)
+    }
+
+    fn slot_mut(&mut self, index: usize) -> &mut Slot {
+        while index / CHUNK >= self.chunks.len() {
+            self.grow();
+        }
+        &mut self.chunks[index / CHUNK][index % CHUNK]
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.chunks.push(Box::new([Slot::default(); CHUNK]));
+    }
+
+    /// The key's slot and where it is, or else where it belongs.
+    #[inline]
+    pub fn find(&self, key: u64) -> Result<(usize, Slot), usize> {
         let (hash, mut index) = (self.hash(key), self.home(key));
-        while let Some(slot) = self.slots.get(index).filter(|slot| slot.key != 0 && self.hash(slot.key) <= hash) {
+        while let Some(slot) = self.get(index).filter(|slot| self.hash(slot.key) <= hash) {
             if slot.key == key {
-                return Ok(index);
+                return Ok((index, *slot));
             }
             index += 1;
         }
         Err(index)
     }
 
-    pub fn get(&self, index: usize) -> Slot {
-        self.slots[index]
-    }
-
     /// `slot` must have the key that is already at `index`.
     pub fn set(&mut self, index: usize, slot: Slot) {
-        self.slots[index] = slot;
+        *self.slot_mut(index) = slot;
     }
 
     pub fn is_full(&self) -> bool {
@@ -86,49 +106,49 @@ impl Slots {
     }
 
     pub fn is_sparse(&self) -> bool {
-        self.len * 3 < self.homes && (self.homes > 16 || self.len == 0)
+        self.len * 3 < self.homes && (self.homes > CHUNK || self.len == 0)
     }
 
     /// The table must not be [full](Slots::is_full).
-    pub fn insert(&mut self, slot: Slot) {
-        let index = match self.find(slot.key) {
-            Ok(index) => return self.set(index, slot),
+    pub fn insert(&mut self, mut slot: Slot) {
+        let mut index = match self.find(slot.key) {
+            Ok((index, _)) => return self.set(index, slot),
             Err(index) => index,
         };
-        let gap = self.slots[index..].iter().position(|slot| slot.key == 0).map_or(self.slots.len(), |run| index + run);
-        if gap == self.slots.len() {
-            self.slots.reserve_exact(usize::from(gap == self.slots.capacity()) * (8 + gap / 64));
-            self.slots.push(Slot::default());
+        while slot.key != 0 {
+            slot = std::mem::replace(self.slot_mut(index), slot);
+            index += 1;
         }
-        self.slots.copy_within(index..gap, index + 1);
-        self.slots[index] = slot;
         self.len += 1;
     }
 
     pub fn remove(&mut self, mut index: usize) {
-        while let Some(next) = self.slots.get(index + 1).filter(|next| next.key != 0 && self.home(next.key) <= index) {
-            self.slots[index] = *next;
+        while let Some(&next) = self.get(index + 1).filter(|next| self.home(next.key) <= index) {
+            self.set(index, next);
             index += 1;
         }
-        self.slots[index] = Slot::default();
+        self.set(index, Slot::default());
         self.len -= 1;
     }
 
-    /// Rebuilds the table 70% full, counting `more` keys that are about to come.
+    /// Rebuilds the table three quarters full, counting `more` keys that are about to come.
     pub fn fit(&mut self, more: usize) {
-        self.homes = if self.len + more == 0 { 0 } else { (self.len + more) * 10 / 7 + 2 };
-        let old = std::mem::replace(&mut self.slots, Vec::with_capacity(self.homes + self.homes.min(8)));
-        for slot in old.into_iter().filter(|slot| slot.key != 0) {
-            self.slots.resize(self.home(slot.key).max(self.slots.len()), Slot::default());
-            self.slots.push(slot);
+        self.homes = if self.len + more == 0 { 0 } else { ((self.len + more) * 4 / 3 + 2).max(CHUNK * 3 / 4) };
+        let old = std::mem::replace(&mut self.chunks, Vec::with_capacity(self.homes.div_ceil(CHUNK)));
+        let mut free = 0;
+        for chunk in old {
+            for slot in chunk.iter().filter(|slot| slot.key != 0) {
+                let index = self.home(slot.key).max(free);
+                self.set(index, *slot);
+                free = index + 1;
+            }
         }
-        self.slots.resize(self.homes.max(self.slots.len()), Slot::default());
     }
 
-    /// The occupied slots, starting from wherever `key` would be and wrapping round.
+    /// The occupied slots, starting from the chunk where `key` would be and wrapping round.
     pub fn starting_near(&self, key: u64) -> impl Iterator<Item = Slot> {
-        let (before, after) = self.slots.split_at(self.home(key));
-        after.iter().chain(before).copied().filter(|slot| slot.key != 0)
+        let (before, after) = self.chunks.split_at((self.home(key) / CHUNK).min(self.chunks.len()));
+        after.iter().chain(before).flat_map(|chunk| chunk.iter().copied()).filter(|slot| slot.key != 0)
     }
 }
 
@@ -153,7 +173,7 @@ mod tests {
             let key = keys[random.usize(..keys.len())];
             assert_eq!(slots.find(key).is_ok(), model.contains(&key));
             match slots.find(key) {
-                Ok(index) if random.bool() => {
+                Ok((index, _)) if random.bool() => {
                     slots.remove(index);
                     model.remove(&key);
                 }

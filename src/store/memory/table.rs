@@ -93,6 +93,7 @@ impl Table {
     }
 
     /// Puts a cell back into the shard that it came from.
+    #[inline(always)]
     pub(super) fn store(&self, shard: &mut Shard, loaded: Loaded, now: Time) {
         if shard.lacks_room_for(&loaded) {
             shard.make_room(&self.tiers.read(), now);

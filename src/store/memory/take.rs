@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::MutexGuard;
-use smallvec::SmallVec;
 
 use super::shard::{Loaded, OWN, Shard, Victim};
 use super::{Memory, cell_key};
@@ -19,8 +18,6 @@ const TIER_BITS: u32 = 11;
 
 /// One charge's cell, with its shard locked.
 struct Open<'a> {
-    /// Among the stage's charges.
-    position: usize,
     shard: MutexGuard<'a, Shard>,
     loaded: Loaded,
     quota: Quota,
@@ -34,28 +31,7 @@ impl Memory {
     /// One shard of each limit is locked, last limit first, so that the global limit's lock is held the shortest.
     /// Every charge is then judged, and only if none refuses are all committed.
     pub fn take(charges: &mut [Charge<'_>], now: Time) -> Taken {
-        let mut taken = Taken::All;
-        let mut opened = SmallVec::<[Open<'_>; 4]>::new();
-        for (position, charge) in charges.iter_mut().enumerate().rev() {
-            if let Some(refusal) = known_refusal(charge, now) {
-                charge.reading = refusal;
-            } else {
-                let mut open = Open::new(position, charge, now);
-                charge.reading = open.judge(charge, now);
-                if taken == Taken::All && !charge.shadow && open.lacks_log_entries(charge) {
-                    taken = Taken::Full("sliding-log entries");
-                }
-                opened.push(open);
-            }
-            if charge.refuses() {
-                taken = Taken::Refused;
-            }
-        }
-        while let Some(open) = opened.pop() {
-            let charge = &mut charges[open.position];
-            open.close(charge, taken == Taken::All, now);
-        }
-        taken
+        take_after(charges, Taken::All, now)
     }
 
     /// Ends a hold that [`Memory::take`] made in the cell `key`, and spends `actual`.
@@ -70,6 +46,28 @@ impl Memory {
         table.store(&mut shard, loaded, now);
         table.reopen();
     }
+}
+
+/// Judges the last charge, takes the others, and then commits the last or not. `taken` is the outcome so far. Each
+/// cell stays in its own frame meanwhile, since moving it into a list and back costs as much as the arithmetic.
+fn take_after(charges: &mut [Charge<'_>], mut taken: Taken, now: Time) -> Taken {
+    let Some((charge, others)) = charges.split_last_mut() else { return taken };
+    if let Some(refusal) = known_refusal(charge, now) {
+        charge.reading = refusal;
+        return take_after(others, if charge.refuses() { Taken::Refused } else { taken }, now);
+    }
+    let mut open = Open::new(charge, now);
+    charge.reading = open.judge(charge, now);
+    if charge.refuses() {
+        taken = Taken::Refused;
+    } else if taken == Taken::All && !charge.shadow && open.lacks_log_entries(charge) {
+        taken = Taken::Full("sliding-log entries");
+    }
+    if !others.is_empty() {
+        taken = take_after(others, taken, now);
+    }
+    open.close(charge, taken == Taken::All, now);
+    taken
 }
 
 /// Whether every request would get the same answer from a refusing limit with one key.
@@ -90,7 +88,8 @@ fn known_refusal(charge: &Charge<'_>, now: Time) -> Option<Reading> {
 }
 
 impl<'a> Open<'a> {
-    fn new(position: usize, charge: &Charge<'a>, now: Time) -> Open<'a> {
+    #[inline(always)]
+    fn new(charge: &Charge<'a>, now: Time) -> Open<'a> {
         let Charge { table, numbers, .. } = *charge;
         let mut key = cell_key(charge.subject, &numbers.quota);
         let mut shard = table.lock(key);
@@ -121,13 +120,14 @@ impl<'a> Open<'a> {
             (loaded.tier, quota) = (to, *tiers.quota(to));
         }
         loaded.cell.advance(&quota, now);
-        Open { position, shard, loaded, quota, victim }
+        Open { shard, loaded, quota, victim }
     }
 
     fn is_overflow(&self) -> bool {
         self.loaded.key & OWN == 0
     }
 
+    #[inline(always)]
     fn judge(&mut self, charge: &Charge<'_>, now: Time) -> Reading {
         // An overflow allowance is shared by strangers, so none of them may lock it.
         let ask = Ask { lockout: charge.ask.lockout.filter(|_| !self.is_overflow()), ..charge.ask };
@@ -153,6 +153,7 @@ impl<'a> Open<'a> {
             && charge.table.log_entries.load(Relaxed) >= MAX_LOG_ENTRIES
     }
 
+    #[inline(always)]
     fn close(mut self, charge: &mut Charge<'_>, commit: bool, now: Time) {
         let fits = charge.reading.refused.is_none();
         // A shadow limit cannot refuse at the cap on log entries, so it stops counting instead.
