@@ -155,9 +155,9 @@ fn escape_html(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
 }
 
-/// A trailers-only answer. A negative pushback tells the client not to retry.
-fn add_grpc_status(fields: &mut Fields, document: &Document<'_>, wait: Option<Duration>) {
-    let code = match document.status {
+/// The gRPC status that stands for an HTTP one.
+pub fn grpc_code(status: u16) -> u64 {
+    match status {
         400 | 415 => 3,
         408 | 504 => 4,
         403 => 7,
@@ -166,8 +166,12 @@ fn add_grpc_status(fields: &mut Fields, document: &Document<'_>, wait: Option<Du
         502 | 503 => 14,
         401 => 16,
         _ => 2,
-    };
-    fields.add_number("grpc-status", code);
+    }
+}
+
+/// A trailers-only answer. A negative pushback tells the client not to retry.
+fn add_grpc_status(fields: &mut Fields, document: &Document<'_>, wait: Option<Duration>) {
+    fields.add_number("grpc-status", grpc_code(document.status));
     const ESCAPED: &percent_encoding::AsciiSet = &percent_encoding::CONTROLS.add(b'%');
     fields.add("grpc-message", percent_encoding::utf8_percent_encode(document.detail, ESCAPED).to_string());
     match wait {

@@ -52,9 +52,13 @@ impl Client {
     pub(super) fn parse_head(&mut self, buffer: BytesMut) -> bool {
         self.session.set_read_timeout(None);
         self.session.set_pipelining_enabled(true);
+        // Pingora would mend a target that has a space or a fragment, and the backend would not get what was sent.
+        let line = &buffer[..memchr::memchr(b'\n', &buffer).unwrap_or(0)];
+        let is_proper = memchr::memchr2_iter(b' ', b'#', line).nth(2).is_none();
         self.session.set_pipelined_prefix(buffer);
         // The head is whole, so the parser has no reason to wait for more.
-        let is_valid = matches!(tokio::task::unconstrained(self.session.read_request()).now_or_never(), Some(Ok(true)));
+        let is_valid = is_proper
+            && matches!(tokio::task::unconstrained(self.session.read_request()).now_or_never(), Some(Ok(true)));
         if !is_valid {
             self.close_after();
         }
@@ -81,16 +85,13 @@ impl Client {
             let mut values = request.headers.get_all(name).iter();
             values.next().is_none_or(|value| test(value.as_bytes())) && values.next().is_none()
         };
-        let is_host = |byte: &u8| byte.is_ascii_alphanumeric() || b".-_:[]".contains(byte);
         let fault = if request.method == Method::CONNECT {
             "CONNECT is not served"
         } else if !only(TRANSFER_ENCODING, |coding| coding.eq_ignore_ascii_case(b"chunked")) {
             "the only transfer coding that is served is `chunked`"
         } else if !only(CONTENT_LENGTH, |length| length.iter().all(u8::is_ascii_digit)) {
             "the request must have one Content-Length"
-        } else if !head.authority.iter().all(is_host)
-            || (head.authority.is_empty() && request.version != Version::HTTP_10)
-        {
+        } else if !head.has_valid_authority() || (head.authority.is_empty() && request.version != Version::HTTP_10) {
             "the request must name one valid host"
         } else if head.target == b"*" && request.method != Method::OPTIONS {
             "only OPTIONS can have the target `*`"
@@ -229,7 +230,7 @@ impl Client {
         match &mut self.session {
             ServerSession::H2(session) => session.write_response_header(head(fields.for_http2()?), is_last)?,
             ServerSession::H1(session) => {
-                let mut head = head(fields.for_http1(session.stream())?);
+                let mut head = head(fields.for_http1(session.stream()));
                 head.set_reason_phrase(reason)?;
                 // An answer that comes before the body's end closes the connection. An interim one should not.
                 session.set_close_on_response_before_downstream_finish(!status.is_informational());

@@ -4,21 +4,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, StatusCode};
+use pingora::ErrorType;
 use pingora::http::ResponseHeader;
 use smallvec::SmallVec;
 use tracing::warn;
 
-use super::answer::Problem;
+use super::answer::{Problem, grpc_code};
 use super::call::Call;
 use super::{headers, quota};
 use crate::clock;
 use crate::engine::Answer;
-use crate::upstream::{Connection, Event, Server, Upstream, describe};
+use crate::upstream::{Connection, Event, Sending, Server, Upstream, describe, is_declined};
 use crate::wire::Fields;
 
 /// Connections that one request may try.
 const MAX_TRIES: usize = 4;
+/// A kept connection that ends within this was being closed as the request went out. Later, the request is the cause.
+const CLOSING_RACE: Duration = Duration::from_millis(500);
 /// Informational heads before the final one.
 const MAX_INTERIM: usize = 16;
 
@@ -27,6 +30,8 @@ enum Failure {
     NoServer,
     /// The server cannot have seen the request.
     Unsent(String, Timing),
+    /// The server says that it did nothing with the request, as it does when it retires a connection.
+    Declined(String),
     /// The request was sent, and the answer did not come or was cut short.
     Upstream(String, Timing),
     ClientGone,
@@ -44,7 +49,10 @@ enum Timing {
 /// How far an exchange has got.
 #[derive(Clone, Copy, PartialEq)]
 enum Upload {
+    /// The next piece is awaited from the client.
     Going,
+    /// A piece, which may be the last, is on its way to the server.
+    Sending(bool),
     Done,
     /// The server stopped reading. It may still have answered.
     Cut,
@@ -54,6 +62,13 @@ enum Next {
     Answer(Event),
     /// A piece of the request's body, and whether it is the last.
     Request(Bytes, bool),
+    Upload(Upload),
+}
+
+impl Failure {
+    fn of(error: &pingora::Error, otherwise: fn(String, Timing) -> Failure) -> Failure {
+        if is_declined(error) { Failure::Declined(describe(error)) } else { otherwise(describe(error), Timing::Failed) }
+    }
 }
 
 impl Call<'_> {
@@ -88,18 +103,20 @@ impl Call<'_> {
                 Err(error) => Err(Failure::Unsent(error.to_string(), Timing::Failed)),
             };
             let Err(failed) = outcome else { return Ok(()) };
-            self.now = clock::now();
+            let began = std::mem::replace(&mut self.now, clock::now());
+            let was_stale = was_reused && self.now < began + CLOSING_RACE;
 
             // A kept connection that the server closed just as it was reused says nothing of the server's health.
             let method = &self.client.request().method;
             let (cause, is_harmless) = match &failed {
                 Failure::Unsent(cause, _) => (cause, true),
+                Failure::Declined(cause) if self.status.is_none() => (cause, true),
                 Failure::Upstream(cause, Timing::Failed) if self.status.is_none() => {
-                    (cause, method.is_safe() || (was_reused && method.is_idempotent()))
+                    (cause, method.is_safe() || (was_stale && method.is_idempotent()))
                 }
                 _ => return Err(failed),
             };
-            if !was_reused {
+            if !was_reused && !matches!(failed, Failure::Declined(_)) {
                 upstream.blame(&server, matches!(failed, Failure::Unsent(..)), cause, self.now);
                 tried.push(server);
             }
@@ -118,11 +135,15 @@ impl Call<'_> {
         mut connection: Connection,
     ) -> Result<(), Failure> {
         let settings = &upstream.settings;
-        let unsent = |error: Box<pingora::Error>| Failure::Unsent(describe(&error), Timing::Failed);
+        // A head that cannot be written down is no fault of the server's.
+        let unsent = |error: Box<pingora::Error>| match error.etype() {
+            ErrorType::InvalidHTTPHeader => Failure::ClientBroken,
+            _ => Failure::of(&error, Failure::Unsent),
+        };
         let has_body = self.client.has_body();
-        let (head, fields) = headers::request(self, has_body, settings, server, connection.is_http2())
-            .map_err(|_| Failure::ClientBroken)?;
-        connection.send_head(head, fields, !has_body, settings.response_timeout).await.map_err(unsent)?;
+        let (head, fields) =
+            headers::request(self, has_body, settings, server, connection.is_http2()).map_err(unsent)?;
+        connection.send_head(head, fields, !has_body).await.map_err(unsent)?;
         self.admission.sent();
 
         let mut upload = Upload::Done;
@@ -131,7 +152,7 @@ impl Call<'_> {
             let (kept, is_last) = (self.client.kept().unwrap_or_default(), self.client.is_body_read());
             upload = Box::pin(send(&mut connection, kept, is_last)).await;
         }
-        let keeps_body = self.client.request().method.is_idempotent();
+        let keeps_body = self.client.request().method.is_idempotent() || connection.is_http2();
         let mut interim = 0;
         loop {
             let event = match self.next(upstream, &mut connection, upload, keeps_body).await? {
@@ -140,25 +161,23 @@ impl Call<'_> {
                     upload = Box::pin(send(&mut connection, piece, is_last)).await;
                     continue;
                 }
-            };
-            let is_last = match &event {
-                Event::Head(status, _) if status.is_informational() => {
-                    interim += 1;
-                    if interim > MAX_INTERIM
-                        || (*status == StatusCode::SWITCHING_PROTOCOLS && !headers::is_websocket(self.client))
-                    {
-                        return Err(Failure::Upstream(
-                            "it sent informational answers that were not asked for".into(),
-                            Timing::Failed,
-                        ));
-                    }
-                    false
+                Next::Upload(now) => {
+                    upload = now;
+                    continue;
                 }
-                Event::Head(_, is_last) | Event::Body(_, is_last) => *is_last,
-                Event::Trailers(_) => true,
             };
+            let is_last = matches!(event, Event::Head(_, true) | Event::Body(_, true) | Event::Trailers(_));
             let is_upgrade = matches!(event, Event::Head(StatusCode::SWITCHING_PROTOCOLS, _));
-            if matches!(event, Event::Head(..)) {
+            if let Event::Head(status, _) = event {
+                interim += usize::from(status.is_informational());
+                let fault = match connection.head() {
+                    _ if interim > MAX_INTERIM => Some("it sent too many informational answers"),
+                    Ok(head) if !headers::is_coding_relayable(self.client, head) => {
+                        Some("it used a transfer coding other than `chunked`")
+                    }
+                    _ => None,
+                };
+                fault.map_or(Ok(()), |fault| Err(Failure::Upstream(fault.into(), Timing::Failed)))?;
                 upstream.credit(server);
             }
             self.relay(event, &connection, is_last).await.map_err(|_| Failure::ClientGone)?;
@@ -169,7 +188,7 @@ impl Call<'_> {
                 break;
             }
         }
-        if upload == Upload::Done {
+        if matches!(upload, Upload::Done | Upload::Sending(true)) {
             server.release(connection, self.now).await;
         }
         Ok(())
@@ -193,12 +212,20 @@ impl Call<'_> {
                     client.gone().await;
                     Err(Failure::ClientGone)
                 }
-                Upload::Cut => std::future::pending().await,
+                Upload::Sending(_) | Upload::Cut => std::future::pending().await,
             }
+        };
+        let from_server = async {
+            let Upload::Sending(is_last) = upload else { return connection.receive().await.map(Next::Answer) };
+            Ok(match Box::pin(connection.until_sent()).await? {
+                Sending::Answer(event) => Next::Answer(event),
+                Sending::Sent => Next::Upload(if is_last { Upload::Done } else { Upload::Going }),
+                Sending::Cut => Next::Upload(Upload::Cut),
+            })
         };
         let next = tokio::select! {
             biased;
-            event = connection.receive() => event.map(Next::Answer).map_err(|error| Failure::Upstream(describe(&error), Timing::Failed)),
+            next = from_server => next.map_err(|error| Failure::of(&error, Failure::Upstream)),
             piece = from_client => piece.map(|(piece, is_last)| Next::Request(piece, is_last)),
             () = async { alarm.at(clock::now() + patience).await } => Err(match waits_for_client {
                 true => Failure::ClientSilent,
@@ -206,6 +233,9 @@ impl Call<'_> {
             }),
         };
         self.client.alarm = alarm;
+        if matches!(next, Err(Failure::Upstream(_, Timing::TimedOut))) {
+            connection.retire();
+        }
         next
     }
 
@@ -214,7 +244,9 @@ impl Call<'_> {
         match (self.status, upload) {
             (Some(_), _) => (upstream.settings.idle_timeout, false),
             // A gRPC stream may be quiet for long before its first answer.
-            (None, Upload::Going) if self.client.is_grpc() => (upstream.settings.idle_timeout, false),
+            (None, Upload::Going | Upload::Sending(false)) if self.client.is_grpc() => {
+                (upstream.settings.idle_timeout, false)
+            }
             (None, Upload::Going) => (self.gateway.settings.timeouts.body, true),
             (None, _) => (upstream.settings.response_timeout, false),
         }
@@ -276,6 +308,7 @@ impl Call<'_> {
                 Timing::Failed => (Problem::new(502, "the upstream failed"), Some(cause.as_str())),
                 Timing::TimedOut => (Problem::new(504, "the upstream took too long"), Some(cause.as_str())),
             },
+            Failure::Declined(cause) => (Problem::new(502, "the upstream failed"), Some(cause.as_str())),
             Failure::ClientSilent => (Problem::new(408, "the body took too long"), None),
             Failure::ClientBroken => (Problem::new(400, "the request is cut short or malformed"), None),
             Failure::ClientGone => return self.client.abort(),
@@ -287,6 +320,13 @@ impl Call<'_> {
             }
         }
         if self.status.is_some() {
+            if self.client.is_grpc() {
+                let trailers =
+                    HeaderMap::from_iter([(HeaderName::from_static("grpc-status"), grpc_code(problem.status).into())]);
+                if self.client.write_trailers(trailers).await.is_ok() {
+                    return;
+                }
+            }
             return self.client.abort();
         }
         if cause.is_some() {
@@ -301,9 +341,5 @@ impl Call<'_> {
 }
 
 async fn send(connection: &mut Connection, piece: Bytes, is_last: bool) -> Upload {
-    match connection.send_body(piece, is_last).await {
-        Ok(()) if is_last => Upload::Done,
-        Ok(()) => Upload::Going,
-        Err(_) => Upload::Cut,
-    }
+    connection.send_body(piece, is_last).await.map_or(Upload::Cut, |()| Upload::Sending(is_last))
 }

@@ -53,7 +53,7 @@ fn hop_by_hop(headers: &HeaderMap) -> impl Fn(&HeaderName) -> bool {
 }
 
 /// No other upgrade is passed on: a tunnel that spoke HTTP, as `h2c` does, would carry requests past every limit.
-pub fn is_websocket(client: &Client) -> bool {
+fn is_websocket(client: &Client) -> bool {
     let request = client.request();
     let asks =
         request.headers.get(UPGRADE).is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
@@ -181,12 +181,37 @@ fn forwarding(fields: &mut Fields, call: &Call<'_>, host: &[u8]) {
     }
 }
 
+/// Pingora undoes only `chunked`, and only an HTTP/1.1 client can be told of another coding inside it.
+pub fn is_coding_relayable(client: &Client, head: &ResponseHeader) -> bool {
+    let mut codings = head.headers.get_all(TRANSFER_ENCODING).iter().map(HeaderValue::as_bytes);
+    match client.request().version {
+        Version::HTTP_11 => codings.next_back().is_none_or(|last| {
+            last.to_ascii_lowercase().ends_with(b"chunked") || last.eq_ignore_ascii_case(b"identity")
+        }),
+        _ => codings.all(|coding| coding.eq_ignore_ascii_case(b"chunked") || coding.eq_ignore_ascii_case(b"identity")),
+    }
+}
+
 /// The upstream's fields, fitted to the client's connection.
 pub fn response(client: &Client, head: &ResponseHeader, is_last: bool) -> Fields {
     let (is_interim, is_hop_by_hop) = (head.status.is_informational(), hop_by_hop(&head.headers));
     let (mut fields, spellings) = (Fields::default(), head.case_header_iter().map(|(name, _)| name.as_slice()));
     fields.copy(&head.headers, spellings, |name| is_interim || (name != DATE && !is_hop_by_hop(name)));
     let framing = &mut fields.framing;
+    // Pingora has seen to it that several lengths agree, but HTTP/2 clients take only one, and none with 204.
+    if is_interim || head.status == StatusCode::NO_CONTENT {
+        framing.clear();
+    } else if let Some(length) = framing
+        .get(CONTENT_LENGTH)
+        .map(HeaderValue::as_bytes)
+        .filter(|length| framing.len() > 1 || length.contains(&b','))
+    {
+        let first = length
+            .split(|&byte| byte == b',')
+            .next()
+            .and_then(|first| HeaderValue::from_bytes(first.trim_ascii()).ok());
+        framing.extend(first.map(|first| (Some(CONTENT_LENGTH), first)));
+    }
     let is_bodiless = is_interim
         || matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
         || client.request().method == Method::HEAD;

@@ -47,7 +47,7 @@ pub async fn serve<H: Handler>(service: &Arc<Service<H>>, mut stream: Stream, pe
             Err(End::Fault(status, detail)) => return Box::pin(reject(stream, status, detail)).await,
         }
         if first.take().is_some() && buffer.starts_with(HTTP2_PREFACE) {
-            let stream = wire::wrap(stream, buffer.freeze(), service.timeouts().body);
+            let stream = wire::wrap(stream, buffer.freeze(), Some(service.timeouts().body));
             return Box::pin(http2::serve(service, stream, peer)).await;
         }
         // Boxed, so that an idle connection does not keep room for a request.

@@ -145,7 +145,7 @@ impl<H: Handler> Service<H> {
             }
             ip = read_proxy_header(&mut socket).await?.map_or(ip, |client| client.to_canonical());
         }
-        let patience = self.timeouts().body;
+        let patience = Some(self.timeouts().body);
         let stream = match &front.tls {
             Some(tls) => wire::wrap(tls.accept(socket).await?, Bytes::new(), patience),
             None => wire::wrap(socket, Bytes::new(), patience),

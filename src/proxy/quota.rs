@@ -34,7 +34,8 @@ pub fn add(fields: &mut Fields, theirs: &HeaderMap, admission: &Admission<'_>, d
         seconds(verdict.reading.after)
     };
     let remaining = verdict.reading.remaining;
-    let has_theirs = theirs.keys().any(|name| name.as_str().trim_start_matches("x-").starts_with("ratelimit"));
+    let has_theirs =
+        theirs.keys().any(|name| ["ratelimit", "x-ratelimit"].iter().any(|start| name.as_str().starts_with(start)));
     for dialect in dialects {
         let names: &[&str] = match dialect {
             Dialect::Ietf => &["RateLimit-Policy", "RateLimit"],

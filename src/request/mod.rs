@@ -56,6 +56,22 @@ impl<'a> Head<'a> {
         host.strip_suffix(b".").unwrap_or(host)
     }
 
+    /// Whether the authority is a name or an address, and at most a port. An empty one is.
+    pub fn has_valid_authority(&self) -> bool {
+        let (host, rest) = self.authority.split_at(self.host().len());
+        let is_host = match host {
+            [b'[', address @ .., b']'] => {
+                address.iter().all(|byte| byte.is_ascii_hexdigit() || matches!(byte, b':' | b'.'))
+            }
+            name => name.iter().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_')),
+        };
+        is_host
+            && match rest.strip_prefix(b".").unwrap_or(rest) {
+                [b':', port @ ..] => port.iter().all(u8::is_ascii_digit),
+                rest => rest.is_empty(),
+            }
+    }
+
     /// Whether a browser is asking leave for a cross-origin request. A real preflight has no credentials and no body.
     pub fn is_preflight(&self) -> bool {
         self.method == "OPTIONS"

@@ -1,8 +1,11 @@
 //! One exchange with a server, the same over HTTP/1 and HTTP/2. Pingora does the parsing and framing.
 
-use std::time::Duration;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use h2::{Reason, SendStream};
 use http::header::{HOST, UPGRADE};
 use http::{HeaderMap, StatusCode, Uri};
 use pingora::http::{RequestHeader, ResponseHeader};
@@ -11,7 +14,7 @@ use pingora::protocols::http::v1::client::HttpSession;
 use pingora::protocols::http::v2::client::Http2Session;
 use pingora::{Error, ErrorType, OrErr, Result};
 
-use crate::wire::Fields;
+use crate::wire::{self, Backlog, Fields};
 
 pub struct Connection {
     session: Session,
@@ -20,8 +23,15 @@ pub struct Connection {
 
 enum Session {
     Http1(Box<HttpSession>),
-    /// With whether it runs over TLS.
-    Http2(Box<Http2Session>, bool),
+    Http2(Box<Http2Session>, Box<Outflow>),
+}
+
+/// The sending half of an HTTP/2 stream.
+struct Outflow {
+    is_tls: bool,
+    stream: Option<SendStream<Bytes>>,
+    /// What flow control has not let through yet, and whether it ends the body.
+    rest: (Bytes, bool),
 }
 
 /// The next part of an answer. `true` means that nothing follows it.
@@ -32,28 +42,31 @@ pub enum Event {
     Trailers(HeaderMap),
 }
 
+/// What came of waiting for a piece of the request's body to go out.
+pub enum Sending {
+    Sent,
+    /// The server takes no more. It may still have answered.
+    Cut,
+    /// The piece is still on its way.
+    Answer(Event),
+}
+
 impl Connection {
     pub(super) fn http1(stream: Stream) -> Connection {
         Connection { session: Session::Http1(Box::new(HttpSession::new(stream))), has_final_head: false }
     }
 
     pub(super) fn http2(session: Http2Session, is_tls: bool) -> Connection {
-        Connection { session: Session::Http2(Box::new(session), is_tls), has_final_head: false }
+        let outflow = Box::new(Outflow { is_tls, stream: None, rest: Default::default() });
+        Connection { session: Session::Http2(Box::new(session), outflow), has_final_head: false }
     }
 
     pub fn is_http2(&self) -> bool {
         matches!(self.session, Session::Http2(..))
     }
 
-    /// `head` has only the request line, and `fields` are as HTTP/1.1 has them. `patience` bounds a wait for HTTP/2
-    /// flow control.
-    pub async fn send_head(
-        &mut self,
-        mut head: Box<RequestHeader>,
-        fields: Fields,
-        is_last: bool,
-        patience: Duration,
-    ) -> Result<()> {
+    /// `head` has only the request line, and `fields` are as HTTP/1.1 has them. Does not wait for the server.
+    pub async fn send_head(&mut self, mut head: Box<RequestHeader>, fields: Fields, is_last: bool) -> Result<()> {
         let mut fill = |headers: &HeaderMap| {
             headers.iter().try_for_each(|(name, value)| {
                 // Pingora would write it in lower case, which some small servers miss.
@@ -63,23 +76,27 @@ impl Connection {
         };
         match &mut self.session {
             Session::Http1(session) => {
-                fill(&fields.for_http1(session.stream())?)?;
+                fill(&fields.for_http1(session.stream()))?;
                 session.write_request_header(head).await.map(drop)
             }
-            Session::Http2(session, is_tls) => {
+            Session::Http2(session, outflow) => {
                 let mut headers = fields.for_http2()?;
                 let authority = headers.remove(HOST).unwrap_or(http::HeaderValue::from_static("localhost"));
                 fill(&headers)?;
-                let uri = Uri::builder().scheme(if *is_tls { "https" } else { "http" }).authority(authority.as_bytes());
+                let uri = Uri::builder()
+                    .scheme(if outflow.is_tls { "https" } else { "http" })
+                    .authority(authority.as_bytes());
                 let uri =
                     uri.path_and_query(head.raw_path()).build().or_err(ErrorType::InvalidHTTPHeader, "the target")?;
                 head.set_uri(uri);
-                session.write_timeout = Some(patience);
-                session.write_request_header(head, is_last)
+                session.write_request_header(head, is_last)?;
+                outflow.stream = session.take_request_body_writer();
+                Ok(())
             }
         }
     }
 
+    /// Does not wait for the server. [`Connection::until_sent`] must then see the piece off before the next is given.
     pub async fn send_body(&mut self, bytes: Bytes, is_last: bool) -> Result<()> {
         match &mut self.session {
             Session::Http1(session) => {
@@ -88,17 +105,34 @@ impl Connection {
                 if !bytes.is_empty() {
                     session.write_body(&bytes).await?;
                 }
-                if is_last { session.finish_body().await.map(drop) } else { Ok(()) }
-            }
-            Session::Http2(session, _) if bytes.is_empty() => {
                 if is_last {
-                    session.finish_request_body()
-                } else {
-                    Ok(())
+                    session.finish_body().await?;
                 }
             }
-            Session::Http2(session, _) => session.write_request_body(bytes, is_last).await,
+            Session::Http2(_, outflow) => outflow.rest = (bytes, is_last),
         }
+        Ok(())
+    }
+
+    /// Listens meanwhile, since a server may answer first and read later, or never. Safe to cancel.
+    pub async fn until_sent(&mut self) -> Result<Sending> {
+        poll_fn(|task| {
+            // Over HTTP/1 it is reading that moves the backlog on.
+            let is_sent = |this: &mut Connection, task: &mut Context<'_>| match &mut this.session {
+                Session::Http1(session) => match wire::backlog(session.stream()) {
+                    Backlog::Waiting => Poll::Pending,
+                    backlog => Poll::Ready(backlog == Backlog::Clear),
+                },
+                Session::Http2(_, outflow) => outflow.poll_send(task).map(|sent| sent.is_some()),
+            };
+            if is_sent(self, task).is_pending()
+                && let Poll::Ready(event) = pin!(self.receive()).poll(task)
+            {
+                return Poll::Ready(event.map(Sending::Answer));
+            }
+            is_sent(self, task).map(|is_sent| Ok(if is_sent { Sending::Sent } else { Sending::Cut }))
+        })
+        .await
     }
 
     /// Safe to cancel. It must not be called after the last event.
@@ -112,6 +146,9 @@ impl Connection {
             Session::Http1(session) => {
                 session.read_response().await?;
                 let status = session.get_status().ok_or_else(headless)?;
+                if status == StatusCode::SWITCHING_PROTOCOLS && !session.was_upgraded() {
+                    return Err(Error::new(ErrorType::InvalidHTTPHeader));
+                }
                 self.has_final_head = !status.is_informational() || session.was_upgraded();
                 Ok(Event::Head(status, self.has_final_head && session.is_body_done()))
             }
@@ -136,11 +173,48 @@ impl Connection {
         }
     }
 
+    /// Keeps further requests off a shared connection that may be dead.
+    pub fn retire(&self) {
+        if let Session::Http2(session, _) = &self.session {
+            session.conn.mark_shutdown();
+        }
+    }
+
     pub(super) async fn into_reusable(self) -> Option<Stream> {
         let Session::Http1(mut session) = self.session else { return None };
         session.respect_keepalive();
-        if session.will_keepalive() { session.reuse().await } else { None }
+        if session.will_keepalive() && wire::backlog(session.stream()) == Backlog::Clear {
+            session.reuse().await
+        } else {
+            None
+        }
     }
+}
+
+impl Outflow {
+    /// `None` if the stream is closed.
+    fn poll_send(&mut self, task: &mut Context<'_>) -> Poll<Option<()>> {
+        let (Some(stream), (bytes, is_last)) = (&mut self.stream, &mut self.rest) else { return Poll::Ready(None) };
+        while !bytes.is_empty() || *is_last {
+            stream.reserve_capacity(bytes.len());
+            while !bytes.is_empty() && stream.capacity() == 0 {
+                let Some(Ok(_)) = ready!(stream.poll_capacity(task)) else { return Poll::Ready(None) };
+            }
+            let piece = bytes.split_to(stream.capacity().min(bytes.len()));
+            if stream.send_data(piece, bytes.is_empty() && std::mem::take(is_last)).is_err() {
+                self.stream = None;
+                return Poll::Ready(None);
+            }
+        }
+        Poll::Ready(Some(()))
+    }
+}
+
+/// Whether an HTTP/2 server has said that it did nothing with the request (RFC 9113, section 8.7).
+pub fn is_declined(error: &Error) -> bool {
+    let cause = error.root_cause().downcast_ref::<h2::Error>().filter(|cause| cause.is_remote());
+    // Only streams after the last one that a GOAWAY names end with it as their error.
+    cause.is_some_and(|cause| cause.is_go_away() || cause.reason() == Some(Reason::REFUSED_STREAM))
 }
 
 fn headless() -> Box<Error> {

@@ -57,8 +57,11 @@ pub(super) async fn exchange(
         headers.iter().for_each(|(name, value)| fields.set(name, value));
         fields.framing.extend((method != Method::GET).then(|| (CONTENT_LENGTH, body.len().into())));
         let head = Box::new(RequestHeader::build_no_case(method, target.as_bytes(), None)?);
-        connection.send_head(head, fields, body.is_empty(), within).await?;
-        connection.send_body(body, true).await?;
+        connection.send_head(head, fields, body.is_empty()).await?;
+        // A body is sent only over HTTP/1, where it goes out as the answer is awaited.
+        if !body.is_empty() {
+            connection.send_body(body, true).await?;
+        }
         let mut fetched = Fetched { status: 0, body: Vec::new() };
         while fetched.body.len() <= MAX_ANSWER {
             let is_last = match connection.receive().await? {

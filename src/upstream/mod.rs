@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-pub use connection::{Connection, Event, describe};
+pub use connection::{Connection, Event, Sending, describe, is_declined};
 pub use fetch::fetch;
 pub use server::Server;
 

@@ -92,7 +92,7 @@ impl Server {
         session.ok().flatten().map(|session| Connection::http2(session, self.tls.is_some()))
     }
 
-    /// A new connection, on which a write may stall for `patience`.
+    /// A new connection. One that is shared, over HTTP/2, fails if a write stalls for `patience`.
     pub async fn connect(&self, is_grpc: bool, within: Duration, patience: Duration) -> io::Result<Connection> {
         let h2 = self.speaks_h2(is_grpc);
         let connecting = async {
@@ -113,6 +113,7 @@ impl Server {
     }
 
     async fn open(&self, h2: bool, patience: Duration) -> io::Result<Stream> {
+        let patience = h2.then_some(patience);
         let socket = match &self.address {
             Address::Unix(path) => {
                 return Ok(wire::wrap(UnixStream::connect(path).await?, Bytes::new(), patience));

@@ -101,10 +101,9 @@ impl Fields {
     }
 
     /// The fields for Pingora's head, which must be the next thing written to `stream`. That adds the others.
-    pub fn for_http1(self, stream: &Stream) -> Result<HeaderMap> {
-        let wire = (**stream).as_any().downcast_ref::<Wire>();
-        wire.ok_or_else(|| pingora::Error::new(ErrorType::InternalError))?.add_to_next_head(self.lines);
-        Ok(self.framing)
+    pub fn for_http1(self, stream: &Stream) -> HeaderMap {
+        Wire::of(stream).add_to_next_head(self.lines);
+        self.framing
     }
 
     pub fn for_http2(self) -> Result<HeaderMap> {

@@ -4,4 +4,4 @@ mod fields;
 mod stream;
 
 pub use fields::Fields;
-pub use stream::wrap;
+pub use stream::{Backlog, backlog, wrap};

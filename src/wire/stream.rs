@@ -2,6 +2,9 @@
 //!
 //! Pingora's own stream has a 64 KiB read buffer, and no timeout on headers or flushes. This one has no read buffer,
 //! joins a head with the start of its body in one write, and gives up on a peer that stops reading.
+//!
+//! A session cannot read while it waits to write. So a stream can instead take every write at once, and send it on as
+//! it is read from. Whoever writes must then wait for the [`Backlog`] to clear.
 
 use std::fmt;
 use std::io::{self, IoSlice};
@@ -37,29 +40,56 @@ pub(super) struct Wire {
     lines: Mutex<Vec<u8>>,
     /// Whether the next write is the first since a flush.
     is_first_write: bool,
-    patience: Duration,
+    patience: Option<Duration>,
     stalled: Option<Pin<Box<Sleep>>>,
+    backlog: Backlog,
 }
 
-/// Reads start with `unread`. A write that makes no progress for `patience` fails.
-pub fn wrap(inner: impl Transport, unread: Bytes, patience: Duration) -> Stream {
-    let (held, lines) = Default::default();
-    Box::new(Wire { inner: Box::new(inner), unread, held, lines, is_first_write: true, patience, stalled: None })
+/// What has become of all that was written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Backlog {
+    Clear,
+    Waiting,
+    /// The peer takes no more. It may still have something to say.
+    Failed,
+}
+
+/// Reads start with `unread`. A write that makes no progress for `patience` fails; with none, no write waits.
+pub fn wrap(inner: impl Transport, unread: Bytes, patience: Option<Duration>) -> Stream {
+    let (held, lines, stalled) = Default::default();
+    let (inner, backlog) = (Box::new(inner), Backlog::Clear);
+    Box::new(Wire { inner, unread, held, lines, is_first_write: true, patience, stalled, backlog })
+}
+
+/// As of the stream's last read or flush.
+pub fn backlog(stream: &Stream) -> Backlog {
+    Wire::of(stream).backlog
 }
 
 impl Wire {
+    pub(super) fn of(stream: &Stream) -> &Wire {
+        (**stream).as_any().downcast_ref().expect("every stream is made by `wrap`")
+    }
+
     /// Pingora writes a head whole, so `lines` can go after the first line of the next write.
     pub(super) fn add_to_next_head(&self, lines: Vec<u8>) {
         *self.lines.lock() = lines;
     }
 
     fn timed<R>(&mut self, task: &mut Context<'_>, progress: Poll<io::Result<R>>) -> Poll<io::Result<R>> {
-        if progress.is_ready() {
+        let Some(patience) = self.patience.filter(|_| progress.is_pending()) else {
             self.stalled = None;
             return progress;
-        }
-        ready!(self.stalled.get_or_insert_with(|| Box::pin(tokio::time::sleep(self.patience))).as_mut().poll(task));
+        };
+        ready!(self.stalled.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience))).as_mut().poll(task));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    fn poll_clear(&mut self, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let cleared = ready!(self.poll_send_held(task)).map(|()| Pin::new(&mut self.inner).poll_flush(task));
+        let cleared = ready!(self.timed(task, cleared.unwrap_or_else(|error| Poll::Ready(Err(error)))));
+        self.backlog = if cleared.is_ok() { Backlog::Clear } else { Backlog::Failed };
+        Poll::Ready(cleared)
     }
 
     fn poll_send_held(&mut self, task: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -79,8 +109,8 @@ impl Wire {
 impl AsyncRead for Wire {
     fn poll_read(mut self: Pin<&mut Self>, task: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         // The peer may be waiting for what is held. If it cannot be sent, the next write says so.
-        if !self.held.is_empty() {
-            let _ = self.poll_send_held(task);
+        if self.backlog == Backlog::Waiting {
+            let _ = self.poll_clear(task);
         }
         if self.unread.is_empty() {
             return Pin::new(&mut self.inner).poll_read(task, buffer);
@@ -100,13 +130,12 @@ impl AsyncWrite for Wire {
         if self.lines.get_mut().is_empty() {
             return self.poll_write_vectored(task, &[IoSlice::new(bytes)]);
         }
-        ready!(self.poll_send_held(task))?;
         let (first, rest) = bytes.split_at(memchr::memchr(b'\n', bytes).map_or(0, |end| end + 1));
         let lines = std::mem::take(self.lines.get_mut());
         // With room for a small body.
         self.held.reserve((bytes.len() + lines.len()).max(1_024));
         [first, &lines, rest].iter().for_each(|piece| self.held.extend_from_slice(piece));
-        self.is_first_write = false;
+        (self.is_first_write, self.backlog) = (false, Backlog::Waiting);
         Poll::Ready(Ok(bytes.len()))
     }
 
@@ -117,16 +146,22 @@ impl AsyncWrite for Wire {
     ) -> Poll<io::Result<usize>> {
         let length: usize = slices.iter().map(|slice| slice.len()).sum();
         let is_first = std::mem::take(&mut self.is_first_write);
-        if (is_first || !self.held.is_empty()) && self.held.len() + length <= JOIN_UP_TO {
-            slices.iter().for_each(|slice| self.held.extend_from_slice(slice));
-            if !is_first && let Poll::Ready(Err(error)) = self.poll_send_held(task) {
-                return Poll::Ready(Err(error));
+        self.backlog = Backlog::Waiting;
+        let joins = (is_first || !self.held.is_empty()) && self.held.len() + length <= JOIN_UP_TO;
+        if !joins {
+            let progress = match self.poll_send_held(task)? {
+                Poll::Ready(()) => Pin::new(&mut self.inner).poll_write_vectored(task, slices),
+                Poll::Pending => Poll::Pending,
+            };
+            if progress.is_ready() || self.patience.is_some() {
+                return self.timed(task, progress);
             }
-            return Poll::Ready(Ok(length));
         }
-        ready!(self.poll_send_held(task))?;
-        let progress = Pin::new(&mut self.inner).poll_write_vectored(task, slices);
-        self.timed(task, progress)
+        slices.iter().for_each(|slice| self.held.extend_from_slice(slice));
+        if joins && !is_first {
+            let _ = self.poll_send_held(task)?;
+        }
+        Poll::Ready(Ok(length))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -134,10 +169,9 @@ impl AsyncWrite for Wire {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.poll_send_held(task))?;
-        let progress = Pin::new(&mut self.inner).poll_flush(task);
+        let progress = self.poll_clear(task);
         self.is_first_write = progress.is_ready();
-        self.timed(task, progress)
+        if progress.is_pending() && self.patience.is_none() { Poll::Ready(Ok(())) } else { progress }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -16,7 +16,10 @@ fn the_backend_gets_the_original_bytes() {
         assert_eq!(backend.last().target(), arrives);
     }
     assert!(backend.last().headers.contains(&("x-MiXed".into(), "1".into())));
-    assert_eq!(backend.connections(), 1);
+    let answer = connection.send(&get("/").header("X-Reply", "y-MiXed: 2"));
+    assert!(answer.headers.contains(&("y-MiXed".into(), "2".into())) && answer.line == "HTTP/1.1 200 Fine");
+    assert_eq!((answer.all("date").len(), backend.connections()), (1, 1));
+    assert_eq!(["/a b", "/a#b"].map(|target| weir.status(&get(target))), [400; 2], "neither is mended");
 }
 
 #[test]

@@ -23,3 +23,4 @@ mod stored;
 mod support;
 mod tokens;
 mod upstreams;
+mod upstreams_http2;

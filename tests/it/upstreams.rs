@@ -108,11 +108,14 @@ fn connections_closed_as_they_are_reused_fail_no_idempotent_request_and_repeat_n
 #[test]
 fn a_request_that_may_have_had_an_effect_is_not_sent_again() {
     let (weir, backend) = serve("");
-    for (method, arrivals) in [("POST", 1), ("PATCH", 1), ("GET", 2)] {
+    for (method, arrivals) in [("POST", 1), ("PATCH", 1), ("DELETE", 1), ("GET", 2)] {
         weir.send(&get("/"));
         let before = backend.count();
         assert_eq!(
-            (weir.status(&post("/", "x").method(method).header("X-Do", "drop")), backend.count() - before),
+            (
+                weir.status(&post("/", "x").method(method).header("X-Sleep", 600).header("X-Do", "drop")),
+                backend.count() - before
+            ),
             (502, arrivals),
             "{method}"
         );
@@ -127,6 +130,7 @@ fn answers_that_are_cut_short_or_malformed_do_not_pass_as_whole() {
         ("HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf", vec![]),
         ("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n", vec![]),
         ("nonsense\r\n\r\n", vec![502]),
+        ("HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip\r\n\r\nunlabelled", vec![502]),
         ("HTTP/1.1 101 Switching Protocols\r\nUpgrade: h2c\r\n\r\n", vec![502]),
         ("HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\nHTTP/1.1 204 No Content\r\n\r\n", vec![103, 204]),
     ] {
@@ -138,6 +142,49 @@ fn answers_that_are_cut_short_or_malformed_do_not_pass_as_whole() {
         drop(socket);
         assert_eq!(std::iter::from_fn(|| Some(client.message()?.status)).collect::<Vec<_>>(), expected, "{reply}");
     }
+}
+
+#[test]
+fn an_http2_client_gets_one_length_and_none_with_204() {
+    let (weir, _) = serve("");
+    let client = Http2::open(weir.address, None);
+    let twice = client.send(&get("/").header("X-Reply", "Content-Length: 2, 2"));
+    assert_eq!((twice.all("content-length"), twice.text().as_str()), (vec!["2"], "ok"));
+    let empty = client.send(&get("/").header("X-Status", 204));
+    assert_eq!((empty.status, empty.header("content-length")), (204, None));
+}
+
+#[test]
+fn a_server_is_heard_while_it_does_not_read_and_then_gets_every_byte() {
+    const SIZE: usize = 32 << 20;
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (weir, _) = serve(&format!(
+        "upstreams: {{ app: {{ servers: 'http://{}', timeouts: {{ response: 1h }} }} }}",
+        listener.local_addr().unwrap()
+    ));
+    let socket = Connection::socket(weir.address);
+    let mut up = socket.try_clone().unwrap();
+    let mut down = Connection::over(socket);
+    down.write(get("/").header("Connection", "Upgrade").header("Upgrade", "websocket").bytes());
+    let mut server = Connection::over(listener.accept().unwrap().0);
+    assert!(server.head().unwrap().headers.contains(&("Upgrade".into(), "websocket".into())));
+    server.write("HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n");
+    assert_eq!(down.head().unwrap().status, 101);
+
+    let bytes: Vec<u8> = (0..=250).collect::<Vec<u8>>().repeat(SIZE / 251);
+    let mut rest = &bytes[..];
+    up.set_write_timeout(Some(std::time::Duration::from_millis(500))).unwrap();
+    while let Ok(sent @ 1..) = up.write(rest) {
+        rest = &rest[sent..];
+    }
+    assert!(!rest.is_empty(), "every buffer on the way is full");
+    server.write("hello");
+    assert_eq!(down.exactly(5).unwrap(), b"hello");
+    up.set_write_timeout(None).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| up.write_all(rest).unwrap());
+        assert!(server.exactly(bytes.len()).unwrap() == bytes);
+    });
 }
 
 #[test]
