@@ -1,5 +1,7 @@
 //! Redis failing under traffic: a single server, Sentinel and Cluster.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use crate::support::*;
 
 const FALLBACK: &str = "weir_store_fallback";
@@ -107,6 +109,13 @@ fn sentinel_is_followed_to_each_new_primary() {
             format!("{:?}", sentinel.query::<redis::Value>("SENTINEL REPLICAS main")).contains("\"ok\"")
         });
 
+        let mut watcher = redis::Client::open(first.url()).unwrap().get_connection().unwrap();
+        let mut stat =
+            |name| redis::cmd("INFO").query::<redis::InfoDict>(&mut watcher).unwrap().get::<u64>(name).unwrap();
+        let (polls, connections) = (stat("keyspace_misses"), stat("total_connections_received"));
+        until("a while has passed", || stat("keyspace_misses") > polls + 24);
+        assert!(stat("total_connections_received") <= connections + 2, "following Sentinel opens no connections");
+
         // The primary becomes a replica.
         sentinel.query::<()>("SENTINEL FAILOVER main");
         instances.iter().for_each(|weir| weir.await_log("new primary", 1));
@@ -181,6 +190,8 @@ fn a_slot_that_moves_keeps_its_counts() {
             let (source, target) = (&nodes[from], &nodes[1 - from]);
             target.query::<()>(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", ids[from]));
             source.query::<()>(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", ids[1 - from]));
+            let closed = &instances[1].api("why?ip=127.0.0.1")["limits"][1];
+            assert_eq!((&closed["limit"], &closed["used"]), (&"closed".into(), &2.into()), "while it moves");
             for key in source.query::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 100")) {
                 source.query::<()>(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000 REPLACE", target.port));
             }
@@ -211,4 +222,49 @@ fn past_the_cap_on_calls_in_flight_the_answer_is_503() {
     weir.await_metric(&outcome("refused"), 4_096 - 3);
     assert_eq!((weir.status(&get("/").client(1)), weir.metric("weir_store_errors_total")), (200, 0));
     backend.await_count(4);
+}
+
+#[test]
+fn a_full_redis_is_an_outage_however_few_the_requests() {
+    let redis = Redis::start("save ''", &[]);
+    let [weir, _] = pair(&format!("url: '{}'", redis.url()));
+    redis.query::<()>("CONFIG SET maxmemory 1");
+    let polls = || redis.query::<redis::InfoDict>("INFO stats").get::<u64>("keyspace_misses").unwrap();
+    for _ in 0..3 {
+        // Plain commands still work, and some come between each two requests.
+        let before = polls();
+        until("the board has been polled", || polls() >= before + 4);
+        assert_eq!(weir.status(&get("/closed")), 503);
+    }
+    assert_eq!(weir.metric(FALLBACK), 1);
+    weir.await_log("OOM", 1);
+}
+
+#[test]
+fn a_call_whose_reply_is_lost_takes_one_slot() {
+    use std::io::{Read, Write};
+    let (redis, relay) = (Redis::start("save ''", &[]), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let policy = format!("redis: {{ url: 'redis://{}', timeout: 10s }}", relay.local_addr().unwrap());
+    let (port, cut) = (redis.port, std::sync::Arc::new(std::sync::atomic::AtomicBool::new(false)));
+    let has_cut = cut.clone();
+    std::thread::spawn(move || {
+        for mut near in relay.incoming().flatten() {
+            let (mut far, has_cut) = (std::net::TcpStream::connect(("127.0.0.1", port)).unwrap(), has_cut.clone());
+            let (mut from, mut to) = (near.try_clone().unwrap(), far.try_clone().unwrap());
+            std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+            std::thread::spawn(move || {
+                let mut bytes = [0; 4_096];
+                while let Ok(read @ 1..) = far.read(&mut bytes) {
+                    // A reply of four numbers is that of a take.
+                    let is_take = bytes[..read].windows(5).any(|reply| reply == b"*4\r\n:");
+                    if (is_take && !has_cut.swap(true, SeqCst)) || near.write_all(&bytes[..read]).is_err() {
+                        break;
+                    }
+                }
+                near.shutdown(std::net::Shutdown::Both)
+            });
+        }
+    });
+    let (weir, _) = serve(&format!("{policy}\nlimits: {{ l: {{ key: ip, concurrency: 1, on_store_error: closed }} }}"));
+    assert_eq!((weir.admitted(&get("/"), 2), cut.load(SeqCst)), (2, true));
 }

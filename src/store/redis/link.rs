@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -11,16 +11,16 @@ use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClientBuilder;
 use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
-use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
 use redis::{
     AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ErrorKind, FromRedisValue, IntoConnectionInfo, RedisError,
-    RedisResult, ServerErrorKind, TlsMode,
+    RedisResult, ServerErrorKind,
 };
 use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::Unavailable;
 use super::script::Call;
+use super::sentinel::Sentinels;
 use crate::config::{Redis, Topology};
 
 /// Failures in a row after which Redis is not called until a probe succeeds.
@@ -39,8 +39,12 @@ pub struct Link {
     pub settings: Redis,
     connection: ArcSwapOption<Connection>,
     /// Held while connecting, so that one attempt serves everyone who waits.
-    sentinel: tokio::sync::Mutex<Option<Sentinel>>,
-    failures: AtomicU32,
+    sentinels: tokio::sync::Mutex<Sentinels>,
+    /// In a row. They are counted apart, since a Redis that is full, or a Cluster that has lost a node, fails scripts
+    /// while plain commands go on working.
+    failed_calls: AtomicU32,
+    failed_commands: AtomicU32,
+    is_down: AtomicBool,
     /// The cause of the outage, while there is one.
     outage: Mutex<Option<String>>,
     pub errors: AtomicU64,
@@ -51,15 +55,17 @@ impl Link {
         Link {
             settings,
             connection: ArcSwapOption::empty(),
-            sentinel: tokio::sync::Mutex::default(),
-            failures: AtomicU32::new(0),
+            sentinels: tokio::sync::Mutex::default(),
+            failed_calls: AtomicU32::new(0),
+            failed_commands: AtomicU32::new(0),
+            is_down: AtomicBool::new(false),
             outage: Mutex::default(),
             errors: AtomicU64::new(0),
         }
     }
 
     pub fn is_down(&self) -> bool {
-        self.failures.load(Relaxed) >= TRIP_AFTER
+        self.is_down.load(Relaxed)
     }
 
     pub fn outage(&self) -> Option<String> {
@@ -68,12 +74,12 @@ impl Link {
 
     /// Runs the script, unless Redis is known to be down.
     pub async fn call(self: &Arc<Self>, call: &Call<'_>, deadline: Duration) -> Result<Vec<i64>, Unavailable> {
-        self.guarded(deadline, self.run(call)).await
+        self.guarded(&self.failed_calls, deadline, self.run(call)).await
     }
 
     /// Sends a plain command, unless Redis is known to be down.
     pub async fn command<T: FromRedisValue>(self: &Arc<Self>, command: &Cmd) -> Result<T, Unavailable> {
-        self.guarded(PATIENT.max(self.settings.timeout), self.send(command)).await
+        self.guarded(&self.failed_commands, PATIENT.max(self.settings.timeout), self.send(command)).await
     }
 
     /// Ends an outage if `call` succeeds as quickly as a request needs it to, and starts one if it does not.
@@ -84,7 +90,8 @@ impl Link {
         };
         match attempt.await {
             Ok(_) => {
-                self.failures.store(0, Relaxed);
+                [&self.failed_calls, &self.failed_commands].iter().for_each(|failures| failures.store(0, Relaxed));
+                self.is_down.store(false, Relaxed);
                 if self.outage.lock().take().is_some() {
                     info!("Redis is back: limits are shared again");
                 }
@@ -95,11 +102,11 @@ impl Link {
 
     /// Follows a failover that Sentinel has made. The old primary takes writes for a while yet, so no error would tell.
     pub async fn follow_sentinel(&self) {
-        let (Topology::Sentinel { .. }, Some(current)) = (&self.settings.topology, self.connection.load_full()) else {
-            return;
-        };
-        let Ok(mut sentinel) = self.sentinel.try_lock() else { return };
-        if let (Connection::One(_, address), Ok(client)) = (&*current, self.primary(&mut sentinel).await)
+        let topology = &self.settings.topology;
+        if let (Some(current), Ok(mut sentinels)) = (self.connection.load_full(), self.sentinels.try_lock())
+            && let Connection::One(_, address) = &*current
+            && !sentinels.still_names(topology, address).await
+            && let Ok(client) = sentinels.primary(topology).await
             && client.get_connection_info().addr() != address
         {
             info!("Redis has a new primary: {}", client.get_connection_info().addr());
@@ -109,6 +116,7 @@ impl Link {
 
     async fn guarded<T>(
         &self,
+        failures: &AtomicU32,
         deadline: Duration,
         work: impl Future<Output = RedisResult<T>>,
     ) -> Result<T, Unavailable> {
@@ -118,12 +126,11 @@ impl Link {
         let outcome = within(deadline, work).await;
         // A success resets the count but does not end an outage: only a probe does.
         match &outcome {
-            Ok(_) => drop(
-                self.failures.fetch_update(Relaxed, Relaxed, |count| (1..TRIP_AFTER).contains(&count).then_some(0)),
-            ),
+            Ok(_) if failures.load(Relaxed) > 0 => failures.store(0, Relaxed),
+            Ok(_) => {}
             Err(cause) => {
                 self.errors.fetch_add(1, Relaxed);
-                if self.failures.fetch_add(1, Relaxed) + 1 == TRIP_AFTER {
+                if failures.fetch_add(1, Relaxed) + 1 == TRIP_AFTER {
                     self.trip(cause.clone());
                 }
             }
@@ -132,7 +139,7 @@ impl Link {
     }
 
     fn trip(&self, cause: String) {
-        self.failures.store(TRIP_AFTER, Relaxed);
+        self.is_down.store(true, Relaxed);
         self.connection.store(None);
         if self.outage.lock().replace(cause.clone()).is_none() {
             warn!("Redis is unavailable at {}: {cause}. Each limit follows its `on_store_error`", self.settings);
@@ -149,6 +156,7 @@ impl Link {
     }
 
     /// A connection that was closed, or whose server has become a replica, is replaced, and the command sent once more.
+    /// If it had run just before the close, a spend counts twice; a hold does not.
     async fn send<T: FromRedisValue>(self: &Arc<Self>, command: &Cmd) -> RedisResult<T> {
         let connection = self.connection().await?;
         match connection.query(command).await {
@@ -169,22 +177,22 @@ impl Link {
         // A task of its own, so that a handshake can take longer than the request that began it may wait.
         let link = self.clone();
         let connecting = tokio::spawn(timeout(2 * PATIENT, async move {
-            let mut sentinel = link.sentinel.lock().await;
+            let mut sentinels = link.sentinels.lock().await;
             if let Some(connection) = link.connection.load_full() {
                 return Ok(connection);
             }
-            let connection = Arc::new(link.connect(&mut sentinel).await?);
+            let connection = Arc::new(link.connect(&mut sentinels).await?);
             link.connection.store(Some(connection.clone()));
             Ok(connection)
         }));
         connecting.await.map_err(std::io::Error::other)?.map_err(std::io::Error::from)?
     }
 
-    async fn connect(&self, sentinel: &mut Option<Sentinel>) -> RedisResult<Connection> {
+    async fn connect(&self, sentinels: &mut Sentinels) -> RedisResult<Connection> {
         let tcp = TcpSettings::default().set_nodelay(true);
         let server = match &self.settings.topology {
             Topology::Single(url) => url.as_str().into_connection_info()?,
-            Topology::Sentinel { .. } => self.primary(sentinel).await?.get_connection_info().clone(),
+            topology @ Topology::Sentinel { .. } => sentinels.primary(topology).await?.get_connection_info().clone(),
             Topology::Cluster(urls) => {
                 let builder = ClusterClientBuilder::new(urls.iter().map(String::as_str)).tcp_settings(tcp);
                 // Enough to follow a slot that is moving, within a request's deadline.
@@ -198,25 +206,6 @@ impl Link {
         let connection =
             client.get_multiplexed_async_connection_with_config(&config.set_pipeline_buffer_size(1_024)).await?;
         Ok(Connection::One(connection, address))
-    }
-
-    async fn primary(&self, sentinel: &mut Option<Sentinel>) -> RedisResult<Client> {
-        let Topology::Sentinel { master, urls, username, password } = &self.settings.topology else {
-            return Err((ErrorKind::InvalidClientConfig, "no sentinels").into());
-        };
-        let login = username.iter().fold(redis::RedisConnectionInfo::default(), |login, name| login.set_username(name));
-        let login = password.iter().fold(login, |login, password| login.set_password(password));
-        let mut node = SentinelNodeConnectionInfo::default().set_redis_connection_info(login);
-        if urls.iter().any(|url| url.starts_with("rediss:")) {
-            node = node.set_tls_mode(TlsMode::Secure);
-        }
-        // Taken out while in use, so that a failure or a timeout leaves none with a half-read connection.
-        let mut asking = sentinel.take().map_or_else(|| Sentinel::build(urls.clone()), Ok)?;
-        let client = timeout(2 * PATIENT, asking.async_master_for(master, Some(&node)))
-            .await
-            .map_err(std::io::Error::from)??;
-        *sentinel = Some(asking);
-        Ok(client)
     }
 }
 

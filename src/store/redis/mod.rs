@@ -5,6 +5,7 @@ mod leases;
 mod link;
 mod refusals;
 mod script;
+mod sentinel;
 mod take;
 
 use std::sync::Arc;

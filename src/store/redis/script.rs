@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use redis::Cmd;
 
-use crate::limit::{Cause, Reading, Time, micros};
+use crate::limit::{Algorithm, Cause, Reading, Time, micros};
 use crate::store::{Charge, Mode};
 
 /// In every key. A change to what a key holds needs a new number, and a migration.
@@ -83,6 +83,17 @@ impl Item {
         self
     }
 
+    /// The cell and its log. A cell that has none is named twice, since Cluster refuses a call to a slot that is moving
+    /// if only some of its keys exist.
+    fn add_keys<'a>(&self, command: &'a mut Cmd) -> &'a mut Cmd {
+        let has_log = self.fields[0] == Algorithm::SlidingLog as u64;
+        if has_log {
+            command.arg(&self.key).arg([&self.key, ":log"].concat())
+        } else {
+            command.arg(&self.key).arg(&self.key)
+        }
+    }
+
     fn packed(&self) -> [u8; 120] {
         let mut packed = [0; 120];
         for (bytes, field) in packed.chunks_exact_mut(8).zip(self.fields) {
@@ -118,9 +129,7 @@ impl Call<'_> {
             command.arg("EVALSHA").arg(&*SHA1)
         };
         match self.subject {
-            Subject::Cells(items) => items
-                .iter()
-                .fold(command.arg(2 * cells), |command, item| command.arg(&item.key).arg([&item.key, ":log"].concat())),
+            Subject::Cells(items) => items.iter().fold(command.arg(2 * cells), |command, item| item.add_keys(command)),
             Subject::Key(key, _) => command.arg(1).arg(key),
         };
         let clock = self.clock.map(|now| now.as_micros().to_string()).unwrap_or_default();

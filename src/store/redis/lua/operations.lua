@@ -39,7 +39,8 @@ local function take()
   local cells, admit, reply = {}, true, {}
   for index = 1, #KEYS / 2 do
     local c = load(index)
-    if c.mode == LEASE then end_lease(c) end
+    -- A hold is there already if this call is a repeat, after a connection was closed.
+    if c.mode == LEASE then end_lease(c) elseif c.mode == HOLD then drop_claim(c) end
     c.cause, c.free = obstacle(c)
     cells[index], admit = c, admit and (c.shadow or not c.cause)
   end
@@ -87,7 +88,7 @@ for index = 1, #KEYS / 2 do
   elseif operation == 'refund' then
     refund(c, c.units, c.amount)
   elseif operation == 'reset' then
-    redis.call('DEL', c.log)
+    if c.algorithm == SLIDING_LOG then redis.call('DEL', c.log) end
     c.used, c.rest, c.locked_until, c.strikes, c.dirty = 0, 0, 0, 0, true
   end
   save(c)
