@@ -195,3 +195,10 @@ routes: [{ methods: POST, login: { account: json.user, success: { status: 200 },
     assert_eq!(weir.send(&chunked(&format!("30d40\r\n{large}\r\n0\r\n\r\n"))).text(), large);
     assert_eq!(weir.status(&chunked("1\r\na\r\nzz\r\n")), 400, "a broken body is never passed on as whole");
 }
+
+#[test]
+fn a_request_can_meet_the_most_limits_that_a_config_may_have() {
+    let limits: String =
+        (0..1_000).map(|number| format!("  l{number}: {{ key: ip, rate: 2/h, max_keys: 9 }}\n")).collect();
+    assert_eq!(serve(&format!("limits:\n{limits}")).0.admitted(&get("/"), 3), 2);
+}

@@ -49,7 +49,8 @@ impl Memory {
 }
 
 /// Judges the last charge, takes the others, and then commits the last or not. `taken` is the outcome so far. Each
-/// cell stays in its own frame meanwhile, since moving it into a list and back costs as much as the arithmetic.
+/// cell stays in its own frame meanwhile, since moving it into a list and back costs as much as the arithmetic. A
+/// config's cap on limits bounds the depth.
 fn take_after(charges: &mut [Charge<'_>], mut taken: Taken, now: Time) -> Taken {
     let Some((charge, others)) = charges.split_last_mut() else { return taken };
     if let Some(refusal) = known_refusal(charge, now) {
@@ -88,7 +89,6 @@ fn known_refusal(charge: &Charge<'_>, now: Time) -> Option<Reading> {
 }
 
 impl<'a> Open<'a> {
-    #[inline(always)]
     fn new(charge: &Charge<'a>, now: Time) -> Open<'a> {
         let Charge { table, numbers, .. } = *charge;
         let mut key = cell_key(charge.subject, &numbers.quota);
@@ -127,7 +127,6 @@ impl<'a> Open<'a> {
         self.loaded.key & OWN == 0
     }
 
-    #[inline(always)]
     fn judge(&mut self, charge: &Charge<'_>, now: Time) -> Reading {
         // An overflow allowance is shared by strangers, so none of them may lock it.
         let ask = Ask { lockout: charge.ask.lockout.filter(|_| !self.is_overflow()), ..charge.ask };
@@ -153,7 +152,6 @@ impl<'a> Open<'a> {
             && charge.table.log_entries.load(Relaxed) >= MAX_LOG_ENTRIES
     }
 
-    #[inline(always)]
     fn close(mut self, charge: &mut Charge<'_>, commit: bool, now: Time) {
         let fits = charge.reading.refused.is_none();
         // A shadow limit cannot refuse at the cap on log entries, so it stops counting instead.

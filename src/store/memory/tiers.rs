@@ -3,7 +3,7 @@
 //! A reload touches no key. Each cell names the numbers that it was last counted under, and catches up when it is next
 //! looked at: by the old numbers until the reload, and by the new ones since.
 
-use crate::limit::{Cell, Quota, Time};
+use crate::limit::{Cell, Meter, Quota, Time};
 use crate::store::Numbers;
 
 #[derive(Default)]
@@ -81,6 +81,11 @@ impl Tiers {
 
     pub fn switch(&self, cell: &mut Cell, from: u32, to: u32, at: Time) {
         cell.advance(self.quota(from), at);
-        cell.meter.convert(self.quota(from), self.quota(to));
+        // Only a forged state file can put a cell under the key of another shape.
+        if self.quota(from).shape() == self.quota(to).shape() {
+            cell.meter.convert(self.quota(from), self.quota(to));
+        } else {
+            cell.meter = Meter { at: cell.meter.at, ..Meter::default() };
+        }
     }
 }
