@@ -1,6 +1,7 @@
 # On the internet, with nothing in front: TLS, two servers, and counts that survive a restart.
 # It needs site.pem and site.key beside it. To try it, make a pair:
 #   openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -out site.pem -keyout site.key
+# The backend must answer /healthz. For `python3 -m http.server`, run `touch healthz` in its folder.
 listen:
   - 0.0.0.0:8080
   - { address: 0.0.0.0:8443, tls: { cert: site.pem, key: site.key } }

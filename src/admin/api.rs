@@ -23,12 +23,17 @@ const LOCKOUT_ROWS: usize = 50;
 /// Of a name or a reason, in bytes.
 const MAX_TEXT: usize = 512;
 
+/// `None` if there is no such command.
+pub fn method(command: &[u8]) -> Option<Method> {
+    match command {
+        b"status" | b"top" | b"blocks" | b"why" | b"openapi.json" => Some(Method::GET),
+        b"reload" | b"reset" | b"block" | b"unblock" => Some(Method::POST),
+        _ => None,
+    }
+}
+
 pub async fn run(live: &Live, command: &str, client: &mut Client) -> Result<String, Invalid> {
-    let method = match command {
-        "status" | "top" | "blocks" | "why" | "openapi.json" => Method::GET,
-        "reload" | "reset" | "block" | "unblock" => Method::POST,
-        _ => return Err(Invalid::new(404, "there is no such command")),
-    };
+    let method = method(command.as_bytes()).ok_or_else(|| Invalid::new(404, "there is no such command"))?;
     if client.request().method != method {
         return Err(Invalid::new(405, format!("use {method}")));
     }

@@ -42,6 +42,14 @@ impl Handler for Admin {
         if status == 401 {
             fields.add("WWW-Authenticate", "Bearer");
         }
+        if status == 405 {
+            fields.add(
+                "Allow",
+                api::method(client.head().path().strip_prefix(b"/v1/").unwrap_or_default())
+                    .unwrap_or(Method::GET)
+                    .as_str(),
+            );
+        }
         client.respond(status, fields, body).await;
     }
 }

@@ -8,6 +8,9 @@ use super::{Outcome, complain};
 use crate::admin::shapes::{self, Order, Usage};
 use crate::text::{grouped, printable, row, table};
 
+const NONE_FOUND: &str = "No allowance was found. One with a combined key is found only once it has refused, and one by a \
+    header, query or cookie is not.\n";
+
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 struct Who {
@@ -63,32 +66,36 @@ impl From<Who> for Order {
     }
 }
 
-pub fn why(About { who, gateway }: About) -> Outcome {
+/// The command that asks after `who`.
+fn why_command(who: &Who) -> String {
     let names = [
-        ("ip", who.ip),
-        ("api_key", who.api_key),
-        ("tenant", who.tenant),
-        ("user", who.user),
-        ("account", who.account),
+        ("ip", &who.ip),
+        ("api_key", &who.api_key),
+        ("tenant", &who.tenant),
+        ("user", &who.user),
+        ("account", &who.account),
     ];
-    let pair = |(kind, name): (&str, Option<String>)| {
-        Some(format!("{kind}={}", utf8_percent_encode(&name?, NON_ALPHANUMERIC)))
+    let pair = |(kind, name): (&str, &Option<String>)| {
+        Some(format!("why?{kind}={}", utf8_percent_encode(name.as_ref()?, NON_ALPHANUMERIC)))
     };
-    let query: String = names.into_iter().filter_map(pair).collect();
-    gateway.show(&gateway.connect()?.get(&format!("why?{query}"))?, |why: &shapes::Why| {
+    names.into_iter().filter_map(pair).collect()
+}
+
+pub fn why(About { who, gateway }: About) -> Outcome {
+    gateway.show(&gateway.connect()?.get(&why_command(&who))?, |why: &shapes::Why| {
         let mut text = printable(&why.who) + "\n";
         if let Some(block) = &why.block {
             text += &format!("BLOCKED as {}\n", describe_block(block));
         }
         if why.store_error.is_some() {
-            text += "Redis is down, so shared limits show this instance's own counts.\n";
+            text += "Redis is down, so shared limits follow their `on_store_error`. These are this instance's own counts.\n";
         }
         let rows = why.limits.iter().map(|usage| {
             row![usage.limit, usage.key, usage.numbers, grouped(usage.used), grouped(usage.left), state(usage)]
         });
         let limits =
             table("", [row!["LIMIT", "COUNTED AS", "ALLOWS", "USED", "LEFT", "STATE"]].into_iter().chain(rows));
-        text + if why.limits.is_empty() { "No limit counts by this.\n" } else { &limits }
+        text + if why.limits.is_empty() { NONE_FOUND } else { &limits }
     })
 }
 
@@ -107,12 +114,23 @@ fn describe_block(block: &shapes::Block) -> String {
 }
 
 pub fn reset(Reset { about: About { who, gateway }, limit }: Reset) -> Outcome {
-    gateway.show(&gateway.connect()?.post("reset", &Order { limit, ..who.into() })?, |reset: &shapes::Reset| {
+    let (running, why) = (gateway.connect()?, why_command(&who));
+    gateway.show(&running.post("reset", &Order { limit, ..who.into() })?, |reset: &shapes::Reset| {
         match &reset.limits[..] {
-            [] => format!("{} has no count to reset\n", printable(&reset.who)),
+            [] => format!("{} has no count to reset. {NONE_FOUND}", printable(&reset.who)),
             limits => format!("reset {} in {}\n", printable(&reset.who), limits.join(", ")),
         }
-    })
+    })?;
+    for usage in running.get::<shapes::Why>(&why)?.limits {
+        if usage.retry_after_ms.is_some() && !usage.shadow {
+            let name = printable(&usage.limit);
+            complain(&format!(
+                "warning: `{name}` still refuses, counted as {}; `--limit {name}` resets it",
+                printable(&usage.key)
+            ));
+        }
+    }
+    Ok(())
 }
 
 pub fn block(Block { about: About { who, gateway }, span, reason }: Block) -> Outcome {

@@ -10,7 +10,7 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Failure, File, Outcome, block_on, print, print_json};
+use super::{Failure, File, Outcome, block_on, complain, print, print_json};
 use crate::admin::shapes::Order;
 use crate::config;
 use crate::text::printable;
@@ -40,14 +40,15 @@ impl Options {
             let scheme = if url.contains("://") { "" } else { "http://" };
             return Ok(Gateway { url: format!("{scheme}{}", url.trim_end_matches('/')), token });
         }
-        let path = self.file.path()?;
+        let hint = || complain("help: a running gateway keeps its last good config, and `--admin ADDR` reaches it");
+        let path = self.file.path().inspect_err(|_| hint())?;
         let help = || {
             format!(
                 "{} has no `admin`; add `admin: {{ listen: 127.0.0.1:9090 }}` and restart the gateway",
                 path.display()
             )
         };
-        let mut admin = config::load_admin(&path)?.ok_or_else(help)?;
+        let mut admin = config::load_admin(&path).inspect_err(|_| hint())?.ok_or_else(help)?;
         if admin.listen.ip().is_unspecified() {
             admin.listen.set_ip(if admin.listen.is_ipv4() {
                 Ipv4Addr::LOCALHOST.into()

@@ -96,7 +96,7 @@ pub fn describe(test: &Test) -> String {
         Test::Route(names) => globs("route", names),
         Test::Path(patterns) => any("path", patterns.iter().map(|pattern| pattern.text.clone()).collect()),
         Test::Field(source, globs) if globs.iter().any(|glob| glob.as_str() == "*") => format!("{source} is present"),
-        Test::Field(source, _) => format!("{source} has the value in the file"),
+        Test::Field(source, _) => format!("{source} matches (the value is not shown)"),
     }
 }
 

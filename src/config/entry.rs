@@ -79,6 +79,11 @@ impl<'a> Entry<'a> {
 
     /// The text, with environment variables replaced, exactly as it stands. Messages must not quote it.
     pub fn secret(self) -> Option<String> {
+        self.conceal();
+        self.verbatim()
+    }
+
+    fn verbatim(self) -> Option<String> {
         let Some(text) = self.node.as_str() else { return self.mismatch("a single value") };
         match substitute(text) {
             Ok(text) if text.trim().is_empty() => self.error("this is empty", "give it a value, or remove it"),
@@ -89,7 +94,7 @@ impl<'a> Entry<'a> {
 
     /// As [`Entry::secret`], without white space at either end.
     pub fn text(self) -> Option<String> {
-        self.secret().map(|text| text.trim().to_owned())
+        self.verbatim().map(|text| text.trim().to_owned())
     }
 
     /// Text that can stand in a header or a log line as it is.

@@ -3,7 +3,7 @@
 use super::entry::{Entry, Fields, suggest};
 use super::limits::DeclaredLimit;
 use super::routes::DeclaredRoute;
-use crate::policy::{ApiKeys, Glob, Jwt, Limit, Part, Route, Scope, Test, describe_numbers};
+use crate::policy::{ApiKeys, Glob, Jwt, Limit, OnStoreError, Part, Placement, Route, Scope, Test, describe_numbers};
 
 struct Whole<'w, 'a> {
     limits: &'w [DeclaredLimit<'a>],
@@ -12,6 +12,7 @@ struct Whole<'w, 'a> {
     keys: Option<&'w ApiKeys>,
     jwt: Option<&'w Jwt>,
     has_jwt: bool,
+    has_secret: bool,
 }
 
 pub fn check<'a>(
@@ -21,7 +22,14 @@ pub fn check<'a>(
     keys: Option<&ApiKeys>,
     jwt: Option<&Jwt>,
 ) {
-    let whole = Whole { limits, routes, keys: keys.filter(|keys| keys.listed), jwt, has_jwt: file.mentions("jwt") };
+    let whole = Whole {
+        limits,
+        routes,
+        keys: keys.filter(|keys| keys.listed),
+        jwt,
+        has_jwt: file.mentions("jwt"),
+        has_secret: file.mentions("secret"),
+    };
     for (index, declared) in limits.iter().enumerate().filter(|(_, declared)| declared.limit.budget.is_none()) {
         whole.route_names(declared);
         whole.key(index, declared);
@@ -100,6 +108,12 @@ impl Whole<'_, '_> {
                 _ => {}
             }
         }
+        if declared.limit.placement != Placement::Local && declared.limit.key.is_private() && !self.has_secret {
+            entry.warn(
+                "without `secret`, whoever can read Redis can test a guess at these values",
+                "add `secret: \"${WEIR_SECRET}\"`, the same on every instance",
+            );
+        }
         if declared.limit.reads_body() && declared.routes.is_none() && !is_conditional(&declared.limit.scope) {
             entry.warn("every route will refuse a body over 64 KiB, since this limit must read it", "add `routes`");
         }
@@ -156,6 +170,14 @@ impl Whole<'_, '_> {
             entry.warn("no limit charges this cost", "give a limit that covers the route `unit: cost`");
         }
         for limit in charging {
+            if let OnStoreError::Local(Some(small)) = limit.on_store_error
+                && small.capacity < route.cost.units
+            {
+                entry.warn(
+                    format!("while Redis is down, this cost cannot fit `{}`", limit.name),
+                    "raise its `on_store_error`",
+                );
+            }
             let mut quotas = limit.tiers.iter().filter_map(|tier| tier.quota);
             let Some(small) = quotas.find(|quota| quota.capacity < route.cost.units) else { continue };
             let message = format!("this cost can never fit `{}` at {}", limit.name, describe_numbers(&small));

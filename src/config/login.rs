@@ -43,6 +43,9 @@ pub fn read<'a>(
             "add `secret: \"${WEIR_SECRET}\"`, the same on every instance",
         );
     }
+    // Many backends let a field in the body win over one in the query.
+    let in_either = |place| if let Source::Query(name) = place { Source::Form(name) } else { place };
+    let account = account.map(|places| places.into_iter().map(in_either).collect());
     let lockout = fields.get("lockout").map_or(Some(LOCKOUT), limits::lockout);
     for (budget, field, default) in Budget::ALL {
         let Some(quota) = budget_quota(fields.get(field), default) else {

@@ -33,7 +33,8 @@ pub fn read<'a>(file: &Fields<'a>, limits: &mut Vec<DeclaredLimit<'a>>) -> Vec<D
     let mut names = HashSet::default();
     section.each(|entry| {
         let route = route(&entry.fields(&schema::ROUTE)?, &upstreams, file, limits);
-        if !names.insert(route.name.clone()) {
+        // A route with no name has a path that is wrong.
+        if !route.name.is_empty() && !names.insert(route.name.clone()) {
             let place = entry.member("name").unwrap_or(entry);
             place.reject(format!("two routes are named `{}`", route.name), "give each its own `name`");
         }

@@ -213,7 +213,9 @@ impl Engine {
         }
         for (index, limit) in self.policy.limits.iter().enumerate() {
             let by_key = limit.key.subject_from(|part| Ok(value(part))).ok().flatten();
-            let by_address = || value(&Part::Ip).filter(|_| limit.missing == Missing::Ip).map(Subject::of);
+            let by_address = || {
+                value(&Part::Ip).filter(|_| limit.missing == Missing::Ip && limit.key.can_be_missing()).map(Subject::of)
+            };
             let Some(subject) = by_key.or_else(by_address) else { continue };
             let wider =
                 matches!((&limit.key.parts[..], who), ([] | [Part::Network], _) | ([Part::Tenant], Who::ApiKey(_)));

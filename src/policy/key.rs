@@ -83,6 +83,16 @@ impl Key {
         self.leaves().any(|part| matches!(part, Part::Field(source) if source.is_in_body()))
     }
 
+    /// Whether its values may name a person, so that their digests are keyed with the secret.
+    pub fn is_private(&self) -> bool {
+        self.leaves().any(|part| matches!(part, Part::Field(source) if self.fold || is_private(source)))
+    }
+
+    /// Whether a request can lack it.
+    pub fn can_be_missing(&self) -> bool {
+        self.parts.iter().any(|part| !matches!(part, Part::Ip | Part::Network | Part::Route | Part::Method))
+    }
+
     /// `None` if the request lacks any part.
     pub fn subject<'a>(&self, context: &Context<'a>, client_ip: &ClientIp) -> Result<Option<Subject<'a>>, Invalid> {
         self.subject_from(|part| part.value(context, client_ip))

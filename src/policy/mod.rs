@@ -117,6 +117,26 @@ impl Policy {
         own.map(|&(_, tier)| tier).or_else(planned).unwrap_or(0)
     }
 
+    /// Whether a plan or a listed key has a window of another length in the limit at `index` than it had in `old`, where
+    /// that limit was at `was`.
+    pub fn moves_windows(&self, index: usize, old: &Policy, was: usize) -> bool {
+        let (new_tiers, old_tiers) = (&self.limits[index].tiers, &old.limits[was].tiers);
+        let differ =
+            |new: &Tier, old: &Tier| new.quota.zip(old.quota).is_some_and(|(new, old)| new.shape() != old.shape());
+        if !new_tiers.iter().chain(old_tiers).any(|tier| differ(tier, &new_tiers[0])) {
+            return false;
+        }
+        let of_plan = |limit: &'_ Limit, plan| limit.plans.get(plan).copied().unwrap_or(0);
+        let plans = self.limits[index].plans.keys().chain(old.limits[was].plans.keys());
+        let by_plan = plans.map(|plan| (of_plan(&self.limits[index], plan), of_plan(&old.limits[was], plan)));
+        let by_key = self.api_keys.iter().flat_map(|list| &list.keys).filter_map(|key| {
+            let before = Identity { key: old.api_keys.as_ref()?.by_id(&key.id), claims: None };
+            let now = Identity { key: Credential::Listed(key), claims: None };
+            before.listed().map(|_| (self.tier(index, &now), old.tier(was, &before)))
+        });
+        by_plan.chain(by_key).any(|(new, old)| differ(&new_tiers[new], &old_tiers[old]))
+    }
+
     /// `None` unless the route's limits or login may need this request's body.
     pub fn body_need(&self, route: &Route, context: &Context<'_>) -> Option<BodyNeed> {
         let login = route.login.iter().filter(|login| login.reads_body()).map(|login| (&login.scope, login.shadow));

@@ -79,5 +79,8 @@ pub async fn fetch_keys(url: &str) -> Option<KeySet> {
     });
     // The URL's query may hold a credential.
     let server = parse_url(url).map(|(endpoint, _)| endpoint.to_string()).unwrap_or_default();
-    keys.inspect_err(|cause| warn!("cannot fetch the JWKS from {server}, so the keys stay as they are: {cause}")).ok()
+    keys.inspect_err(|cause| {
+        warn!("cannot fetch the JWKS from {server}, so only keys that were fetched earlier verify tokens: {cause}")
+    })
+    .ok()
 }

@@ -146,11 +146,17 @@ fn log_diagnostics(diagnostics: &Diagnostics) {
 
 fn announce(previous: &Gateway, current: &Gateway) {
     let before = &previous.engine.policy.limits;
-    for limit in &current.engine.policy.limits {
-        match before.iter().find(|old| old.name == limit.name) {
+    for (index, limit) in current.engine.policy.limits.iter().enumerate() {
+        match before.iter().enumerate().find(|(_, old)| old.name == limit.name) {
             None => info!("limit `{}` is new, and starts afresh", limit.name),
-            Some(old) if old.identity() != limit.identity() => {
+            Some((_, old)) if old.identity() != limit.identity() => {
                 warn!("limit `{}` starts afresh: its key, algorithm, unit, store or window has changed", limit.name);
+            }
+            Some((old, _)) if current.engine.policy.moves_windows(index, &previous.engine.policy, old) => {
+                warn!(
+                    "limit `{}` starts afresh for the clients whose plan now has a window of another length",
+                    limit.name
+                );
             }
             Some(_) => {}
         }

@@ -95,15 +95,20 @@ impl Watch {
             let paths = self.paths();
             let mut latest = fingerprints(&paths);
             if latest == compared {
+                // The folder of a missing file may have come back.
+                if latest.contains(&None) {
+                    self.follow(&paths);
+                }
                 continue;
             }
-            self.follow(&paths);
             loop {
+                self.follow(&paths);
                 std::thread::sleep(SETTLE);
                 if std::mem::replace(&mut latest, fingerprints(&paths)) == latest && !self.is_being_written() {
                     break;
                 }
             }
+            self.follow(&paths);
             let inputs = self.live.inputs.lock().clone();
             if inputs.iter().any(|input| Input::read(&input.path) != *input) {
                 runtime.block_on(self.live.reload());
@@ -118,17 +123,20 @@ impl Watch {
 
     /// Watches the folder of each path, and of the file that it leads to: a save by rename replaces the file itself.
     fn follow(&mut self, paths: &[PathBuf]) {
-        let real: Vec<PathBuf> = paths.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let in_real_folder = |path: &PathBuf| {
+            Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?))
+        };
+        // By its name as well, under which it will be written if it is missing now.
+        let real: Vec<PathBuf> =
+            paths.iter().flat_map(|path| [path.canonicalize().ok(), in_real_folder(path)]).flatten().collect();
         let mut writers = self.writers.lock();
         *writers = real.iter().map(|path| (path.clone(), writers.get(path).copied().flatten())).collect();
         drop(writers);
-        let named = paths.iter().filter_map(|path| std::path::absolute(path).ok()?.parent()?.canonicalize().ok());
-        let folders: HashSet<PathBuf> =
-            real.iter().filter_map(|path| path.parent().map(Path::to_owned)).chain(named).collect();
+        let folders: HashSet<PathBuf> = real.iter().filter_map(|path| path.parent().map(Path::to_owned)).collect();
         if let Some(watcher) = &mut self.watcher {
-            // A folder that cannot be watched is still polled.
             self.folders.difference(&folders).for_each(|gone| drop(watcher.unwatch(gone)));
-            folders.difference(&self.folders).for_each(|new| drop(watcher.watch(new, RecursiveMode::NonRecursive)));
+            // All anew, since a watch ends with its folder. One that cannot be watched is still polled.
+            folders.iter().for_each(|folder| drop(watcher.watch(folder, RecursiveMode::NonRecursive)));
         }
         self.folders = folders;
     }

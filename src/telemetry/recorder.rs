@@ -133,6 +133,9 @@ impl Decision {
 impl Recorder {
     pub fn new(telemetry: Arc<Telemetry>, policy: &Policy, settings: &Settings) -> Recorder {
         let metrics = &telemetry.metrics;
+        for upstream in &settings.upstreams {
+            metrics.upstream_errors.with_label_values(&[&upstream.name]);
+        }
         let route = |(name, is_login): (&str, bool)| RouteCounters {
             name: name.to_owned(),
             requests: Default::default(),

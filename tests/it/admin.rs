@@ -226,3 +226,22 @@ fn promtool_accepts_the_metrics_and_the_rules_which_name_only_real_metrics() {
         .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
         .for_each(|name| assert_has!(documented, name));
 }
+
+#[test]
+fn commands_say_what_they_could_not_do() {
+    let keys = format!("api_keys: {{ keys: {{ k: {{ sha256: '{}', tenant: t }} }} }}", sha256("k"));
+    let (weir, _) = serve(&format!(
+        "{keys}\nlimits: {{ all: {{ key: tenant, rate: 1/h }}, pair: {{ key: [ip, route], rate: 9/h }} }}"
+    ));
+    assert_eq!(weir.admitted(&get("/").key("k"), 2), 1);
+    assert_has!(weir.ctl("reset --api-key k").ok().err, "`all` still refuses, counted as t; `--limit all` resets it");
+    assert_eq!(weir.ctl("reset --api-key k --limit all").ok().err, "");
+    assert!(!weir.ctl("why --ip 127.0.0.1").out.contains("pair"), "an allowance that is never used is not shown");
+
+    assert_eq!(
+        [get("/v1/reset"), post("/metrics", "")].map(|wrong| wrong.to(weir.admin()).all("allow").concat()),
+        ["POST", "GET"]
+    );
+    weir.files.write("weir.yaml", "limits: { oops");
+    assert_has!(weir.files.run("status").err, "`--admin ADDR` reaches it");
+}

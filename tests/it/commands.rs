@@ -128,3 +128,24 @@ fn every_command_has_help_and_completions() {
         assert_has!(files.run(&format!("{command} --help")).ok().out, "Usage: weir");
     }
 }
+
+#[test]
+fn a_terminal_gets_colour_unless_no_color_is_set_and_replay_shows_its_progress_there() {
+    let line = "{\"time\":1767607200,\"ip\":\"192.0.2.1\"}\n";
+    let files = Scratch::with("").file("bad.yaml", "brust: 1").file("access.log", line.repeat(20_000));
+    let on_terminal = |no_color: &str, words: &str| {
+        let terminal =
+            nix::pty::openpty(&nix::pty::Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
+        let mut command = files.shell(&format!("exec \"$0\" {words} >out"));
+        let _running = Process::spawn(command.env("NO_COLOR", no_color).env("TERM", "xterm").stderr(terminal.slave));
+        drop(command);
+        // The read fails when the other end is closed.
+        let mut shown = Vec::new();
+        let _ = std::io::Read::read_to_end(&mut std::fs::File::from(terminal.master), &mut shown);
+        String::from_utf8_lossy(&shown).into_owned()
+    };
+    let errors = ["", "1"].map(|no_color| on_terminal(no_color, "check -c bad.yaml"));
+    assert_eq!(errors.map(|text| (text.contains("brust"), text.contains('\x1b'))), [(true, true), (true, false)]);
+    assert_has!(on_terminal("", "replay access.log"), " left");
+    assert_eq!(files.run("replay access.log").ok().err, "");
+}

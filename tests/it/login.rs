@@ -173,3 +173,10 @@ fn logs_warn_of_a_success_that_never_or_always_matches_and_name_nobody() {
     assert_has!(logs, "\"account\":\"#", "\"level\":\"WARN\"");
     assert!(!logs.contains("marmoset") && !logs.contains("hunter2"), "{logs}");
 }
+
+#[test]
+fn a_name_in_the_query_is_no_decoy_for_one_in_the_body() {
+    let (weir, _) = serve("routes: [{ methods: POST, login: { account: query.u, success: { status: 200 } } }]");
+    let attempts = [post("/login?u=pat", ""), post("/login?u=pat", "u=pat"), post("/login?u=decoy", "u=pat")];
+    assert_eq!(attempts.map(|attempt| weir.status(&attempt)), [401, 401, 400]);
+}

@@ -125,3 +125,38 @@ fn the_log_names_what_starts_afresh_and_what_needs_a_restart() {
     assert_eq!(weir.admitted(&get("/"), 9), 3);
     assert_has!(weir.log(), "limit `a` starts afresh");
 }
+
+#[test]
+fn a_slow_writer_is_waited_for_in_a_folder_that_was_made_anew() {
+    let files = Scratch::new().file("etc/weir.yaml", Scratch::config("http://127.0.0.1:1", &marked(400)));
+    let command = files.shell("exec \"$0\" run -c etc/weir.yaml");
+    let weir = files.launch(command);
+    weir.process.signal(Signal::SIGSTOP);
+    fs::remove_dir_all(weir.files.path("etc")).and_then(|()| fs::create_dir(weir.files.path("etc"))).unwrap();
+    weir.process.signal(Signal::SIGCONT);
+    weir.await_log("reload failed", 1);
+    let mut slow = fs::File::create(weir.files.path("etc/weir.yaml")).unwrap();
+    slow.write_all(Scratch::config("http://127.0.0.1:1", "").as_bytes()).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(1_500));
+    assert_eq!(weir.status(&get("/marker")), 400);
+    slow.write_all(marked(401).as_bytes()).unwrap();
+    drop(slow);
+    await_marker(&weir, 401);
+}
+
+#[test]
+fn the_log_says_when_a_change_of_plan_changes_a_window() {
+    let policy = |plan| {
+        format!(
+            "api_keys: {{ keys: {{ k: {{ sha256: '{}', plan: {plan} }} }} }}
+limits: {{ l: {{ key: api_key, rate: 5/h, algorithm: sliding_log, plans: {{ more: 9/h, daily: 20/day }} }} }}",
+            sha256("k")
+        )
+    };
+    let (weir, _) = serve(&policy("free"));
+    let told = ["more", "daily", "daily"].map(|plan| {
+        weir.reload(&policy(plan));
+        weir.log().matches("limit `l` starts afresh for the clients").count()
+    });
+    assert_eq!(told, [0, 1, 1]);
+}

@@ -129,7 +129,7 @@ async function showWhy() {
   };
   const refusingFirst = why.limits.sort((a, b) => (b.retry_after_ms ?? 0) - (a.retry_after_ms ?? 0));
   const rows = refusingFirst.map((usage) => [usage.limit, usage.key, usage.numbers, usage.used, usage.left, state(usage)]);
-  table('usage', ['Limit', 'Counted as', 'Allows', 'Used', 'Left', 'State'], rows, 'No limit counts by this.');
+  table('usage', ['Limit', 'Counted as', 'Allows', 'Used', 'Left', 'State'], rows, 'No allowance was found.');
   byId('block').textContent = why.block ? `Blocked until ${moment(why.block.until)}` : 'Block';
   byId('why').hidden = false;
 }
