@@ -69,7 +69,8 @@ pub fn run(start: Start, on_ready: impl FnOnce(&Ready<'_>)) -> Result<(), String
     }
     let threads = settings.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
     let mut builder = if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    let runtime = builder.worker_threads(threads).thread_name("worker").enable_all().build().map_err(cannot_start)?;
+    builder.worker_threads(threads).thread_name("worker").on_thread_park(crate::wire::thread_rests);
+    let runtime = builder.enable_all().build().map_err(cannot_start)?;
     let outcome = runtime.block_on(async {
         let mut signals = Signals::listen().map_err(cannot_start)?;
         let can_upgrade = start.can_upgrade;

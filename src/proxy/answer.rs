@@ -7,7 +7,6 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http::StatusCode;
 use http::header::ACCEPT;
-use serde::Serialize;
 
 use super::call::Call;
 use super::{Client, quota};
@@ -28,18 +27,14 @@ pub struct Problem<'a> {
 }
 
 /// RFC 9457.
-#[derive(Serialize)]
 struct Document<'a> {
-    #[serde(rename = "type")]
-    kind: &'a str,
-    title: &'a str,
+    /// This and the title need no escaping.
+    kind: &'static str,
+    title: &'static str,
     status: u16,
     detail: &'a str,
-    #[serde(rename = "violated-policies", skip_serializing_if = "<[_]>::is_empty")]
     violated: &'a [&'a str],
-    #[serde(skip_serializing_if = "Option::is_none")]
     retry_after: Option<u64>,
-    #[serde(skip_serializing_if = "str::is_empty")]
     request_id: &'a str,
 }
 
@@ -63,10 +58,37 @@ impl<'a> Document<'a> {
         Document { kind: "about:blank", title, status, detail, violated: &[], retry_after: None, request_id: "" }
     }
 
+    /// Put together by hand, since a flood asks for it often and most of it is the same each time.
     fn json(&self) -> Vec<u8> {
         let mut text = Vec::with_capacity(320);
-        let _ = serde_json::to_writer(&mut text, self);
-        text.push(b'\n');
+        let mut number = itoa::Buffer::new();
+        let add = |text: &mut Vec<u8>, pieces: &[&str]| {
+            pieces.iter().for_each(|piece| text.extend_from_slice(piece.as_bytes()))
+        };
+        add(
+            &mut text,
+            &[
+                "{\"type\":\"",
+                self.kind,
+                "\",\"title\":\"",
+                self.title,
+                "\",\"status\":",
+                number.format(self.status),
+                ",\"detail\":",
+            ],
+        );
+        let _ = serde_json::to_writer(&mut text, self.detail);
+        if !self.violated.is_empty() {
+            add(&mut text, &[",\"violated-policies\":"]);
+            let _ = serde_json::to_writer(&mut text, self.violated);
+        }
+        if let Some(seconds) = self.retry_after {
+            add(&mut text, &[",\"retry_after\":", number.format(seconds)]);
+        }
+        if !self.request_id.is_empty() {
+            add(&mut text, &[",\"request_id\":\"", self.request_id, "\""]);
+        }
+        add(&mut text, &["}\n"]);
         text
     }
 }

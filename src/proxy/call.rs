@@ -56,8 +56,12 @@ impl Proxy {
     }
 
     fn new_id(&self) -> [u8; 32] {
-        let bits = u128::from(fastrand::u64(..) ^ self.id_salt) << 64 | u128::from(fastrand::u64(..));
-        std::array::from_fn(|digit| b"0123456789abcdef"[(bits >> (4 * digit)) as usize % 16])
+        let bits = [fastrand::u64(..) ^ self.id_salt, fastrand::u64(..)].map(u64::to_le_bytes);
+        let mut id = [0; 32];
+        for (digits, byte) in id.as_chunks_mut().0.iter_mut().zip(bits.as_flattened()) {
+            *digits = [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
+        }
+        id
     }
 
     /// A proxy that the config does not name makes all its clients look like one.

@@ -72,9 +72,11 @@ impl Client {
     /// A target in absolute form is reduced to its path and query, and its host wins over the `Host` header.
     pub fn head(&self) -> Head<'_> {
         let request = self.request();
-        let host = request.headers.get(HOST).map(|host| host.as_bytes());
-        let named = request.uri.authority().map(|authority| authority.as_str().as_bytes()).or(host).unwrap_or_default();
-        let (authority, target) = split_absolute(request.raw_path()).unwrap_or((named, request.raw_path()));
+        // It nearly always comes first, so a search is quicker than a hash.
+        let host = || request.headers.iter().find(|(name, _)| *name == HOST).map(|(_, host)| host.as_bytes());
+        let named = request.uri.authority().map(|authority| authority.as_str().as_bytes()).or_else(host);
+        let target = request.raw_path();
+        let (authority, target) = split_absolute(target).unwrap_or((named.unwrap_or_default(), target));
         Head { method: request.method.as_str(), target, authority, headers: &request.headers }
     }
 

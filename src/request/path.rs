@@ -130,6 +130,9 @@ impl Target {
 
 /// The authority of a target in absolute form, and its path and query.
 pub fn split_absolute(target: &[u8]) -> Option<(&[u8], &[u8])> {
+    if target.starts_with(b"/") {
+        return None;
+    }
     let after =
         |scheme: &[u8]| target.split_at_checked(scheme.len()).filter(|(found, _)| found.eq_ignore_ascii_case(scheme));
     let (_, rest) = after(b"http://").or_else(|| after(b"https://"))?;

@@ -2,6 +2,8 @@
 
 mod fields;
 mod stream;
+mod turn;
 
 pub use fields::Fields;
 pub use stream::{Backlog, backlog, wrap};
+pub use turn::thread_rests;

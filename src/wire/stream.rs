@@ -23,6 +23,8 @@ use pingora::protocols::{
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::Sleep;
 
+use super::turn;
+
 /// The most that is copied to make one write of two.
 const JOIN_UP_TO: usize = 8 * 1024;
 
@@ -43,6 +45,8 @@ pub(super) struct Wire {
     patience: Option<Duration>,
     stalled: Option<Pin<Box<Sleep>>>,
     backlog: Backlog,
+    /// Whether what is held waits for the [other tasks](turn) once.
+    owes_turn: bool,
 }
 
 /// What has become of all that was written.
@@ -58,7 +62,7 @@ pub enum Backlog {
 pub fn wrap(inner: impl Transport, unread: Bytes, patience: Option<Duration>) -> Stream {
     let (held, lines, stalled) = Default::default();
     let (inner, backlog) = (Box::new(inner), Backlog::Clear);
-    Box::new(Wire { inner, unread, held, lines, is_first_write: true, patience, stalled, backlog })
+    Box::new(Wire { inner, unread, held, lines, is_first_write: true, patience, stalled, backlog, owes_turn: false })
 }
 
 /// As of the stream's last read or flush.
@@ -135,7 +139,7 @@ impl AsyncWrite for Wire {
         // With room for a small body.
         self.held.reserve((bytes.len() + lines.len()).max(1_024));
         [first, &lines, rest].iter().for_each(|piece| self.held.extend_from_slice(piece));
-        (self.is_first_write, self.backlog) = (false, Backlog::Waiting);
+        (self.is_first_write, self.backlog, self.owes_turn) = (false, Backlog::Waiting, turn::is_busy());
         Poll::Ready(Ok(bytes.len()))
     }
 
@@ -158,7 +162,7 @@ impl AsyncWrite for Wire {
             }
         }
         slices.iter().for_each(|slice| self.held.extend_from_slice(slice));
-        if joins && !is_first {
+        if joins && !is_first && !self.owes_turn {
             let _ = self.poll_send_held(task)?;
         }
         Poll::Ready(Ok(length))
@@ -169,6 +173,10 @@ impl AsyncWrite for Wire {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if std::mem::take(&mut self.owes_turn) && !self.held.is_empty() {
+            task.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         let progress = self.poll_clear(task);
         self.is_first_write = progress.is_ready();
         if progress.is_pending() && self.patience.is_none() { Poll::Ready(Ok(())) } else { progress }
