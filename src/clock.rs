@@ -2,20 +2,24 @@
 #![expect(clippy::disallowed_methods, reason = "this is the one place that may")]
 
 use std::sync::LazyLock;
-use std::time::{Instant, SystemTime};
+
+use nix::sys::time::TimeValLike;
+use nix::time::{ClockId, clock_gettime};
 
 use crate::limit::Time;
 
-static START: LazyLock<(Instant, Time)> = LazyLock::new(|| {
-    let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    (Instant::now(), Time::EPOCH + since_epoch)
-});
+/// What turns the monotonic clock into the wall clock.
+static OFFSET: LazyLock<i64> = LazyLock::new(|| micros(ClockId::CLOCK_REALTIME) - micros(ClockId::CLOCK_MONOTONIC));
+
+/// Read directly, since the arithmetic of `Instant` costs as much again as the reading.
+fn micros(clock: ClockId) -> i64 {
+    clock_gettime(clock).map_or(0, |time| time.num_microseconds())
+}
 
 /// The wall clock as it stood at the first call, plus the monotonic time since. Setting the system's clock does not
 /// move it.
 pub fn now() -> Time {
-    let (instant, time) = *START;
-    time + instant.elapsed()
+    Time::from_micros((*OFFSET + micros(ClockId::CLOCK_MONOTONIC)).max(0) as u64)
 }
 
 /// RFC 3339 in UTC, with `digits` decimals.

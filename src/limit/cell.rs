@@ -47,6 +47,7 @@ pub(crate) struct Reading {
 
 impl Cell {
     /// Lets the time up to `now` pass. Call it before any other method.
+    #[inline]
     pub fn advance(&mut self, quota: &Quota, now: Time) {
         self.meter.advance(quota, now);
         self.lock.advance(self.meter.at);

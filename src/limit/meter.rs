@@ -18,6 +18,7 @@ pub(crate) struct Meter {
 
 impl Meter {
     /// Lets the time up to `now` pass.
+    #[inline]
     pub fn advance(&mut self, quota: &Quota, now: Time) {
         if now <= self.at {
             return;
@@ -59,13 +60,14 @@ impl Meter {
         if self.occupied(quota).saturating_add(units) <= quota.capacity {
             return self.at;
         }
-        let rounds = units.saturating_sub(1) / quota.capacity;
-        let last_round = units - rounds * quota.capacity;
-        let delay = u128::from(rounds) * u128::from(quota.period);
+        let in_rounds = |free_at: fn(&Meter, &Quota, u64) -> Time| {
+            let rounds = units.saturating_sub(1) / quota.capacity;
+            free_at(self, quota, units - rounds * quota.capacity).plus(u128::from(rounds) * u128::from(quota.period))
+        };
         match quota.algorithm {
             Algorithm::TokenBucket => token_bucket::free_at(self, quota, units),
-            Algorithm::SlidingWindow => sliding_window::free_at(self, quota, last_round).plus(delay),
-            Algorithm::SlidingLog => sliding_log::free_at(self, quota, last_round).plus(delay),
+            Algorithm::SlidingWindow => in_rounds(sliding_window::free_at),
+            Algorithm::SlidingLog => in_rounds(sliding_log::free_at),
             Algorithm::FixedWindow | Algorithm::Month => fixed_window::free_at(self, quota, units),
             Algorithm::Concurrency => self.at,
         }

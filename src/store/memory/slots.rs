@@ -41,7 +41,8 @@ impl Slot {
     }
 }
 
-const CHUNK: usize = 32;
+/// Fewer would push the list of chunks out of the cache, and more would waste room in a small table.
+const CHUNK: usize = 64;
 
 pub struct Slots {
     /// A run at the end spills past `homes` instead of wrapping round.
