@@ -115,14 +115,13 @@ fn describe_block(block: &shapes::Block) -> String {
 
 pub fn reset(Reset { about: About { who, gateway }, limit }: Reset) -> Outcome {
     let (running, why) = (gateway.connect()?, why_command(&who));
-    gateway.show(&running.post("reset", &Order { limit, ..who.into() })?, |reset: &shapes::Reset| {
-        match &reset.limits[..] {
-            [] => format!("{} has no count to reset. {NONE_FOUND}", printable(&reset.who)),
-            limits => format!("reset {} in {}\n", printable(&reset.who), limits.join(", ")),
-        }
+    let reset: shapes::Reset = running.post("reset", &Order { limit, ..who.into() })?;
+    gateway.show(&reset, |reset| match &reset.limits[..] {
+        [] => format!("{} has no count to reset. {NONE_FOUND}", printable(&reset.who)),
+        limits => format!("reset {} in {}\n", printable(&reset.who), limits.join(", ")),
     })?;
     for usage in running.get::<shapes::Why>(&why)?.limits {
-        if usage.retry_after_ms.is_some() && !usage.shadow {
+        if usage.retry_after_ms.is_some() && !usage.shadow && !reset.limits.contains(&usage.limit) {
             let name = printable(&usage.limit);
             complain(&format!(
                 "warning: `{name}` still refuses, counted as {}; `--limit {name}` resets it",

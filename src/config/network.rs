@@ -99,7 +99,7 @@ fn certificate(entry: Entry<'_>) -> Option<Arc<CertifiedKey>> {
 
 pub fn admin(entry: Entry<'_>) -> Option<Admin> {
     let fields = entry.fields(&schema::ADMIN)?;
-    let token = fields.get("token").and_then(Entry::text);
+    let token = fields.get("token").inspect(|token| token.conceal()).and_then(Entry::text);
     let place = fields.get("listen")?;
     let listen = place.parse("an address to listen on", parse_listen)?;
     if !listen.ip().is_loopback() && !fields.mentions("token") {

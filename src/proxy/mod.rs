@@ -4,12 +4,13 @@
 //! function with its permit on the stack, and every protocol shares the same headers, timeouts and retries.
 //!
 //! The way through: `listener` accepts, `http1` or `http2` reads a head, `call` gets a decision from the engine, and
-//! then either `answer` refuses or `forward` relays.
+//! then either `answer` refuses or `forward` finds a server and `exchange` relays.
 
 mod alarm;
 mod answer;
 mod call;
 mod client;
+mod exchange;
 mod forward;
 mod headers;
 mod http1;
