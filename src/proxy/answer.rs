@@ -28,7 +28,7 @@ pub struct Problem<'a> {
 
 /// RFC 9457.
 struct Document<'a> {
-    /// This and the title need no escaping.
+    /// This, the title and the id need no escaping.
     kind: &'static str,
     title: &'static str,
     status: u16,

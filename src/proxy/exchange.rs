@@ -26,6 +26,8 @@ pub enum Failure {
     Declined(String),
     /// The request was sent, and the answer did not come or was cut short.
     Upstream(String, Timing),
+    /// The server works, but its answer cannot be passed on.
+    Unusable(String),
     ClientGone,
     /// Its body is cut short, or its framing broken.
     ClientBroken,
@@ -113,7 +115,7 @@ impl Call<'_> {
                     }
                     _ => None,
                 };
-                fault.map_or(Ok(()), |fault| Err(Failure::Upstream(fault.into(), Timing::Failed)))?;
+                fault.map_or(Ok(()), |fault| Err(Failure::Unusable(fault.into())))?;
                 upstream.credit(server);
             }
             self.relay(event, &connection, is_last).await.map_err(|_| Failure::ClientGone)?;
@@ -144,11 +146,12 @@ impl Call<'_> {
         let from_client = async {
             match upload {
                 Upload::Going => client.read(keeps_body).await.map_err(|_| Failure::ClientBroken),
-                Upload::Done => {
+                // Over HTTP/1 the end of the connection is behind the rest of the body.
+                Upload::Sending(false) | Upload::Cut if !client.is_http2() => std::future::pending().await,
+                _ => {
                     client.gone().await;
                     Err(Failure::ClientGone)
                 }
-                Upload::Sending(_) | Upload::Cut => std::future::pending().await,
             }
         };
         let from_server = async {
@@ -178,11 +181,10 @@ impl Call<'_> {
     /// How long both sides may be silent, and whether it is then the client's fault.
     fn patience(&self, upstream: &Upstream, upload: Upload) -> (Duration, bool) {
         match (self.status, upload) {
+            (_, Upload::Sending(_)) => (upstream.settings.response_timeout, false),
             (Some(_), _) => (upstream.settings.idle_timeout, false),
             // A gRPC stream may be quiet for long before its first answer.
-            (None, Upload::Going | Upload::Sending(false)) if self.client.is_grpc() => {
-                (upstream.settings.idle_timeout, false)
-            }
+            (None, Upload::Going) if self.client.is_grpc() => (upstream.settings.idle_timeout, false),
             (None, Upload::Going) => (self.gateway.settings.timeouts.body, true),
             (None, _) => (upstream.settings.response_timeout, false),
         }

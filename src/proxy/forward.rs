@@ -83,11 +83,13 @@ impl Call<'_> {
             Failure::NoServer => {
                 (Problem::new(503, "the upstream has no healthy server"), Some("it has no healthy server"))
             }
-            Failure::Unsent(cause, timing) | Failure::Upstream(cause, timing) => match timing {
-                Timing::Failed => (Problem::new(502, "the upstream failed"), Some(cause.as_str())),
-                Timing::TimedOut => (Problem::new(504, "the upstream took too long"), Some(cause.as_str())),
-            },
-            Failure::Declined(cause) => (Problem::new(502, "the upstream failed"), Some(cause.as_str())),
+            Failure::Unsent(cause, Timing::TimedOut) | Failure::Upstream(cause, Timing::TimedOut) => {
+                (Problem::new(504, "the upstream took too long"), Some(cause.as_str()))
+            }
+            Failure::Unsent(cause, _)
+            | Failure::Upstream(cause, _)
+            | Failure::Declined(cause)
+            | Failure::Unusable(cause) => (Problem::new(502, "the upstream failed"), Some(cause.as_str())),
             Failure::ClientSilent => (Problem::new(408, "the body took too long"), None),
             Failure::ClientBroken => (Problem::new(400, "the request is cut short or malformed"), None),
             Failure::ClientGone => return self.client.abort(),

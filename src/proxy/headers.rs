@@ -181,15 +181,27 @@ fn forwarding(fields: &mut Fields, call: &Call<'_>, host: &[u8]) {
     }
 }
 
+fn codings(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(TRANSFER_ENCODING).iter();
+    lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
+}
+
+fn is_chunked(headers: &HeaderMap) -> bool {
+    codings(headers).last().is_some_and(|last| last.eq_ignore_ascii_case(b"chunked"))
+}
+
+fn is_bodiless(client: &Client, head: &ResponseHeader) -> bool {
+    head.status.is_informational()
+        || matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
+        || client.request().method == Method::HEAD
+}
+
 /// Pingora undoes only `chunked`, and only an HTTP/1.1 client can be told of another coding inside it.
 pub fn is_coding_relayable(client: &Client, head: &ResponseHeader) -> bool {
-    let mut codings = head.headers.get_all(TRANSFER_ENCODING).iter().map(HeaderValue::as_bytes);
-    match client.request().version {
-        Version::HTTP_11 => codings.next_back().is_none_or(|last| {
-            last.to_ascii_lowercase().ends_with(b"chunked") || last.eq_ignore_ascii_case(b"identity")
-        }),
-        _ => codings.all(|coding| coding.eq_ignore_ascii_case(b"chunked") || coding.eq_ignore_ascii_case(b"identity")),
-    }
+    codings(&head.headers)
+        .all(|coding| coding.eq_ignore_ascii_case(b"chunked") || coding.eq_ignore_ascii_case(b"identity"))
+        || (client.request().version == Version::HTTP_11 && is_chunked(&head.headers))
+        || is_bodiless(client, head)
 }
 
 /// The upstream's fields, fitted to the client's connection.
@@ -212,13 +224,9 @@ pub fn response(client: &Client, head: &ResponseHeader, is_last: bool) -> Fields
             .and_then(|first| HeaderValue::from_bytes(first.trim_ascii()).ok());
         framing.extend(first.map(|first| (Some(CONTENT_LENGTH), first)));
     }
-    let is_bodiless = is_interim
-        || matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
-        || client.request().method == Method::HEAD;
-    let is_chunked = || framing.get(TRANSFER_ENCODING).is_some_and(|codings| codings.as_bytes().ends_with(b"chunked"));
     if client.request().version != Version::HTTP_11 {
         framing.remove(TRANSFER_ENCODING);
-    } else if !is_bodiless && !framing.contains_key(CONTENT_LENGTH) && !is_chunked() {
+    } else if !framing.contains_key(CONTENT_LENGTH) && !is_bodiless(client, head) && !is_chunked(framing) {
         let (name, value) = if is_last { (CONTENT_LENGTH, 0.into()) } else { (TRANSFER_ENCODING, CHUNKED.clone()) };
         framing.insert(name, value);
     }

@@ -42,6 +42,7 @@ pub(super) struct Wire {
     lines: Mutex<Vec<u8>>,
     /// Whether the next write is the first since a flush.
     is_first_write: bool,
+    /// `None` if writes do not wait. Only then is `backlog` of use.
     patience: Option<Duration>,
     stalled: Option<Pin<Box<Sleep>>>,
     backlog: Backlog,
@@ -89,9 +90,21 @@ impl Wire {
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 
+    /// Lets the other tasks go first, once for each head.
+    fn poll_turn(&mut self, task: &mut Context<'_>) -> Poll<()> {
+        if std::mem::take(&mut self.owes_turn) && !self.held.is_empty() {
+            task.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(())
+    }
+
     fn poll_clear(&mut self, task: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let cleared = ready!(self.poll_send_held(task)).map(|()| Pin::new(&mut self.inner).poll_flush(task));
-        let cleared = ready!(self.timed(task, cleared.unwrap_or_else(|error| Poll::Ready(Err(error)))));
+        let progress = match ready!(self.poll_send_held(task)) {
+            Ok(()) => Pin::new(&mut self.inner).poll_flush(task),
+            failed => Poll::Ready(failed),
+        };
+        let cleared = ready!(self.timed(task, progress));
         self.backlog = if cleared.is_ok() { Backlog::Clear } else { Backlog::Failed };
         Poll::Ready(cleared)
     }
@@ -113,9 +126,10 @@ impl Wire {
 impl AsyncRead for Wire {
     fn poll_read(mut self: Pin<&mut Self>, task: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         // The peer may be waiting for what is held. If it cannot be sent, the next write says so.
-        if self.backlog == Backlog::Waiting {
-            let _ = self.poll_clear(task);
-        }
+        let _ = match self.patience {
+            None if self.backlog == Backlog::Waiting => self.poll_clear(task),
+            _ => self.poll_send_held(task),
+        };
         if self.unread.is_empty() {
             return Pin::new(&mut self.inner).poll_read(task, buffer);
         }
@@ -148,6 +162,7 @@ impl AsyncWrite for Wire {
         task: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_turn(task));
         let length: usize = slices.iter().map(|slice| slice.len()).sum();
         let is_first = std::mem::take(&mut self.is_first_write);
         self.backlog = Backlog::Waiting;
@@ -162,7 +177,7 @@ impl AsyncWrite for Wire {
             }
         }
         slices.iter().for_each(|slice| self.held.extend_from_slice(slice));
-        if joins && !is_first && !self.owes_turn {
+        if joins && !is_first {
             let _ = self.poll_send_held(task)?;
         }
         Poll::Ready(Ok(length))
@@ -173,10 +188,7 @@ impl AsyncWrite for Wire {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if std::mem::take(&mut self.owes_turn) && !self.held.is_empty() {
-            task.waker().wake_by_ref();
-            return Poll::Pending;
-        }
+        ready!(self.poll_turn(task));
         let progress = self.poll_clear(task);
         self.is_first_write = progress.is_ready();
         if progress.is_pending() && self.patience.is_none() { Poll::Ready(Ok(())) } else { progress }

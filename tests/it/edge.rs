@@ -172,3 +172,15 @@ fn running_out_of_descriptors_is_logged_and_passes() {
     until("it serves again", || weir.status(&get("/")) == 200);
     assert_eq!(weir.log().matches("cannot accept connections").count(), 1);
 }
+
+#[test]
+fn an_http2_client_that_stops_reading_is_cut() {
+    let (weir, backend) = serve("timeouts: { body: 1s, idle: 1h }");
+    backend.always(200, &"x".repeat(32 << 20));
+    let mut client = Connection::open(weir.address);
+    // The largest windows, so that it is the socket that fills. The head is `GET /` for the host `a`.
+    client.write("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").write(frame(4, 0, 0, &[0, 4, 0x7f, 0xff, 0xff, 0xff]));
+    client.write(frame(8, 0, 0, &[0x7f, 0, 0, 0])).write(frame(1, 5, 1, &[0x82, 0x86, 0x84, 1, 1, b'a']));
+    backend.await_count(1);
+    weir.await_metric("weir_connections", 0);
+}

@@ -131,6 +131,7 @@ fn answers_that_are_cut_short_or_malformed_do_not_pass_as_whole() {
         ("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n", vec![]),
         ("nonsense\r\n\r\n", vec![502]),
         ("HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip\r\n\r\nunlabelled", vec![502]),
+        ("HTTP/1.1 200 OK\r\nTransfer-Encoding: xchunked\r\n\r\n0\r\n\r\n", vec![502]),
         ("HTTP/1.1 101 Switching Protocols\r\nUpgrade: h2c\r\n\r\n", vec![502]),
         ("HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\nHTTP/1.1 204 No Content\r\n\r\n", vec![103, 204]),
     ] {
@@ -185,6 +186,38 @@ fn a_server_is_heard_while_it_does_not_read_and_then_gets_every_byte() {
         scope.spawn(|| up.write_all(rest).unwrap());
         assert!(server.exactly(bytes.len()).unwrap() == bytes);
     });
+}
+
+#[test]
+fn a_busy_gateway_holds_back_no_part_of_an_answer() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (weir, _) = serve(&format!("threads: 1\nupstreams: {{ app: 'http://{}' }}", listener.local_addr().unwrap()));
+    let mut clients = [(); 30].map(|()| Connection::open(weir.address));
+    clients.iter_mut().for_each(|client| _ = client.write(get("/").bytes()));
+    let mut servers = [(); 30].map(|()| Connection::over(listener.accept().unwrap().0));
+    servers.iter_mut().for_each(|server| _ = server.head().unwrap());
+    // It wakes to all the answers at once, and each is cut short.
+    weir.process.signal(Signal::SIGSTOP);
+    servers
+        .into_iter()
+        .for_each(|mut server| _ = server.write("HTTP/1.1 200 OK\r\nX: y\r\nContent-Length: 9\r\n\r\nhalf"));
+    weir.process.signal(Signal::SIGCONT);
+    for mut client in clients {
+        assert_eq!((client.head().map(|head| head.status), client.exactly(4)), (Some(200), Some(b"half".to_vec())));
+    }
+}
+
+#[test]
+fn an_upload_that_stalls_after_the_answer_has_begun_ends_with_the_response_timeout() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let upstream =
+        format!("servers: 'http://{}', timeouts: {{ response: 1s, idle: 1h }}", listener.local_addr().unwrap());
+    let (weir, _) = serve(&format!("upstreams: {{ app: {{ {upstream} }} }}"));
+    let address = weir.address;
+    std::thread::spawn(move || _ = Connection::open(address).write(post("/", vec![0; 32 << 20]).bytes()));
+    let mut server = Connection::over(listener.accept().unwrap().0);
+    server.write("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n");
+    weir.await_log("silent for 1s", 1);
 }
 
 #[test]

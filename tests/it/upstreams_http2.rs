@@ -34,10 +34,6 @@ fn raw_http2(act: fn(usize, u32) -> (Vec<u8>, bool)) -> (Weir, Arc<[AtomicUsize;
     (serve(&format!("upstreams: {{ app: {{ {upstream} }} }}")).0, counts)
 }
 
-fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-    [&[0, 0, payload.len() as u8, kind, flags], &stream.to_be_bytes()[..], payload].concat()
-}
-
 /// A whole answer of 200.
 fn fine(stream: u32) -> (Vec<u8>, bool) {
     (frame(1, 5, stream, &[0x88]), false)

@@ -113,3 +113,8 @@ async fn echo(
     trailers.extend(head.headers.get("te").map(|te| (http::HeaderName::from_static("x-te"), te.clone())));
     out.send_trailers(trailers)
 }
+
+/// With a payload of under 256 bytes.
+pub fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+    [&[0, 0, payload.len() as u8, kind, flags], &stream.to_be_bytes()[..], payload].concat()
+}

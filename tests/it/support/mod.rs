@@ -12,7 +12,7 @@ pub use backend::Backend;
 pub use browser::Browser;
 pub use gateway::{Scratch, Weir};
 pub use http::{Connection, Message, Request, get, post};
-pub use http2::Http2;
+pub use http2::{Http2, frame};
 pub use nix::sys::signal::Signal;
 pub use process::{Process, Redis, eventually, free_port, until};
 pub use tls::{Authority, Identity};

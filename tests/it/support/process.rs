@@ -105,13 +105,13 @@ impl Redis {
         format!("redis://127.0.0.1:{}", self.port)
     }
 
-    /// `words` are split at spaces.
+    /// `words` are split at spaces. They are sent again if the connection is closed, as Sentinel does in a failover.
     pub fn query<T: redis::FromRedisValue>(&self, words: &str) -> T {
-        let mut connection = redis::Client::open(self.url()).unwrap().get_connection().unwrap();
-        let mut command = redis::Cmd::new();
-        command
-            .arg(words.split(' ').collect::<Vec<_>>())
-            .query(&mut connection)
-            .unwrap_or_else(|error| panic!("{words}: {error}"))
+        let (client, mut command) = (redis::Client::open(self.url()).unwrap(), redis::Cmd::new());
+        command.arg(words.split(' ').collect::<Vec<_>>());
+        eventually(words, || match client.get_connection().and_then(|mut connection| command.query(&mut connection)) {
+            Err(error) if error.is_io_error() => None,
+            reply => Some(reply.unwrap_or_else(|error| panic!("{words}: {error}"))),
+        })
     }
 }
