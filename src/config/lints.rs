@@ -1,13 +1,22 @@
 //! Checks that need several sections: names that refer to nothing, and settings that defeat each other.
 
+use foldhash::{HashMap, HashSet};
+
 use super::entry::{Entry, Fields, suggest};
 use super::limits::DeclaredLimit;
 use super::routes::DeclaredRoute;
-use crate::policy::{ApiKeys, Glob, Jwt, Limit, OnStoreError, Part, Placement, Route, Scope, Test, describe_numbers};
+use crate::policy::{
+    ApiKeys, Glob, Jwt, Limit, OnStoreError, Part, Placement, Route, Router, Scope, Test, describe_numbers,
+};
 
 struct Whole<'w, 'a> {
     limits: &'w [DeclaredLimit<'a>],
     routes: &'w [DeclaredRoute<'a>],
+    by_name: HashMap<&'w str, &'w Route>,
+    /// The routes that take every request for their paths.
+    unconditional: Router,
+    /// Those that listed keys have.
+    plans: HashSet<&'w str>,
     /// `None` unless keys are listed.
     keys: Option<&'w ApiKeys>,
     jwt: Option<&'w Jwt>,
@@ -22,10 +31,15 @@ pub fn check<'a>(
     keys: Option<&ApiKeys>,
     jwt: Option<&Jwt>,
 ) {
+    let (all, keys) = (routes.iter().map(|declared| &declared.route), keys.filter(|keys| keys.listed));
+    let takes_all = |(_, route): &(usize, &Route)| route.tests.is_empty() && !is_conditional(&route.scope);
     let whole = Whole {
         limits,
         routes,
-        keys: keys.filter(|keys| keys.listed),
+        by_name: all.clone().map(|route| (route.name.as_str(), route)).collect(),
+        unconditional: Router::new(all.enumerate().filter(takes_all)),
+        plans: keys.iter().flat_map(|list| &list.keys).filter_map(|key| key.plan.as_deref()).collect(),
+        keys,
         jwt,
         has_jwt: file.mentions("jwt"),
         has_secret: file.mentions("secret"),
@@ -72,9 +86,9 @@ impl Whole<'_, '_> {
     fn route_names(&self, declared: &DeclaredLimit<'_>) {
         for entry in declared.fields.get("routes").map(Entry::list).unwrap_or_default() {
             let Some(name) = entry.text() else { continue };
-            match self.routes.iter().find(|declared| declared.route.name == name) {
+            match self.by_name.get(name.as_str()) {
                 None => entry.reject(format!("no route is named `{name}`"), suggest(&name, self.names())),
-                Some(named) if named.route.exempt || named.route.deny.is_some() => {
+                Some(named) if named.exempt || named.deny.is_some() => {
                     entry.warn(format!("no limit applies to `{name}`, which is exempt or denied"), "");
                 }
                 Some(_) => {}
@@ -120,11 +134,11 @@ impl Whole<'_, '_> {
     }
 
     fn has_plan(&self, plan: &Glob) -> bool {
-        let mut keys = self.keys.iter().flat_map(|list| &list.keys);
         // An empty list may be one that could not be read.
         self.keys.is_some_and(|list| list.keys.is_empty())
             || self.jwt.is_some_and(|jwt| jwt.plan_claim.is_some())
-            || keys.any(|key| key.plan.as_ref().is_some_and(|name| plan.matches(name.as_bytes())))
+            || self.plans.contains(plan.as_str())
+            || (plan.as_str().contains('*') && self.plans.iter().any(|name| plan.matches(name.as_bytes())))
     }
 
     /// Only a warning, like the others about keys: an error here would stop a key from being revoked.
@@ -193,14 +207,16 @@ impl Whole<'_, '_> {
 
     fn reachable(&self, index: usize, declared: &DeclaredRoute<'_>) {
         let paths = &declared.route.paths;
-        let mut earlier = self.routes[..index].iter().map(|declared| &declared.route);
-        let hides = |route: &&Route| {
-            let takes_all = route.tests.is_empty() && !is_conditional(&route.scope);
-            takes_all
-                && !paths.is_empty()
-                && paths.iter().all(|path| route.paths.iter().any(|wide| wide.includes(path)))
-        };
-        if let Some(route) = earlier.find(hides) {
+        let Some(one) = paths.first() else { return };
+        let mut first = index;
+        self.unconditional.around(one, |other| {
+            let wider = &self.routes[other].route.paths;
+            if other < first && paths.iter().all(|path| wider.iter().any(|wide| wide.includes(path))) {
+                first = other;
+            }
+        });
+        if first < index {
+            let route = &self.routes[first].route;
             declared
                 .entry
                 .warn(format!("the route `{}` takes these requests first", route.name), "move this route above it");

@@ -60,7 +60,7 @@ pub fn read<'a>(
         limit.lockout = lockout.filter(|_| matches!(budget, Budget::Ip | Budget::AccountIp));
         let algorithm = Some(Algorithm::SlidingLog);
         limits::read_enforcement(&mut limit, &fields, algorithm, file);
-        if limits.iter().any(|other| other.limit.name == limit.name) {
+        if limits.iter().take_while(|other| other.limit.budget.is_none()).any(|other| other.limit.name == limit.name) {
             fields.entry.reject(format!("this login's budget `{}` has the name of a limit", limit.name), "rename one");
         }
         limits.push(DeclaredLimit { limit, fields, algorithm, routes: Some(vec![name.to_owned()]) });

@@ -101,6 +101,14 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
     let routes: Vec<_> = routes.into_iter().map(|declared| declared.route).collect();
     let limits: Vec<Limit> = limits.into_iter().map(|declared| declared.limit).collect();
     let cors_origins = settings::cors_origins(file);
-    let policy = Policy { client_ip, api_keys, jwt, router: Router::new(&routes), routes, limits, cors_origins };
+    let policy = Policy {
+        client_ip,
+        api_keys,
+        jwt,
+        router: Router::new(routes.iter().enumerate()),
+        routes,
+        limits,
+        cors_origins,
+    };
     Some((policy, settings))
 }

@@ -1,6 +1,6 @@
 //! Reads `routes`, and gives each the limits that cover it.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::conditions::{self, Owner};
 use super::entry::{Entry, Fields, suggest};
@@ -18,6 +18,11 @@ pub struct DeclaredRoute<'a> {
     pub entry: Entry<'a>,
 }
 
+struct Upstreams<'u> {
+    names: &'u [String],
+    indexes: HashMap<&'u str, usize>,
+}
+
 pub fn read<'a>(file: &Fields<'a>, limits: &mut Vec<DeclaredLimit<'a>>) -> Vec<DeclaredRoute<'a>> {
     let declared = file.get("upstreams").map(Entry::pairs).unwrap_or_default();
     let upstreams: Vec<String> = declared.iter().map(|(name, _)| name.text().unwrap_or_default()).collect();
@@ -30,6 +35,7 @@ pub fn read<'a>(file: &Fields<'a>, limits: &mut Vec<DeclaredLimit<'a>>) -> Vec<D
     if section.list().len() > MAX_ROUTES {
         return section.error(format!("there are more than {MAX_ROUTES} routes"), "").unwrap_or_default();
     }
+    let upstreams = Upstreams { indexes: upstreams.iter().map(String::as_str).zip(0..).collect(), names: &upstreams };
     let mut names = HashSet::default();
     section.each(|entry| {
         let route = route(&entry.fields(&schema::ROUTE)?, &upstreams, file, limits);
@@ -64,7 +70,7 @@ fn plain(name: String) -> Route {
 
 fn route<'a>(
     fields: &Fields<'a>,
-    upstreams: &[String],
+    upstreams: &Upstreams<'_>,
     file: &Fields<'a>,
     limits: &mut Vec<DeclaredLimit<'a>>,
 ) -> Route {
@@ -95,19 +101,19 @@ fn route<'a>(
         Some("critical") => Priority::Critical,
         _ => Priority::Normal,
     };
-    let realm = route.upstream.and_then(|index| upstreams.get(index)).map_or("", String::as_str);
+    let realm = route.upstream.and_then(|index| upstreams.names.get(index)).map_or("", String::as_str);
     route.login = login::read(fields, &route.name, realm, file, limits);
     route
 }
 
-fn upstream(fields: &Fields<'_>, upstreams: &[String]) -> Option<usize> {
-    let help = |given: &str| suggest(given, upstreams.iter().map(String::as_str));
+fn upstream(fields: &Fields<'_>, upstreams: &Upstreams<'_>) -> Option<usize> {
+    let help = |given: &str| suggest(given, upstreams.names.iter().map(String::as_str));
     let Some(entry) = fields.get("upstream") else {
-        let chosen = upstreams.len() <= 1 || fields.mentions("upstream");
+        let chosen = upstreams.names.len() <= 1 || fields.mentions("upstream");
         return if chosen { Some(0) } else { fields.entry.error("this route needs `upstream`", help("")) };
     };
     let name = entry.text()?;
-    let index = upstreams.iter().position(|known| *known == name);
+    let index = upstreams.indexes.get(name.as_str()).copied();
     index.or_else(|| entry.error("no upstream has this name", help(&name)))
 }
 
@@ -143,13 +149,16 @@ fn cost(entry: Entry<'_>) -> Option<Cost> {
 
 /// `limits` must be in their final order.
 pub fn attach_limits(routes: &mut [DeclaredRoute<'_>], limits: &[DeclaredLimit<'_>]) {
-    for (index, declared) in limits.iter().enumerate() {
-        let limit = &declared.limit;
-        let named: Option<HashSet<&String>> = declared.routes.as_ref().map(|names| names.iter().collect());
-        let open =
-            routes.iter_mut().map(|declared| &mut declared.route).filter(|route| !route.exempt && route.deny.is_none());
-        for route in open.filter(|route| named.as_ref().is_none_or(|names| names.contains(&route.name))) {
+    let by_name: HashMap<String, usize> = routes.iter().map(|declared| declared.route.name.clone()).zip(0..).collect();
+    for (index, DeclaredLimit { limit, routes: names, .. }) in limits.iter().enumerate() {
+        let covered: HashSet<usize> = match names {
+            Some(names) => names.iter().filter_map(|name| by_name.get(name).copied()).collect(),
+            None => (0..routes.len()).collect(),
+        };
+        for position in covered {
+            let route = &mut routes[position].route;
             match &mut route.login {
+                _ if route.exempt || route.deny.is_some() => {}
                 Some(login) if limit.budget.is_some() => login.budgets.push(index),
                 _ if limit.reads_body() => route.body_limits.push(index),
                 _ => route.head_limits.push(index),

@@ -1,7 +1,7 @@
 use foldhash::HashMap;
 
-use super::Route;
 use super::route::Segment;
+use super::{PathPattern, Route};
 use crate::request::CleanPath;
 
 /// The routes' paths as a tree of segments, so that finding a route does not slow with their number.
@@ -21,15 +21,26 @@ struct Node {
 }
 
 impl Router {
-    pub fn new(routes: &[Route]) -> Router {
+    /// Each route comes with its index.
+    pub fn new<'r>(routes: impl Iterator<Item = (usize, &'r Route)>) -> Router {
         let mut router = Router::default();
-        for (index, route) in routes.iter().enumerate() {
+        for (index, route) in routes {
             router.all.add(index, route);
             if route.login.is_some() {
                 router.logins.get_or_insert_default().add(index, route);
             }
         }
         router
+    }
+
+    /// Reports at least each route that has a path which [includes](PathPattern::includes) `pattern`.
+    pub fn around(&self, pattern: &PathPattern, mut found: impl FnMut(usize)) {
+        // No literal is empty.
+        let segments = pattern
+            .segments
+            .iter()
+            .map(|segment| if let Segment::Literal(literal) = segment { &literal[..] } else { &[] });
+        self.all.walk(segments, &mut found);
     }
 
     /// Reports the index of each route whose path matches, in no particular order.
