@@ -3,7 +3,6 @@
 
 use std::sync::LazyLock;
 
-use nix::sys::time::TimeValLike;
 use nix::time::{ClockId, clock_gettime};
 
 use crate::limit::Time;
@@ -12,8 +11,9 @@ use crate::limit::Time;
 static OFFSET: LazyLock<i64> = LazyLock::new(|| micros(ClockId::CLOCK_REALTIME) - micros(ClockId::CLOCK_MONOTONIC));
 
 /// Read directly, since the arithmetic of `Instant` costs as much again as the reading.
+#[allow(clippy::useless_conversion, reason = "the fields have 32 bits on some targets")]
 fn micros(clock: ClockId) -> i64 {
-    clock_gettime(clock).map_or(0, |time| time.num_microseconds())
+    clock_gettime(clock).map_or(0, |time| i64::from(time.tv_sec()) * 1_000_000 + i64::from(time.tv_nsec()) / 1_000)
 }
 
 /// The wall clock as it stood at the first call, plus the monotonic time since. Setting the system's clock does not

@@ -56,6 +56,7 @@ impl Meter {
 
     /// The first moment at which `units` more fit. For more than the capacity, as in a queue, it is when the last of
     /// them would be admitted if each were taken as soon as it fitted.
+    #[inline]
     pub fn free_at(&self, quota: &Quota, units: u64) -> Time {
         if self.occupied(quota).saturating_add(units) <= quota.capacity {
             return self.at;

@@ -33,7 +33,8 @@ struct Aside {
     log: VecDeque<(Time, u64)>,
 }
 
-/// A cell that is out of its shard, and must be put back with [`Shard::store`].
+/// A cell that is out of its shard, and must be put back with [`Shard::store`]. It is filled and read where it stands:
+/// moving it just after its fields were written stalls the processor for longer than the arithmetic takes.
 #[derive(Clone)]
 pub struct Loaded {
     pub key: u64,
@@ -53,8 +54,18 @@ pub struct Victim {
 }
 
 impl Loaded {
-    fn new(key: u64, cell: Cell, tier: u32) -> Loaded {
-        Loaded { key, cell, tier, index: None, log_entries: 0 }
+    /// With nothing used, until [`Shard::load`] finds the key.
+    pub fn new(key: u64, tier: u32) -> Loaded {
+        Loaded { key, cell: Cell::default(), tier, index: None, log_entries: 0 }
+    }
+
+    fn unpack(&mut self, slot: &Slot) {
+        let meter = &mut self.cell.meter;
+        (meter.at, meter.used, meter.rest, self.tier) = (slot.at, slot.used(), slot.rest(), slot.tier());
+    }
+
+    fn join(&mut self, Aside { held, lock, log }: Aside) {
+        (self.log_entries, self.cell.held, self.cell.lock, self.cell.meter.log) = (log.len(), held, lock, log);
     }
 
     /// Brings the cell up to `now` under the latest numbers of its own tier.
@@ -62,10 +73,6 @@ impl Loaded {
         self.tier = tiers.catch_up(&mut self.cell, self.tier);
         self.cell.advance(tiers.quota(self.tier), now);
     }
-}
-
-fn join(slot: Slot, Aside { held, lock, log }: Aside) -> Cell {
-    Cell { meter: Meter { at: slot.at, used: slot.used(), rest: slot.rest(), log }, held, lock }
 }
 
 impl Shard {
@@ -79,22 +86,19 @@ impl Shard {
         }
     }
 
-    /// A cell with nothing used, for a key that is not here.
-    pub fn fresh(&self, key: u64, tier: u32) -> Loaded {
-        Loaded::new(key, Cell { meter: Meter { at: self.forgotten, ..Meter::default() }, ..Cell::default() }, tier)
-    }
-
+    /// Fills in a [new](Loaded::new) cell, and says whether its key is here.
     #[inline(always)]
-    pub fn load(&mut self, key: u64) -> Option<Loaded> {
-        let (index, slot) = self.slots.find(key).ok()?;
-        let aside = if slot.has_aside() { self.aside.remove(&key).unwrap_or_default() } else { Aside::default() };
-        Some(Loaded {
-            key,
-            tier: slot.tier(),
-            index: Some(index),
-            log_entries: aside.log.len(),
-            cell: join(slot, aside),
-        })
+    pub fn load(&mut self, loaded: &mut Loaded) -> bool {
+        let Ok((index, slot)) = self.slots.find(loaded.key) else {
+            loaded.cell.meter.at = self.forgotten;
+            return false;
+        };
+        loaded.index = Some(index);
+        loaded.unpack(slot);
+        if slot.has_aside() {
+            loaded.join(self.aside.remove(&loaded.key).unwrap_or_default());
+        }
+        true
     }
 
     /// Whether [`Shard::make_room`] must be called before `loaded` is stored.
@@ -110,7 +114,8 @@ impl Shard {
 
     /// Puts a cell back, or forgets it if it is idle. No key may have come or gone since it was loaded.
     #[inline(always)]
-    pub fn store(&mut self, Loaded { key, cell, tier, index, log_entries }: Loaded) {
+    pub fn store(&mut self, loaded: &mut Loaded) {
+        let Loaded { key, ref mut cell, tier, index, log_entries } = *loaded;
         self.new_log_entries += cell.meter.log.len() as isize - log_entries as isize;
         let own = isize::from(key & OWN != 0);
         if cell.is_idle() {
@@ -121,19 +126,19 @@ impl Shard {
             }
             return;
         }
-        let Cell { meter: Meter { at, used, rest, mut log }, held, lock } = cell;
+        let Cell { meter: Meter { at, used, rest, ref mut log }, held, lock } = *cell;
         let has_aside = held > 0 || lock.strikes > 0 || !log.is_empty();
         if has_aside {
             if log.capacity() > 4 * log.len() + 4 {
                 log.shrink_to(2 * log.len());
             }
-            self.aside.insert(key, Aside { held, lock, log });
+            self.aside.insert(key, Aside { held, lock, log: std::mem::take(log) });
         }
-        let slot = Slot::new(key, at, used, rest, tier, has_aside);
+        let slot = || Slot::new(key, at, used, rest, tier, has_aside);
         match index {
-            Some(index) => self.slots.set(index, slot),
+            Some(index) => self.slots.set(index, slot()),
             None => {
-                self.slots.insert(slot);
+                self.slots.insert(slot());
                 self.new_keys += own;
             }
         }
@@ -141,7 +146,8 @@ impl Shard {
 
     /// Forgets a key's use and lockout. Its holds stay, since their requests are still running.
     pub fn clear(&mut self, key: u64) {
-        if let Some(mut loaded) = self.load(key) {
+        let loaded = &mut Loaded::new(key, 0);
+        if self.load(loaded) {
             loaded.cell = Cell { held: loaded.cell.held, ..Cell::default() };
             self.store(loaded);
         }
@@ -150,7 +156,8 @@ impl Shard {
     pub fn sweep(&mut self, tiers: &Tiers, now: Time) {
         let due = |slot: &Slot| slot.has_aside() || self.copy(*slot, tiers, now).cell.is_idle();
         for key in self.slots.starting_near(0).filter(due).map(|slot| slot.key).collect::<Vec<_>>() {
-            if let Some(mut loaded) = self.load(key) {
+            let loaded = &mut Loaded::new(key, 0);
+            if self.load(loaded) {
                 loaded.advance(tiers, now);
                 self.store(loaded);
             }
@@ -190,8 +197,11 @@ impl Shard {
     }
 
     fn copy(&self, slot: Slot, tiers: &Tiers, now: Time) -> Loaded {
-        let aside = slot.has_aside().then(|| self.aside.get(&slot.key).cloned()).flatten();
-        let mut loaded = Loaded::new(slot.key, join(slot, aside.unwrap_or_default()), slot.tier());
+        let mut loaded = Loaded::new(slot.key, 0);
+        loaded.unpack(&slot);
+        if slot.has_aside() {
+            loaded.join(self.aside.get(&slot.key).cloned().unwrap_or_default());
+        }
         loaded.advance(tiers, now);
         loaded
     }

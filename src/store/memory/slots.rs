@@ -86,11 +86,11 @@ impl Slots {
 
     /// The key's slot and where it is, or else where it belongs.
     #[inline]
-    pub fn find(&self, key: u64) -> Result<(usize, Slot), usize> {
+    pub fn find(&self, key: u64) -> Result<(usize, &Slot), usize> {
         let (hash, mut index) = (self.hash(key), self.home(key));
         while let Some(slot) = self.get(index).filter(|slot| self.hash(slot.key) <= hash) {
             if slot.key == key {
-                return Ok((index, *slot));
+                return Ok((index, slot));
             }
             index += 1;
         }
@@ -98,6 +98,7 @@ impl Slots {
     }
 
     /// `slot` must have the key that is already at `index`.
+    #[inline(always)]
     pub fn set(&mut self, index: usize, slot: Slot) {
         *self.slot_mut(index) = slot;
     }

@@ -94,8 +94,8 @@ impl Table {
 
     /// Puts a cell back into the shard that it came from.
     #[inline(always)]
-    pub(super) fn store(&self, shard: &mut Shard, loaded: Loaded, now: Time) {
-        if shard.lacks_room_for(&loaded) {
+    pub(super) fn store(&self, shard: &mut Shard, loaded: &mut Loaded, now: Time) {
+        if shard.lacks_room_for(loaded) {
             shard.make_room(&self.tiers.read(), now);
         }
         shard.store(loaded);
@@ -155,7 +155,8 @@ impl Table {
 
     pub fn import(&self, key: u64, tier: u32, cell: Cell, now: Time) {
         let mut shard = self.lock(key);
-        let mut loaded = shard.load(key).unwrap_or_else(|| shard.fresh(key, tier));
+        let loaded = &mut Loaded::new(key, tier);
+        shard.load(loaded);
         (loaded.cell, loaded.tier) = (cell, tier);
         self.store(&mut shard, loaded, now);
     }

@@ -38,7 +38,10 @@ impl Memory {
     pub fn settle(charge: &Charge<'_>, key: u64, actual: u64, now: Time) {
         let table = charge.table;
         let mut shard = table.lock(cell_key(charge.subject, &charge.numbers.quota));
-        let Some(mut loaded) = shard.load(key) else { return };
+        let loaded = &mut Loaded::new(key, 0);
+        if !shard.load(loaded) {
+            return;
+        }
         let tiers = table.tiers.read();
         loaded.advance(&tiers, now);
         loaded.cell.settle(tiers.quota(loaded.tier), charge.ask.units, actual);
@@ -57,7 +60,10 @@ fn take_after(charges: &mut [Charge<'_>], mut taken: Taken, now: Time) -> Taken 
         charge.reading = refusal;
         return take_after(others, if charge.refuses() { Taken::Refused } else { taken }, now);
     }
-    let mut open = Open::new(charge, now);
+    let key = cell_key(charge.subject, &charge.numbers.quota);
+    let (shard, loaded) = (charge.table.lock(key), Loaded::new(key, charge.numbers.id));
+    let mut open = Open { shard, loaded, quota: charge.numbers.quota, victim: None };
+    open.load(charge, now);
     charge.reading = open.judge(charge, now);
     if charge.refuses() {
         taken = Taken::Refused;
@@ -88,39 +94,43 @@ fn known_refusal(charge: &Charge<'_>, now: Time) -> Option<Reading> {
     })
 }
 
-impl<'a> Open<'a> {
-    fn new(charge: &Charge<'a>, now: Time) -> Open<'a> {
-        let Charge { table, numbers, .. } = *charge;
-        let mut key = cell_key(charge.subject, &numbers.quota);
-        let mut shard = table.lock(key);
-        let mut found = shard.load(key);
-        let mut victim = None;
-        if found.is_none() && table.keys() >= table.max_keys.load(Relaxed) {
-            victim = shard.victim(key, &table.tiers.read(), now);
-            if victim.is_none() {
-                let choice = charge.subject % OVERFLOW_CELLS.div_ceil(table.shard_count() as u64);
-                key = (cell_key(choice << 1, &numbers.quota) & !OWN) | 1 << 62;
-                found = shard.load(key);
-            }
+impl Open<'_> {
+    /// Brings the cell up to `now`, under the charge's numbers.
+    fn load(&mut self, charge: &Charge<'_>, now: Time) {
+        if !self.shard.load(&mut self.loaded) && charge.table.keys() >= charge.table.max_keys.load(Relaxed) {
+            self.find_room(charge, now);
         }
-        let mut loaded = found.unwrap_or_else(|| shard.fresh(key, numbers.id));
         if charge.mode == Mode::Peek {
-            shard.store(loaded.clone());
+            self.shard.store(&mut self.loaded.clone());
         }
-        let mut quota = numbers.quota;
-        if loaded.tier != numbers.id {
-            let tiers = table.tiers.read();
-            let (from, to) = (tiers.catch_up(&mut loaded.cell, loaded.tier), tiers.latest(numbers.id));
-            if from != to {
-                // The key has changed plans: at the last reload if there was one since its last request, or else now.
-                let at = if numbers.since > loaded.cell.meter.at { numbers.since } else { now };
-                tiers.switch(&mut loaded.cell, from, to, at);
-                table.reopen();
-            }
-            (loaded.tier, quota) = (to, *tiers.quota(to));
+        if self.loaded.tier != charge.numbers.id {
+            self.change_tier(charge, now);
         }
-        loaded.cell.advance(&quota, now);
-        Open { shard, loaded, quota, victim }
+        self.loaded.cell.advance(&self.quota, now);
+    }
+
+    /// For a new key in a full table: picks the key to evict, or else turns to an overflow cell.
+    #[cold]
+    fn find_room(&mut self, &Charge { table, numbers, subject, .. }: &Charge<'_>, now: Time) {
+        self.victim = self.shard.victim(self.loaded.key, &table.tiers.read(), now);
+        if self.victim.is_none() {
+            let choice = subject % OVERFLOW_CELLS.div_ceil(table.shard_count() as u64);
+            self.loaded.key = (cell_key(choice << 1, &numbers.quota) & !OWN) | 1 << 62;
+            self.shard.load(&mut self.loaded);
+        }
+    }
+
+    #[cold]
+    fn change_tier(&mut self, &Charge { table, numbers, .. }: &Charge<'_>, now: Time) {
+        let (tiers, Loaded { cell, tier, .. }) = (table.tiers.read(), &mut self.loaded);
+        let (from, to) = (tiers.catch_up(cell, *tier), tiers.latest(numbers.id));
+        if from != to {
+            // The key has changed plans: at the last reload if there was one since its last request, or else now.
+            let at = if numbers.since > cell.meter.at { numbers.since } else { now };
+            tiers.switch(cell, from, to, at);
+            table.reopen();
+        }
+        (*tier, self.quota) = (to, *tiers.quota(to));
     }
 
     fn is_overflow(&self) -> bool {
@@ -152,7 +162,7 @@ impl<'a> Open<'a> {
             && charge.table.log_entries.load(Relaxed) >= MAX_LOG_ENTRIES
     }
 
-    fn close(mut self, charge: &mut Charge<'_>, commit: bool, now: Time) {
+    fn close(&mut self, charge: &mut Charge<'_>, commit: bool, now: Time) {
         let fits = charge.reading.refused.is_none();
         // A shadow limit cannot refuse at the cap on log entries, so it stops counting instead.
         let starved = charge.shadow && self.lacks_log_entries(charge);
@@ -176,6 +186,6 @@ impl<'a> Open<'a> {
             self.shard.clear(victim.key);
             charge.table.evictions.fetch_add(u64::from(victim.in_use), Relaxed);
         }
-        charge.table.store(&mut self.shard, self.loaded, now);
+        charge.table.store(&mut self.shard, &mut self.loaded, now);
     }
 }
