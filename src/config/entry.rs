@@ -92,7 +92,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// As [`Entry::secret`], without white space at either end.
+    /// The text, with environment variables replaced, and without white space at either end.
     pub fn text(self) -> Option<String> {
         self.verbatim().map(|text| text.trim().to_owned())
     }

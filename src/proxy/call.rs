@@ -58,9 +58,7 @@ impl Proxy {
     fn new_id(&self) -> [u8; 32] {
         let bits = [fastrand::u64(..) ^ self.id_salt, fastrand::u64(..)].map(u64::to_le_bytes);
         let mut id = [0; 32];
-        for (digits, byte) in id.as_chunks_mut().0.iter_mut().zip(bits.as_flattened()) {
-            *digits = [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
-        }
+        hex::encode_to_slice(bits.as_flattened(), &mut id).expect("there are two digits for each byte");
         id
     }
 

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::Client;
 use super::call::Call;
 use crate::config::{HostHeader, Upstream};
-use crate::request::{Head, Target, Via, connection_options, is_same_header};
+use crate::request::{Head, Target, Via, connection_options, is_same_header, list_items};
 use crate::upstream::Server;
 use crate::wire::Fields;
 
@@ -181,13 +181,8 @@ fn forwarding(fields: &mut Fields, call: &Call<'_>, host: &[u8]) {
     }
 }
 
-fn codings(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    let lines = headers.get_all(TRANSFER_ENCODING).iter();
-    lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
-}
-
 fn is_chunked(headers: &HeaderMap) -> bool {
-    codings(headers).last().is_some_and(|last| last.eq_ignore_ascii_case(b"chunked"))
+    list_items(headers, TRANSFER_ENCODING).last().is_some_and(|last| last.eq_ignore_ascii_case(b"chunked"))
 }
 
 fn is_bodiless(client: &Client, head: &ResponseHeader) -> bool {
@@ -198,7 +193,7 @@ fn is_bodiless(client: &Client, head: &ResponseHeader) -> bool {
 
 /// Pingora undoes only `chunked`, and only an HTTP/1.1 client can be told of another coding inside it.
 pub fn is_coding_relayable(client: &Client, head: &ResponseHeader) -> bool {
-    codings(&head.headers)
+    list_items(&head.headers, TRANSFER_ENCODING)
         .all(|coding| coding.eq_ignore_ascii_case(b"chunked") || coding.eq_ignore_ascii_case(b"identity"))
         || (client.request().version == Version::HTTP_11 && is_chunked(&head.headers))
         || is_bodiless(client, head)
@@ -213,15 +208,8 @@ pub fn response(client: &Client, head: &ResponseHeader, is_last: bool) -> Fields
     // Pingora has seen to it that several lengths agree, but HTTP/2 clients take only one, and none with 204.
     if is_interim || head.status == StatusCode::NO_CONTENT {
         framing.clear();
-    } else if let Some(length) = framing
-        .get(CONTENT_LENGTH)
-        .map(HeaderValue::as_bytes)
-        .filter(|length| framing.len() > 1 || length.contains(&b','))
-    {
-        let first = length
-            .split(|&byte| byte == b',')
-            .next()
-            .and_then(|first| HeaderValue::from_bytes(first.trim_ascii()).ok());
+    } else if list_items(framing, CONTENT_LENGTH).nth(1).is_some() {
+        let first = list_items(framing, CONTENT_LENGTH).next().and_then(|first| HeaderValue::from_bytes(first).ok());
         framing.extend(first.map(|first| (Some(CONTENT_LENGTH), first)));
     }
     if client.request().version != Version::HTTP_11 {
