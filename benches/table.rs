@@ -20,12 +20,18 @@ fn limit(burst: u64, max_keys: Option<u32>) -> Limit {
 
 fn resident_bytes() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").expect("this is Linux");
-    let kilobytes =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok());
+    let kilobytes = status.lines().find_map(|line| {
+        line.strip_prefix("VmRSS:")?
+            .trim()
+            .strip_suffix(" kB")?
+            .parse::<u64>()
+            .ok()
+    });
     1_024 * kilobytes.expect("this is Linux")
 }
 
-/// The longest decision, and the one that only one in 100,000 exceeds, which a busy machine disturbs less.
+/// The longest decision, and the one that only one in 100,000 exceeds, which a busy machine
+/// disturbs less.
 fn slowest(limit: &Limit, keys: impl Iterator<Item = u32>) -> String {
     let mut slow = Vec::new();
     let mut decisions = 0;
@@ -37,7 +43,11 @@ fn slowest(limit: &Limit, keys: impl Iterator<Item = u32>) -> String {
     }
     slow.sort_unstable_by(|a, b| b.cmp(a));
     let micros = |rank: usize| slow.get(rank).map_or(10, Duration::as_micros);
-    format!("{} µs (p99.999 {} µs)", micros(0), micros(decisions / 100_000))
+    format!(
+        "{} µs (p99.999 {} µs)",
+        micros(0),
+        micros(decisions / 100_000)
+    )
 }
 
 fn size_and_pauses(keys: u32) {
@@ -52,7 +62,10 @@ fn size_and_pauses(keys: u32) {
     let each = (resident_bytes() - before) as f64 / f64::from(keys);
     let saving = std::thread::scope(|scope| {
         let chores = scope.spawn(|| limit.sweep_and_save());
-        slowest(&limit, std::iter::repeat_with(|| fastrand::u32(..keys)).take_while(|_| !chores.is_finished()))
+        slowest(
+            &limit,
+            std::iter::repeat_with(|| fastrand::u32(..keys)).take_while(|_| !chores.is_finished()),
+        )
     });
     println!(
         "{keys:>10} keys: {each:.1} bytes each; worst decision {growing} while growing, {saving} while swept and saved"
@@ -66,7 +79,11 @@ fn speed_up(limit: &Limit, keys: u32) -> f64 {
         let started = Instant::now();
         std::thread::scope(|scope| {
             for thread in 0..threads {
-                scope.spawn(move || (0..EACH).filter(|_| limit.admits(thread * keys + fastrand::u32(..keys))).count());
+                scope.spawn(move || {
+                    (0..EACH)
+                        .filter(|_| limit.admits(thread * keys + fastrand::u32(..keys)))
+                        .count()
+                });
             }
         });
         f64::from(threads * EACH) / started.elapsed().as_secs_f64()
@@ -82,12 +99,16 @@ fn main() {
     }
     // Each size has a process of its own, so that none finds memory that another has freed.
     for keys in ["500000", "1000000", "10000000"] {
-        let child = std::env::current_exe().and_then(|program| Command::new(program).env("KEYS", keys).status());
+        let child = std::env::current_exe()
+            .and_then(|program| Command::new(program).env("KEYS", keys).status());
         assert!(child.is_ok_and(|status| status.success()));
     }
     println!(
         "two threads against one, on distinct keys: {:.2}×",
         speed_up(&limit(1_000_000, Some(1_000_000)), 100_000)
     );
-    println!("two threads against one, refused by a global limit: {:.2}×", speed_up(&limit(1, None), 1));
+    println!(
+        "two threads against one, refused by a global limit: {:.2}×",
+        speed_up(&limit(1, None), 1)
+    );
 }

@@ -1,4 +1,5 @@
-//! How much each algorithm admits around the edge of a window: `cargo run --example boundary_burst`.
+//! How much each algorithm admits around the edge of a window: `cargo run --example
+//! boundary_burst`.
 
 use std::time::Duration;
 
@@ -9,7 +10,11 @@ const SECONDS: [u64; 4] = [59, 60, 90, 119];
 
 fn main() -> Result<(), QuotaError> {
     println!("100 a minute; 100 requests arrive at each moment, and this many are admitted:\n");
-    println!("{:16}{}", "", SECONDS.map(|second| format!("{second:>6} s")).concat());
+    println!(
+        "{:16}{}",
+        "",
+        SECONDS.map(|second| format!("{second:>6} s")).concat()
+    );
     for (name, quota) in [
         ("token_bucket", Quota::token_bucket(100, MINUTE, 100)?),
         ("sliding_window", Quota::sliding_window(100, MINUTE)?),
@@ -19,9 +24,14 @@ fn main() -> Result<(), QuotaError> {
         let mut limiter = Limiter::new(quota);
         let admitted = SECONDS.map(|second| {
             let now = Time::EPOCH + Duration::from_secs(second);
-            (0..100).filter(|_| matches!(limiter.take(1, now), Verdict::Admit { .. })).count()
+            (0..100)
+                .filter(|_| matches!(limiter.take(1, now), Verdict::Admit { .. }))
+                .count()
         });
-        println!("{name:16}{}", admitted.map(|count| format!("{count:>8}")).concat());
+        println!(
+            "{name:16}{}",
+            admitted.map(|count| format!("{count:>8}")).concat()
+        );
     }
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! Weir is a rate-limiting reverse proxy and API gateway. Its arithmetic, [`limit`], is also a library.
+//! Weir is a rate-limiting reverse proxy and API gateway. Its arithmetic, [`limit`], is also a
+//! library.
 
 // Each module imports only from those above it. A test reads this list to hold them to that.
 

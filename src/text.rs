@@ -1,41 +1,79 @@
 //! Text for a terminal.
 
-/// Makes control characters visible, so that a name which a client chose cannot command the terminal or forge a line.
+/// Makes control characters visible, so that a name which a client chose cannot command the
+/// terminal or forge a line.
 pub fn printable(text: &str) -> String {
-    let is_hidden =
-        |letter: char| letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_hidden = |letter: char| {
+        letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
     text.chars()
-        .map(|letter| if is_hidden(letter) { letter.escape_default().to_string() } else { letter.into() })
+        .map(|letter| {
+            if is_hidden(letter) {
+                letter.escape_default().to_string()
+            } else {
+                letter.into()
+            }
+        })
         .collect()
 }
 
 /// `1234567` as `1,234,567`.
 pub fn grouped(number: u64) -> String {
-    if number < 1_000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1_000), number % 1_000) }
+    if number < 1_000 {
+        number.to_string()
+    } else {
+        format!("{},{:03}", grouped(number / 1_000), number % 1_000)
+    }
 }
 
 /// `1 limit`, `2 limits`.
 pub fn counted(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
+    format!(
+        "{} {noun}{}",
+        grouped(number),
+        if number == 1 { "" } else { "s" }
+    )
 }
 
-/// Rows in columns, each line ended and led by `indent`. Columns of numbers are set to the right, and every cell is
-/// made [printable].
+/// Rows in columns, each line ended and led by `indent`. Columns of numbers are set to the right,
+/// and every cell is made [printable].
 pub fn table(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let rows: Vec<Vec<String>> = rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
+    let rows: Vec<Vec<String>> = rows
+        .into_iter()
+        .map(|row| row.iter().map(|cell| printable(cell)).collect())
+        .collect();
     let column = |index: usize| rows.iter().filter_map(move |row| row.get(index));
-    let is_number = |cell: &String| !cell.is_empty() && cell.bytes().all(|byte| byte.is_ascii_digit() || byte == b',');
+    let is_number = |cell: &String| {
+        !cell.is_empty()
+            && cell
+                .bytes()
+                .all(|byte| byte.is_ascii_digit() || byte == b',')
+    };
     let layout = |index| {
         let is_numeric = column(index).count() > 1 && column(index).skip(1).all(is_number);
-        (column(index).map(|cell| cell.chars().count()).max().unwrap_or(0), is_numeric)
+        (
+            column(index)
+                .map(|cell| cell.chars().count())
+                .max()
+                .unwrap_or(0),
+            is_numeric,
+        )
     };
-    let layouts: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(layout).collect();
+    let layouts: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0))
+        .map(layout)
+        .collect();
     let line = |row: &Vec<String>| {
-        let cells = row
-            .iter()
-            .zip(&layouts)
-            .map(|(cell, &(width, right))| if right { format!("{cell:>width$}") } else { format!("{cell:width$}") });
-        format!("{indent}{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
+        let cells = row.iter().zip(&layouts).map(|(cell, &(width, right))| {
+            if right {
+                format!("{cell:>width$}")
+            } else {
+                format!("{cell:width$}")
+            }
+        });
+        format!(
+            "{indent}{}\n",
+            cells.collect::<Vec<_>>().join("  ").trim_end()
+        )
     };
     rows.iter().map(line).collect()
 }

@@ -33,7 +33,8 @@ pub fn method(command: &[u8]) -> Option<Method> {
 }
 
 pub async fn run(live: &Live, command: &str, client: &mut Client) -> Result<String, Invalid> {
-    let method = method(command.as_bytes()).ok_or_else(|| Invalid::new(404, "there is no such command"))?;
+    let method =
+        method(command.as_bytes()).ok_or_else(|| Invalid::new(404, "there is no such command"))?;
     if client.request().method != method {
         return Err(Invalid::new(405, format!("use {method}")));
     }
@@ -61,33 +62,59 @@ fn bad(detail: impl Into<String>) -> Invalid {
 }
 
 fn from_query(query: &[u8]) -> Result<Order, Invalid> {
-    let fields = query_pairs(query).map(|(name, value)| (name, value.into())).collect();
-    serde_json::from_value(serde_json::Value::Object(fields)).map_err(|error| bad(error.to_string()))
+    let fields = query_pairs(query)
+        .map(|(name, value)| (name, value.into()))
+        .collect();
+    serde_json::from_value(serde_json::Value::Object(fields))
+        .map_err(|error| bad(error.to_string()))
 }
 
 async fn from_body(client: &mut Client) -> Result<Order, Invalid> {
     let body = client.read_whole().await?;
-    serde_json::from_slice(&body).map_err(|error| bad(format!("the body must be a JSON object: {error}")))
+    serde_json::from_slice(&body)
+        .map_err(|error| bad(format!("the body must be a JSON object: {error}")))
 }
 
 /// Also refuses those of `limit`, `for` and `reason` that are not among `takes`.
 fn who(order: &Order, takes: &[&str]) -> Result<Who, Invalid> {
-    let options = [("limit", &order.limit), ("for", &order.span), ("reason", &order.reason)];
-    if let Some((name, _)) = options.iter().find(|(name, value)| value.is_some() && !takes.contains(name)) {
+    let options = [
+        ("limit", &order.limit),
+        ("for", &order.span),
+        ("reason", &order.reason),
+    ];
+    if let Some((name, _)) = options
+        .iter()
+        .find(|(name, value)| value.is_some() && !takes.contains(name))
+    {
         return Err(bad(format!("this command takes no `{name}`")));
     }
-    let names = [&order.ip, &order.api_key, &order.tenant, &order.user, &order.account];
+    let names = [
+        &order.ip,
+        &order.api_key,
+        &order.tenant,
+        &order.user,
+        &order.account,
+    ];
     let [name] = names.into_iter().flatten().collect::<Vec<_>>()[..] else {
-        return Err(bad("name the client by exactly one of `ip`, `api_key`, `tenant`, `user` and `account`"));
+        return Err(bad(
+            "name the client by exactly one of `ip`, `api_key`, `tenant`, `user` and `account`",
+        ));
     };
     if name.trim().is_empty()
         || name.len() > MAX_TEXT
-        || order.reason.as_ref().is_some_and(|reason| reason.len() > MAX_TEXT)
+        || order
+            .reason
+            .as_ref()
+            .is_some_and(|reason| reason.len() > MAX_TEXT)
     {
-        return Err(bad(format!("a name or a reason has from 1 to {MAX_TEXT} bytes")));
+        return Err(bad(format!(
+            "a name or a reason has from 1 to {MAX_TEXT} bytes"
+        )));
     }
     Ok(match names.map(Option::is_some) {
-        [true, ..] => Who::Ip(parse_network(name.trim()).ok_or_else(|| bad("`ip` is not an address"))?),
+        [true, ..] => {
+            Who::Ip(parse_network(name.trim()).ok_or_else(|| bad("`ip` is not an address"))?)
+        }
         [_, true, ..] => Who::ApiKey(name.clone()),
         [_, _, true, ..] => Who::Tenant(name.clone()),
         [.., true, _] => Who::User(name.clone()),
@@ -95,11 +122,15 @@ fn who(order: &Order, takes: &[&str]) -> Result<Who, Invalid> {
     })
 }
 
-/// Catches a slip that would otherwise report nothing used, or block nobody. The name is not repeated, since it may be
-/// the key itself.
+/// Catches a slip that would otherwise report nothing used, or block nobody. The name is not
+/// repeated, since it may be the key itself.
 fn must_exist(engine: &Engine, who: &Who) -> Result<(), Invalid> {
     let keys = engine.policy.api_keys.as_ref();
-    let from_tokens = engine.policy.jwt.as_ref().is_some_and(|jwt| jwt.tenant_claim.is_some());
+    let from_tokens = engine
+        .policy
+        .jwt
+        .as_ref()
+        .is_some_and(|jwt| jwt.tenant_claim.is_some());
     let is_key = |id: &String| match keys.map(|keys| keys.by_id(id)) {
         Some(Credential::Unlisted(id)) => id.starts_with("sha256:"),
         found => matches!(found, Some(Credential::Listed(_))),
@@ -108,10 +139,15 @@ fn must_exist(engine: &Engine, who: &Who) -> Result<(), Invalid> {
         Who::ApiKey(id) if !is_key(id) => {
             "no API key has this id; give the id from the config, or without a list the `sha256:…` from the access log, not the key"
         }
-        Who::Tenant(id) if !from_tokens && !keys.is_some_and(|keys| keys.keys.iter().any(|key| key.tenant == *id)) => {
+        Who::Tenant(id)
+            if !from_tokens
+                && !keys.is_some_and(|keys| keys.keys.iter().any(|key| key.tenant == *id)) =>
+        {
             "no API key has this tenant"
         }
-        Who::User(_) if engine.policy.jwt.is_none() => "there are no users, since the config has no `jwt`",
+        Who::User(_) if engine.policy.jwt.is_none() => {
+            "there are no users, since the config has no `jwt`"
+        }
         _ => return Ok(()),
     };
     Err(Invalid::new(404, missing))
@@ -120,8 +156,16 @@ fn must_exist(engine: &Engine, who: &Who) -> Result<(), Invalid> {
 /// As [`who`], for the commands that work on one client's counts.
 fn one_client(engine: &Engine, order: &Order, takes: &[&str]) -> Result<Who, Invalid> {
     match who(order, takes)? {
-        Who::Ip(network) if !engine.policy.client_ip.client(network.addr()).contains(&network) => {
-            Err(bad("`ip` must be one client's address; only a block takes a whole network"))
+        Who::Ip(network)
+            if !engine
+                .policy
+                .client_ip
+                .client(network.addr())
+                .contains(&network) =>
+        {
+            Err(bad(
+                "`ip` must be one client's address; only a block takes a whole network",
+            ))
         }
         who => must_exist(engine, &who).map(|()| who),
     }
@@ -132,19 +176,30 @@ async fn why(engine: &Engine, order: &Order, now: Time) -> Result<shapes::Why, I
     Ok(shapes::Why {
         who: engine.describe(&who),
         block: engine.block_against(&who, now).map(show_block),
-        limits: engine.why(&who, now).await.into_iter().map(|usage| show_usage(usage, now)).collect(),
+        limits: engine
+            .why(&who, now)
+            .await
+            .into_iter()
+            .map(|usage| show_usage(usage, now))
+            .collect(),
         store_error: engine.shared.as_ref().and_then(|shared| shared.outage()),
     })
 }
 
 async fn reset(engine: &Engine, order: &Order) -> Result<shapes::Reset, Invalid> {
     let who = one_client(engine, order, &["limit"])?;
-    if let Some(name) =
-        order.limit.as_ref().filter(|name| engine.policy.limits.iter().all(|limit| limit.name != **name))
-    {
+    if let Some(name) = order.limit.as_ref().filter(|name| {
+        engine
+            .policy
+            .limits
+            .iter()
+            .all(|limit| limit.name != **name)
+    }) {
         return Err(Invalid::new(404, format!("no limit is named {name:?}")));
     }
-    let outcome = engine.reset(&who, order.limit.as_deref(), clock::now()).await;
+    let outcome = engine
+        .reset(&who, order.limit.as_deref(), clock::now())
+        .await;
     let who = engine.describe(&who);
     let limits = outcome.map_err(|Unavailable| {
         info!("reset {who:?} on this instance only");
@@ -157,14 +212,26 @@ async fn reset(engine: &Engine, order: &Order) -> Result<shapes::Reset, Invalid>
 async fn block(engine: &Engine, order: Order) -> Result<shapes::Block, Invalid> {
     let who = who(&order, &["for", "reason"])?;
     must_exist(engine, &who)?;
-    let span: Duration = parse_duration(order.span.as_deref().ok_or_else(|| bad("a block needs `for`"))?)
-        .map_err(|help| bad(format!("`for` is not a duration: {help}")))?;
+    let span: Duration = parse_duration(
+        order
+            .span
+            .as_deref()
+            .ok_or_else(|| bad("a block needs `for`"))?,
+    )
+    .map_err(|help| bad(format!("`for` is not a duration: {help}")))?;
     let block = engine.block(&who, span, order.reason, clock::now());
-    let block =
-        show_block(block.ok_or_else(|| {
-            Invalid::new(409, "there are 10,000 blocks; deny a list of addresses in the config instead")
-        })?);
-    info!("blocked {:?} until {}: {:?}", block.who, block.until, block.reason.as_deref().unwrap_or("no reason given"));
+    let block = show_block(block.ok_or_else(|| {
+        Invalid::new(
+            409,
+            "there are 10,000 blocks; deny a list of addresses in the config instead",
+        )
+    })?);
+    info!(
+        "blocked {:?} until {}: {:?}",
+        block.who,
+        block.until,
+        block.reason.as_deref().unwrap_or("no reason given")
+    );
     publish(engine).await;
     Ok(block)
 }
@@ -172,10 +239,16 @@ async fn block(engine: &Engine, order: Order) -> Result<shapes::Block, Invalid> 
 async fn unblock(engine: &Engine, order: &Order) -> Result<shapes::Block, Invalid> {
     let (who, now) = (who(order, &[])?, clock::now());
     let Some(block) = engine.unblock(&who, now) else {
-        let wider = engine.block_against(&who, now).map(|block| format!("; it falls under the block of {}", block.who));
+        let wider = engine
+            .block_against(&who, now)
+            .map(|block| format!("; it falls under the block of {}", block.who));
         return Err(Invalid::new(
             404,
-            format!("{} has no block of its own{}", engine.describe(&who), wider.unwrap_or_default()),
+            format!(
+                "{} has no block of its own{}",
+                engine.describe(&who),
+                wider.unwrap_or_default()
+            ),
         ));
     };
     info!("unblocked {:?}", block.who);
@@ -192,16 +265,42 @@ async fn blocks(engine: &Engine, now: Time) -> shapes::Blocks {
     let mut blocks = engine.lasting.memory.blocks.records();
     blocks.retain(|block| block.is_in_force(now));
     blocks.sort_by_key(|block| std::cmp::Reverse(block.stamp));
-    let lockouts = engine.lockouts(LOCKOUT_ROWS, now).await.into_iter().map(|usage| show_usage(usage, now)).collect();
-    shapes::Blocks { blocks: blocks.into_iter().map(show_block).collect(), lockouts }
+    let lockouts = engine
+        .lockouts(LOCKOUT_ROWS, now)
+        .await
+        .into_iter()
+        .map(|usage| show_usage(usage, now))
+        .collect();
+    shapes::Blocks {
+        blocks: blocks.into_iter().map(show_block).collect(),
+        lockouts,
+    }
 }
 
 fn show_block(block: Block) -> shapes::Block {
-    shapes::Block { who: block.who, reason: block.reason, until: clock::format(Time::from_micros(block.until), 0) }
+    shapes::Block {
+        who: block.who,
+        reason: block.reason,
+        until: clock::format(Time::from_micros(block.until), 0),
+    }
 }
 
-fn show_usage(Usage { limit, quota, key, reading }: Usage<'_>, now: Time) -> shapes::Usage {
-    let wait = |cause| if cause == Cause::Held { Duration::from_secs(1) } else { reading.after };
+fn show_usage(
+    Usage {
+        limit,
+        quota,
+        key,
+        reading,
+    }: Usage<'_>,
+    now: Time,
+) -> shapes::Usage {
+    let wait = |cause| {
+        if cause == Cause::Held {
+            Duration::from_secs(1)
+        } else {
+            reading.after
+        }
+    };
     shapes::Usage {
         limit: limit.name.clone(),
         key,
@@ -209,7 +308,10 @@ fn show_usage(Usage { limit, quota, key, reading }: Usage<'_>, now: Time) -> sha
         shadow: limit.shadow,
         used: quota.capacity.saturating_sub(reading.remaining),
         left: reading.remaining,
-        retry_after_ms: reading.refused.map(|cause| crate::limit::micros(wait(cause)).div_ceil(1_000)),
-        locked_until: (reading.refused == Some(Cause::Locked)).then(|| clock::format(now + reading.after, 0)),
+        retry_after_ms: reading
+            .refused
+            .map(|cause| crate::limit::micros(wait(cause)).div_ceil(1_000)),
+        locked_until: (reading.refused == Some(Cause::Locked))
+            .then(|| clock::format(now + reading.after, 0)),
     }
 }

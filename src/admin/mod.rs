@@ -45,9 +45,15 @@ impl Handler for Admin {
         if status == 405 {
             fields.add(
                 "Allow",
-                api::method(client.head().path().strip_prefix(b"/v1/").unwrap_or_default())
-                    .unwrap_or(Method::GET)
-                    .as_str(),
+                api::method(
+                    client
+                        .head()
+                        .path()
+                        .strip_prefix(b"/v1/")
+                        .unwrap_or_default(),
+                )
+                .unwrap_or(Method::GET)
+                .as_str(),
             );
         }
         client.respond(status, fields, body).await;
@@ -58,18 +64,35 @@ impl Admin {
     async fn reply(&self, client: &mut Client) -> Result<Reply, Invalid> {
         let path = String::from_utf8_lossy(client.head().path()).into_owned();
         if let Some(command) = path.strip_prefix("/v1/") {
-            let token = self.live.peek().settings.admin.as_ref().and_then(|admin| admin.token.clone());
+            let token = self
+                .live
+                .peek()
+                .settings
+                .admin
+                .as_ref()
+                .and_then(|admin| admin.token.clone());
             guard::check(&client.head(), token.as_deref())?;
-            return Ok((200, JSON, api::run(&self.live, command, client).await?.into()));
+            return Ok((
+                200,
+                JSON,
+                api::run(&self.live, command, client).await?.into(),
+            ));
         }
         let fixed = |kind, text: &'static str| (200, kind, Bytes::from_static(text.as_bytes()));
         let reply = match path.as_str() {
             "/readyz" if self.stopping.load(Ordering::Relaxed) => (503, TEXT, "stopping\n".into()),
             "/healthz" | "/readyz" => fixed(TEXT, "ok\n"),
-            "/metrics" => (200, "text/plain; version=0.0.4; charset=utf-8", status::metrics(&self.live).into()),
+            "/metrics" => (
+                200,
+                "text/plain; version=0.0.4; charset=utf-8",
+                status::metrics(&self.live).into(),
+            ),
             "/" => fixed("text/html; charset=utf-8", include_str!("page/index.html")),
             "/page.css" => fixed("text/css; charset=utf-8", include_str!("page/page.css")),
-            "/page.js" => fixed("text/javascript; charset=utf-8", include_str!("page/page.js")),
+            "/page.js" => fixed(
+                "text/javascript; charset=utf-8",
+                include_str!("page/page.js"),
+            ),
             _ => return Err(Invalid::new(404, "there is no such page")),
         };
         if matches!(client.request().method, Method::GET | Method::HEAD) {
@@ -81,7 +104,13 @@ impl Admin {
 }
 
 fn problem(Invalid { status, detail }: Invalid) -> Reply {
-    let title = StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason());
+    let title = StatusCode::from_u16(status)
+        .ok()
+        .and_then(|status| status.canonical_reason());
     let document = serde_json::json!({ "type": "about:blank", "title": title, "status": status, "detail": detail });
-    (status, "application/problem+json", document.to_string().into())
+    (
+        status,
+        "application/problem+json",
+        document.to_string().into(),
+    )
 }

@@ -1,10 +1,12 @@
-//! The API's JSON, shared with the commands that call it. `openapi.json` describes it, and times are RFC 3339.
+//! The API's JSON, shared with the commands that call it. `openapi.json` describes it, and times
+//! are RFC 3339.
 
 use serde::{Deserialize, Serialize};
 
 pub use crate::telemetry::{TopReport, TopRow};
 
-/// The body of `reset`, `block` and `unblock`, and the query of `why`. Exactly one of the first five names the client.
+/// The body of `reset`, `block` and `unblock`, and the query of `why`. Exactly one of the first
+/// five names the client.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Order {

@@ -1,7 +1,8 @@
 //! The gateway's state, for `status` and `/metrics`.
 
 use super::shapes::{
-    ConfigStatus, LimitStatus, LoginStatus, Reloaded, ServerStatus, Status, StoreStatus, UpstreamStatus,
+    ConfigStatus, LimitStatus, LoginStatus, Reloaded, ServerStatus, Status, StoreStatus,
+    UpstreamStatus,
 };
 use crate::clock;
 use crate::policy::{Judgement, describe_numbers};
@@ -10,10 +11,16 @@ use crate::telemetry::{Decision, Sample};
 
 pub fn status(live: &Live) -> Status {
     let gateway = live.gateway();
-    let Gateway { engine, recorder, .. } = &*gateway;
+    let Gateway {
+        engine, recorder, ..
+    } = &*gateway;
     let limits = engine.tables().enumerate().map(|(index, (limit, table))| {
-        let count =
-            |decisions: [Decision; 2]| decisions.into_iter().map(|decision| recorder.decisions(index, decision)).sum();
+        let count = |decisions: [Decision; 2]| {
+            decisions
+                .into_iter()
+                .map(|decision| recorder.decisions(index, decision))
+                .sum()
+        };
         LimitStatus {
             name: limit.name.clone(),
             key: limit.key.to_string(),
@@ -25,13 +32,16 @@ pub fn status(live: &Live) -> Status {
             refused: count([Decision::Refused, Decision::ShadowRefused]),
         }
     });
-    let logins =
-        engine.policy.routes.iter().enumerate().filter(|(_, route)| route.login.is_some()).map(|(index, route)| {
-            LoginStatus {
-                route: route.name.clone(),
-                successes: recorder.logins(index, Judgement::Success),
-                failures: recorder.logins(index, Judgement::Failure),
-            }
+    let logins = engine
+        .policy
+        .routes
+        .iter()
+        .enumerate()
+        .filter(|(_, route)| route.login.is_some())
+        .map(|(index, route)| LoginStatus {
+            route: route.name.clone(),
+            successes: recorder.logins(index, Judgement::Success),
+            failures: recorder.logins(index, Judgement::Failure),
         });
     Status {
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -45,8 +55,16 @@ pub fn status(live: &Live) -> Status {
             last_reload: live.last_reload().map(|reload| reloaded(&reload, &gateway)),
         },
         store: StoreStatus {
-            kind: if engine.shared.is_some() { "redis" } else { "memory" }.to_owned(),
-            address: engine.shared.as_ref().map(|shared| shared.settings().to_string()),
+            kind: if engine.shared.is_some() {
+                "redis"
+            } else {
+                "memory"
+            }
+            .to_owned(),
+            address: engine
+                .shared
+                .as_ref()
+                .map(|shared| shared.settings().to_string()),
             error: engine.shared.as_ref().and_then(|shared| shared.outage()),
         },
         upstreams: upstreams(&gateway),
@@ -66,14 +84,22 @@ pub fn reloaded(reload: &Reload, gateway: &Gateway) -> Reloaded {
 }
 
 fn needs_restart(gateway: &Gateway) -> Vec<String> {
-    gateway.needs_restart.iter().map(ToString::to_string).collect()
+    gateway
+        .needs_restart
+        .iter()
+        .map(ToString::to_string)
+        .collect()
 }
 
 fn upstreams(gateway: &Gateway) -> Vec<UpstreamStatus> {
     let all = gateway.upstreams.iter().map(|upstream| {
         let servers = upstream.servers();
-        let resolved =
-            servers.iter().map(|server| (server.to_string(), upstream.is_healthy(server) && !server.is_failing()));
+        let resolved = servers.iter().map(|server| {
+            (
+                server.to_string(),
+                upstream.is_healthy(server) && !server.is_failing(),
+            )
+        });
         let unresolved = upstream
             .settings
             .servers
@@ -82,7 +108,9 @@ fn upstreams(gateway: &Gateway) -> Vec<UpstreamStatus> {
         let both = resolved.chain(unresolved.map(|endpoint| (endpoint.to_string(), false)));
         UpstreamStatus {
             name: upstream.settings.name.clone(),
-            servers: both.map(|(server, healthy)| ServerStatus { server, healthy }).collect(),
+            servers: both
+                .map(|(server, healthy)| ServerStatus { server, healthy })
+                .collect(),
         }
     });
     all.collect()
@@ -90,9 +118,18 @@ fn upstreams(gateway: &Gateway) -> Vec<UpstreamStatus> {
 
 pub fn metrics(live: &Live) -> String {
     let gateway = live.gateway();
-    let is_valid = live.last_reload().is_none_or(|reload| !reload.diagnostics.has_errors());
-    let blocks =
-        gateway.engine.lasting.memory.blocks.records().iter().filter(|block| block.is_in_force(clock::now())).count();
+    let is_valid = live
+        .last_reload()
+        .is_none_or(|reload| !reload.diagnostics.has_errors());
+    let blocks = gateway
+        .engine
+        .lasting
+        .memory
+        .blocks
+        .records()
+        .iter()
+        .filter(|block| block.is_in_force(clock::now()))
+        .count();
     let mut samples = vec![
         Sample {
             name: "weir_config_valid",
@@ -100,15 +137,27 @@ pub fn metrics(live: &Live) -> String {
             labels: Vec::new(),
             value: is_valid.into(),
         },
-        Sample { name: "weir_blocks", help: "Blocks in force.", labels: Vec::new(), value: blocks as u64 },
+        Sample {
+            name: "weir_blocks",
+            help: "Blocks in force.",
+            labels: Vec::new(),
+            value: blocks as u64,
+        },
     ];
     for UpstreamStatus { name, servers } in upstreams(&gateway) {
-        samples.extend(servers.into_iter().map(|ServerStatus { server, healthy }| Sample {
-            name: "weir_upstream_healthy",
-            help: "1 if the server passes its checks and answers requests.",
-            labels: vec![("upstream", name.clone()), ("server", server)],
-            value: healthy.into(),
-        }));
+        samples.extend(
+            servers
+                .into_iter()
+                .map(|ServerStatus { server, healthy }| Sample {
+                    name: "weir_upstream_healthy",
+                    help: "1 if the server passes its checks and answers requests.",
+                    labels: vec![("upstream", name.clone()), ("server", server)],
+                    value: healthy.into(),
+                }),
+        );
     }
-    live.process.telemetry.metrics.render(&gateway.engine, samples)
+    live.process
+        .telemetry
+        .metrics
+        .render(&gateway.engine, samples)
 }

@@ -7,7 +7,8 @@ use super::{Failure, File, Outcome, print, print_json, show};
 use crate::config::{self, Config, Diagnostics, describe_test};
 use crate::limit::{Algorithm, Quota};
 use crate::policy::{
-    Limit, Missing, OnStoreError, Placement, Priority, Route, Scope, describe_duration, describe_numbers,
+    Limit, Missing, OnStoreError, Placement, Priority, Route, Scope, describe_duration,
+    describe_numbers,
 };
 use crate::text::{counted, row, table};
 
@@ -35,22 +36,44 @@ pub fn run(options: &Options) -> Outcome {
         .as_ref()
         .filter(|keys| keys.listed)
         .map(|keys| format!(", {}", counted(keys.keys.len() as u64, "API key")));
-    let (routes, limits) = (counted(policy.routes.len() as u64, "route"), counted(policy.limits.len() as u64, "limit"));
-    let mut text = format!("{} is valid: {routes}, {limits}{}\n", path.display(), keys.unwrap_or_default());
+    let (routes, limits) = (
+        counted(policy.routes.len() as u64, "route"),
+        counted(policy.limits.len() as u64, "limit"),
+    );
+    let mut text = format!(
+        "{} is valid: {routes}, {limits}{}\n",
+        path.display(),
+        keys.unwrap_or_default()
+    );
     for route in &policy.routes {
         text += &format!("\n{}: {}\n", route.name, describe_route(route, &config));
-        let rows = pipeline(route, &config).enumerate().flat_map(|(position, (_, limit))| {
-            let first = row![format!("{}.", position + 1), limit.name, describe_limit(limit, limit.quota(), route)];
-            [first].into_iter().chain(details(limit).into_iter().map(|detail| row!["", "", detail]))
-        });
+        let rows = pipeline(route, &config)
+            .enumerate()
+            .flat_map(|(position, (_, limit))| {
+                let first = row![
+                    format!("{}.", position + 1),
+                    limit.name,
+                    describe_limit(limit, limit.quota(), route)
+                ];
+                [first].into_iter().chain(
+                    details(limit)
+                        .into_iter()
+                        .map(|detail| row!["", "", detail]),
+                )
+            });
         text += &table("  ", rows);
     }
     print(&text)
 }
 
 fn as_json(loaded: &Result<Config, Diagnostics>) -> Value {
-    let diagnostics = loaded.as_ref().map_or_else(|diagnostics| diagnostics, |config| &config.warnings);
-    let (errors, warnings): (Vec<_>, Vec<_>) = diagnostics.0.iter().partition(|diagnostic| diagnostic.is_error);
+    let diagnostics = loaded
+        .as_ref()
+        .map_or_else(|diagnostics| diagnostics, |config| &config.warnings);
+    let (errors, warnings): (Vec<_>, Vec<_>) = diagnostics
+        .0
+        .iter()
+        .partition(|diagnostic| diagnostic.is_error);
     let routes = loaded.iter().flat_map(|config| {
         config.policy.routes.iter().map(move |route| {
             let limit = |(_, limit): (usize, &Limit)| {
@@ -63,11 +86,18 @@ fn as_json(loaded: &Result<Config, Diagnostics>) -> Value {
 }
 
 /// The route's limits and their indexes, in the order in which they run.
-pub(super) fn pipeline<'c>(route: &'c Route, config: &'c Config) -> impl Iterator<Item = (usize, &'c Limit)> {
-    let stages =
-        [&route.head_limits, &route.body_limits].into_iter().chain(route.login.as_ref().map(|login| &login.budgets));
+pub(super) fn pipeline<'c>(
+    route: &'c Route,
+    config: &'c Config,
+) -> impl Iterator<Item = (usize, &'c Limit)> {
+    let stages = [&route.head_limits, &route.body_limits]
+        .into_iter()
+        .chain(route.login.as_ref().map(|login| &login.budgets));
     stages.flat_map(|indexes| {
-        let mut limits: Vec<_> = indexes.iter().map(|&index| (index, &config.policy.limits[index])).collect();
+        let mut limits: Vec<_> = indexes
+            .iter()
+            .map(|&index| (index, &config.policy.limits[index]))
+            .collect();
         limits.sort_by_key(|(_, limit)| limit.placement != Placement::Local);
         limits
     })
@@ -79,7 +109,11 @@ pub(super) fn describe_route(route: &Route, config: &Config) -> String {
     words.extend(route.tests.iter().map(describe_test));
     words.extend(scope(&route.scope));
     words.extend(route.deny.map(|status| format!("denied with {status}")));
-    words.extend(route.require_auth.then(|| "needs a key or a token".to_owned()));
+    words.extend(
+        route
+            .require_auth
+            .then(|| "needs a key or a token".to_owned()),
+    );
     words.extend(route.exempt.then(|| "exempt from all limits".to_owned()));
     words.extend(route.login.as_ref().map(|login| {
         let places: Vec<String> = login.account.iter().map(ToString::to_string).collect();
@@ -89,11 +123,21 @@ pub(super) fn describe_route(route: &Route, config: &Config) -> String {
             .collect::<Vec<_>>()
             .join(" ")
     }));
-    words.extend((route.priority != Priority::Normal).then(|| format!("{:?} priority", route.priority).to_lowercase()));
     words.extend(
-        route.strip_prefix.as_ref().map(|prefix| format!("without {}", String::from_utf8_lossy(prefix.as_bytes()))),
+        (route.priority != Priority::Normal)
+            .then(|| format!("{:?} priority", route.priority).to_lowercase()),
     );
-    words.extend(route.upstream.map(|index| format!("to {}", config.settings.upstreams[index].name)));
+    words.extend(
+        route
+            .strip_prefix
+            .as_ref()
+            .map(|prefix| format!("without {}", String::from_utf8_lossy(prefix.as_bytes()))),
+    );
+    words.extend(
+        route
+            .upstream
+            .map(|index| format!("to {}", config.settings.upstreams[index].name)),
+    );
     words.join(", ")
 }
 
@@ -112,21 +156,41 @@ pub(super) fn describe_limit(limit: &Limit, quota: &Quota, route: &Route) -> Str
     };
     match &route.cost.from {
         _ if !limit.by_cost => text,
-        Some(header) => format!("{text}; holds {}, then costs what {header} says", route.cost.units),
+        Some(header) => format!(
+            "{text}; holds {}, then costs what {header} says",
+            route.cost.units
+        ),
         None => format!("{text}; costs {}", route.cost.units),
     }
 }
 
 fn scope(scope: &Scope) -> impl Iterator<Item = String> {
-    let when = scope.when.as_ref().map(|when| format!("when {}", when.text));
-    when.into_iter().chain(scope.except.as_ref().map(|except| format!("except when {}", except.text)))
+    let when = scope
+        .when
+        .as_ref()
+        .map(|when| format!("when {}", when.text));
+    when.into_iter().chain(
+        scope
+            .except
+            .as_ref()
+            .map(|except| format!("except when {}", except.text)),
+    )
 }
 
 fn details(limit: &Limit) -> Vec<String> {
     let mut lines: Vec<String> = scope(&limit.scope).collect();
-    let plans = limit.tiers.iter().filter(|tier| tier.name.starts_with("plan "));
+    let plans = limit
+        .tiers
+        .iter()
+        .filter(|tier| tier.name.starts_with("plan "));
     lines.extend(plans.map(|tier| {
-        format!("{}: {}", tier.name, tier.quota.as_ref().map_or("unlimited".to_owned(), describe_numbers))
+        format!(
+            "{}: {}",
+            tier.name,
+            tier.quota
+                .as_ref()
+                .map_or("unlimited".to_owned(), describe_numbers)
+        )
     }));
     lines.extend(
         (limit.missing == Missing::Skip && limit.budget.is_none())
@@ -139,24 +203,45 @@ fn details(limit: &Limit) -> Vec<String> {
 /// What a limit does beyond counting.
 pub(super) fn manners(limit: &Limit) -> Vec<String> {
     let mut lines = Vec::new();
-    lines.extend(limit.shadow.then(|| "in shadow: it never refuses".to_owned()));
     lines.extend(
-        limit.wait.map(|wait| format!("up to {} requests wait up to {}", wait.queue, describe_duration(wait.up_to))),
+        limit
+            .shadow
+            .then(|| "in shadow: it never refuses".to_owned()),
     );
+    lines.extend(limit.wait.map(|wait| {
+        format!(
+            "up to {} requests wait up to {}",
+            wait.queue,
+            describe_duration(wait.up_to)
+        )
+    }));
     lines.extend(limit.warn_at.map(|percent| format!("warns at {percent}%")));
-    lines.extend(limit.count_if.as_ref().map(|statuses| format!("counts only answers with status {statuses}")));
+    lines.extend(
+        limit
+            .count_if
+            .as_ref()
+            .map(|statuses| format!("counts only answers with status {statuses}")),
+    );
     lines.extend(limit.lockout.map(|lockout| {
-        format!("locks out for {}, up to {}", describe_duration(lockout.term), describe_duration(lockout.max))
+        format!(
+            "locks out for {}, up to {}",
+            describe_duration(lockout.term),
+            describe_duration(lockout.max)
+        )
     }));
     let fallback = match limit.on_store_error {
         OnStoreError::Local(None) => "each instance counts alone".to_owned(),
-        OnStoreError::Local(Some(quota)) => format!("each instance allows {}", describe_numbers(&quota)),
+        OnStoreError::Local(Some(quota)) => {
+            format!("each instance allows {}", describe_numbers(&quota))
+        }
         OnStoreError::Open => "it admits all".to_owned(),
         OnStoreError::Closed => "it answers 503".to_owned(),
     };
-    lines.extend(
-        (limit.placement != Placement::Local)
-            .then(|| format!("{} in Redis; if that fails, {fallback}", limit.placement.word())),
-    );
+    lines.extend((limit.placement != Placement::Local).then(|| {
+        format!(
+            "{} in Redis; if that fails, {fallback}",
+            limit.placement.word()
+        )
+    }));
     lines
 }

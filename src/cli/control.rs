@@ -61,8 +61,23 @@ pub struct Block {
 }
 
 impl From<Who> for Order {
-    fn from(Who { ip, api_key, tenant, user, account }: Who) -> Order {
-        Order { ip, api_key, tenant, user, account, ..Order::default() }
+    fn from(
+        Who {
+            ip,
+            api_key,
+            tenant,
+            user,
+            account,
+        }: Who,
+    ) -> Order {
+        Order {
+            ip,
+            api_key,
+            tenant,
+            user,
+            account,
+            ..Order::default()
+        }
     }
 }
 
@@ -76,7 +91,10 @@ fn why_command(who: &Who) -> String {
         ("account", &who.account),
     ];
     let pair = |(kind, name): (&str, &Option<String>)| {
-        Some(format!("why?{kind}={}", utf8_percent_encode(name.as_ref()?, NON_ALPHANUMERIC)))
+        Some(format!(
+            "why?{kind}={}",
+            utf8_percent_encode(name.as_ref()?, NON_ALPHANUMERIC)
+        ))
     };
     names.into_iter().filter_map(pair).collect()
 }
@@ -105,19 +123,41 @@ fn state(usage: &Usage) -> String {
         (None, Some(wait)) => format!("refusing for {} s", grouped(wait.div_ceil(1_000))),
         (None, None) => "open".to_owned(),
     };
-    if usage.shadow { format!("{state} (in shadow)") } else { state }
+    if usage.shadow {
+        format!("{state} (in shadow)")
+    } else {
+        state
+    }
 }
 
 fn describe_block(block: &shapes::Block) -> String {
-    let reason = block.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    let reason = block
+        .reason
+        .as_ref()
+        .map(|reason| format!(": {reason}"))
+        .unwrap_or_default();
     printable(&format!("{} until {}{reason}", block.who, block.until))
 }
 
-pub fn reset(Reset { about: About { who, gateway }, limit }: Reset) -> Outcome {
+pub fn reset(
+    Reset {
+        about: About { who, gateway },
+        limit,
+    }: Reset,
+) -> Outcome {
     let (running, why) = (gateway.connect()?, why_command(&who));
-    let reset: shapes::Reset = running.post("reset", &Order { limit, ..who.into() })?;
+    let reset: shapes::Reset = running.post(
+        "reset",
+        &Order {
+            limit,
+            ..who.into()
+        },
+    )?;
     gateway.show(&reset, |reset| match &reset.limits[..] {
-        [] => format!("{} has no count to reset. {NONE_FOUND}", printable(&reset.who)),
+        [] => format!(
+            "{} has no count to reset. {NONE_FOUND}",
+            printable(&reset.who)
+        ),
         limits => format!("reset {} in {}\n", printable(&reset.who), limits.join(", ")),
     })?;
     for usage in running.get::<shapes::Why>(&why)?.limits {
@@ -132,32 +172,88 @@ pub fn reset(Reset { about: About { who, gateway }, limit }: Reset) -> Outcome {
     Ok(())
 }
 
-pub fn block(Block { about: About { who, gateway }, span, reason }: Block) -> Outcome {
+pub fn block(
+    Block {
+        about: About { who, gateway },
+        span,
+        reason,
+    }: Block,
+) -> Outcome {
     let running = gateway.connect()?;
-    let block = running.post("block", &Order { span: Some(span), reason, ..who.into() })?;
-    if running.get::<shapes::Status>("status")?.store.error.is_some() {
-        complain("warning: Redis is down, so other instances will get this block only when it is back");
+    let block = running.post(
+        "block",
+        &Order {
+            span: Some(span),
+            reason,
+            ..who.into()
+        },
+    )?;
+    if running
+        .get::<shapes::Status>("status")?
+        .store
+        .error
+        .is_some()
+    {
+        complain(
+            "warning: Redis is down, so other instances will get this block only when it is back",
+        );
     }
-    gateway.show(&block, |block| format!("blocked {}\n", describe_block(block)))
+    gateway.show(&block, |block| {
+        format!("blocked {}\n", describe_block(block))
+    })
 }
 
 pub fn unblock(About { who, gateway }: About) -> Outcome {
-    gateway.show(&gateway.connect()?.post("unblock", &who.into())?, |block: &shapes::Block| {
-        format!("unblocked {}\n", printable(&block.who))
-    })
+    gateway.show(
+        &gateway.connect()?.post("unblock", &who.into())?,
+        |block: &shapes::Block| format!("unblocked {}\n", printable(&block.who)),
+    )
 }
 
 pub fn blocks(gateway: &Options) -> Outcome {
-    gateway.show(&gateway.connect()?.get("blocks")?, |all: &shapes::Blocks| {
-        let blocks =
-            all.blocks.iter().map(|block| row![block.who, block.until, block.reason.as_deref().unwrap_or_default()]);
-        let lockouts = all
-            .lockouts
-            .iter()
-            .map(|usage| row![usage.key, usage.locked_until.as_deref().unwrap_or_default(), usage.limit]);
-        let blocks = table("", [row!["BLOCKED", "UNTIL", "REASON"]].into_iter().chain(blocks));
-        let lockouts = format!("\n{}", table("", [row!["LOCKED OUT", "UNTIL", "LIMIT"]].into_iter().chain(lockouts)));
-        (if all.blocks.is_empty() { "Nobody is blocked.\n" } else { &blocks }).to_owned()
-            + if all.lockouts.is_empty() { "" } else { &lockouts }
-    })
+    gateway.show(
+        &gateway.connect()?.get("blocks")?,
+        |all: &shapes::Blocks| {
+            let blocks = all.blocks.iter().map(|block| {
+                row![
+                    block.who,
+                    block.until,
+                    block.reason.as_deref().unwrap_or_default()
+                ]
+            });
+            let lockouts = all.lockouts.iter().map(|usage| {
+                row![
+                    usage.key,
+                    usage.locked_until.as_deref().unwrap_or_default(),
+                    usage.limit
+                ]
+            });
+            let blocks = table(
+                "",
+                [row!["BLOCKED", "UNTIL", "REASON"]]
+                    .into_iter()
+                    .chain(blocks),
+            );
+            let lockouts = format!(
+                "\n{}",
+                table(
+                    "",
+                    [row!["LOCKED OUT", "UNTIL", "LIMIT"]]
+                        .into_iter()
+                        .chain(lockouts)
+                )
+            );
+            (if all.blocks.is_empty() {
+                "Nobody is blocked.\n"
+            } else {
+                &blocks
+            })
+            .to_owned()
+                + if all.lockouts.is_empty() {
+                    ""
+                } else {
+                    &lockouts
+                }
+        },
+    )
 }

@@ -24,20 +24,28 @@ pub struct Options {
 }
 
 pub fn run(options: Options) -> Outcome {
-    let listen =
-        options.listen.map(|text| parse_listen(&text).map_err(|help| format!("--listen: {help}"))).transpose()?;
+    let listen = options
+        .listen
+        .map(|text| parse_listen(&text).map_err(|help| format!("--listen: {help}")))
+        .transpose()?;
     let backend = TcpListener::bind("127.0.0.1:0")?;
     backend.set_nonblocking(true)?;
     let digest = |key| hex::encode(Sha256::digest(key));
     let policy = include_str!("demo.yaml")
-        .replace("@LISTEN@", &listen.map_or_else(|| free_address(8080), Ok)?.to_string())
+        .replace(
+            "@LISTEN@",
+            &listen.map_or_else(|| free_address(8080), Ok)?.to_string(),
+        )
         .replace("@ADMIN@", &free_address(9090)?.to_string())
         .replace("@BACKEND@", &backend.local_addr()?.to_string())
         .replace("@FREE@", &digest("demo-free"))
         .replace("@PRO@", &digest("demo-pro"));
     let folder = std::env::temp_dir().join(format!("weir-demo-{:08x}", fastrand::u32(..)));
     let path = folder.join("weir.yaml");
-    let written = std::fs::DirBuilder::new().mode(0o700).create(&folder).and_then(|()| std::fs::write(&path, policy));
+    let written = std::fs::DirBuilder::new()
+        .mode(0o700)
+        .create(&folder)
+        .and_then(|()| std::fs::write(&path, policy));
     written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
     let outcome = serve(&path, backend);
     let _ = std::fs::remove_dir_all(folder);
@@ -46,12 +54,16 @@ pub fn run(options: Options) -> Outcome {
 
 fn serve(path: &Path, backend: TcpListener) -> Outcome {
     let loaded = config::load(path);
-    let start = Start { config: loaded.config?, source: Some((path.to_owned(), loaded.inputs)), can_upgrade: false };
+    let start = Start {
+        config: loaded.config?,
+        source: Some((path.to_owned(), loaded.inputs)),
+        can_upgrade: false,
+    };
     Ok(daemon::run(start, |ready| {
         match tokio::net::TcpListener::from_std(backend) {
-            Ok(backend) => {
-                drop(tokio::spawn(Service::new(Sample, ready.live.clone(), Some(10_000)).accept(backend, None)))
-            }
+            Ok(backend) => drop(tokio::spawn(
+                Service::new(Sample, ready.live.clone(), Some(10_000)).accept(backend, None),
+            )),
             Err(error) => complain(&format!("error: the sample backend cannot start: {error}")),
         }
         let _ = print(&guide(ready, path));
@@ -60,12 +72,17 @@ fn serve(path: &Path, backend: TcpListener) -> Outcome {
 
 /// On loopback: `port` if it is free, and otherwise any.
 fn free_address(port: u16) -> std::io::Result<SocketAddr> {
-    TcpListener::bind(("127.0.0.1", port)).or_else(|_| TcpListener::bind("127.0.0.1:0"))?.local_addr()
+    TcpListener::bind(("127.0.0.1", port))
+        .or_else(|_| TcpListener::bind("127.0.0.1:0"))?
+        .local_addr()
 }
 
 fn guide(ready: &Ready<'_>, path: &Path) -> String {
     let url = format!("http://{}", ready.listeners[0]);
-    let admin = ready.admin.map(|address| address.to_string()).unwrap_or_default();
+    let admin = ready
+        .admin
+        .map(|address| address.to_string())
+        .unwrap_or_default();
     let path = path.display();
     format!(
         "
@@ -102,15 +119,26 @@ impl Handler for Sample {
     async fn handle(&self, client: &mut Client, _: Peer) {
         let (status, message) = if client.head().path() == b"/login" {
             let body = client.read_whole().await.unwrap_or_default();
-            let in_json =
-                serde_json::from_slice::<serde_json::Value>(&body).is_ok_and(|json| json["password"] == PASSWORD);
-            let is_right = in_json || query_pairs(&body).any(|(name, value)| name == "password" && value == PASSWORD);
-            if is_right { (200, "welcome") } else { (401, "wrong password") }
+            let in_json = serde_json::from_slice::<serde_json::Value>(&body)
+                .is_ok_and(|json| json["password"] == PASSWORD);
+            let is_right = in_json
+                || query_pairs(&body).any(|(name, value)| name == "password" && value == PASSWORD);
+            if is_right {
+                (200, "welcome")
+            } else {
+                (401, "wrong password")
+            }
         } else {
             (200, "hello from the sample backend")
         };
         let mut fields = Fields::default();
         fields.add("Content-Type", "application/json");
-        client.respond(status, fields, format!("{{\"status\":{status},\"message\":\"{message}\"}}\n").into()).await;
+        client
+            .respond(
+                status,
+                fields,
+                format!("{{\"status\":{status},\"message\":\"{message}\"}}\n").into(),
+            )
+            .await;
     }
 }

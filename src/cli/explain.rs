@@ -15,7 +15,9 @@ use crate::config::Config;
 use crate::engine::Refusal;
 use crate::policy::{Context, Identity, Jwt, Limit, Value, describe_numbers};
 use crate::reload::fetch_keys;
-use crate::request::{Body, Head, Invalid, MAX_BODY, Request, Source, Target, Via, parse_address, split_absolute};
+use crate::request::{
+    Body, Head, Invalid, MAX_BODY, Request, Source, Target, Via, parse_address, split_absolute,
+};
 use crate::text::{printable, row, table};
 
 #[derive(Args)]
@@ -76,10 +78,16 @@ struct Step {
 
 pub fn run(options: &Options) -> Outcome {
     let config = load(&options.file.path()?)?;
-    let peer =
-        parse_address(&options.ip).ok_or_else(|| format!("--ip: `{}` is not an address", printable(&options.ip)))?;
-    let body = match options.body.as_deref().map(|body| (body, body.strip_prefix('@'))) {
-        Some((_, Some(path))) => std::fs::read(path).map_err(|error| format!("cannot read {path}: {error}"))?,
+    let peer = parse_address(&options.ip)
+        .ok_or_else(|| format!("--ip: `{}` is not an address", printable(&options.ip)))?;
+    let body = match options
+        .body
+        .as_deref()
+        .map(|body| (body, body.strip_prefix('@')))
+    {
+        Some((_, Some(path))) => {
+            std::fs::read(path).map_err(|error| format!("cannot read {path}: {error}"))?
+        }
         body => body.map_or("", |(body, _)| body).into(),
     };
     let headers = headers(options)?;
@@ -91,11 +99,22 @@ pub fn run(options: &Options) -> Outcome {
     } else {
         format!("http://{url}")
     };
-    let (authority, target) =
-        split_absolute(url.as_bytes()).ok_or_else(|| "the URL must start with http://, https:// or /".to_owned())?;
-    let target = if target.starts_with(b"?") { [b"/", target].concat() } else { target.to_vec() };
-    let method =
-        options.method.as_deref().unwrap_or(if options.body.is_some() { "POST" } else { "GET" }).to_ascii_uppercase();
+    let (authority, target) = split_absolute(url.as_bytes())
+        .ok_or_else(|| "the URL must start with http://, https:// or /".to_owned())?;
+    let target = if target.starts_with(b"?") {
+        [b"/", target].concat()
+    } else {
+        target.to_vec()
+    };
+    let method = options
+        .method
+        .as_deref()
+        .unwrap_or(if options.body.is_some() {
+            "POST"
+        } else {
+            "GET"
+        })
+        .to_ascii_uppercase();
     let head = Head {
         method: &method,
         target: &target,
@@ -107,24 +126,41 @@ pub fn run(options: &Options) -> Outcome {
     if let Err(refusal) = plan.make(&config, head, peer, body.into()) {
         (plan.status, plan.detail) = (Some(refusal.status()), refusal.detail().map(Into::into));
     }
-    if options.json { print_json(&plan) } else { print(&plan.render()) }
+    if options.json {
+        print_json(&plan)
+    } else {
+        print(&plan.render())
+    }
 }
 
 fn headers(options: &Options) -> Result<HeaderMap, Failure> {
     let parse = |line: &String| {
         let (name, value) = line.split_once(':')?;
-        Some((name.trim().parse::<HeaderName>().ok()?, value.trim().parse::<HeaderValue>().ok()?))
+        Some((
+            name.trim().parse::<HeaderName>().ok()?,
+            value.trim().parse::<HeaderValue>().ok()?,
+        ))
     };
     let headers: Option<HeaderMap> = options.headers.iter().map(parse).collect();
     let mut headers = headers.ok_or_else(|| "-H: write a header as 'Name: value'".to_owned())?;
     if options.body.is_some() {
-        headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/x-www-form-urlencoded"));
+        headers
+            .entry(CONTENT_TYPE)
+            .or_insert(HeaderValue::from_static(
+                "application/x-www-form-urlencoded",
+            ));
     }
     Ok(headers)
 }
 
 impl Plan {
-    fn make(&mut self, config: &Config, head: Head<'_>, peer: IpAddr, body: Bytes) -> Result<(), Refusal> {
+    fn make(
+        &mut self,
+        config: &Config,
+        head: Head<'_>,
+        peer: IpAddr,
+        body: Bytes,
+    ) -> Result<(), Refusal> {
         let policy = &config.policy;
         let (ip, via) = policy.client_ip.resolve(peer, head.headers);
         let header = &policy.client_ip.header;
@@ -134,42 +170,88 @@ impl Plan {
                 format!("the peer; {header} is ignored, since the peer is no trusted proxy")
             }
             Via::Peer => "the peer".to_owned(),
-            Via::TrustedPeer => format!("the peer, a trusted proxy that named no client in {header}"),
+            Via::TrustedPeer => {
+                format!("the peer, a trusted proxy that named no client in {header}")
+            }
             Via::Header => format!("from {header}, since the peer {peer} is a trusted proxy"),
         };
         let target = Target::parse(head.path())?;
-        let request = Request { head, ip, target: &target, body: None };
-        let key = policy.api_keys.as_ref().map(|keys| keys.find(&request)).transpose()?.unwrap_or_default();
-        let claims = policy.jwt.as_ref().map(|jwt| self.verify(jwt, &request)).transpose()?.flatten();
+        let request = Request {
+            head,
+            ip,
+            target: &target,
+            body: None,
+        };
+        let key = policy
+            .api_keys
+            .as_ref()
+            .map(|keys| keys.find(&request))
+            .transpose()?
+            .unwrap_or_default();
+        let claims = policy
+            .jwt
+            .as_ref()
+            .map(|jwt| self.verify(jwt, &request))
+            .transpose()?
+            .flatten();
         let identity = Identity { key, claims };
         let mut places = policy
             .api_keys
             .iter()
             .flat_map(|keys| &keys.from)
             .filter(|_| identity.api_key().is_none() && identity.claims.is_none());
-        self.unlisted_in = places.find(|place| matches!(place.value(&request), Ok(Some(_)))).map(ToString::to_string);
-        [self.api_key, self.user, self.tenant, self.plan] =
-            [identity.api_key(), identity.user(), identity.tenant(), identity.plan()]
-                .map(|name| name.map(str::to_owned));
+        self.unlisted_in = places
+            .find(|place| matches!(place.value(&request), Ok(Some(_))))
+            .map(ToString::to_string);
+        [self.api_key, self.user, self.tenant, self.plan] = [
+            identity.api_key(),
+            identity.user(),
+            identity.tenant(),
+            identity.plan(),
+        ]
+        .map(|name| name.map(str::to_owned));
 
         let found = policy.route(&request, &identity)?.ok_or(Refusal::NoRoute)?;
         let route = &policy.routes[found.route];
         (self.route, self.route_words) = (Some(route.name.clone()), describe_route(route, config));
-        route.deny.map_or(Ok(()), |status| Err(Refusal::Denied(status)))?;
+        route
+            .deny
+            .map_or(Ok(()), |status| Err(Refusal::Denied(status)))?;
         let context = policy.context(&request, &identity, found);
         let is_preflight = policy.is_preflight(&head);
-        let is_unauthenticated = route.require_auth && !identity.is_authenticated() && !is_preflight;
-        let reads_body = policy.body_need(route, &context).is_some() && !is_preflight && !is_unauthenticated;
+        let is_unauthenticated =
+            route.require_auth && !identity.is_authenticated() && !is_preflight;
+        let reads_body =
+            policy.body_need(route, &context).is_some() && !is_preflight && !is_unauthenticated;
         if reads_body && body.len() > MAX_BODY {
             return Err(Body::too_large().into());
         }
-        let body = reads_body.then(|| Body::parse(head.headers, body)).transpose()?;
-        let context = Context { request: Request { body: body.as_ref(), ..request }, ..context };
-        let login = route.login.as_ref().filter(|_| !is_preflight && !is_unauthenticated);
-        let login =
-            login.map(|login| Ok::<_, Invalid>(login.scope.covers(&context)?.then_some(login))).transpose()?.flatten();
-        let attempt = login.map(|login| login.attempt(&context.request)).transpose()?.flatten();
-        let context = Context { attempt: attempt.as_ref(), ..context };
+        let body = reads_body
+            .then(|| Body::parse(head.headers, body))
+            .transpose()?;
+        let context = Context {
+            request: Request {
+                body: body.as_ref(),
+                ..request
+            },
+            ..context
+        };
+        let login = route
+            .login
+            .as_ref()
+            .filter(|_| !is_preflight && !is_unauthenticated);
+        let login = login
+            .map(|login| Ok::<_, Invalid>(login.scope.covers(&context)?.then_some(login)))
+            .transpose()?
+            .flatten();
+        let attempt = login
+            .map(|login| login.attempt(&context.request))
+            .transpose()?
+            .flatten();
+        let context = Context {
+            attempt: attempt.as_ref(),
+            ..context
+        };
 
         for (index, limit) in pipeline(route, config) {
             let excuse = match limit.budget {
@@ -180,13 +262,19 @@ impl Plan {
                     Some("not for this request")
                 }
                 None if is_preflight && !limit.charges_preflights() => Some("not for a preflight"),
-                None if is_unauthenticated && !limit.is_per_address() => Some("not for a request that gets 401"),
+                None if is_unauthenticated && !limit.is_per_address() => {
+                    Some("not for a request that gets 401")
+                }
                 _ => None,
             };
             let step = Step::new(config, index, limit, &context, excuse)?;
             self.limits.push(step);
         }
-        if is_unauthenticated { Err(Refusal::Unauthenticated) } else { Ok(()) }
+        if is_unauthenticated {
+            Err(Refusal::Unauthenticated)
+        } else {
+            Ok(())
+        }
     }
 
     fn verify(
@@ -194,34 +282,77 @@ impl Plan {
         jwt: &Jwt,
         request: &Request<'_>,
     ) -> Result<Option<std::sync::Arc<crate::policy::Claims>>, Invalid> {
-        let Some(token) = Source::Bearer.value(request)? else { return Ok(None) };
-        let keys = jwt.url.as_ref().map_or(Some(jwt.keys.clone()), |url| block_on(fetch_keys(url)).ok().flatten());
-        let claims = keys.ok_or_else(|| "the JWKS could not be fetched".to_owned()).and_then(|keys| {
-            jwt.inspect(&token, &keys, clock::now())
-                .and_then(|token| token.verify())
-                .map_err(|rejection| rejection.to_string())
+        let Some(token) = Source::Bearer.value(request)? else {
+            return Ok(None);
+        };
+        let keys = jwt.url.as_ref().map_or(Some(jwt.keys.clone()), |url| {
+            block_on(fetch_keys(url)).ok().flatten()
         });
-        Ok(claims.map_err(|cause| self.token_error = Some(cause)).ok().map(Into::into))
+        let claims = keys
+            .ok_or_else(|| "the JWKS could not be fetched".to_owned())
+            .and_then(|keys| {
+                jwt.inspect(&token, &keys, clock::now())
+                    .and_then(|token| token.verify())
+                    .map_err(|rejection| rejection.to_string())
+            });
+        Ok(claims
+            .map_err(|cause| self.token_error = Some(cause))
+            .ok()
+            .map(Into::into))
     }
 
     fn render(&self) -> String {
-        let names = [("key", &self.api_key), ("user", &self.user), ("tenant", &self.tenant), ("plan", &self.plan)];
-        let names: Vec<String> =
-            names.iter().filter_map(|(what, name)| Some(format!("{what} {}", name.as_ref()?))).collect();
+        let names = [
+            ("key", &self.api_key),
+            ("user", &self.user),
+            ("tenant", &self.tenant),
+            ("plan", &self.plan),
+        ];
+        let names: Vec<String> = names
+            .iter()
+            .filter_map(|(what, name)| Some(format!("{what} {}", name.as_ref()?)))
+            .collect();
         let mut rows = vec![
-            row!["client", format!("{} ({})", self.client, self.client_reason)],
-            row!["identity", if names.is_empty() { "none".to_owned() } else { names.join(", ") }],
+            row![
+                "client",
+                format!("{} ({})", self.client, self.client_reason)
+            ],
+            row![
+                "identity",
+                if names.is_empty() {
+                    "none".to_owned()
+                } else {
+                    names.join(", ")
+                }
+            ],
         ];
         rows.extend(
-            self.unlisted_in.as_ref().map(|place| row!["api key", format!("the one in {place} is not listed")]),
+            self.unlisted_in
+                .as_ref()
+                .map(|place| row!["api key", format!("the one in {place} is not listed")]),
         );
-        rows.extend(self.token_error.as_ref().map(|cause| row!["token", format!("not accepted: {cause}")]));
-        rows.extend(self.route.as_ref().map(|name| row!["route", format!("{name}: {}", self.route_words)]));
         rows.extend(
-            self.status.zip(self.detail.as_ref()).map(|(status, detail)| row!["answer", format!("{status}: {detail}")]),
+            self.token_error
+                .as_ref()
+                .map(|cause| row!["token", format!("not accepted: {cause}")]),
+        );
+        rows.extend(
+            self.route
+                .as_ref()
+                .map(|name| row!["route", format!("{name}: {}", self.route_words)]),
+        );
+        rows.extend(
+            self.status
+                .zip(self.detail.as_ref())
+                .map(|(status, detail)| row!["answer", format!("{status}: {detail}")]),
         );
         let steps = self.limits.iter().enumerate().map(|(position, step)| {
-            row![format!("{}.", position + 1), step.name, step.key.as_deref().unwrap_or("-"), step.words]
+            row![
+                format!("{}.", position + 1),
+                step.name,
+                step.key.as_deref().unwrap_or("-"),
+                step.words
+            ]
         });
         let limits = if self.limits.is_empty() {
             "\nNo limit applies.\n".to_owned()
@@ -242,8 +373,13 @@ impl Step {
     ) -> Result<Step, Invalid> {
         let policy = &config.policy;
         let tier = &limit.tiers[policy.tier(index, context.identity)];
-        let drawn = if excuse.is_some() { None } else { policy.draw(index, context)? };
-        let (Some(draw), Some(quota), Some((route, _))) = (drawn, &tier.quota, context.route) else {
+        let drawn = if excuse.is_some() {
+            None
+        } else {
+            policy.draw(index, context)?
+        };
+        let (Some(draw), Some(quota), Some((route, _))) = (drawn, &tier.quota, context.route)
+        else {
             let words = match excuse {
                 Some(excuse) => excuse,
                 None if tier.quota.is_none() => "unlimited for this client",
@@ -261,10 +397,17 @@ impl Step {
         };
         let mut words = describe_limit(limit, quota, route);
         let lacks_key = limit.key.subject(context, &policy.client_ip)?.is_none();
-        let notes =
-            [(!tier.name.is_empty(), tier.name.as_str()), (lacks_key, "by address, since the request lacks the key")];
-        notes.iter().filter(|(holds, _)| *holds).for_each(|(_, note)| words += &format!("; {note}"));
-        manners(limit).iter().for_each(|note| words += &format!("; {note}"));
+        let notes = [
+            (!tier.name.is_empty(), tier.name.as_str()),
+            (lacks_key, "by address, since the request lacks the key"),
+        ];
+        notes
+            .iter()
+            .filter(|(holds, _)| *holds)
+            .for_each(|(_, note)| words += &format!("; {note}"));
+        manners(limit)
+            .iter()
+            .for_each(|note| words += &format!("; {note}"));
         Ok(Step {
             name: limit.name.clone(),
             applies: true,

@@ -35,12 +35,21 @@ pub struct Gateway {
 
 impl Options {
     pub fn connect(&self) -> Result<Gateway, Failure> {
-        let token = std::env::var("WEIR_ADMIN_TOKEN").ok().filter(|token| !token.is_empty());
+        let token = std::env::var("WEIR_ADMIN_TOKEN")
+            .ok()
+            .filter(|token| !token.is_empty());
         if let Some(url) = &self.admin {
             let scheme = if url.contains("://") { "" } else { "http://" };
-            return Ok(Gateway { url: format!("{scheme}{}", url.trim_end_matches('/')), token });
+            return Ok(Gateway {
+                url: format!("{scheme}{}", url.trim_end_matches('/')),
+                token,
+            });
         }
-        let hint = || complain("help: a running gateway keeps its last good config, and `--admin ADDR` reaches it");
+        let hint = || {
+            complain(
+                "help: a running gateway keeps its last good config, and `--admin ADDR` reaches it",
+            )
+        };
         let path = self.file.path().inspect_err(|_| hint())?;
         let help = || {
             format!(
@@ -48,7 +57,9 @@ impl Options {
                 path.display()
             )
         };
-        let mut admin = config::load_admin(&path).inspect_err(|_| hint())?.ok_or_else(help)?;
+        let mut admin = config::load_admin(&path)
+            .inspect_err(|_| hint())?
+            .ok_or_else(help)?;
         if admin.listen.ip().is_unspecified() {
             admin.listen.set_ip(if admin.listen.is_ipv4() {
                 Ipv4Addr::LOCALHOST.into()
@@ -56,12 +67,19 @@ impl Options {
                 Ipv6Addr::LOCALHOST.into()
             });
         }
-        Ok(Gateway { url: format!("http://{}", admin.listen), token: admin.token.or(token) })
+        Ok(Gateway {
+            url: format!("http://{}", admin.listen),
+            token: admin.token.or(token),
+        })
     }
 
     /// Prints `answer` as JSON, or else as `render` has it.
     pub fn show<T: Serialize>(&self, answer: &T, render: impl FnOnce(&T) -> String) -> Outcome {
-        if self.json { print_json(answer) } else { print(&render(answer)) }
+        if self.json {
+            print_json(answer)
+        } else {
+            print(&render(answer))
+        }
     }
 }
 
@@ -71,11 +89,23 @@ impl Gateway {
     }
 
     pub fn post<T: DeserializeOwned>(&self, command: &str, order: &Order) -> Result<T, Failure> {
-        self.call(Method::POST, command, serde_json::to_vec(order).unwrap_or_default().into())
+        self.call(
+            Method::POST,
+            command,
+            serde_json::to_vec(order).unwrap_or_default().into(),
+        )
     }
 
-    fn call<T: DeserializeOwned>(&self, method: Method, command: &str, body: Bytes) -> Result<T, Failure> {
-        let mut headers = vec![(CONTENT_TYPE, http::HeaderValue::from_static("application/json"))];
+    fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        command: &str,
+        body: Bytes,
+    ) -> Result<T, Failure> {
+        let mut headers = vec![(
+            CONTENT_TYPE,
+            http::HeaderValue::from_static("application/json"),
+        )];
         if let Some(token) = &self.token {
             headers.push((
                 AUTHORIZATION,
@@ -86,13 +116,26 @@ impl Gateway {
         }
         let url = format!("{}/v1/{command}", self.url);
         let answer = block_on(fetch(method, &url, &headers, body, Duration::from_secs(60)))?;
-        let answer = answer.map_err(|cause| format!("cannot reach the gateway at {}: {cause}", self.url))?;
-        let strange = || format!("{} answered {}, but not as Weir's admin listener does", self.url, answer.status);
+        let answer =
+            answer.map_err(|cause| format!("cannot reach the gateway at {}: {cause}", self.url))?;
+        let strange = || {
+            format!(
+                "{} answered {}, but not as Weir's admin listener does",
+                self.url, answer.status
+            )
+        };
         if answer.status == 200 {
             return Ok(serde_json::from_slice(&answer.body).map_err(|_| strange())?);
         }
         let problem: serde_json::Value = serde_json::from_slice(&answer.body).unwrap_or_default();
-        let hint = if answer.status == 401 { "; set WEIR_ADMIN_TOKEN" } else { "" };
-        Err(problem["detail"].as_str().map_or_else(strange, |detail| printable(detail) + hint).into())
+        let hint = if answer.status == 401 {
+            "; set WEIR_ADMIN_TOKEN"
+        } else {
+            ""
+        };
+        Err(problem["detail"]
+            .as_str()
+            .map_or_else(strange, |detail| printable(detail) + hint)
+            .into())
     }
 }

@@ -21,7 +21,9 @@ pub fn run(Options { id, plan, json }: &Options) -> Outcome {
     let is_plain = |name: &String| {
         name.starts_with(|first: char| first.is_ascii_alphanumeric())
             && name.len() <= 128
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte))
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte))
             && !name.eq_ignore_ascii_case("null")
     };
     if ![id].into_iter().chain(plan).all(is_plain) {
@@ -30,15 +32,20 @@ pub fn run(Options { id, plan, json }: &Options) -> Outcome {
             .into());
     }
     let mut random = [0; 24];
-    getrandom::fill(&mut random).map_err(|error| format!("the system has no randomness to give: {error}"))?;
+    getrandom::fill(&mut random)
+        .map_err(|error| format!("the system has no randomness to give: {error}"))?;
     let key = format!("weir_{}", hex::encode(random));
     let sha256 = hex::encode(Sha256::digest(&key));
     let line = format!(
         "{id}: {{ sha256: \"{sha256}\"{} }}",
-        plan.as_ref().map(|plan| format!(", plan: {plan}")).unwrap_or_default()
+        plan.as_ref()
+            .map(|plan| format!(", plan: {plan}"))
+            .unwrap_or_default()
     );
     if *json {
-        return print_json(&serde_json::json!({ "id": id, "key": key, "sha256": sha256, "line": line }));
+        return print_json(
+            &serde_json::json!({ "id": id, "key": key, "sha256": sha256, "line": line }),
+        );
     }
     print(&format!(
         "The key, for the client. It is not stored, and cannot be shown again:\n\n{key}\n\n\

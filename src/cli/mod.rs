@@ -72,7 +72,9 @@ enum Command {
     /// Make a running gateway read its config again
     Reload(gateway::Options),
     /// Show every limit on one client: used, left, locked until
-    #[command(after_help = "Examples:\n  weir why --ip 192.0.2.1\n  weir why --account pat@example.com")]
+    #[command(
+        after_help = "Examples:\n  weir why --ip 192.0.2.1\n  weir why --account pat@example.com"
+    )]
     Why(control::About),
     /// Clear one client's counts and lockouts
     #[command(after_help = "Example:\n  weir reset --api-key acme-ci --limit per-key")]
@@ -168,11 +170,17 @@ pub fn main() -> ExitCode {
 
 impl File {
     fn path(&self) -> Result<PathBuf, Failure> {
-        let named = self
-            .config
-            .clone()
-            .or_else(|| std::env::var_os("WEIR_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from));
-        let usual = || DEFAULT_FILES.iter().map(PathBuf::from).find(|path| path.exists());
+        let named = self.config.clone().or_else(|| {
+            std::env::var_os("WEIR_CONFIG")
+                .filter(|path| !path.is_empty())
+                .map(PathBuf::from)
+        });
+        let usual = || {
+            DEFAULT_FILES
+                .iter()
+                .map(PathBuf::from)
+                .find(|path| path.exists())
+        };
         let help = "there is no ./weir.yaml or /etc/weir/weir.yaml; name a config with -c FILE, or try `weir demo`";
         named.or_else(usual).ok_or_else(|| help.to_owned().into())
     }
@@ -206,5 +214,8 @@ fn show(diagnostics: &Diagnostics) {
 
 /// For a command that makes a request or two.
 fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
-    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work))
+    Ok(tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(work))
 }

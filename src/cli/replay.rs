@@ -32,19 +32,36 @@ pub fn run(options: &Options) -> Outcome {
     let against = options.against.as_deref().map(load).transpose()?;
     let mut out = BufWriter::new(std::io::stdout());
     let decisions = options.decisions.then_some(&mut out as &mut dyn Write);
-    let report = replay::run(config, against, &options.logs, decisions).map_err(|error| match error {
-        Error::Input(message) => Failure::from(message),
-        Error::Output(error) => error.into(),
-    })?;
+    let report =
+        replay::run(config, against, &options.logs, decisions).map_err(|error| match error {
+            Error::Input(message) => Failure::from(message),
+            Error::Output(error) => error.into(),
+        })?;
     out.flush()?;
     if !options.decisions {
-        let against = options.against.as_ref().map(|path| path.display().to_string()).unwrap_or_default();
-        return if options.json { print_json(&report) } else { print(&replay::render(&report, &against)) };
+        let against = options
+            .against
+            .as_ref()
+            .map(|path| path.display().to_string())
+            .unwrap_or_default();
+        return if options.json {
+            print_json(&report)
+        } else {
+            print(&replay::render(&report, &against))
+        };
     }
     let left_out = report.not_judged.iter().filter(|gap| gap.left_out);
-    left_out.for_each(|gap| complain(&format!("warning: the log lacks the fields to judge `{}`", gap.name)));
+    left_out.for_each(|gap| {
+        complain(&format!(
+            "warning: the log lacks the fields to judge `{}`",
+            gap.name
+        ))
+    });
     if report.reading.skipped > 0 {
-        complain(&format!("warning: skipped {}", counted(report.reading.skipped, "line")));
+        complain(&format!(
+            "warning: skipped {}",
+            counted(report.reading.skipped, "line")
+        ));
     }
     Ok(())
 }

@@ -23,17 +23,32 @@ pub struct Options {
     )]
     listen: String,
     /// With --upstream: the rate for each client address
-    #[arg(long, value_name = "RATE", requires = "upstream", conflicts_with = "config", default_value = "20/s")]
+    #[arg(
+        long,
+        value_name = "RATE",
+        requires = "upstream",
+        conflicts_with = "config",
+        default_value = "20/s"
+    )]
     limit: String,
 }
 
 pub fn run(options: Options) -> Outcome {
-    let Options { file, upstream, listen, limit } = options;
+    let Options {
+        file,
+        upstream,
+        listen,
+        limit,
+    } = options;
     let start = match upstream {
         None => {
             let path = file.path()?;
             let loaded = config::load(&path);
-            Start { config: loaded.config?, source: Some((path, loaded.inputs)), can_upgrade: true }
+            Start {
+                config: loaded.config?,
+                source: Some((path, loaded.inputs)),
+                can_upgrade: true,
+            }
         }
         Some(upstream) => {
             // Each flag has a line of its own, so that an error's line says which flag it is about.
@@ -43,14 +58,25 @@ pub fn run(options: Options) -> Outcome {
             );
             let mut config = config::parse("flags", &text).map_err(|mut diagnostics| {
                 for diagnostic in &mut diagnostics.0 {
-                    let flag = ["--listen", "--upstream", "--limit"]
-                        [diagnostic.place.take().map_or(0, |place| place.line - 1).min(2)];
+                    let flag = ["--listen", "--upstream", "--limit"][diagnostic
+                        .place
+                        .take()
+                        .map_or(0, |place| place.line - 1)
+                        .min(2)];
                     diagnostic.message = format!("{flag}: {}", diagnostic.message);
                 }
                 diagnostics
             })?;
-            config.warnings.0.iter_mut().for_each(|warning| warning.place = None);
-            Start { config, source: None, can_upgrade: true }
+            config
+                .warnings
+                .0
+                .iter_mut()
+                .for_each(|warning| warning.place = None);
+            Start {
+                config,
+                source: None,
+                can_upgrade: true,
+            }
         }
     };
     Ok(daemon::run(start, |_| {})?)

@@ -27,12 +27,25 @@ fn render_status(status: &Status) -> String {
                 counted(status.connections.max(0) as u64, "connection")
             )
         ],
-        row!["config", format!("{} from {file}, loaded {}", config.version, config.loaded)],
+        row![
+            "config",
+            format!("{} from {file}, loaded {}", config.version, config.loaded)
+        ],
     ];
     rows.extend(config.last_reload.as_ref().map(|reload| {
-        row!["last reload", format!("{} at {}", if reload.ok { "succeeded" } else { "FAILED" }, reload.at)]
+        row![
+            "last reload",
+            format!(
+                "{} at {}",
+                if reload.ok { "succeeded" } else { "FAILED" },
+                reload.at
+            )
+        ]
     }));
-    rows.extend((!config.needs_restart.is_empty()).then(|| row!["needs restart", config.needs_restart.join(", ")]));
+    rows.extend(
+        (!config.needs_restart.is_empty())
+            .then(|| row!["needs restart", config.needs_restart.join(", ")]),
+    );
     rows.push(row![
         "store",
         match (&store.address, &store.error) {
@@ -44,19 +57,36 @@ fn render_status(status: &Status) -> String {
     for upstream in &status.upstreams {
         let state = |healthy| if healthy { "up" } else { "DOWN" };
         rows.extend(upstream.servers.iter().map(|server| {
-            row!["upstream", format!("{}: {} is {}", upstream.name, server.server, state(server.healthy))]
+            row![
+                "upstream",
+                format!(
+                    "{}: {} is {}",
+                    upstream.name,
+                    server.server,
+                    state(server.healthy)
+                )
+            ]
         }));
     }
     rows.extend(status.logins.iter().map(|login| {
         row![
             "login",
-            format!("{}: {} succeeded, {} failed", login.route, grouped(login.successes), grouped(login.failures))
+            format!(
+                "{}: {} succeeded, {} failed",
+                login.route,
+                grouped(login.successes),
+                grouped(login.failures)
+            )
         ]
     }));
     let mut text = table("", rows);
     if !status.limits.is_empty() {
         let limits = status.limits.iter().map(|limit| {
-            let name = format!("{}{}", limit.name, if limit.shadow { " (shadow)" } else { "" });
+            let name = format!(
+                "{}{}",
+                limit.name,
+                if limit.shadow { " (shadow)" } else { "" }
+            );
             row![
                 name,
                 limit.key,
@@ -71,7 +101,11 @@ fn render_status(status: &Status) -> String {
             "\n{}",
             table(
                 "",
-                [row!["LIMIT", "KEY", "ALLOWS", "STORE", "KEYS", "ALLOWED", "REFUSED"]].into_iter().chain(limits)
+                [row![
+                    "LIMIT", "KEY", "ALLOWS", "STORE", "KEYS", "ALLOWED", "REFUSED"
+                ]]
+                .into_iter()
+                .chain(limits)
             )
         );
     }
@@ -87,24 +121,48 @@ fn render_status(status: &Status) -> String {
 pub fn top(options: &Options) -> Outcome {
     let gateway = options.connect()?;
     if options.json || !std::io::stdout().is_terminal() {
-        return options.show(&gateway.get("top")?, |report| render_top(report, usize::MAX));
+        return options.show(&gateway.get("top")?, |report| {
+            render_top(report, usize::MAX)
+        });
     }
     loop {
-        print(&format!("{CLEAR_SCREEN}{}Ctrl-C to leave ", render_top(&gateway.get("top")?, 9)))?;
+        print(&format!(
+            "{CLEAR_SCREEN}{}Ctrl-C to leave ",
+            render_top(&gateway.get("top")?, 9)
+        ))?;
         std::thread::sleep(Duration::from_secs(1));
     }
 }
 
 fn render_top(report: &TopReport, most: usize) -> String {
     let section = |title: &str, clients: &[TopRow]| {
-        let rate = |client: &TopRow| grouped((client.requests as f64 / report.seconds.max(1.0)).round() as u64);
+        let rate = |client: &TopRow| {
+            grouped((client.requests as f64 / report.seconds.max(1.0)).round() as u64)
+        };
         let rows = clients.iter().take(most).map(|client| {
-            row![client.client, client.kind, grouped(client.requests), rate(client), grouped(client.refused)]
+            row![
+                client.client,
+                client.kind,
+                grouped(client.requests),
+                rate(client),
+                grouped(client.refused)
+            ]
         });
-        table("", [row![title, "KIND", "REQUESTS", "A SECOND", "REFUSED"]].into_iter().chain(rows))
+        table(
+            "",
+            [row![title, "KIND", "REQUESTS", "A SECOND", "REFUSED"]]
+                .into_iter()
+                .chain(rows),
+        )
     };
-    let (busiest, refused) = (section("BUSIEST", &report.busiest), section("MOST REFUSED", &report.most_refused));
-    format!("The last {:.0} s on this instance\n\n{busiest}\n{refused}", report.seconds)
+    let (busiest, refused) = (
+        section("BUSIEST", &report.busiest),
+        section("MOST REFUSED", &report.most_refused),
+    );
+    format!(
+        "The last {:.0} s on this instance\n\n{busiest}\n{refused}",
+        report.seconds
+    )
 }
 
 pub fn reload(options: &Options) -> Outcome {
@@ -121,5 +179,9 @@ pub fn reload(options: &Options) -> Outcome {
             fields.join(", ")
         ),
     })?;
-    if reloaded.ok { Ok(()) } else { Err(Failure::Reported) }
+    if reloaded.ok {
+        Ok(())
+    } else {
+        Err(Failure::Reported)
+    }
 }

@@ -12,35 +12,77 @@ use crate::policy::{ApiKey, ApiKeys, Limit, Part, Scope, Test, Tier, describe_nu
 use crate::request::Source;
 
 /// `limits` must be in their final order. Keys' own numbers are added to them as tiers.
-pub fn read(file: &Fields<'_>, limits: &mut [DeclaredLimit<'_>], routes: &[DeclaredRoute<'_>]) -> Option<ApiKeys> {
+pub fn read(
+    file: &Fields<'_>,
+    limits: &mut [DeclaredLimit<'_>],
+    routes: &[DeclaredRoute<'_>],
+) -> Option<ApiKeys> {
     let section = file.section("api_keys", &schema::API_KEYS);
     let listed = section.is_some_and(|fields| fields.mentions("keys") || fields.mentions("file"));
     // Without a list to tell them apart, a bearer that is meant as a token would pass for a key.
     let bearer = (listed || !file.mentions("jwt")).then_some(Source::Bearer);
-    let from = [Source::Header(HeaderName::from_static("x-api-key"))].into_iter().chain(bearer).collect();
+    let from = [Source::Header(HeaderName::from_static("x-api-key"))]
+        .into_iter()
+        .chain(bearer)
+        .collect();
     let Some(fields) = section else {
         let tests_key = |scope: &Scope| scope.tests().any(|test| matches!(test, Test::ApiKey(_)));
-        let uses_key = |limit: &&Limit| tests_key(&limit.scope) || limit.key.leaves().any(|part| *part == Part::ApiKey);
-        let by_limits = limits.iter().map(|declared| &declared.limit).filter(uses_key).map(|limit| limit.shadow);
-        let by_routes = routes.iter().filter(|declared| tests_key(&declared.route.scope)).map(|_| false);
+        let uses_key = |limit: &&Limit| {
+            tests_key(&limit.scope) || limit.key.leaves().any(|part| *part == Part::ApiKey)
+        };
+        let by_limits = limits
+            .iter()
+            .map(|declared| &declared.limit)
+            .filter(uses_key)
+            .map(|limit| limit.shadow);
+        let by_routes = routes
+            .iter()
+            .filter(|declared| tests_key(&declared.route.scope))
+            .map(|_| false);
         let only_in_shadow = by_limits.chain(by_routes).min()?;
-        return Some(ApiKeys { from, listed, only_in_shadow, keys: Vec::new(), by_sha256: HashMap::default() });
+        return Some(ApiKeys {
+            from,
+            listed,
+            only_in_shadow,
+            keys: Vec::new(),
+            by_sha256: HashMap::default(),
+        });
     };
-    let place = |item: Entry<'_>| conditions::source(item, &item.text()?, &["header.NAME", "bearer", "query.NAME"]);
+    let place = |item: Entry<'_>| {
+        conditions::source(
+            item,
+            &item.text()?,
+            &["header.NAME", "bearer", "query.NAME"],
+        )
+    };
     let from = fields.get("from").map_or(from, |entry| entry.each(place));
 
-    let mut list = List { limits, ..List::default() };
+    let mut list = List {
+        limits,
+        ..List::default()
+    };
     if let Some(keys) = fields.get("keys") {
         list.read(keys);
     }
     if let Some(path) = fields.get("file") {
         // The file may keep the `keys:` line from the config that it was cut out of.
-        let is_heading = |root: Entry<'_>, keys: &Entry<'_>| keys.member("sha256").is_none() && root.pairs().len() == 1;
-        path.yaml_file(|root| list.read(root.member("keys").filter(|keys| is_heading(root, keys)).unwrap_or(root)));
+        let is_heading = |root: Entry<'_>, keys: &Entry<'_>| {
+            keys.member("sha256").is_none() && root.pairs().len() == 1
+        };
+        path.yaml_file(|root| {
+            list.read(
+                root.member("keys")
+                    .filter(|keys| is_heading(root, keys))
+                    .unwrap_or(root),
+            )
+        });
     }
     list.keys.sort_unstable_by(|a, b| a.0.id.cmp(&b.0.id));
-    let hashes =
-        list.keys.iter().enumerate().flat_map(|(index, (_, hashes))| hashes.iter().map(move |hash| (*hash, index)));
+    let hashes = list
+        .keys
+        .iter()
+        .enumerate()
+        .flat_map(|(index, (_, hashes))| hashes.iter().map(move |hash| (*hash, index)));
     let by_sha256 = hashes.collect();
     Some(ApiKeys {
         from,
@@ -82,27 +124,54 @@ impl List<'_, '_> {
         if !self.ids.insert(id.clone()) {
             return name.error(format!("`{id}` is given twice"), "");
         }
-        let hashes = fields.get("sha256").map(|hashes| hashes.each(|hash| self.hash(hash))).unwrap_or_default();
-        let tenant = fields.get("tenant").and_then(Entry::name).unwrap_or_else(|| id.clone());
+        let hashes = fields
+            .get("sha256")
+            .map(|hashes| hashes.each(|hash| self.hash(hash)))
+            .unwrap_or_default();
+        let tenant = fields
+            .get("tenant")
+            .and_then(Entry::name)
+            .unwrap_or_else(|| id.clone());
         let plan = fields.get("plan").and_then(|plan| self.plan(plan));
-        let (tenants_plan, first) = self.tenants.entry(tenant.clone()).or_insert_with(|| (plan.clone(), id.clone()));
+        let (tenants_plan, first) = self
+            .tenants
+            .entry(tenant.clone())
+            .or_insert_with(|| (plan.clone(), id.clone()));
         if *tenants_plan != plan {
             let help = format!(
                 "its key `{first}` has {}",
-                tenants_plan.as_ref().map_or("no plan".into(), |plan| format!("`{plan}`"))
+                tenants_plan
+                    .as_ref()
+                    .map_or("no plan".into(), |plan| format!("`{plan}`"))
             );
-            fields.get("plan").unwrap_or(name).reject(format!("tenant `{tenant}` has two plans"), help);
+            fields
+                .get("plan")
+                .unwrap_or(name)
+                .reject(format!("tenant `{tenant}` has two plans"), help);
         }
         let own = fields.get("limits").map(Entry::pairs).unwrap_or_default();
-        let own = own.into_iter().filter_map(|(limit, numbers)| self.own_numbers(limit, numbers)).collect();
-        Some((ApiKey { id, tenant, plan, own }, hashes))
+        let own = own
+            .into_iter()
+            .filter_map(|(limit, numbers)| self.own_numbers(limit, numbers))
+            .collect();
+        Some((
+            ApiKey {
+                id,
+                tenant,
+                plan,
+                own,
+            },
+            hashes,
+        ))
     }
 
     fn hash(&mut self, entry: Entry<'_>) -> Option<[u8; 32]> {
         let hash = entry.parse("a SHA-256 digest", |text| {
             let mut hash = [0; 32];
             let help = "give the 64 hex digits that `weir keygen` prints, not the key itself";
-            hex::decode_to_slice(text, &mut hash).map(|()| hash).map_err(|_| help)
+            hex::decode_to_slice(text, &mut hash)
+                .map(|()| hash)
+                .map_err(|_| help)
         });
         let hash = hash.or_else(|| {
             entry.conceal();
@@ -121,7 +190,10 @@ impl List<'_, '_> {
             self.warned_plans.insert(plan.clone());
             let limits = self.limits.iter().map(|declared| &declared.limit);
             let names = |test: &Test| matches!(test, Test::Plan(plans) if plans.iter().any(|glob| glob.matches(plan.as_bytes())));
-            if !limits.clone().any(|limit| limit.plans.contains_key(&plan) || limit.scope.tests().any(names)) {
+            if !limits
+                .clone()
+                .any(|limit| limit.plans.contains_key(&plan) || limit.scope.tests().any(names))
+            {
                 let known = limits.flat_map(|limit| limit.plans.keys().map(String::as_str));
                 entry.warn(
                     format!("no limit mentions the plan `{plan}`, so it gets the default numbers"),
@@ -135,18 +207,30 @@ impl List<'_, '_> {
     fn own_numbers(&mut self, name: Entry<'_>, numbers: Entry<'_>) -> Option<(usize, usize)> {
         let wanted = name.text()?;
         let ordinary = |declared: &DeclaredLimit<'_>| declared.limit.budget.is_none();
-        let Some(index) = self.limits.iter().position(|declared| ordinary(declared) && declared.limit.name == wanted)
+        let Some(index) = self
+            .limits
+            .iter()
+            .position(|declared| ordinary(declared) && declared.limit.name == wanted)
         else {
-            let known =
-                self.limits.iter().filter(|declared| ordinary(declared)).map(|declared| declared.limit.name.as_str());
-            return name.error(format!("no limit is named `{wanted}`"), suggest(&wanted, known));
+            let known = self
+                .limits
+                .iter()
+                .filter(|declared| ordinary(declared))
+                .map(|declared| declared.limit.name.as_str());
+            return name.error(
+                format!("no limit is named `{wanted}`"),
+                suggest(&wanted, known),
+            );
         };
         let declared = &mut self.limits[index];
         let quota = limits::tier(numbers, declared.algorithm)?;
         let tiers = &mut declared.limit.tiers;
         let tier = *self.tiers.entry((index, quota)).or_insert_with(|| {
             tiers.push(Tier {
-                name: format!("own {}", quota.as_ref().map_or("unlimited".into(), describe_numbers)),
+                name: format!(
+                    "own {}",
+                    quota.as_ref().map_or("unlimited".into(), describe_numbers)
+                ),
                 quota,
             });
             tiers.len() - 1

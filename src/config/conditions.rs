@@ -23,7 +23,8 @@ const FIELDS: [&str; 15] = [
     "json.NAME",
 ];
 
-/// Whose conditions they are. A route is chosen before the body is read, and before there is a route to test.
+/// Whose conditions they are. A route is chosen before the body is read, and before there is a
+/// route to test.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Owner {
     Route,
@@ -32,7 +33,10 @@ pub enum Owner {
 
 pub fn scope(fields: &Fields<'_>, owner: Owner) -> Scope {
     let read = |name| fields.get(name).map(|entry| condition(entry, owner));
-    Scope { when: read("when"), except: read("except") }
+    Scope {
+        when: read("when"),
+        except: read("except"),
+    }
 }
 
 fn condition(entry: Entry<'_>, owner: Owner) -> Condition {
@@ -40,13 +44,22 @@ fn condition(entry: Entry<'_>, owner: Owner) -> Condition {
     let groups = entry.each(|group| {
         let pairs = group.pairs();
         if pairs.is_empty() && group.is_map() {
-            group.reject("this condition is empty", "give it a field, as `{ plan: pro }`, or remove it");
+            group.reject(
+                "this condition is empty",
+                "give it a field, as `{ plan: pro }`, or remove it",
+            );
         }
-        let tests: Vec<_> = pairs.into_iter().filter_map(|(key, value)| test(key, value, owner)).collect();
+        let tests: Vec<_> = pairs
+            .into_iter()
+            .filter_map(|(key, value)| test(key, value, owner))
+            .collect();
         texts.push(tests.iter().map(describe).collect::<Vec<_>>().join(" and "));
         Some(tests)
     });
-    Condition { groups, text: texts.join(", or ") }
+    Condition {
+        groups,
+        text: texts.join(", or "),
+    }
 }
 
 fn test(key: Entry<'_>, value: Entry<'_>, owner: Owner) -> Option<Test> {
@@ -62,15 +75,23 @@ fn test(key: Entry<'_>, value: Entry<'_>, owner: Owner) -> Option<Test> {
         "method" => methods(value),
         "host" => hosts(value),
         "path" => Test::Path(paths(value)),
-        "route" if owner == Owner::Route => return key.error("a route cannot be chosen by route", "remove `route`"),
+        "route" if owner == Owner::Route => {
+            return key.error("a route cannot be chosen by route", "remove `route`");
+        }
         "route" => Test::Route(ids()),
         _ => match source(key, &name, &FIELDS)? {
             source if source.is_in_body() && owner == Owner::Route => {
-                return key.error("a route is chosen before the body is read", "test the body on a limit or a login");
+                return key.error(
+                    "a route is chosen before the body is read",
+                    "test the body on a limit or a login",
+                );
             }
             source => {
                 value.conceal();
-                Test::Field(source, value.each(|item| Some(Glob::any_case(&item.text()?))))
+                Test::Field(
+                    source,
+                    value.each(|item| Some(Glob::any_case(&item.text()?))),
+                )
             }
         },
     })
@@ -82,9 +103,21 @@ pub fn describe(test: &Test) -> String {
         0..=4 => format!("{name} is {}", values.join(" or ")),
         count => format!("{name} is one of {count}"),
     };
-    let globs = |name, globs: &[Glob]| any(name, globs.iter().map(|glob| glob.as_str().to_owned()).collect());
+    let globs = |name, globs: &[Glob]| {
+        any(
+            name,
+            globs.iter().map(|glob| glob.as_str().to_owned()).collect(),
+        )
+    };
     match test {
-        Test::Ip(addresses) => any("ip", addresses.networks().iter().map(|network| format!("in {network}")).collect()),
+        Test::Ip(addresses) => any(
+            "ip",
+            addresses
+                .networks()
+                .iter()
+                .map(|network| format!("in {network}"))
+                .collect(),
+        ),
         Test::Authenticated(true) => "authenticated".to_owned(),
         Test::Authenticated(false) => "not authenticated".to_owned(),
         Test::ApiKey(ids) => globs("api_key", ids),
@@ -94,18 +127,31 @@ pub fn describe(test: &Test) -> String {
         Test::Method(names) => globs("method", names),
         Test::Host(names) => globs("host", names),
         Test::Route(names) => globs("route", names),
-        Test::Path(patterns) => any("path", patterns.iter().map(|pattern| pattern.text.clone()).collect()),
-        Test::Field(source, globs) if globs.iter().any(|glob| glob.as_str() == "*") => format!("{source} is present"),
+        Test::Path(patterns) => any(
+            "path",
+            patterns
+                .iter()
+                .map(|pattern| pattern.text.clone())
+                .collect(),
+        ),
+        Test::Field(source, globs) if globs.iter().any(|glob| glob.as_str() == "*") => {
+            format!("{source} is present")
+        }
         Test::Field(source, _) => format!("{source} matches (the value is not shown)"),
     }
 }
 
 pub fn methods(entry: Entry<'_>) -> Test {
-    const USUAL: [&str; 9] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY"];
+    const USUAL: [&str; 9] = [
+        "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY",
+    ];
     Test::Method(entry.each(|item| {
         let method = item.text()?.to_ascii_uppercase();
         if method.contains('|') || method.parse::<http::Method>().is_err() {
-            return item.error("this is not a method", "write several as a list: `[GET, POST]`");
+            return item.error(
+                "this is not a method",
+                "write several as a list: `[GET, POST]`",
+            );
         }
         let help = suggest(&method, USUAL.into_iter());
         if !USUAL.contains(&method.as_str()) && help.starts_with("did you mean") {
@@ -118,9 +164,14 @@ pub fn methods(entry: Entry<'_>) -> Test {
 pub fn hosts(entry: Entry<'_>) -> Test {
     Test::Host(entry.each(|item| {
         item.parse("a host", |host| {
-            let has_port = host.rsplit(']').next().is_some_and(|tail| tail.contains(':'));
+            let has_port = host
+                .rsplit(']')
+                .next()
+                .is_some_and(|tail| tail.contains(':'));
             if has_port || !host.is_ascii() || host.contains(['/', ' ', ',']) {
-                return Err("write the name alone, in ASCII, with no scheme or port: `api.example.com`");
+                return Err(
+                    "write the name alone, in ASCII, with no scheme or port: `api.example.com`",
+                );
             }
             Ok(Glob::any_case(host.trim_end_matches('.')))
         })
@@ -131,14 +182,26 @@ pub fn paths(entry: Entry<'_>) -> Vec<PathPattern> {
     entry.each(|item| item.parse("a path", PathPattern::parse))
 }
 
-/// Reads `text` as a place in the request, if `choices` has that kind of place: `header.NAME`, `bearer` and so on.
+/// Reads `text` as a place in the request, if `choices` has that kind of place: `header.NAME`,
+/// `bearer` and so on.
 pub fn source(entry: Entry<'_>, text: &str, choices: &[&'static str]) -> Option<Source> {
     let (kind, name) = text.split_once('.').unwrap_or((text, ""));
     let kind = kind.to_ascii_lowercase();
-    let form = if name.is_empty() { kind.clone() } else { format!("{kind}.NAME") };
+    let form = if name.is_empty() {
+        kind.clone()
+    } else {
+        format!("{kind}.NAME")
+    };
     if !choices.contains(&form.as_str()) {
-        let form = if choices.contains(&format!("{kind}.NAME").as_str()) { format!("{kind}.NAME") } else { form };
-        return entry.error(format!("`{text}` cannot be used here"), suggest(&form, choices.iter().copied()));
+        let form = if choices.contains(&format!("{kind}.NAME").as_str()) {
+            format!("{kind}.NAME")
+        } else {
+            form
+        };
+        return entry.error(
+            format!("`{text}` cannot be used here"),
+            suggest(&form, choices.iter().copied()),
+        );
     }
     Some(match kind.as_str() {
         "header" => Source::Header(entry.header_name(name)?),
@@ -151,6 +214,11 @@ pub fn source(entry: Entry<'_>, text: &str, choices: &[&'static str]) -> Option<
         "json" => Source::Json(name.split('.').map(str::to_owned).collect()),
         "bearer" => Source::Bearer,
         "basic_auth" => Source::BasicAuth,
-        _ => return entry.error(format!("`{text}` cannot be used here"), format!("write `{form}`")),
+        _ => {
+            return entry.error(
+                format!("`{text}` cannot be used here"),
+                format!("write `{form}`"),
+            );
+        }
     })
 }

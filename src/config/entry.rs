@@ -47,7 +47,15 @@ impl<'a> Entry<'a> {
 
     fn report(self, is_error: bool, message: String, help: String) {
         let help = Some(help).filter(|help| !help.is_empty());
-        self.reader.report(Some(self.node.span), Diagnostic { is_error, message, help, place: None });
+        self.reader.report(
+            Some(self.node.span),
+            Diagnostic {
+                is_error,
+                message,
+                help,
+                place: None,
+            },
+        );
     }
 
     /// Keeps this value, or all the values in it, out of the lines that diagnostics show.
@@ -55,7 +63,10 @@ impl<'a> Entry<'a> {
         match &self.node.value {
             Value::Text(_) => self.reader.conceal(self.node.span),
             Value::List(_) => self.list().into_iter().for_each(Entry::conceal),
-            Value::Map(_) => self.pairs().into_iter().for_each(|(_, value)| value.conceal()),
+            Value::Map(_) => self
+                .pairs()
+                .into_iter()
+                .for_each(|(_, value)| value.conceal()),
             Value::Null => {}
         }
     }
@@ -74,19 +85,28 @@ impl<'a> Entry<'a> {
     /// Whether this is one of `words`, in any letter case. Reports nothing.
     pub fn is_one_of(self, words: &[&str]) -> bool {
         let text = self.node.as_str().and_then(|text| substitute(text).ok());
-        text.is_some_and(|text| words.iter().any(|word| word.eq_ignore_ascii_case(text.trim())))
+        text.is_some_and(|text| {
+            words
+                .iter()
+                .any(|word| word.eq_ignore_ascii_case(text.trim()))
+        })
     }
 
-    /// The text, with environment variables replaced, exactly as it stands. Messages must not quote it.
+    /// The text, with environment variables replaced, exactly as it stands. Messages must not quote
+    /// it.
     pub fn secret(self) -> Option<String> {
         self.conceal();
         self.verbatim()
     }
 
     fn verbatim(self) -> Option<String> {
-        let Some(text) = self.node.as_str() else { return self.mismatch("a single value") };
+        let Some(text) = self.node.as_str() else {
+            return self.mismatch("a single value");
+        };
         match substitute(text) {
-            Ok(text) if text.trim().is_empty() => self.error("this is empty", "give it a value, or remove it"),
+            Ok(text) if text.trim().is_empty() => {
+                self.error("this is empty", "give it a value, or remove it")
+            }
             Ok(text) => Some(text),
             Err((message, help)) => self.error(message, help),
         }
@@ -100,19 +120,35 @@ impl<'a> Entry<'a> {
     /// Text that can stand in a header or a log line as it is.
     pub fn name(self) -> Option<String> {
         let text = self.text()?;
-        let plain =
-            text.len() <= 128 && text.bytes().all(|byte| (b' '..=b'~').contains(&byte) && !b"\"\\".contains(&byte));
-        if plain { Some(text) } else { self.error("a name is up to 128 ASCII characters, without `\"` or `\\`", "") }
+        let plain = text.len() <= 128
+            && text
+                .bytes()
+                .all(|byte| (b' '..=b'~').contains(&byte) && !b"\"\\".contains(&byte));
+        if plain {
+            Some(text)
+        } else {
+            self.error(
+                "a name is up to 128 ASCII characters, without `\"` or `\\`",
+                "",
+            )
+        }
     }
 
     /// The text as `parse` reads it. Its error is the help.
-    pub fn parse<T, E: Into<String>>(self, what: &str, parse: impl FnOnce(&str) -> Result<T, E>) -> Option<T> {
-        parse(&self.text()?).map_or_else(|help| self.error(format!("this is not {what}"), help), Some)
+    pub fn parse<T, E: Into<String>>(
+        self,
+        what: &str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Option<T> {
+        parse(&self.text()?)
+            .map_or_else(|help| self.error(format!("this is not {what}"), help), Some)
     }
 
     pub fn count(self, least: u64, most: u64) -> Option<u64> {
         self.parse(&format!("a whole number from {least} to {most}"), |text| {
-            units::parse_count(text).filter(|count| (least..=most).contains(count)).ok_or("")
+            units::parse_count(text)
+                .filter(|count| (least..=most).contains(count))
+                .ok_or("")
         })
     }
 
@@ -121,22 +157,34 @@ impl<'a> Entry<'a> {
     }
 
     pub fn flag(self) -> Option<bool> {
-        self.parse("`true` or `false`", |text| match text.to_ascii_lowercase().as_str() {
-            "true" | "yes" | "on" => Ok(true),
-            "false" | "no" | "off" => Ok(false),
-            _ => Err(""),
+        self.parse("`true` or `false`", |text| {
+            match text.to_ascii_lowercase().as_str() {
+                "true" | "yes" | "on" => Ok(true),
+                "false" | "no" | "off" => Ok(false),
+                _ => Err(""),
+            }
         })
     }
 
     /// One of `words`, in any letter case.
     pub fn word(self, words: &[&'static str]) -> Option<&'static str> {
         let text = self.text()?.to_ascii_lowercase();
-        let found = words.iter().copied().find(|word| word.replace('-', "_") == text.replace('-', "_"));
-        found.or_else(|| self.error("this is not one of the choices", suggest(&text, words.iter().copied())))
+        let found = words
+            .iter()
+            .copied()
+            .find(|word| word.replace('-', "_") == text.replace('-', "_"));
+        found.or_else(|| {
+            self.error(
+                "this is not one of the choices",
+                suggest(&text, words.iter().copied()),
+            )
+        })
     }
 
     pub fn header_name(self, name: &str) -> Option<HeaderName> {
-        name.parse().ok().or_else(|| self.error("this is not a header's name", "use letters, digits and `-`"))
+        name.parse()
+            .ok()
+            .or_else(|| self.error("this is not a header's name", "use letters, digits and `-`"))
     }
 
     pub fn path(self) -> Option<PathBuf> {
@@ -156,24 +204,47 @@ impl<'a> Entry<'a> {
 
     /// Calls `read` with the root of the YAML file that this entry names.
     pub fn yaml_file(self, read: impl FnOnce(Entry<'_>)) {
-        let file = self.path().and_then(|path| self.reader.open(&path, Some(self.node.span)));
+        let file = self
+            .path()
+            .and_then(|path| self.reader.open(&path, Some(self.node.span)));
         if let Some(root) = file.and_then(|file| self.reader.yaml(file)) {
             read(Entry::new(self.reader, &root));
         }
     }
 
-    /// Calls `read` with each line of the file that this entry names, apart from blank lines and `#` comments.
+    /// Calls `read` with each line of the file that this entry names, apart from blank lines and
+    /// `#` comments.
     pub fn lines_file(self, mut read: impl FnMut(Entry<'_>)) {
-        let Some(file) = self.path().and_then(|path| self.reader.open(&path, Some(self.node.span))) else { return };
+        let Some(file) = self
+            .path()
+            .and_then(|path| self.reader.open(&path, Some(self.node.span)))
+        else {
+            return;
+        };
         let text = self.reader.with_text(file, str::to_owned);
         if text.trim().is_empty() {
-            self.reject("this file is empty", "if it is meant to list nothing, put a `#` comment in it");
+            self.reject(
+                "this file is empty",
+                "if it is meant to list nothing, put a `#` comment in it",
+            );
         }
-        for line in text.lines().map(|line| line.split('#').next().unwrap_or_default().trim()) {
-            let span =
-                Span { file, start: (line.as_ptr() as usize - text.as_ptr() as usize) as u32, len: line.len() as u32 };
+        for line in text
+            .lines()
+            .map(|line| line.split('#').next().unwrap_or_default().trim())
+        {
+            let span = Span {
+                file,
+                start: (line.as_ptr() as usize - text.as_ptr() as usize) as u32,
+                len: line.len() as u32,
+            };
             if !line.is_empty() {
-                read(Entry::new(self.reader, &Node { span, value: Value::Text(line.to_owned()) }));
+                read(Entry::new(
+                    self.reader,
+                    &Node {
+                        span,
+                        value: Value::Text(line.to_owned()),
+                    },
+                ));
             }
         }
     }
@@ -197,26 +268,51 @@ impl<'a> Entry<'a> {
 
     /// The keys and values of a map whose keys the operator chooses.
     pub fn pairs(self) -> Vec<(Entry<'a>, Entry<'a>)> {
-        let Value::Map(pairs) = &self.node.value else { return self.mismatch("a map").unwrap_or_default() };
-        pairs.iter().map(|(key, value)| (Entry { node: key, ..self }, Entry { node: value, ..self })).collect()
+        let Value::Map(pairs) = &self.node.value else {
+            return self.mismatch("a map").unwrap_or_default();
+        };
+        pairs
+            .iter()
+            .map(|(key, value)| {
+                (
+                    Entry { node: key, ..self },
+                    Entry {
+                        node: value,
+                        ..self
+                    },
+                )
+            })
+            .collect()
     }
 
     /// The value under `name`, if this is a map that has one. Reports nothing.
     pub fn member(self, name: &str) -> Option<Entry<'a>> {
-        let Value::Map(pairs) = &self.node.value else { return None };
-        pairs.iter().find(|(key, _)| key.as_str() == Some(name)).map(|(_, node)| Entry { node, ..self })
+        let Value::Map(pairs) = &self.node.value else {
+            return None;
+        };
+        pairs
+            .iter()
+            .find(|(key, _)| key.as_str() == Some(name))
+            .map(|(_, node)| Entry { node, ..self })
     }
 
     /// Reports unknown keys and missing ones.
     pub fn fields(self, section: &'static Section) -> Option<Fields<'a>> {
         if !self.is_map() {
-            return self.mismatch(&format!("a map with fields such as `{}`", section.fields[0].name));
+            return self.mismatch(&format!(
+                "a map with fields such as `{}`",
+                section.fields[0].name
+            ));
         }
         let names = section.fields.iter().map(|field| field.name);
         let mut misspelt = Vec::new();
         for (key, value) in self.pairs() {
-            let Some(name) = key.node.as_str() else { continue };
-            if names.clone().any(|known| known == name) || (section.takes_extensions() && name.starts_with("x-")) {
+            let Some(name) = key.node.as_str() else {
+                continue;
+            };
+            if names.clone().any(|known| known == name)
+                || (section.takes_extensions() && name.starts_with("x-"))
+            {
                 continue;
             }
             misspelt.extend(nearest(name, names.clone()));
@@ -228,35 +324,61 @@ impl<'a> Entry<'a> {
                     "put a colon and a space after a field, and quotes round a value with a comma",
                 );
             } else {
-                key.reject(format!("unknown field `{name}` in {}", section.title), suggest(name, names.clone()));
+                key.reject(
+                    format!("unknown field `{name}` in {}", section.title),
+                    suggest(name, names.clone()),
+                );
             }
         }
-        for name in section.required.iter().filter(|name| self.member(name).is_none() && !misspelt.contains(name)) {
-            let about = section.fields.iter().find(|field| field.name == *name).map_or("", |field| field.about);
+        for name in section
+            .required
+            .iter()
+            .filter(|name| self.member(name).is_none() && !misspelt.contains(name))
+        {
+            let about = section
+                .fields
+                .iter()
+                .find(|field| field.name == *name)
+                .map_or("", |field| field.about);
             self.reject(format!("{} needs `{name}`", section.title), about);
         }
-        Some(Fields { entry: self, section })
+        Some(Fields {
+            entry: self,
+            section,
+        })
     }
 }
 
 impl<'a> Fields<'a> {
     pub fn get(&self, name: &str) -> Option<Entry<'a>> {
-        debug_assert!(self.section.fields.iter().any(|field| field.name == name), "`{name}` is not in the schema");
+        debug_assert!(
+            self.section.fields.iter().any(|field| field.name == name),
+            "`{name}` is not in the schema"
+        );
         self.entry.member(name)
     }
 
-    /// Whether the map has `name`, or an unknown key that was probably meant for it and has been reported.
+    /// Whether the map has `name`, or an unknown key that was probably meant for it and has been
+    /// reported.
     pub fn mentions(&self, name: &str) -> bool {
         let known = self.section.fields.iter().map(|field| field.name);
-        self.entry
-            .pairs()
-            .iter()
-            .any(|(key, _)| key.node.as_str().and_then(|key| nearest(key, known.clone())) == Some(name))
+        self.entry.pairs().iter().any(|(key, _)| {
+            key.node
+                .as_str()
+                .and_then(|key| nearest(key, known.clone()))
+                == Some(name)
+        })
     }
 
     /// The field, as one of the words that the schema gives for it.
     pub fn word(&self, name: &str) -> Option<&'static str> {
-        let Shape::Word(words) = self.section.fields.iter().find(|field| field.name == name)?.shape else {
+        let Shape::Word(words) = self
+            .section
+            .fields
+            .iter()
+            .find(|field| field.name == name)?
+            .shape
+        else {
             return None;
         };
         self.get(name)?.word(words)
@@ -277,16 +399,30 @@ impl<'a> Fields<'a> {
 
     /// Reports each of `names` that is present, since `reason` leaves it no meaning.
     pub fn forbid(&self, names: &[&str], reason: &str) {
-        for (name, entry) in names.iter().filter_map(|name| Some((name, self.get(name)?))) {
-            entry.reject(format!("`{name}` has no meaning {reason}"), format!("remove `{name}`"));
+        for (name, entry) in names
+            .iter()
+            .filter_map(|name| Some((name, self.get(name)?)))
+        {
+            entry.reject(
+                format!("`{name}` has no meaning {reason}"),
+                format!("remove `{name}`"),
+            );
         }
     }
 }
 
 fn nearest<'n>(given: &str, known: impl Iterator<Item = &'n str>) -> Option<&'n str> {
     let given: String = given.to_ascii_lowercase().chars().take(64).collect();
-    let scored = known.map(|name| (strsim::damerau_levenshtein(&given, &name.to_ascii_lowercase()), name));
-    scored.min().filter(|(distance, name)| *distance <= name.len().div_ceil(4).min(3)).map(|(_, name)| name)
+    let scored = known.map(|name| {
+        (
+            strsim::damerau_levenshtein(&given, &name.to_ascii_lowercase()),
+            name,
+        )
+    });
+    scored
+        .min()
+        .filter(|(distance, name)| *distance <= name.len().div_ceil(4).min(3))
+        .map(|(_, name)| name)
 }
 
 /// The likely fix for a name that is not among `known`.
@@ -295,10 +431,15 @@ pub fn suggest<'n>(given: &str, known: impl Iterator<Item = &'n str> + Clone) ->
         return format!("did you mean `{name}`?");
     }
     let names: Vec<String> = known.take(24).map(|name| format!("`{name}`")).collect();
-    if names.is_empty() { "none is declared".to_owned() } else { format!("the choices are {}", names.join(", ")) }
+    if names.is_empty() {
+        "none is declared".to_owned()
+    } else {
+        format!("the choices are {}", names.join(", "))
+    }
 }
 
-/// Replaces `${VAR}` and `${VAR:-default}`; `$${` is a literal `${`. What a variable holds is not searched again.
+/// Replaces `${VAR}` and `${VAR:-default}`; `$${` is a literal `${`. What a variable holds is not
+/// searched again.
 fn substitute(text: &str) -> Result<String, (String, &'static str)> {
     let mut done = String::new();
     let mut rest = text;
@@ -316,12 +457,25 @@ fn substitute(text: &str) -> Result<String, (String, &'static str)> {
             )
         };
         let (inside, tail) = after.split_once('}').ok_or_else(malformed)?;
-        let (name, default) = inside.split_once(":-").map_or((inside, None), |(name, default)| (name, Some(default)));
-        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        let (name, default) = inside
+            .split_once(":-")
+            .map_or((inside, None), |(name, default)| (name, Some(default)));
+        if name.is_empty()
+            || !name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        {
             return Err(malformed());
         }
-        let value = std::env::var(name).ok().filter(|value| !value.is_empty() || default.is_none());
-        let unset = || (format!("the environment variable {name} is not set"), "set it, or write `${NAME:-default}`");
+        let value = std::env::var(name)
+            .ok()
+            .filter(|value| !value.is_empty() || default.is_none());
+        let unset = || {
+            (
+                format!("the environment variable {name} is not set"),
+                "set it, or write `${NAME:-default}`",
+            )
+        };
         done.push_str(value.as_deref().or(default).ok_or_else(unset)?);
         rest = tail;
     }

@@ -41,18 +41,31 @@ pub struct DeclaredLimit<'a> {
 }
 
 pub fn read<'a>(file: &Fields<'a>) -> Vec<DeclaredLimit<'a>> {
-    let Some(section) = file.get("limits") else { return Vec::new() };
+    let Some(section) = file.get("limits") else {
+        return Vec::new();
+    };
     let pairs = section.pairs();
     if pairs.len() > MAX_LIMITS {
-        return section.error(format!("there are more than {MAX_LIMITS} limits"), "").unwrap_or_default();
+        return section
+            .error(format!("there are more than {MAX_LIMITS} limits"), "")
+            .unwrap_or_default();
     }
-    pairs.into_iter().filter_map(|(name, entry)| limit(name.name(), entry, file)).collect()
+    pairs
+        .into_iter()
+        .filter_map(|(name, entry)| limit(name.name(), entry, file))
+        .collect()
 }
 
-fn limit<'a>(name: Option<String>, entry: Entry<'a>, file: &Fields<'a>) -> Option<DeclaredLimit<'a>> {
+fn limit<'a>(
+    name: Option<String>,
+    entry: Entry<'a>,
+    file: &Fields<'a>,
+) -> Option<DeclaredLimit<'a>> {
     let fields = entry.fields(&schema::LIMIT)?;
     let algorithm = match fields.word("algorithm") {
-        _ if fields.get("concurrency").is_some() && fields.get("rate").is_none() => Some(Algorithm::Concurrency),
+        _ if fields.get("concurrency").is_some() && fields.get("rate").is_none() => {
+            Some(Algorithm::Concurrency)
+        }
         Some("sliding_window") => Some(Algorithm::SlidingWindow),
         Some("sliding_log") => Some(Algorithm::SlidingLog),
         Some("fixed_window") => Some(Algorithm::FixedWindow),
@@ -64,36 +77,72 @@ fn limit<'a>(name: Option<String>, entry: Entry<'a>, file: &Fields<'a>) -> Optio
     if fields.get("wait").is_none() {
         fields.forbid(&["queue"], "without `wait`");
     }
-    // Stand-ins for what is wrong let the other fields, and references to this limit, still be checked.
-    let stand_in =
-        Quota::new(algorithm.unwrap_or(Algorithm::TokenBucket), MAX_COUNT, Duration::from_secs(1), MAX_COUNT);
+    // Stand-ins for what is wrong let the other fields, and references to this limit, still be
+    // checked.
+    let stand_in = Quota::new(
+        algorithm.unwrap_or(Algorithm::TokenBucket),
+        MAX_COUNT,
+        Duration::from_secs(1),
+        MAX_COUNT,
+    );
     let quota = numbers(&fields, algorithm).or(stand_in.ok())?;
     let parts = fields.get("key").map(key_parts).unwrap_or_default();
-    let key = Key { parts, fold: fields.flag("fold", false) };
-    let queue = fields.get("queue").and_then(|queue| queue.count(1, 10_000)).unwrap_or(100) as usize;
+    let key = Key {
+        parts,
+        fold: fields.flag("fold", false),
+    };
+    let queue = fields
+        .get("queue")
+        .and_then(|queue| queue.count(1, 10_000))
+        .unwrap_or(100) as usize;
     let mut limit = Limit::new(name?, key, quota, Placement::Local);
     limit.by_cost = fields.word("unit") == Some("cost");
     limit.scope = conditions::scope(&fields, Owner::Limit);
-    limit.missing = if fields.word("missing") == Some("skip") { Missing::Skip } else { Missing::Ip };
-    limit.wait = fields.get("wait").and_then(Entry::duration).map(|up_to| Wait { up_to, queue });
+    limit.missing = if fields.word("missing") == Some("skip") {
+        Missing::Skip
+    } else {
+        Missing::Ip
+    };
+    limit.wait = fields
+        .get("wait")
+        .and_then(Entry::duration)
+        .map(|up_to| Wait { up_to, queue });
     limit.warn_at = fields.get("warn_at").and_then(percentage);
-    limit.count_if = fields.section("count_if", &schema::COUNT_IF).and_then(|test| test.get("status")).map(statuses);
+    limit.count_if = fields
+        .section("count_if", &schema::COUNT_IF)
+        .and_then(|test| test.get("status"))
+        .map(statuses);
     limit.lockout = fields.get("lockout").and_then(lockout);
-    limit.max_keys =
-        fields.get("max_keys").and_then(|max| max.count(1, 1_000_000_000)).map_or(limit.max_keys, |max| max as usize);
+    limit.max_keys = fields
+        .get("max_keys")
+        .and_then(|max| max.count(1, 1_000_000_000))
+        .map_or(limit.max_keys, |max| max as usize);
     for (plan, entry) in fields.get("plans").map(Entry::pairs).unwrap_or_default() {
         if let (Some(plan), Some(quota)) = (plan.name(), tier(entry, algorithm)) {
             limit.plans.insert(plan.clone(), limit.tiers.len());
-            limit.tiers.push(Tier { name: format!("plan {plan}"), quota });
+            limit.tiers.push(Tier {
+                name: format!("plan {plan}"),
+                quota,
+            });
         }
     }
     read_enforcement(&mut limit, &fields, algorithm, file);
     let routes = fields.get("routes").map(|routes| routes.each(Entry::text));
-    Some(DeclaredLimit { limit, fields, algorithm, routes })
+    Some(DeclaredLimit {
+        limit,
+        fields,
+        algorithm,
+        routes,
+    })
 }
 
 /// Reads `mode`, `store` and `on_store_error`, which a login has too.
-pub fn read_enforcement(limit: &mut Limit, fields: &Fields<'_>, algorithm: Option<Algorithm>, file: &Fields<'_>) {
+pub fn read_enforcement(
+    limit: &mut Limit,
+    fields: &Fields<'_>,
+    algorithm: Option<Algorithm>,
+    file: &Fields<'_>,
+) {
     let has_redis = file.mentions("redis");
     limit.shadow = fields.word("mode") == Some("shadow");
     limit.placement = match fields.word("store") {
@@ -103,27 +152,44 @@ pub fn read_enforcement(limit: &mut Limit, fields: &Fields<'_>, algorithm: Optio
         _ => Placement::Shared,
     };
     if let Some(store) = fields.get("store") {
-        let only_buckets =
-            limit.tiers.iter().flat_map(|tier| tier.quota).all(|q| q.algorithm == Algorithm::TokenBucket);
+        let only_buckets = limit
+            .tiers
+            .iter()
+            .flat_map(|tier| tier.quota)
+            .all(|q| q.algorithm == Algorithm::TokenBucket);
         if limit.placement != Placement::Local && !has_redis {
-            store.reject("this store needs Redis", "add `redis: { url: redis://127.0.0.1:6379 }`, or write `local`");
+            store.reject(
+                "this store needs Redis",
+                "add `redis: { url: redis://127.0.0.1:6379 }`, or write `local`",
+            );
         } else if limit.placement == Placement::Leased && !only_buckets {
             store.reject("only a token bucket can be leased", "write `shared`");
         }
     }
-    let Some(entry) = fields.get("on_store_error") else { return };
+    let Some(entry) = fields.get("on_store_error") else {
+        return;
+    };
     if limit.placement == Placement::Local {
-        entry.warn("`on_store_error` has no effect on a limit that is not in Redis", "");
+        entry.warn(
+            "`on_store_error` has no effect on a limit that is not in Redis",
+            "",
+        );
     }
-    limit.on_store_error = match (!entry.is_map()).then(|| entry.word(schema::STORE_ERROR_POLICIES)) {
-        None => OnStoreError::Local(entry.fields(&schema::NUMBERS).and_then(|other| numbers(&other, algorithm))),
+    limit.on_store_error = match (!entry.is_map()).then(|| entry.word(schema::STORE_ERROR_POLICIES))
+    {
+        None => OnStoreError::Local(
+            entry
+                .fields(&schema::NUMBERS)
+                .and_then(|other| numbers(&other, algorithm)),
+        ),
         Some(Some("open")) => OnStoreError::Open,
         Some(Some("closed")) => OnStoreError::Closed,
         Some(_) => OnStoreError::Local(None),
     };
 }
 
-/// A plan's or a key's numbers: a map, a bare rate or slot count, or `unlimited`, which is `Some(None)`.
+/// A plan's or a key's numbers: a map, a bare rate or slot count, or `unlimited`, which is
+/// `Some(None)`.
 pub fn tier(entry: Entry<'_>, algorithm: Option<Algorithm>) -> Option<Option<Quota>> {
     if entry.is_one_of(&["unlimited"]) {
         Some(None)
@@ -141,17 +207,27 @@ fn numbers(fields: &Fields<'_>, algorithm: Option<Algorithm>) -> Option<Quota> {
         _ => ("rate", "concurrency"),
     };
     if let Some(entry) = fields.get(other) {
-        return entry.error("a limit has a `rate` or a `concurrency`, not both", "declare two limits");
+        return entry.error(
+            "a limit has a `rate` or a `concurrency`, not both",
+            "declare two limits",
+        );
     }
     match fields.get(wanted) {
         Some(entry) => quota(entry, fields.get("burst"), algorithm),
         None if fields.mentions(wanted) || fields.mentions(other) => None,
-        None => fields.entry.error(format!("this needs `{wanted}`"), "write `rate: 100/min` or `concurrency: 10`"),
+        None => fields.entry.error(
+            format!("this needs `{wanted}`"),
+            "write `rate: 100/min` or `concurrency: 10`",
+        ),
     }
 }
 
 /// With no `algorithm`, a month is a calendar window and any other period a token bucket.
-pub fn quota(entry: Entry<'_>, burst: Option<Entry<'_>>, algorithm: Option<Algorithm>) -> Option<Quota> {
+pub fn quota(
+    entry: Entry<'_>,
+    burst: Option<Entry<'_>>,
+    algorithm: Option<Algorithm>,
+) -> Option<Quota> {
     let capacity = burst.and_then(|burst| burst.count(1, MAX_COUNT));
     let made = if algorithm == Some(Algorithm::Concurrency) {
         Quota::concurrency(entry.count(1, 1_000_000_000)?)
@@ -160,12 +236,17 @@ pub fn quota(entry: Entry<'_>, burst: Option<Entry<'_>>, algorithm: Option<Algor
         match (rate.period, algorithm) {
             (None, None | Some(Algorithm::FixedWindow)) => Quota::calendar_month(rate.count),
             (None, _) => {
-                return entry.error("`/month` is a fixed calendar window", "for another algorithm, write `/30d`");
+                return entry.error(
+                    "`/month` is a fixed calendar window",
+                    "for another algorithm, write `/30d`",
+                );
             }
             (Some(period), None | Some(Algorithm::TokenBucket)) => {
                 Quota::token_bucket(rate.count, period, capacity.unwrap_or(rate.count))
             }
-            (Some(period), Some(algorithm)) => Quota::new(algorithm, rate.count, period, rate.count),
+            (Some(period), Some(algorithm)) => {
+                Quota::new(algorithm, rate.count, period, rate.count)
+            }
         }
     };
     let quota = made.map_or_else(|error| entry.error(error.to_string(), ""), Some)?;
@@ -174,7 +255,10 @@ pub fn quota(entry: Entry<'_>, burst: Option<Entry<'_>>, algorithm: Option<Algor
     }
     if quota.algorithm == Algorithm::TokenBucket && quota.period() >= Duration::from_secs(86_400) {
         entry.warn(
-            format!("a token bucket starts full and refills, so one period can admit {}", quota.capacity + quota.count),
+            format!(
+                "a token bucket starts full and refills, so one period can admit {}",
+                quota.capacity + quota.count
+            ),
             "for a hard quota, write `algorithm: fixed_window` or `algorithm: sliding_window`",
         );
     }
@@ -182,11 +266,15 @@ pub fn quota(entry: Entry<'_>, burst: Option<Entry<'_>>, algorithm: Option<Algor
 }
 
 fn key_parts(entry: Entry<'_>) -> Vec<Part> {
-    if entry.is_one_of(&["global"]) || matches!(entry.list()[..], [only] if only.is_one_of(&["global"])) {
+    if entry.is_one_of(&["global"])
+        || matches!(entry.list()[..], [only] if only.is_one_of(&["global"]))
+    {
         return Vec::new();
     }
     entry.each(|item| match item.is_map() {
-        true => Some(Part::Any(item.fields(&schema::ANY)?.get("any")?.each(key_part))),
+        true => Some(Part::Any(
+            item.fields(&schema::ANY)?.get("any")?.each(key_part),
+        )),
         false => key_part(item),
     })
 }
@@ -194,7 +282,12 @@ fn key_parts(entry: Entry<'_>) -> Vec<Part> {
 fn key_part(entry: Entry<'_>) -> Option<Part> {
     let text = entry.text()?;
     Some(match text.to_ascii_lowercase().as_str() {
-        "global" => return entry.error("`global` cannot be combined with another key", "remove `global`"),
+        "global" => {
+            return entry.error(
+                "`global` cannot be combined with another key",
+                "remove `global`",
+            );
+        }
         "ip" => Part::Ip,
         "network" => Part::Network,
         "api_key" => Part::ApiKey,
@@ -210,8 +303,12 @@ fn key_part(entry: Entry<'_>) -> Option<Part> {
 
 fn percentage(entry: Entry<'_>) -> Option<u64> {
     entry.parse("a percentage", |text| {
-        let percent = text.strip_suffix('%').and_then(|number| parse_count(number.trim()));
-        percent.filter(|percent| (1..=100).contains(percent)).ok_or("write it as `80%`")
+        let percent = text
+            .strip_suffix('%')
+            .and_then(|number| parse_count(number.trim()));
+        percent
+            .filter(|percent| (1..=100).contains(percent))
+            .ok_or("write it as `80%`")
     })
 }
 
@@ -224,13 +321,24 @@ pub fn lockout(entry: Entry<'_>) -> Option<Lockout> {
     if entry.is_one_of(&["off", "false"]) {
         return None;
     }
-    let fields = if entry.is_map() { Some(entry.fields(&schema::LOCKOUT)?) } else { None };
-    let term = fields.map_or(Some(entry), |fields| fields.get("for"))?.duration()?;
+    let fields = if entry.is_map() {
+        Some(entry.fields(&schema::LOCKOUT)?)
+    } else {
+        None
+    };
+    let term = fields
+        .map_or(Some(entry), |fields| fields.get("for"))?
+        .duration()?;
     let Some(max) = fields.and_then(|fields| fields.get("max")) else {
-        return Some(Lockout { term, max: term.max(Duration::from_secs(86_400)) });
+        return Some(Lockout {
+            term,
+            max: term.max(Duration::from_secs(86_400)),
+        });
     };
     match max.duration()? {
-        longest if longest < term => max.error("`max` is shorter than `for`", "make it at least as long"),
+        longest if longest < term => {
+            max.error("`max` is shorter than `for`", "make it at least as long")
+        }
         max => Some(Lockout { term, max }),
     }
 }

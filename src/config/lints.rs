@@ -1,4 +1,5 @@
-//! Checks that need several sections: names that refer to nothing, and settings that defeat each other.
+//! Checks that need several sections: names that refer to nothing, and settings that defeat each
+//! other.
 
 use foldhash::{HashMap, HashSet};
 
@@ -6,7 +7,8 @@ use super::entry::{Entry, Fields, suggest};
 use super::limits::DeclaredLimit;
 use super::routes::DeclaredRoute;
 use crate::policy::{
-    ApiKeys, Glob, Jwt, Limit, OnStoreError, Part, Placement, Route, Router, Scope, Test, describe_numbers,
+    ApiKeys, Glob, Jwt, Limit, OnStoreError, Part, Placement, Route, Router, Scope, Test,
+    describe_numbers,
 };
 
 struct Whole<'w, 'a> {
@@ -31,20 +33,35 @@ pub fn check<'a>(
     keys: Option<&ApiKeys>,
     jwt: Option<&Jwt>,
 ) {
-    let (all, keys) = (routes.iter().map(|declared| &declared.route), keys.filter(|keys| keys.listed));
-    let takes_all = |(_, route): &(usize, &Route)| route.tests.is_empty() && !is_conditional(&route.scope);
+    let (all, keys) = (
+        routes.iter().map(|declared| &declared.route),
+        keys.filter(|keys| keys.listed),
+    );
+    let takes_all =
+        |(_, route): &(usize, &Route)| route.tests.is_empty() && !is_conditional(&route.scope);
     let whole = Whole {
         limits,
         routes,
-        by_name: all.clone().map(|route| (route.name.as_str(), route)).collect(),
+        by_name: all
+            .clone()
+            .map(|route| (route.name.as_str(), route))
+            .collect(),
         unconditional: Router::new(all.enumerate().filter(takes_all)),
-        plans: keys.iter().flat_map(|list| &list.keys).filter_map(|key| key.plan.as_deref()).collect(),
+        plans: keys
+            .iter()
+            .flat_map(|list| &list.keys)
+            .filter_map(|key| key.plan.as_deref())
+            .collect(),
         keys,
         jwt,
         has_jwt: file.mentions("jwt"),
         has_secret: file.mentions("secret"),
     };
-    for (index, declared) in limits.iter().enumerate().filter(|(_, declared)| declared.limit.budget.is_none()) {
+    for (index, declared) in limits
+        .iter()
+        .enumerate()
+        .filter(|(_, declared)| declared.limit.budget.is_none())
+    {
         whole.route_names(declared);
         whole.key(index, declared);
         whole.plans(declared);
@@ -54,11 +71,17 @@ pub fn check<'a>(
         whole.scope(&declared.route.scope, declared.entry);
         whole.cost(declared);
         whole.reachable(index, declared);
-        if let Some(entry) = declared.entry.member("require_auth").filter(|_| declared.route.require_auth)
+        if let Some(entry) = declared
+            .entry
+            .member("require_auth")
+            .filter(|_| declared.route.require_auth)
             && whole.keys.is_none()
             && !whole.has_jwt
         {
-            entry.reject("no request could be authenticated", "list keys under `api_keys`, or add `jwt`");
+            entry.reject(
+                "no request could be authenticated",
+                "list keys under `api_keys`, or add `jwt`",
+            );
         }
     }
 }
@@ -73,7 +96,9 @@ fn is_conditional(scope: &Scope) -> bool {
 
 impl Whole<'_, '_> {
     fn names(&self) -> impl Iterator<Item = &str> + Clone {
-        self.routes.iter().map(|declared| declared.route.name.as_str())
+        self.routes
+            .iter()
+            .map(|declared| declared.route.name.as_str())
     }
 
     fn covered_by(&self, limit: usize) -> impl Iterator<Item = &Route> {
@@ -84,12 +109,23 @@ impl Whole<'_, '_> {
     }
 
     fn route_names(&self, declared: &DeclaredLimit<'_>) {
-        for entry in declared.fields.get("routes").map(Entry::list).unwrap_or_default() {
+        for entry in declared
+            .fields
+            .get("routes")
+            .map(Entry::list)
+            .unwrap_or_default()
+        {
             let Some(name) = entry.text() else { continue };
             match self.by_name.get(name.as_str()) {
-                None => entry.reject(format!("no route is named `{name}`"), suggest(&name, self.names())),
+                None => entry.reject(
+                    format!("no route is named `{name}`"),
+                    suggest(&name, self.names()),
+                ),
                 Some(named) if named.exempt || named.deny.is_some() => {
-                    entry.warn(format!("no limit applies to `{name}`, which is exempt or denied"), "");
+                    entry.warn(
+                        format!("no limit applies to `{name}`, which is exempt or denied"),
+                        "",
+                    );
                 }
                 Some(_) => {}
             }
@@ -97,12 +133,20 @@ impl Whole<'_, '_> {
     }
 
     fn key(&self, index: usize, declared: &DeclaredLimit<'_>) {
-        let Some(entry) = declared.fields.get("key") else { return };
-        let has_tenants = self.keys.is_some() || self.jwt.map_or(self.has_jwt, |jwt| jwt.tenant_claim.is_some());
-        let per_address = |route: &Route| {
-            limits_of(route).map(|index| &self.limits[index].limit).any(|limit| limit.is_per_address() && !limit.shadow)
+        let Some(entry) = declared.fields.get("key") else {
+            return;
         };
-        let has_param = |route: &Route, name| route.paths.iter().any(|path| path.position(name).is_some());
+        let has_tenants = self.keys.is_some()
+            || self
+                .jwt
+                .map_or(self.has_jwt, |jwt| jwt.tenant_claim.is_some());
+        let per_address = |route: &Route| {
+            limits_of(route)
+                .map(|index| &self.limits[index].limit)
+                .any(|limit| limit.is_per_address() && !limit.shadow)
+        };
+        let has_param =
+            |route: &Route, name| route.paths.iter().any(|path| path.position(name).is_some());
         for part in declared.limit.key.leaves() {
             match part {
                 Part::User if !self.has_jwt => entry.reject("`user` comes from a token", "add `jwt`"),
@@ -122,14 +166,23 @@ impl Whole<'_, '_> {
                 _ => {}
             }
         }
-        if declared.limit.placement != Placement::Local && declared.limit.key.is_private() && !self.has_secret {
+        if declared.limit.placement != Placement::Local
+            && declared.limit.key.is_private()
+            && !self.has_secret
+        {
             entry.warn(
                 "without `secret`, whoever can read Redis can test a guess at these values",
                 "add `secret: \"${WEIR_SECRET}\"`, the same on every instance",
             );
         }
-        if declared.limit.reads_body() && declared.routes.is_none() && !is_conditional(&declared.limit.scope) {
-            entry.warn("every route will refuse a body over 64 KiB, since this limit must read it", "add `routes`");
+        if declared.limit.reads_body()
+            && declared.routes.is_none()
+            && !is_conditional(&declared.limit.scope)
+        {
+            entry.warn(
+                "every route will refuse a body over 64 KiB, since this limit must read it",
+                "add `routes`",
+            );
         }
     }
 
@@ -138,13 +191,23 @@ impl Whole<'_, '_> {
         self.keys.is_some_and(|list| list.keys.is_empty())
             || self.jwt.is_some_and(|jwt| jwt.plan_claim.is_some())
             || self.plans.contains(plan.as_str())
-            || (plan.as_str().contains('*') && self.plans.iter().any(|name| plan.matches(name.as_bytes())))
+            || (plan.as_str().contains('*')
+                && self.plans.iter().any(|name| plan.matches(name.as_bytes())))
     }
 
-    /// Only a warning, like the others about keys: an error here would stop a key from being revoked.
+    /// Only a warning, like the others about keys: an error here would stop a key from being
+    /// revoked.
     fn plans(&self, declared: &DeclaredLimit<'_>) {
-        for (entry, _) in declared.fields.get("plans").map(Entry::pairs).unwrap_or_default() {
-            if let Some(plan) = entry.text().filter(|plan| !self.has_plan(&Glob::exact_case(plan))) {
+        for (entry, _) in declared
+            .fields
+            .get("plans")
+            .map(Entry::pairs)
+            .unwrap_or_default()
+        {
+            if let Some(plan) = entry
+                .text()
+                .filter(|plan| !self.has_plan(&Glob::exact_case(plan)))
+            {
                 entry.warn(format!("no API key has the plan `{plan}`"), "");
             }
         }
@@ -152,36 +215,66 @@ impl Whole<'_, '_> {
 
     fn scope(&self, scope: &Scope, owner: Entry<'_>) {
         let place = |field| {
-            let groups = ["when", "except"].into_iter().filter_map(|name| owner.member(name)).flat_map(Entry::list);
-            groups.filter_map(|group| group.member(field)).next().unwrap_or(owner)
+            let groups = ["when", "except"]
+                .into_iter()
+                .filter_map(|name| owner.member(name))
+                .flat_map(Entry::list);
+            groups
+                .filter_map(|group| group.member(field))
+                .next()
+                .unwrap_or(owner)
         };
-        let listed = |id: &Glob| self.keys.is_none_or(|list| list.keys.iter().any(|key| id.matches(key.id.as_bytes())));
+        let listed = |id: &Glob| {
+            self.keys
+                .is_none_or(|list| list.keys.iter().any(|key| id.matches(key.id.as_bytes())))
+        };
         for test in scope.tests() {
             match test {
                 Test::Route(names) => {
-                    for name in names.iter().filter(|name| !self.names().any(|known| name.matches(known.as_bytes()))) {
+                    for name in names
+                        .iter()
+                        .filter(|name| !self.names().any(|known| name.matches(known.as_bytes())))
+                    {
                         let name = name.as_str();
-                        place("route").reject(format!("no route is named `{name}`"), suggest(name, self.names()));
+                        place("route").reject(
+                            format!("no route is named `{name}`"),
+                            suggest(name, self.names()),
+                        );
                     }
                 }
-                Test::Plan(plans) => plans.iter().filter(|plan| !self.has_plan(plan)).for_each(|plan| {
-                    place("plan").warn(format!("no API key has the plan `{}`", plan.as_str()), "");
-                }),
+                Test::Plan(plans) => {
+                    plans
+                        .iter()
+                        .filter(|plan| !self.has_plan(plan))
+                        .for_each(|plan| {
+                            place("plan")
+                                .warn(format!("no API key has the plan `{}`", plan.as_str()), "");
+                        })
+                }
                 Test::ApiKey(ids) if !ids.iter().all(listed) => {
                     place("api_key").warn("no listed API key has this id", "")
                 }
-                Test::User(_) if !self.has_jwt => place("user").reject("`user` comes from a token", "add `jwt`"),
+                Test::User(_) if !self.has_jwt => {
+                    place("user").reject("`user` comes from a token", "add `jwt`")
+                }
                 _ => {}
             }
         }
     }
 
     fn cost(&self, DeclaredRoute { route, entry }: &DeclaredRoute<'_>) {
-        let Some(entry) = entry.member("cost") else { return };
-        let charging: Vec<&Limit> =
-            limits_of(route).map(|index| &self.limits[index].limit).filter(|limit| limit.by_cost).collect();
+        let Some(entry) = entry.member("cost") else {
+            return;
+        };
+        let charging: Vec<&Limit> = limits_of(route)
+            .map(|index| &self.limits[index].limit)
+            .filter(|limit| limit.by_cost)
+            .collect();
         if charging.is_empty() && !route.exempt && route.deny.is_none() {
-            entry.warn("no limit charges this cost", "give a limit that covers the route `unit: cost`");
+            entry.warn(
+                "no limit charges this cost",
+                "give a limit that covers the route `unit: cost`",
+            );
         }
         for limit in charging {
             if let OnStoreError::Local(Some(small)) = limit.on_store_error
@@ -193,8 +286,14 @@ impl Whole<'_, '_> {
                 );
             }
             let mut quotas = limit.tiers.iter().filter_map(|tier| tier.quota);
-            let Some(small) = quotas.find(|quota| quota.capacity < route.cost.units) else { continue };
-            let message = format!("this cost can never fit `{}` at {}", limit.name, describe_numbers(&small));
+            let Some(small) = quotas.find(|quota| quota.capacity < route.cost.units) else {
+                continue;
+            };
+            let message = format!(
+                "this cost can never fit `{}` at {}",
+                limit.name,
+                describe_numbers(&small)
+            );
             let help = "lower the cost, raise the limit, or narrow the limit with `routes`";
             // Conditions may keep the two apart.
             if is_conditional(&limit.scope) || is_conditional(&route.scope) {
@@ -211,15 +310,20 @@ impl Whole<'_, '_> {
         let mut first = index;
         self.unconditional.around(one, |other| {
             let wider = &self.routes[other].route.paths;
-            if other < first && paths.iter().all(|path| wider.iter().any(|wide| wide.includes(path))) {
+            if other < first
+                && paths
+                    .iter()
+                    .all(|path| wider.iter().any(|wide| wide.includes(path)))
+            {
                 first = other;
             }
         });
         if first < index {
             let route = &self.routes[first].route;
-            declared
-                .entry
-                .warn(format!("the route `{}` takes these requests first", route.name), "move this route above it");
+            declared.entry.warn(
+                format!("the route `{}` takes these requests first", route.name),
+                "move this route above it",
+            );
         }
     }
 }

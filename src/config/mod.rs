@@ -67,28 +67,42 @@ pub fn parse(name: &str, text: &str) -> Result<Config, Diagnostics> {
 pub fn load_admin(path: &Path) -> Result<Option<Admin>, Diagnostics> {
     let reader = Reader::new(path.parent().unwrap_or(Path::new("")));
     let root = reader.open(path, None).and_then(|file| reader.yaml(file));
-    let admin = root.as_ref().and_then(|root| network::admin(Entry::new(&reader, root).member("admin")?));
+    let admin = root
+        .as_ref()
+        .and_then(|root| network::admin(Entry::new(&reader, root).member("admin")?));
     let (diagnostics, _) = reader.finish();
-    if diagnostics.has_errors() { Err(diagnostics) } else { Ok(admin) }
+    if diagnostics.has_errors() {
+        Err(diagnostics)
+    } else {
+        Ok(admin)
+    }
 }
 
 fn finish(reader: Reader, file: Option<u32>) -> Loaded {
     let root = file.and_then(|file| reader.yaml(file));
-    let parts = root.as_ref().and_then(|root| compile(&Entry::new(&reader, root).fields(&schema::FILE)?));
+    let parts = root
+        .as_ref()
+        .and_then(|root| compile(&Entry::new(&reader, root).fields(&schema::FILE)?));
     let (diagnostics, inputs) = reader.finish();
     let config = match parts {
-        Some((policy, settings)) if !diagnostics.has_errors() => {
-            Ok(Config { policy, settings, warnings: diagnostics, version: Input::version(&inputs) })
-        }
+        Some((policy, settings)) if !diagnostics.has_errors() => Ok(Config {
+            policy,
+            settings,
+            warnings: diagnostics,
+            version: Input::version(&inputs),
+        }),
         _ => Err(diagnostics),
     };
     Loaded { config, inputs }
 }
 
-/// Reads every section even after an error, so that one run reports all that it can. A part that is wrong is left
-/// out or given its default; the result is used only if nothing was wrong.
+/// Reads every section even after an error, so that one run reports all that it can. A part that is
+/// wrong is left out or given its default; the result is used only if nothing was wrong.
 fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
-    let client_ip = file.get("client_ip").and_then(network::client_ip).unwrap_or_default();
+    let client_ip = file
+        .get("client_ip")
+        .and_then(network::client_ip)
+        .unwrap_or_default();
     let settings = settings::read(file, &client_ip);
     let jwt = file.get("jwt").and_then(jwt::read);
     let mut limits = limits::read(file);

@@ -39,31 +39,50 @@ pub struct Redis {
 #[derive(Clone, PartialEq, Eq)]
 pub enum Topology {
     Single(String),
-    Sentinel { master: String, urls: Vec<String>, username: Option<String>, password: Option<String> },
+    Sentinel {
+        master: String,
+        urls: Vec<String>,
+        username: Option<String>,
+        password: Option<String>,
+    },
     Cluster(Vec<String>),
 }
 
 /// What all of Weir's TLS runs on.
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is what Pingora's rustls build links")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but it is what Pingora's rustls build links"
+)]
 pub fn cryptography() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
 pub fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
-    let help =
-        "write an address and a port: `127.0.0.1:8080` for this machine alone, `0.0.0.0:8080` or `[::]:8080` for all";
-    text.to_ascii_lowercase().replace("localhost:", "127.0.0.1:").parse().map_err(|_| help)
+    let help = "write an address and a port: `127.0.0.1:8080` for this machine alone, `0.0.0.0:8080` or `[::]:8080` for all";
+    text.to_ascii_lowercase()
+        .replace("localhost:", "127.0.0.1:")
+        .parse()
+        .map_err(|_| help)
 }
 
 pub fn listeners(entry: Entry<'_>, client_ip: &ClientIp) -> Vec<Listener> {
     let mut taken = Vec::new();
     entry.each(|item| {
-        let fields = if item.is_map() { item.fields(&schema::LISTENER) } else { None };
-        let certificates =
-            fields.and_then(|fields| fields.get("tls")).map(|tls| tls.each(certificate)).unwrap_or_default();
+        let fields = if item.is_map() {
+            item.fields(&schema::LISTENER)
+        } else {
+            None
+        };
+        let certificates = fields
+            .and_then(|fields| fields.get("tls"))
+            .map(|tls| tls.each(certificate))
+            .unwrap_or_default();
         let proxy_protocol = fields.is_some_and(|fields| fields.flag("proxy_protocol", false));
         if proxy_protocol && client_ip.trusted.networks().is_empty() {
-            item.reject("the PROXY protocol is taken from trusted proxies only", "set `client_ip.trusted_proxies`");
+            item.reject(
+                "the PROXY protocol is taken from trusted proxies only",
+                "set `client_ip.trusted_proxies`",
+            );
         }
         let place = fields.map_or(Some(item), |fields| fields.get("address"))?;
         let address = place.parse("an address to listen on", parse_listen)?;
@@ -71,15 +90,23 @@ pub fn listeners(entry: Entry<'_>, client_ip: &ClientIp) -> Vec<Listener> {
             return place.error("this address is listed twice", "");
         }
         taken.push(address);
-        Some(Listener { address, certificates, proxy_protocol })
+        Some(Listener {
+            address,
+            certificates,
+            proxy_protocol,
+        })
     })
 }
 
 /// The certificates in the PEM file that `entry` names.
 pub fn pem_certificates(entry: Entry<'_>) -> Option<Vec<CertificateDer<'static>>> {
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(entry.file_text()?.as_bytes()).collect();
+    let chain: Result<Vec<_>, _> =
+        CertificateDer::pem_slice_iter(entry.file_text()?.as_bytes()).collect();
     let help = "it should hold `-----BEGIN CERTIFICATE-----` blocks";
-    chain.ok().filter(|chain| !chain.is_empty()).or_else(|| entry.error("this file holds no whole certificate", help))
+    chain
+        .ok()
+        .filter(|chain| !chain.is_empty())
+        .or_else(|| entry.error("this file holds no whole certificate", help))
 }
 
 fn certificate(entry: Entry<'_>) -> Option<Arc<CertifiedKey>> {
@@ -87,24 +114,37 @@ fn certificate(entry: Entry<'_>) -> Option<Arc<CertifiedKey>> {
     let chain = fields.get("cert").and_then(pem_certificates);
     let place = fields.get("key")?;
     let Ok(key) = PrivateKeyDer::from_pem_slice(place.file_text()?.as_bytes()) else {
-        return place.error("this file holds no private key", "it should be PEM, without a passphrase");
+        return place.error(
+            "this file holds no private key",
+            "it should be PEM, without a passphrase",
+        );
     };
     match CertifiedKey::from_der(chain?, key, &cryptography()) {
         Ok(certified) => Some(Arc::new(certified)),
-        Err(rustls::Error::InconsistentKeys(_)) => place
-            .error("this key does not belong to the certificate", "the site's own certificate comes first in `cert`"),
-        Err(error) => entry.error(format!("this certificate or its key cannot be used: {error}"), ""),
+        Err(rustls::Error::InconsistentKeys(_)) => place.error(
+            "this key does not belong to the certificate",
+            "the site's own certificate comes first in `cert`",
+        ),
+        Err(error) => entry.error(
+            format!("this certificate or its key cannot be used: {error}"),
+            "",
+        ),
     }
 }
 
 pub fn admin(entry: Entry<'_>) -> Option<Admin> {
     let fields = entry.fields(&schema::ADMIN)?;
-    let token = fields.get("token").inspect(|token| token.conceal()).and_then(Entry::text);
+    let token = fields
+        .get("token")
+        .inspect(|token| token.conceal())
+        .and_then(Entry::text);
     let place = fields.get("listen")?;
     let listen = place.parse("an address to listen on", parse_listen)?;
     if !listen.ip().is_loopback() && !fields.mentions("token") {
-        return place
-            .error("an admin address other than loopback needs a `token`", "add `token: \"${WEIR_ADMIN_TOKEN}\"`");
+        return place.error(
+            "an admin address other than loopback needs a `token`",
+            "add `token: \"${WEIR_ADMIN_TOKEN}\"`",
+        );
     }
     Some(Admin { listen, token })
 }
@@ -114,31 +154,54 @@ pub fn client_ip(entry: Entry<'_>) -> Option<ClientIp> {
     let mut settings = ClientIp::default();
     if let Some(proxies) = fields.get("trusted_proxies") {
         settings.trusted = addresses(proxies);
-        if settings.trusted.networks().iter().any(|network| network.prefix_len() == 0) {
-            proxies.warn("every peer is trusted, so any client can choose its own address", "list only your proxies");
+        if settings
+            .trusted
+            .networks()
+            .iter()
+            .any(|network| network.prefix_len() == 0)
+        {
+            proxies.warn(
+                "every peer is trusted, so any client can choose its own address",
+                "list only your proxies",
+            );
         }
     }
     if let Some(header) = fields.get("header") {
-        settings.header = header.text().and_then(|name| header.header_name(&name)).unwrap_or(settings.header);
+        settings.header = header
+            .text()
+            .and_then(|name| header.header_name(&name))
+            .unwrap_or(settings.header);
         if !fields.mentions("trusted_proxies") {
-            header.warn("this header is read from trusted proxies only, and there are none", "add `trusted_proxies`");
+            header.warn(
+                "this header is read from trusted proxies only, and there are none",
+                "add `trusted_proxies`",
+            );
         }
     }
-    let prefix = fields.get("ipv6_prefix").and_then(|prefix| prefix.count(1, 128));
-    Some(ClientIp { ipv6_prefix: prefix.map_or(settings.ipv6_prefix, |prefix| prefix as u8), ..settings })
+    let prefix = fields
+        .get("ipv6_prefix")
+        .and_then(|prefix| prefix.count(1, 128));
+    Some(ClientIp {
+        ipv6_prefix: prefix.map_or(settings.ipv6_prefix, |prefix| prefix as u8),
+        ..settings
+    })
 }
 
 /// A list of addresses, CIDR blocks and files of them.
 pub fn addresses(entry: Entry<'_>) -> AddressSet {
     let mut networks = Vec::new();
     let mut add = |item: Entry<'_>| {
-        networks
-            .extend(item.parse("an address", |text| parse_network(text).ok_or("write `192.0.2.1` or `10.0.0.0/8`")));
+        networks.extend(item.parse("an address", |text| {
+            parse_network(text).ok_or("write `192.0.2.1` or `10.0.0.0/8`")
+        }));
     };
     for item in entry.list() {
         if !item.is_map() {
             add(item);
-        } else if let Some(file) = item.fields(&schema::ADDRESS_FILE).and_then(|fields| fields.get("file")) {
+        } else if let Some(file) = item
+            .fields(&schema::ADDRESS_FILE)
+            .and_then(|fields| fields.get("file"))
+        {
             file.lines_file(&mut add);
         }
     }
@@ -149,25 +212,51 @@ pub fn redis(entry: Entry<'_>) -> Option<Redis> {
     let fields = entry.fields(&schema::REDIS)?;
     let timeout = fields.duration("timeout", Duration::from_millis(50));
     let prefix = fields.get("prefix").and_then(|prefix| {
-        let plain = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte));
-        prefix.parse(
-            "a prefix",
-            |text| if plain(text) { Ok(text.to_owned()) } else { Err("use letters, digits and `_-.:/`") },
-        )
+        let plain = |text: &str| {
+            text.bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte))
+        };
+        prefix.parse("a prefix", |text| {
+            if plain(text) {
+                Ok(text.to_owned())
+            } else {
+                Err("use letters, digits and `_-.:/`")
+            }
+        })
     });
-    let topology = match (fields.get("url"), fields.get("sentinel"), fields.get("cluster")) {
+    let topology = match (
+        fields.get("url"),
+        fields.get("sentinel"),
+        fields.get("cluster"),
+    ) {
         (Some(url), None, None) => Topology::Single(redis_url(url)?),
         (None, None, Some(nodes)) => Topology::Cluster(nodes.each(redis_url)),
         (None, Some(sentinel), None) => {
             let fields = sentinel.fields(&schema::SENTINEL)?;
-            let (username, password) =
-                (fields.get("username").and_then(Entry::text), fields.get("password").and_then(Entry::secret));
+            let (username, password) = (
+                fields.get("username").and_then(Entry::text),
+                fields.get("password").and_then(Entry::secret),
+            );
             let urls = fields.get("urls")?.each(redis_url);
-            Topology::Sentinel { master: fields.get("master")?.text()?, urls, username, password }
+            Topology::Sentinel {
+                master: fields.get("master")?.text()?,
+                urls,
+                username,
+                password,
+            }
         }
-        _ => return entry.error("`redis` needs exactly one of `url`, `sentinel` and `cluster`", ""),
+        _ => {
+            return entry.error(
+                "`redis` needs exactly one of `url`, `sentinel` and `cluster`",
+                "",
+            );
+        }
     };
-    Some(Redis { topology, prefix: prefix.unwrap_or_else(|| "weir".to_owned()), timeout })
+    Some(Redis {
+        topology,
+        prefix: prefix.unwrap_or_else(|| "weir".to_owned()),
+        timeout,
+    })
 }
 
 fn redis_url(entry: Entry<'_>) -> Option<String> {
@@ -186,12 +275,18 @@ impl fmt::Debug for Admin {
 /// Without credentials.
 impl fmt::Display for Redis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let address =
-            |url: &String| url.as_str().into_connection_info().map(|info| info.addr().to_string()).unwrap_or_default();
+        let address = |url: &String| {
+            url.as_str()
+                .into_connection_info()
+                .map(|info| info.addr().to_string())
+                .unwrap_or_default()
+        };
         let all = |urls: &[String]| urls.iter().map(address).collect::<Vec<_>>().join(", ");
         match &self.topology {
             Topology::Single(url) => f.write_str(&address(url)),
-            Topology::Sentinel { master, urls, .. } => write!(f, "`{master}` through the sentinels {}", all(urls)),
+            Topology::Sentinel { master, urls, .. } => {
+                write!(f, "`{master}` through the sentinels {}", all(urls))
+            }
             Topology::Cluster(urls) => write!(f, "the cluster of {}", all(urls)),
         }
     }

@@ -11,7 +11,8 @@ use super::diagnostic::{Diagnostic, Diagnostics, Place};
 use super::yaml::{self, Node, Span, Value};
 
 const MAX_FILE: u64 = 64 << 20;
-/// Of errors, and again of warnings. A wrong key file could otherwise have one for each of its lines.
+/// Of errors, and again of warnings. A wrong key file could otherwise have one for each of its
+/// lines.
 const MAX_DIAGNOSTICS: usize = 100;
 
 /// A file that a config depends on, as it was when it was read.
@@ -29,19 +30,33 @@ impl Input {
     }
 
     fn of(path: &Path, content: &io::Result<Vec<u8>>) -> Input {
-        Input { path: path.to_owned(), digest: content.as_ref().ok().map(|bytes| Sha256::digest(bytes).into()) }
+        Input {
+            path: path.to_owned(),
+            digest: content
+                .as_ref()
+                .ok()
+                .map(|bytes| Sha256::digest(bytes).into()),
+        }
     }
 
     pub(super) fn version(inputs: &[Input]) -> String {
-        let all = inputs.iter().fold(Sha256::new(), |all, input| all.chain_update(input.digest.unwrap_or_default()));
+        let all = inputs.iter().fold(Sha256::new(), |all, input| {
+            all.chain_update(input.digest.unwrap_or_default())
+        });
         hex::encode(&all.finalize()[..6])
     }
 }
 
 fn read_capped(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE { Err(io::Error::other("it is larger than 64 MiB")) } else { Ok(bytes) }
+    File::open(path)?
+        .take(MAX_FILE + 1)
+        .read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE {
+        Err(io::Error::other("it is larger than 64 MiB"))
+    } else {
+        Ok(bytes)
+    }
 }
 
 /// UTF-8, or UTF-16 with a byte order mark, as Windows tools write it.
@@ -49,14 +64,18 @@ fn decode(bytes: Vec<u8>) -> Result<String, String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let (units, odd) = bytes[2..].as_chunks();
         let text = String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()).ok();
-        text.filter(|_| odd.is_empty()).ok_or_else(|| "it is damaged UTF-16; save it as UTF-8".to_owned())
+        text.filter(|_| odd.is_empty())
+            .ok_or_else(|| "it is damaged UTF-16; save it as UTF-8".to_owned())
     };
     match bytes[..] {
         [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
         _ if bytes.contains(&0) => Err("it holds zero bytes; save it as UTF-8 text".to_owned()),
         _ => String::from_utf8(bytes).map_err(|error| {
-            let line = memchr::memchr_iter(b'\n', &error.as_bytes()[..error.utf8_error().valid_up_to()]).count() + 1;
+            let line =
+                memchr::memchr_iter(b'\n', &error.as_bytes()[..error.utf8_error().valid_up_to()])
+                    .count()
+                    + 1;
             format!("line {line} is not UTF-8; save it as UTF-8")
         }),
     }
@@ -94,14 +113,21 @@ impl Reader {
         match content.map_err(|error| error.to_string()).and_then(decode) {
             Ok(text) => Some(self.add(&path.display().to_string(), text)),
             Err(cause) => {
-                self.report(named_at, Diagnostic::error(format!("cannot read {}: {cause}", path.display())));
+                self.report(
+                    named_at,
+                    Diagnostic::error(format!("cannot read {}: {cause}", path.display())),
+                );
                 None
             }
         }
     }
 
     pub fn add(&self, name: &str, text: String) -> u32 {
-        let mut text = if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text };
+        let mut text = if text.contains('\r') {
+            text.replace("\r\n", "\n").replace('\r', "\n")
+        } else {
+            text
+        };
         if text.starts_with('\u{feff}') {
             text.remove(0);
         }
@@ -117,21 +143,40 @@ impl Reader {
     /// An empty file is an error: it is what a reader sees in the middle of a save.
     pub fn yaml(&self, file: u32) -> Option<Node> {
         match self.with_text(file, |text| yaml::parse(file, text)) {
-            Ok((Node { value: Value::Null, .. }, _)) => {
-                let empty = Diagnostic::error(format!("{} is empty", self.files.borrow()[file as usize].0));
+            Ok((
+                Node {
+                    value: Value::Null, ..
+                },
+                _,
+            )) => {
+                let empty =
+                    Diagnostic::error(format!("{} is empty", self.files.borrow()[file as usize].0));
                 self.report(
                     None,
-                    Diagnostic { help: (file > 0).then(|| "to list nothing, write `{}`".to_owned()), ..empty },
+                    Diagnostic {
+                        help: (file > 0).then(|| "to list nothing, write `{}`".to_owned()),
+                        ..empty
+                    },
                 );
                 None
             }
             Ok((root, faults)) => {
-                faults.into_iter().for_each(|(span, message)| self.report(Some(span), Diagnostic::error(message)));
+                faults.into_iter().for_each(|(span, message)| {
+                    self.report(Some(span), Diagnostic::error(message))
+                });
                 Some(root)
             }
             Err((span, message)) => {
-                let help = self.with_text(file, |text| syntax_help(text, span.start as usize, &message));
-                self.report(Some(span), Diagnostic { help: Some(help.to_owned()), ..Diagnostic::error(message) });
+                let help = self.with_text(file, |text| {
+                    syntax_help(text, span.start as usize, &message)
+                });
+                self.report(
+                    Some(span),
+                    Diagnostic {
+                        help: Some(help.to_owned()),
+                        ..Diagnostic::error(message)
+                    },
+                );
                 None
             }
         }
@@ -140,7 +185,10 @@ impl Reader {
     pub fn report(&self, span: Option<Span>, diagnostic: Diagnostic) {
         let mut found = self.found.borrow_mut();
         let entry = (span, diagnostic);
-        let alike = found.iter().filter(|(_, earlier)| earlier.is_error == entry.1.is_error).count();
+        let alike = found
+            .iter()
+            .filter(|(_, earlier)| earlier.is_error == entry.1.is_error)
+            .count();
         // An anchor that is used twice is read twice.
         if alike < MAX_DIAGNOSTICS && !found.contains(&entry) {
             found.push(entry);
@@ -155,7 +203,10 @@ impl Reader {
     pub fn finish(self) -> (Diagnostics, Vec<Input>) {
         let mut files = self.files.into_inner();
         for Span { file, start, len } in self.concealed.into_inner() {
-            files[file as usize].1.replace_range(start as usize..(start + len) as usize, &"*".repeat(len as usize));
+            files[file as usize].1.replace_range(
+                start as usize..(start + len) as usize,
+                &"*".repeat(len as usize),
+            );
         }
         let mut found = self.found.into_inner();
         found.sort_by_key(|(span, diagnostic)| (!diagnostic.is_error, *span));
@@ -163,14 +214,19 @@ impl Reader {
             let (name, text) = &files[span.file as usize];
             Place::new(name, text, span.start as usize, span.len as usize)
         };
-        let placed = found.into_iter().map(|(span, diagnostic)| Diagnostic { place: span.map(place), ..diagnostic });
+        let placed = found.into_iter().map(|(span, diagnostic)| Diagnostic {
+            place: span.map(place),
+            ..diagnostic
+        });
         (Diagnostics(placed.collect()), self.inputs.into_inner())
     }
 }
 
 fn syntax_help(text: &str, at: usize, message: &str) -> &'static str {
-    let line_start =
-        text.as_bytes()[..at.min(text.len())].iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+    let line_start = text.as_bytes()[..at.min(text.len())]
+        .iter()
+        .rposition(|&byte| byte == b'\n')
+        .map_or(0, |at| at + 1);
     let line = text[line_start..].lines().next().unwrap_or_default();
     if line.trim_start_matches(' ').starts_with('\t') {
         "indent with spaces, not tabs"

@@ -25,24 +25,44 @@ struct Upstreams<'u> {
 
 pub fn read<'a>(file: &Fields<'a>, limits: &mut Vec<DeclaredLimit<'a>>) -> Vec<DeclaredRoute<'a>> {
     let declared = file.get("upstreams").map(Entry::pairs).unwrap_or_default();
-    let upstreams: Vec<String> = declared.iter().map(|(name, _)| name.text().unwrap_or_default()).collect();
+    let upstreams: Vec<String> = declared
+        .iter()
+        .map(|(name, _)| name.text().unwrap_or_default())
+        .collect();
     let Some(section) = file.get("routes") else {
-        if let Some(several) = file.get("upstreams").filter(|_| upstreams.len() > 1 && !file.mentions("routes")) {
-            several.reject("with several upstreams, `routes` must choose between them", "add `routes`");
+        if let Some(several) = file
+            .get("upstreams")
+            .filter(|_| upstreams.len() > 1 && !file.mentions("routes"))
+        {
+            several.reject(
+                "with several upstreams, `routes` must choose between them",
+                "add `routes`",
+            );
         }
-        return vec![DeclaredRoute { route: plain("default".to_owned()), entry: file.entry }];
+        return vec![DeclaredRoute {
+            route: plain("default".to_owned()),
+            entry: file.entry,
+        }];
     };
     if section.list().len() > MAX_ROUTES {
-        return section.error(format!("there are more than {MAX_ROUTES} routes"), "").unwrap_or_default();
+        return section
+            .error(format!("there are more than {MAX_ROUTES} routes"), "")
+            .unwrap_or_default();
     }
-    let upstreams = Upstreams { indexes: upstreams.iter().map(String::as_str).zip(0..).collect(), names: &upstreams };
+    let upstreams = Upstreams {
+        indexes: upstreams.iter().map(String::as_str).zip(0..).collect(),
+        names: &upstreams,
+    };
     let mut names = HashSet::default();
     section.each(|entry| {
         let route = route(&entry.fields(&schema::ROUTE)?, &upstreams, file, limits);
         // A route with no name has a path that is wrong.
         if !route.name.is_empty() && !names.insert(route.name.clone()) {
             let place = entry.member("name").unwrap_or(entry);
-            place.reject(format!("two routes are named `{}`", route.name), "give each its own `name`");
+            place.reject(
+                format!("two routes are named `{}`", route.name),
+                "give each its own `name`",
+            );
         }
         Some(DeclaredRoute { route, entry })
     })
@@ -57,7 +77,10 @@ fn plain(name: String) -> Route {
         scope: Scope::default(),
         upstream: Some(0),
         strip_prefix: None,
-        cost: Cost { units: 1, from: None },
+        cost: Cost {
+            units: 1,
+            from: None,
+        },
         exempt: false,
         deny: None,
         require_auth: false,
@@ -77,19 +100,41 @@ fn route<'a>(
     let mut route = plain(String::new());
     route.paths = fields.get("path").map_or(route.paths, conditions::paths);
     let first_path = || route.paths.first().map(|path| path.text.clone());
-    route.name = fields.get("name").and_then(Entry::name).or_else(first_path).unwrap_or_default();
-    route.tests.extend(fields.get("host").map(conditions::hosts));
-    route.tests.extend(fields.get("methods").map(conditions::methods));
+    route.name = fields
+        .get("name")
+        .and_then(Entry::name)
+        .or_else(first_path)
+        .unwrap_or_default();
+    route
+        .tests
+        .extend(fields.get("host").map(conditions::hosts));
+    route
+        .tests
+        .extend(fields.get("methods").map(conditions::methods));
     route.scope = conditions::scope(fields, Owner::Route);
     if let Some(deny) = fields.get("deny") {
         fields.forbid(
-            &["upstream", "strip_prefix", "cost", "exempt", "require_auth", "priority", "login"],
+            &[
+                "upstream",
+                "strip_prefix",
+                "cost",
+                "exempt",
+                "require_auth",
+                "priority",
+                "login",
+            ],
             "with `deny`",
         );
-        return Route { deny: Some(deny.count(400, 599).unwrap_or(403) as u16), upstream: None, ..route };
+        return Route {
+            deny: Some(deny.count(400, 599).unwrap_or(403) as u16),
+            upstream: None,
+            ..route
+        };
     }
     route.upstream = upstream(fields, upstreams);
-    route.strip_prefix = fields.get("strip_prefix").and_then(|entry| strip_prefix(entry, &route.paths));
+    route.strip_prefix = fields
+        .get("strip_prefix")
+        .and_then(|entry| strip_prefix(entry, &route.paths));
     route.cost = fields.get("cost").and_then(cost).unwrap_or(route.cost);
     route.exempt = fields.flag("exempt", false);
     if route.exempt {
@@ -101,7 +146,10 @@ fn route<'a>(
         Some("critical") => Priority::Critical,
         _ => Priority::Normal,
     };
-    let realm = route.upstream.and_then(|index| upstreams.names.get(index)).map_or("", String::as_str);
+    let realm = route
+        .upstream
+        .and_then(|index| upstreams.names.get(index))
+        .map_or("", String::as_str);
     route.login = login::read(fields, &route.name, realm, file, limits);
     route
 }
@@ -110,7 +158,11 @@ fn upstream(fields: &Fields<'_>, upstreams: &Upstreams<'_>) -> Option<usize> {
     let help = |given: &str| suggest(given, upstreams.names.iter().map(String::as_str));
     let Some(entry) = fields.get("upstream") else {
         let chosen = upstreams.names.len() <= 1 || fields.mentions("upstream");
-        return if chosen { Some(0) } else { fields.entry.error("this route needs `upstream`", help("")) };
+        return if chosen {
+            Some(0)
+        } else {
+            fields.entry.error("this route needs `upstream`", help(""))
+        };
     };
     let name = entry.text()?;
     let index = upstreams.indexes.get(name.as_str()).copied();
@@ -122,14 +174,30 @@ fn strip_prefix(entry: Entry<'_>, paths: &[PathPattern]) -> Option<CleanPath> {
         return None;
     }
     if entry.is_one_of(&["true"]) {
-        let prefix = if let [only] = paths { only.literal_prefix() } else { None };
-        return prefix.or_else(|| entry.error("the route has no single fixed prefix", "write the prefix, as `/api`"));
+        let prefix = if let [only] = paths {
+            only.literal_prefix()
+        } else {
+            None
+        };
+        return prefix.or_else(|| {
+            entry.error(
+                "the route has no single fixed prefix",
+                "write the prefix, as `/api`",
+            )
+        });
     }
     let pattern = entry.parse("a prefix", |text| {
         let plain = !text.contains(['{', '*']) && !text.trim_matches('/').is_empty();
-        if plain { PathPattern::parse(&format!("{}/*", text.trim_end_matches('/'))) } else { Err("write it as `/api`") }
+        if plain {
+            PathPattern::parse(&format!("{}/*", text.trim_end_matches('/')))
+        } else {
+            Err("write it as `/api`")
+        }
     })?;
-    if !paths.iter().any(|path| pattern.includes(path) || path.includes(&pattern)) {
+    if !paths
+        .iter()
+        .any(|path| pattern.includes(path) || path.includes(&pattern))
+    {
         entry.warn("the route's path does not start with this prefix", "");
     }
     pattern.literal_prefix()
@@ -137,22 +205,47 @@ fn strip_prefix(entry: Entry<'_>, paths: &[PathPattern]) -> Option<CleanPath> {
 
 fn cost(entry: Entry<'_>) -> Option<Cost> {
     if !entry.is_map() {
-        return Some(Cost { units: entry.count(0, MAX_COUNT)?, from: None });
+        return Some(Cost {
+            units: entry.count(0, MAX_COUNT)?,
+            from: None,
+        });
     }
     let fields = entry.fields(&schema::COST)?;
     // A request that holds nothing is always admitted, whatever the debt.
-    let units = fields.get("estimate").and_then(|estimate| estimate.count(1, MAX_COUNT));
+    let units = fields
+        .get("estimate")
+        .and_then(|estimate| estimate.count(1, MAX_COUNT));
     let from = fields.get("from")?;
-    let Source::Header(name) = conditions::source(from, &from.text()?, &["header.NAME"])? else { return None };
-    Some(Cost { units: units?, from: Some(name) })
+    let Source::Header(name) = conditions::source(from, &from.text()?, &["header.NAME"])? else {
+        return None;
+    };
+    Some(Cost {
+        units: units?,
+        from: Some(name),
+    })
 }
 
 /// `limits` must be in their final order.
 pub fn attach_limits(routes: &mut [DeclaredRoute<'_>], limits: &[DeclaredLimit<'_>]) {
-    let by_name: HashMap<String, usize> = routes.iter().map(|declared| declared.route.name.clone()).zip(0..).collect();
-    for (index, DeclaredLimit { limit, routes: names, .. }) in limits.iter().enumerate() {
+    let by_name: HashMap<String, usize> = routes
+        .iter()
+        .map(|declared| declared.route.name.clone())
+        .zip(0..)
+        .collect();
+    for (
+        index,
+        DeclaredLimit {
+            limit,
+            routes: names,
+            ..
+        },
+    ) in limits.iter().enumerate()
+    {
         let covered: HashSet<usize> = match names {
-            Some(names) => names.iter().filter_map(|name| by_name.get(name).copied()).collect(),
+            Some(names) => names
+                .iter()
+                .filter_map(|name| by_name.get(name).copied())
+                .collect(),
             None => (0..routes.len()).collect(),
         };
         for position in covered {

@@ -1,4 +1,5 @@
-//! Every field of the file. The reader checks keys against these tables, and the JSON Schema is made from them.
+//! Every field of the file. The reader checks keys against these tables, and the JSON Schema is
+//! made from them.
 
 use serde_json::{Map, Value, json};
 
@@ -292,7 +293,8 @@ impl Section {
             (field.name.to_owned(), schema)
         };
         let properties: Map<String, Value> = self.fields.iter().map(described).collect();
-        let mut schema = json!({ "type": "object", "properties": properties, "additionalProperties": false });
+        let mut schema =
+            json!({ "type": "object", "properties": properties, "additionalProperties": false });
         if !self.required.is_empty() {
             schema["required"] = self.required.into();
         }
@@ -316,13 +318,16 @@ impl Shape {
             Word(words) => json!({ "anyOf": [{ "enum": words }, variable] }),
             Fields(section) => section.json(),
             Named(value) => json!({ "type": "object", "additionalProperties": value.json() }),
-            List(item) => json!({ "anyOf": [item.json(), { "type": "array", "items": item.json() }] }),
+            List(item) => {
+                json!({ "anyOf": [item.json(), { "type": "array", "items": item.json() }] })
+            }
             Either(one, other) => json!({ "anyOf": [one.json(), other.json()] }),
         }
     }
 }
 
-/// For editors. It checks names and shapes; `weir check` also checks values and how they fit together.
+/// For editors. It checks names and shapes; `weir check` also checks values and how they fit
+/// together.
 pub fn json_schema() -> Value {
     let mut schema = json!({ "$schema": "http://json-schema.org/draft-07/schema#", "title": "Weir configuration" });
     if let (Some(schema), Value::Object(file)) = (schema.as_object_mut(), FILE.json()) {

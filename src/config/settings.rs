@@ -72,10 +72,20 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
         let default = Duration::from_secs(seconds);
         timeouts.map_or(default, |timeouts| timeouts.duration(name, default))
     };
-    let count = |name, most| file.get(name).and_then(|entry| entry.count(1, most)).map(|count| count as usize);
+    let count = |name, most| {
+        file.get(name)
+            .and_then(|entry| entry.count(1, most))
+            .map(|count| count as usize)
+    };
     Settings {
-        listeners: file.get("listen").map(|entry| network::listeners(entry, client_ip)).unwrap_or_default(),
-        upstreams: file.get("upstreams").map(upstreams::read).unwrap_or_default(),
+        listeners: file
+            .get("listen")
+            .map(|entry| network::listeners(entry, client_ip))
+            .unwrap_or_default(),
+        upstreams: file
+            .get("upstreams")
+            .map(upstreams::read)
+            .unwrap_or_default(),
         admin: file.get("admin").and_then(network::admin),
         redis: file.get("redis").and_then(network::redis),
         secret: file.get("secret").and_then(secret),
@@ -96,7 +106,10 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
 fn secret(entry: Entry<'_>) -> Option<Secret> {
     let text = entry.secret()?;
     if text.len() < 16 {
-        entry.warn("a short secret can be guessed, and device cookies forged", "make one with `openssl rand -hex 32`");
+        entry.warn(
+            "a short secret can be guessed, and device cookies forged",
+            "make one with `openssl rand -hex 32`",
+        );
     }
     Some(Secret::new(&text))
 }
@@ -107,7 +120,9 @@ fn response(fields: Option<Fields<'_>>) -> Response {
         "ietf" => Some(Dialect::Ietf),
         "legacy" => Some(Dialect::Legacy),
         "x-ratelimit" => Some(Dialect::XRateLimit),
-        _ if get("headers")?.list().len() > 1 => item.error("`none` stands alone", "remove it, or the others"),
+        _ if get("headers")?.list().len() > 1 => {
+            item.error("`none` stands alone", "remove it, or the others")
+        }
         _ => None,
     };
     Response {
@@ -126,7 +141,9 @@ pub fn cors_origins(file: &Fields<'_>) -> Vec<Glob> {
         None if text == "*" => Ok(Glob::any_case(text)),
         _ => Err("write a scheme and a host, as `https://app.example.com`"),
     };
-    let origins = file.get("response").and_then(|response| response.member("cors_origins"));
+    let origins = file
+        .get("response")
+        .and_then(|response| response.member("cors_origins"));
     origins
         .map(Entry::list)
         .unwrap_or_default()
@@ -143,9 +160,13 @@ fn log(fields: Option<Fields<'_>>) -> Log {
         _ => Access::Refused,
     };
     Log {
-        level: word("level").and_then(|level| level.parse().ok()).unwrap_or(Level::INFO),
+        level: word("level")
+            .and_then(|level| level.parse().ok())
+            .unwrap_or(Level::INFO),
         json: word("format") == Some("json"),
         access,
-        file: fields.and_then(|fields| fields.get("file")).and_then(Entry::path),
+        file: fields
+            .and_then(|fields| fields.get("file"))
+            .and_then(Entry::path),
     }
 }

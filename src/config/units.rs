@@ -25,15 +25,23 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let mut micros = 0_u128;
     let mut rest = text.trim();
     while !rest.is_empty() {
-        let (number, tail) =
-            rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && !"._".contains(c)).unwrap_or(rest.len()));
+        let (number, tail) = rest.split_at(
+            rest.find(|c: char| !c.is_ascii_digit() && !"._".contains(c))
+                .unwrap_or(rest.len()),
+        );
         let tail = tail.trim_start();
-        let (unit, tail) = tail.split_at(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()));
+        let (unit, tail) = tail.split_at(
+            tail.find(|c: char| !c.is_alphabetic())
+                .unwrap_or(tail.len()),
+        );
         let (whole, decimals) = number.split_once('.').unwrap_or((number, ""));
+        let digits = parse_count(&format!("{whole}{decimals}"))
+            .filter(|_| decimals.len() <= 6 && !decimals.contains('_'));
         let digits =
-            parse_count(&format!("{whole}{decimals}")).filter(|_| decimals.len() <= 6 && !decimals.contains('_'));
-        let digits = digits.ok_or("write a number and a unit, as `250ms`, `10s`, `5min`, `2h` or `30d`")?;
-        micros = micros.saturating_add(u128::from(digits) * unit_micros(unit)? / 10_u128.pow(decimals.len() as u32));
+            digits.ok_or("write a number and a unit, as `250ms`, `10s`, `5min`, `2h` or `30d`")?;
+        micros = micros.saturating_add(
+            u128::from(digits) * unit_micros(unit)? / 10_u128.pow(decimals.len() as u32),
+        );
         rest = tail.trim_start();
     }
     match micros {
@@ -55,30 +63,60 @@ fn unit_micros(unit: &str) -> Result<u128, &'static str> {
         "d" | "day" | "days" => 86_400_000_000,
         "w" | "week" | "weeks" => 604_800_000_000,
         "" => return Err("add a unit: `ms`, `s`, `min`, `h` or `d`"),
-        _ => return Err("the units are `ms`, `s`, `min`, `h` and `d`, and for a rate a single `month`"),
+        _ => {
+            return Err(
+                "the units are `ms`, `s`, `min`, `h` and `d`, and for a rate a single `month`",
+            );
+        }
     })
 }
 
 /// `20/s`, `5/15min`, `100 per minute`, `10_000/day`, `10r/s`, `500/month`.
 pub fn parse_rate(text: &str) -> Result<Rate, &'static str> {
     const FORM: &str = "write a count per period, as `20/s`, `100/min` or `5/15min`";
-    let per = || text.to_ascii_lowercase().find(" per ").map(|at| (&text[..at], &text[at + 5..]));
+    let per = || {
+        text.to_ascii_lowercase()
+            .find(" per ")
+            .map(|at| (&text[..at], &text[at + 5..]))
+    };
     let (count, period) = text.split_once('/').or_else(per).ok_or(FORM)?;
     let count = count.trim().to_ascii_lowercase();
-    let count =
-        ["requests", "request", "req", "r"].iter().find_map(|noun| count.strip_suffix(noun)).unwrap_or(&count).trim();
+    let count = ["requests", "request", "req", "r"]
+        .iter()
+        .find_map(|noun| count.strip_suffix(noun))
+        .unwrap_or(&count)
+        .trim();
     let count = match parse_count(count) {
-        Some(0) => return Err("the count must be at least 1; to refuse everything, give the route `deny: 403`"),
+        Some(0) => {
+            return Err(
+                "the count must be at least 1; to refuse everything, give the route `deny: 403`",
+            );
+        }
         Some(count) => count,
-        None if count.contains('.') => return Err("the count is a whole number: write `0.5/s` as `1/2s`"),
+        None if count.contains('.') => {
+            return Err("the count is a whole number: write `0.5/s` as `1/2s`");
+        }
         None => return Err(FORM),
     };
     let period = period.trim();
-    if matches!(period.to_ascii_lowercase().trim_start_matches("1 "), "month" | "mo" | "1month") {
-        return Ok(Rate { count, period: None });
+    if matches!(
+        period.to_ascii_lowercase().trim_start_matches("1 "),
+        "month" | "mo" | "1month"
+    ) {
+        return Ok(Rate {
+            count,
+            period: None,
+        });
     }
-    let one = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
-    Ok(Rate { count, period: Some(parse_duration(&format!("{one}{period}"))?) })
+    let one = if period.starts_with(char::is_alphabetic) {
+        "1"
+    } else {
+        ""
+    };
+    Ok(Rate {
+        count,
+        period: Some(parse_duration(&format!("{one}{period}"))?),
+    })
 }
 
 /// `401`, `4xx` or `500-504`.
@@ -86,11 +124,24 @@ pub fn parse_statuses(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
     let text = text.to_ascii_lowercase();
     let (low, high) = match text.strip_suffix("xx") {
         Some(class) => (format!("{class}00"), format!("{class}99")),
-        None => text.split_once('-').map_or((text.clone(), text.clone()), |(low, high)| (low.into(), high.into())),
+        None => text
+            .split_once('-')
+            .map_or((text.clone(), text.clone()), |(low, high)| {
+                (low.into(), high.into())
+            }),
     };
-    let status = |text: &str| text.trim().parse().ok().filter(|status| (100..=599).contains(status));
-    let range = status(&low).zip(status(&high)).filter(|(low, high)| low <= high);
-    range.map(|(low, high)| low..=high).ok_or("write `401`, `4xx` or `500-504`")
+    let status = |text: &str| {
+        text.trim()
+            .parse()
+            .ok()
+            .filter(|status| (100..=599).contains(status))
+    };
+    let range = status(&low)
+        .zip(status(&high))
+        .filter(|(low, high)| low <= high);
+    range
+        .map(|(low, high)| low..=high)
+        .ok_or("write `401`, `4xx` or `500-504`")
 }
 
 #[cfg(test)]
@@ -111,9 +162,22 @@ mod tests {
             ("10r/s", 10, 1_000),
             ("1/1h30min", 1, 5_400_000),
         ] {
-            assert_eq!(parse_rate(text), Ok(Rate { count, period: Some(Duration::from_millis(millis)) }), "{text}");
+            assert_eq!(
+                parse_rate(text),
+                Ok(Rate {
+                    count,
+                    period: Some(Duration::from_millis(millis))
+                }),
+                "{text}"
+            );
         }
-        assert_eq!(parse_rate("5/Month"), Ok(Rate { count: 5, period: None }));
+        assert_eq!(
+            parse_rate("5/Month"),
+            Ok(Rate {
+                count: 5,
+                period: None
+            })
+        );
     }
 
     #[test]
@@ -139,7 +203,14 @@ mod tests {
 
     #[test]
     fn reads_statuses() {
-        assert_eq!(["401", "4XX", "500-504"].map(parse_statuses), [Ok(401..=401), Ok(400..=499), Ok(500..=504)]);
-        assert!(["99", "6xx", "504-500", "xx", "ok"].iter().all(|text| parse_statuses(text).is_err()));
+        assert_eq!(
+            ["401", "4XX", "500-504"].map(parse_statuses),
+            [Ok(401..=401), Ok(400..=499), Ok(500..=504)]
+        );
+        assert!(
+            ["99", "6xx", "504-500", "xx", "ok"]
+                .iter()
+                .all(|text| parse_statuses(text).is_err())
+        );
     }
 }

@@ -67,9 +67,18 @@ pub fn run(start: Start, on_ready: impl FnOnce(&Ready<'_>)) -> Result<(), String
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(1 << 24), most);
     }
-    let threads = settings.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-    let mut builder = if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    builder.worker_threads(threads).thread_name("worker").on_thread_park(crate::wire::thread_rests);
+    let threads = settings
+        .threads
+        .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+    let mut builder = if threads == 1 {
+        Builder::new_current_thread()
+    } else {
+        Builder::new_multi_thread()
+    };
+    builder
+        .worker_threads(threads)
+        .thread_name("worker")
+        .on_thread_park(crate::wire::thread_rests);
     let runtime = builder.enable_all().build().map_err(cannot_start)?;
     let outcome = runtime.block_on(async {
         let mut signals = Signals::listen().map_err(cannot_start)?;
@@ -96,7 +105,8 @@ fn notify(state: &[NotifyState<'_>]) {
 
 impl Signals {
     fn listen() -> std::io::Result<Signals> {
-        // A limit on file sizes is then a failed write, like a full disk, rather than the end of the process.
+        // A limit on file sizes is then a failed write, like a full disk, rather than the end of
+        // the process.
         drop(signal(SignalKind::from_raw(nix::libc::SIGXFSZ))?);
         Ok(Signals {
             terminate: signal(SignalKind::terminate())?,
@@ -108,16 +118,30 @@ impl Signals {
 }
 
 impl Daemon {
-    async fn start(Start { config, source, .. }: Start, sockets: Sockets) -> Result<Daemon, String> {
+    async fn start(
+        Start { config, source, .. }: Start,
+        sockets: Sockets,
+    ) -> Result<Daemon, String> {
         let mut predecessor = Predecessor::find().map_err(cannot_start)?;
-        let state_dir = config.settings.state_dir.as_deref().map(StateDir::open).transpose()?.map(Arc::new);
+        let state_dir = config
+            .settings
+            .state_dir
+            .as_deref()
+            .map(StateDir::open)
+            .transpose()?
+            .map(Arc::new);
         let mut random = [0; 32];
         getrandom::fill(&mut random).map_err(cannot_start)?;
-        let secret = predecessor.as_ref().map_or_else(|| Secret::new(&hex::encode(random)), |old| old.secret.clone());
+        let secret = predecessor.as_ref().map_or_else(
+            || Secret::new(&hex::encode(random)),
+            |old| old.secret.clone(),
+        );
         let process = Process {
             lasting: Arc::default(),
             telemetry: Arc::new(Telemetry::start().map_err(cannot_start)?),
-            generated_secret: state_dir.iter().try_fold(secret, |secret, folder| folder.secret(secret))?,
+            generated_secret: state_dir
+                .iter()
+                .try_fold(secret, |secret, folder| folder.secret(secret))?,
             started: clock::now(),
         };
         let (path, inputs) = source.unzip();
@@ -125,29 +149,49 @@ impl Daemon {
         let memory = &live.process.lasting.memory;
         match &mut predecessor {
             Some(predecessor) => {
-                state_dir.iter().for_each(|folder| folder.spare_newer_file());
+                state_dir
+                    .iter()
+                    .for_each(|folder| folder.spare_newer_file());
                 predecessor.take_counts(memory).map_err(cannot_start)?;
             }
-            None => state_dir.iter().try_for_each(|folder| folder.restore(memory))?,
+            None => state_dir
+                .iter()
+                .try_for_each(|folder| folder.restore(memory))?,
         }
         live.start().await.map_err(cannot_start)?;
-        state_dir.iter().try_for_each(|folder| folder.clone().save_regularly(live.clone())).map_err(cannot_start)?;
+        state_dir
+            .iter()
+            .try_for_each(|folder| folder.clone().save_regularly(live.clone()))
+            .map_err(cannot_start)?;
 
         let stopping = Arc::<AtomicBool>::default();
         let admin = Service::new(
-            Admin { live: live.clone(), stopping: stopping.clone() },
+            Admin {
+                live: live.clone(),
+                stopping: stopping.clone(),
+            },
             live.clone(),
             Some(MAX_ADMIN_CONNECTIONS),
         );
         let proxy = Service::new(Proxy::new(live.clone()), live.clone(), None);
-        let daemon = Daemon { live, sockets, proxy, admin, stopping, state_dir };
+        let daemon = Daemon {
+            live,
+            sockets,
+            proxy,
+            admin,
+            stopping,
+            state_dir,
+        };
         daemon.accept().map_err(cannot_start)?;
-        predecessor.map_or(Ok(()), Predecessor::dismiss).map_err(cannot_start)?;
+        predecessor
+            .map_or(Ok(()), Predecessor::dismiss)
+            .map_err(cannot_start)?;
         Ok(daemon)
     }
 
     fn accept(&self) -> std::io::Result<()> {
-        let adopt = |socket: &std::net::TcpListener| tokio::net::TcpListener::from_std(socket.try_clone()?);
+        let adopt =
+            |socket: &std::net::TcpListener| tokio::net::TcpListener::from_std(socket.try_clone()?);
         for (index, socket) in self.sockets.listeners.iter().enumerate() {
             tokio::spawn(self.proxy.clone().accept(adopt(socket)?, Some(index)));
         }
@@ -159,11 +203,19 @@ impl Daemon {
 
     fn announce(&self) -> Result<Ready<'_>, String> {
         let address = |socket: &std::net::TcpListener| socket.local_addr().map_err(cannot_start);
-        let listeners = self.sockets.listeners.iter().map(address).collect::<Result<Vec<_>, _>>()?;
+        let listeners = self
+            .sockets
+            .listeners
+            .iter()
+            .map(address)
+            .collect::<Result<Vec<_>, _>>()?;
         let admin = self.sockets.admin.as_ref().map(address).transpose()?;
         let gateway = self.live.gateway();
         for (address, front) in listeners.iter().zip(&gateway.fronts) {
-            info!("listening on {}://{address}", if front.tls.is_some() { "https" } else { "http" });
+            info!(
+                "listening on {}://{address}",
+                if front.tls.is_some() { "https" } else { "http" }
+            );
         }
         admin.inspect(|address| info!("status page on http://{address}"));
         info!(
@@ -173,7 +225,11 @@ impl Daemon {
             gateway.version
         );
         notify(&[NotifyState::Ready]);
-        Ok(Ready { live: &self.live, listeners, admin })
+        Ok(Ready {
+            live: &self.live,
+            listeners,
+            admin,
+        })
     }
 
     async fn serve(mut self, signals: &mut Signals, can_upgrade: bool) {
@@ -200,7 +256,8 @@ impl Daemon {
         self.finish(signals).await;
     }
 
-    /// Waits for requests in flight, up to `timeouts.drain` or a second signal, and saves what must last.
+    /// Waits for requests in flight, up to `timeouts.drain` or a second signal, and saves what must
+    /// last.
     async fn finish(&self, signals: &mut Signals) {
         info!("draining");
         let gateway = self.live.gateway();

@@ -1,4 +1,5 @@
-//! The listening sockets: inherited from systemd or a predecessor where possible, and otherwise bound.
+//! The listening sockets: inherited from systemd or a predecessor where possible, and otherwise
+//! bound.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -21,37 +22,64 @@ impl Sockets {
     /// Must run before any thread is started, since it takes variables out of the environment.
     pub fn open(settings: &Settings) -> Result<Sockets, String> {
         let mut passed = ListenFd::from_env();
-        let inherited = (0..passed.len()).filter_map(|index| passed.take_tcp_listener(index).transpose());
+        let inherited =
+            (0..passed.len()).filter_map(|index| passed.take_tcp_listener(index).transpose());
         let mut inherited: Vec<TcpListener> = inherited
             .collect::<io::Result<_>>()
             .map_err(|error| format!("cannot use a socket that was passed in: {error}"))?;
-        let wanted: Vec<SocketAddr> = settings.listeners.iter().map(|listener| listener.address).collect();
+        let wanted: Vec<SocketAddr> = settings
+            .listeners
+            .iter()
+            .map(|listener| listener.address)
+            .collect();
         let mut open = |address: SocketAddr| {
             let has = |test: &dyn Fn(SocketAddr) -> bool| {
-                inherited.iter().position(|socket| socket.local_addr().is_ok_and(test))
+                inherited
+                    .iter()
+                    .position(|socket| socket.local_addr().is_ok_and(test))
             };
-            let same =
-                has(&|found| found.ip() == address.ip() && (found.port() == address.port() || address.port() == 0));
+            let same = has(&|found| {
+                found.ip() == address.ip()
+                    && (found.port() == address.port() || address.port() == 0)
+            });
             // systemd's `ListenStream=80` is a socket on `[::]` that takes IPv4 too.
             let wide = || {
                 has(&|found| {
-                    found.port() == address.port() && found.ip().is_unspecified() && address.ip().is_unspecified()
+                    found.port() == address.port()
+                        && found.ip().is_unspecified()
+                        && address.ip().is_unspecified()
                 })
             };
-            let beside_ipv4 = wanted.iter().any(|other| other.is_ipv4() && other.port() == address.port());
-            let socket =
-                same.or_else(wide).map(|index| inherited.remove(index)).map_or_else(|| bind(address, beside_ipv4), Ok);
+            let beside_ipv4 = wanted
+                .iter()
+                .any(|other| other.is_ipv4() && other.port() == address.port());
+            let socket = same
+                .or_else(wide)
+                .map(|index| inherited.remove(index))
+                .map_or_else(|| bind(address, beside_ipv4), Ok);
             socket
                 .and_then(|socket| socket.set_nonblocking(true).map(|()| socket))
                 .map_err(|error| describe(address, &error))
         };
-        let listeners = wanted.iter().copied().map(&mut open).collect::<Result<_, _>>()?;
-        let admin = settings.admin.as_ref().map(|admin| open(admin.listen)).transpose()?;
-        // A predecessor's spare socket is one that the config has dropped. systemd's would take connections for no one.
-        match inherited.first().and_then(|socket| socket.local_addr().ok()) {
-            Some(spare) if !super::takeover::is_successor() => {
-                Err(format!("a socket on {spare} was passed in, but `listen` does not have that address"))
-            }
+        let listeners = wanted
+            .iter()
+            .copied()
+            .map(&mut open)
+            .collect::<Result<_, _>>()?;
+        let admin = settings
+            .admin
+            .as_ref()
+            .map(|admin| open(admin.listen))
+            .transpose()?;
+        // A predecessor's spare socket is one that the config has dropped. systemd's would take
+        // connections for no one.
+        match inherited
+            .first()
+            .and_then(|socket| socket.local_addr().ok())
+        {
+            Some(spare) if !super::takeover::is_successor() => Err(format!(
+                "a socket on {spare} was passed in, but `listen` does not have that address"
+            )),
             _ => Ok(Sockets { listeners, admin }),
         }
     }
@@ -71,8 +99,12 @@ fn bind(address: SocketAddr, beside_ipv4: bool) -> io::Result<TcpListener> {
 
 fn describe(address: SocketAddr, error: &io::Error) -> String {
     match error.kind() {
-        io::ErrorKind::AddrInUse => format!("cannot listen on {address}: the port is already in use"),
-        io::ErrorKind::AddrNotAvailable => format!("cannot listen on {address}: this machine has no such address"),
+        io::ErrorKind::AddrInUse => {
+            format!("cannot listen on {address}: the port is already in use")
+        }
+        io::ErrorKind::AddrNotAvailable => {
+            format!("cannot listen on {address}: this machine has no such address")
+        }
         io::ErrorKind::PermissionDenied => {
             format!("cannot listen on {address}: a port below 1024 needs CAP_NET_BIND_SERVICE")
         }

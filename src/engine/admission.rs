@@ -11,7 +11,9 @@ use super::queue::Waiter;
 use super::shedding::Slot;
 use super::stage::{Note, Stop};
 use crate::limit::Time;
-use crate::policy::{Attempt, BodyNeed, Context, Identity, Judgement, Kind, Limit, Match, Route, Subject, Value};
+use crate::policy::{
+    Attempt, BodyNeed, Context, Identity, Judgement, Kind, Limit, Match, Route, Subject, Value,
+};
 use crate::request::{Invalid, Request};
 use crate::store::{Block, Blocked, Charge};
 
@@ -55,8 +57,8 @@ pub struct Recorded<'e> {
     pub skip: std::sync::Arc<[bool]>,
 }
 
-/// Owns whatever the request holds: units, slots and places in queues. Dropping it gives them all back, or spends
-/// them if the request was sent.
+/// Owns whatever the request holds: units, slots and places in queues. Dropping it gives them all
+/// back, or spends them if the request was sent.
 pub struct Admission<'e> {
     pub(super) engine: &'e Engine,
     pub(super) started: Time,
@@ -179,7 +181,9 @@ impl<'e> Admission<'e> {
 
     /// Ready when the request's turn may have come.
     pub fn poll_woken(&self, task: &mut TaskContext<'_>) -> Poll<()> {
-        self.waiter.as_ref().map_or(Poll::Pending, |waiter| waiter.poll_woken(task))
+        self.waiter
+            .as_ref()
+            .map_or(Poll::Pending, |waiter| waiter.poll_woken(task))
     }
 
     async fn run(&mut self, request: &Request<'_>, now: Time) -> Result<Step, Stop> {
@@ -194,32 +198,59 @@ impl<'e> Admission<'e> {
         if policy.is_preflight(&request.head) {
             self.identity = Identity::default();
             self.start_pass();
-            self.stages(request, &route.head_limits, Limit::charges_preflights, true, now).await?;
+            self.stages(
+                request,
+                &route.head_limits,
+                Limit::charges_preflights,
+                true,
+                now,
+            )
+            .await?;
             return self.occupy().map(|()| Step::Forward);
         }
         if route.require_auth && !self.identity.is_authenticated() {
             self.start_pass();
-            self.stages(request, &route.head_limits, Limit::is_per_address, false, now).await?;
+            self.stages(
+                request,
+                &route.head_limits,
+                Limit::is_per_address,
+                false,
+                now,
+            )
+            .await?;
             self.charge_address(now);
             return Err(Refusal::Unauthenticated.into());
         }
 
         let context = self.context(request).ok_or(Refusal::NoRoute)?;
-        let login = route.login.as_ref().filter(|login| login.scope.may_cover(&context));
-        let need = policy.body_need(route, &context).filter(|_| self.recorded.is_none());
+        let login = route
+            .login
+            .as_ref()
+            .filter(|login| login.scope.may_cover(&context));
+        let need = policy
+            .body_need(route, &context)
+            .filter(|_| self.recorded.is_none());
         let reads_body = need.is_some();
         self.start_pass();
-        self.stages(request, &route.head_limits, |_| true, !reads_body && login.is_none(), now).await?;
+        self.stages(
+            request,
+            &route.head_limits,
+            |_| true,
+            !reads_body && login.is_none(),
+            now,
+        )
+        .await?;
         if let Some(need) = need.filter(|_| request.body.is_none()) {
-            // A client that is slow with its body must occupy no allowance but its own address's. The others are
-            // taken again when the body is here.
+            // A client that is slow with its body must occupy no allowance but its own address's.
+            // The others are taken again when the body is here.
             self.charge_address(now);
             self.give_back_unpaid(now).await;
             self.waiter = None;
             return Ok(Step::NeedBody(need));
         }
         if reads_body {
-            Box::pin(self.stages(request, &route.body_limits, |_| true, login.is_none(), now)).await?;
+            Box::pin(self.stages(request, &route.body_limits, |_| true, login.is_none(), now))
+                .await?;
         }
         if let Some(login) = login {
             Box::pin(self.login_stage(request, login, now)).await?;
@@ -250,14 +281,22 @@ impl<'e> Admission<'e> {
             (Kind::Tenant, self.identity.tenant()),
             (Kind::User, self.identity.user()),
         ];
-        let blocked =
-            |(kind, name): (Kind, Option<&str>)| name.and_then(|name| self.engine.block_on(kind, name, now)).is_some();
-        if any_blocks && names.into_iter().any(blocked) { Err(Refusal::Blocked.into()) } else { Ok(()) }
+        let blocked = |(kind, name): (Kind, Option<&str>)| {
+            name.and_then(|name| self.engine.block_on(kind, name, now))
+                .is_some()
+        };
+        if any_blocks && names.into_iter().any(blocked) {
+            Err(Refusal::Blocked.into())
+        } else {
+            Ok(())
+        }
     }
 
     /// Takes a place among the upstream's requests in flight, unless the request has one.
     pub(super) fn occupy(&mut self) -> Result<(), Stop> {
-        if let Some(gate) = self.found.and_then(|found| self.engine.gates[found.route].as_ref())
+        if let Some(gate) = self
+            .found
+            .and_then(|found| self.engine.gates[found.route].as_ref())
             && self.slot.is_none()
         {
             self.slot = Some(gate.enter().ok_or(Refusal::Shed)?);
@@ -266,8 +305,14 @@ impl<'e> Admission<'e> {
     }
 
     pub(super) fn context<'a>(&'a self, request: &Request<'a>) -> Option<Context<'a>> {
-        let context = self.engine.policy.context(request, &self.identity, self.found?);
-        Some(Context { attempt: self.attempt(), ..context })
+        let context = self
+            .engine
+            .policy
+            .context(request, &self.identity, self.found?);
+        Some(Context {
+            attempt: self.attempt(),
+            ..context
+        })
     }
 
     pub fn engine(&self) -> &'e Engine {
@@ -293,7 +338,13 @@ impl<'e> Admission<'e> {
 
     /// Whose allowance the request draws on in the limit at `index`.
     pub fn subject<'a>(&'a self, request: &Request<'a>, index: usize) -> Option<Subject<'a>> {
-        Some(self.engine.policy.draw(index, &self.context(request)?).ok()??.subject)
+        Some(
+            self.engine
+                .policy
+                .draw(index, &self.context(request)?)
+                .ok()??
+                .subject,
+        )
     }
 }
 
@@ -303,6 +354,9 @@ impl Engine {
     }
 
     pub(super) fn block_on(&self, kind: Kind, name: &str, now: Time) -> Option<Block> {
-        self.lasting.memory.blocks.find(Blocked::Subject(self.digest(kind, name.as_bytes())), now)
+        self.lasting
+            .memory
+            .blocks
+            .find(Blocked::Subject(self.digest(kind, name.as_bytes())), now)
     }
 }

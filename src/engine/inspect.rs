@@ -49,13 +49,15 @@ struct Found {
 struct Reset {
     /// The limit's name and the subject's digest.
     allowances: Vec<(String, u64)>,
-    /// The client's digest, for allowances with combined keys that only another instance has seen refuse.
+    /// The client's digest, for allowances with combined keys that only another instance has seen
+    /// refuse.
     client: u64,
     limit: Option<String>,
 }
 
 impl Engine {
-    /// Every allowance of the client's. An allowance in Redis is read from memory while Redis is down.
+    /// Every allowance of the client's. An allowance in Redis is read from memory while Redis is
+    /// down.
     pub async fn why(&self, who: &Who, now: Time) -> Vec<Usage<'_>> {
         self.usages(self.allowances(who), now).await
     }
@@ -65,31 +67,56 @@ impl Engine {
         for found in allowances {
             if let Some((limit, numbers)) = self.numbers(found.limit, found.tier) {
                 let (quota, reading) = self.peek(found.limit, numbers, found.subject, now).await;
-                usages.push(Usage { limit, quota, key: found.label, reading });
+                usages.push(Usage {
+                    limit,
+                    quota,
+                    key: found.label,
+                    reading,
+                });
             }
         }
         usages
     }
 
-    /// Up to `most` of the lockouts in force that this instance has lately seen refuse, newest first.
+    /// Up to `most` of the lockouts in force that this instance has lately seen refuse, newest
+    /// first.
     pub async fn lockouts(&self, most: usize, now: Time) -> Vec<Usage<'_>> {
-        let recent = self.recent(&[]).rev().filter(|found| self.policy.limits[found.limit].lockout.is_some());
+        let recent = self
+            .recent(&[])
+            .rev()
+            .filter(|found| self.policy.limits[found.limit].lockout.is_some());
         let mut usages = self.usages(recent.take(most).collect(), now).await;
         usages.retain(|usage| usage.reading.refused == Some(Cause::Locked));
         usages
     }
 
-    /// Clears the client's own allowances, or else whichever it has in the named limit. Returns the limits' names.
-    /// If Redis is down, memory is still cleared.
-    pub async fn reset(&self, who: &Who, limit: Option<&str>, now: Time) -> Result<Vec<String>, Unavailable> {
+    /// Clears the client's own allowances, or else whichever it has in the named limit. Returns the
+    /// limits' names. If Redis is down, memory is still cleared.
+    pub async fn reset(
+        &self,
+        who: &Who,
+        limit: Option<&str>,
+        now: Time,
+    ) -> Result<Vec<String>, Unavailable> {
         let named = |found: &Found| (self.policy.limits[found.limit].name.clone(), found.subject);
-        let chosen =
-            self.allowances(who).into_iter().filter(|found| found.own || limit.is_some()).map(|found| named(&found));
-        let allowances = chosen.filter(|(name, _)| limit.is_none_or(|wanted| wanted == name)).collect();
-        let reset = Reset { allowances, client: self.client_digest(who), limit: limit.map(str::to_owned) };
+        let chosen = self
+            .allowances(who)
+            .into_iter()
+            .filter(|found| found.own || limit.is_some())
+            .map(|found| named(&found));
+        let allowances = chosen
+            .filter(|(name, _)| limit.is_none_or(|wanted| wanted == name))
+            .collect();
+        let reset = Reset {
+            allowances,
+            client: self.client_digest(who),
+            limit: limit.map(str::to_owned),
+        };
         self.clear(&reset.allowances, true, now).await?;
         if let Some(shared) = &self.shared {
-            shared.post(serde_json::to_value(&reset).unwrap_or_default(), now).await?;
+            shared
+                .post(serde_json::to_value(&reset).unwrap_or_default(), now)
+                .await?;
         }
         let mut names: Vec<String> = reset.allowances.into_iter().map(|(name, _)| name).collect();
         names.dedup();
@@ -98,37 +125,79 @@ impl Engine {
 
     /// Exchanges blocks and resets with the other instances.
     pub async fn sync(&self, now: Time) -> Result<(), Unavailable> {
-        let Some(shared) = &self.shared else { return Ok(()) };
+        let Some(shared) = &self.shared else {
+            return Ok(());
+        };
         for notice in shared.sync(&self.lasting.memory.blocks, now).await? {
-            let Ok(reset) = serde_json::from_value::<Reset>(notice) else { continue };
-            // What the sender knew of is already cleared in Redis, and may have been used again since.
+            let Ok(reset) = serde_json::from_value::<Reset>(notice) else {
+                continue;
+            };
+            // What the sender knew of is already cleared in Redis, and may have been used again
+            // since.
             self.clear(&reset.allowances, false, now).await?;
-            let seen_here =
-                self.recent(&[reset.client]).map(|found| (self.policy.limits[found.limit].name.clone(), found.subject));
-            let wanted = |allowance: &(String, u64)| reset.limit.as_ref().is_none_or(|name| *name == allowance.0);
-            let others: Vec<_> =
-                seen_here.filter(|allowance| wanted(allowance) && !reset.allowances.contains(allowance)).collect();
+            let seen_here = self
+                .recent(&[reset.client])
+                .map(|found| (self.policy.limits[found.limit].name.clone(), found.subject));
+            let wanted = |allowance: &(String, u64)| {
+                reset.limit.as_ref().is_none_or(|name| *name == allowance.0)
+            };
+            let others: Vec<_> = seen_here
+                .filter(|allowance| wanted(allowance) && !reset.allowances.contains(allowance))
+                .collect();
             self.clear(&others, true, now).await?;
         }
         Ok(())
     }
 
     /// `None` if there are too many blocks.
-    pub fn block(&self, who: &Who, span: Duration, reason: Option<String>, now: Time) -> Option<Block> {
+    pub fn block(
+        &self,
+        who: &Who,
+        span: Duration,
+        reason: Option<String>,
+        now: Time,
+    ) -> Option<Block> {
         let (target, records) = (self.block_target(who), self.lasting.memory.blocks.records());
         let earlier = records.iter().find(|block| block.target == target);
         if earlier.is_none() && records.len() >= MAX_BLOCKS {
             return None;
         }
-        let stamp = now.as_micros().max(earlier.map_or(0, |block| block.stamp + 1));
-        let who = self.describe(&if let Blocked::Network(network) = target { Who::Ip(network) } else { who.clone() });
-        Some(self.record(Block { target, who, reason, stamp, until: (now + span).as_micros(), lifted: false }, now))
+        let stamp = now
+            .as_micros()
+            .max(earlier.map_or(0, |block| block.stamp + 1));
+        let who = self.describe(&if let Blocked::Network(network) = target {
+            Who::Ip(network)
+        } else {
+            who.clone()
+        });
+        Some(self.record(
+            Block {
+                target,
+                who,
+                reason,
+                stamp,
+                until: (now + span).as_micros(),
+                lifted: false,
+            },
+            now,
+        ))
     }
 
     /// `None` if exactly this client is not blocked.
     pub fn unblock(&self, who: &Who, now: Time) -> Option<Block> {
-        let block = self.lasting.memory.blocks.find(self.block_target(who), now)?;
-        Some(self.record(Block { stamp: now.as_micros().max(block.stamp + 1), lifted: true, ..block }, now))
+        let block = self
+            .lasting
+            .memory
+            .blocks
+            .find(self.block_target(who), now)?;
+        Some(self.record(
+            Block {
+                stamp: now.as_micros().max(block.stamp + 1),
+                lifted: true,
+                ..block
+            },
+            now,
+        ))
     }
 
     /// The block that keeps the client out: its own, its network's or its tenant's.
@@ -154,7 +223,9 @@ impl Engine {
 
     fn record(&self, block: Block, now: Time) -> Block {
         self.lasting.memory.blocks.merge([block.clone()], now);
-        self.shared.iter().for_each(|shared| shared.blocks_changed());
+        self.shared
+            .iter()
+            .for_each(|shared| shared.blocks_changed());
         block
     }
 
@@ -172,7 +243,8 @@ impl Engine {
     fn client_digest(&self, who: &Who) -> u64 {
         match who {
             Who::Ip(network) => {
-                Subject::of(Value::Network(self.policy.client_ip.client(network.addr()))).digest(&self.secret)
+                Subject::of(Value::Network(self.policy.client_ip.client(network.addr())))
+                    .digest(&self.secret)
             }
             Who::ApiKey(id) => self.digest(Kind::ApiKey, id.as_bytes()),
             Who::Tenant(id) => self.digest(Kind::Tenant, id.as_bytes()),
@@ -185,10 +257,17 @@ impl Engine {
     fn identity_of(&self, who: &Who) -> Identity<'_> {
         let key = self.policy.api_keys.as_ref().and_then(|keys| match who {
             Who::ApiKey(id) => Some(keys.by_id(id)),
-            Who::Tenant(id) => keys.keys.iter().find(|key| key.tenant == *id).map(Credential::Listed),
+            Who::Tenant(id) => keys
+                .keys
+                .iter()
+                .find(|key| key.tenant == *id)
+                .map(Credential::Listed),
             _ => None,
         });
-        Identity { key: key.unwrap_or_default(), claims: None }
+        Identity {
+            key: key.unwrap_or_default(),
+            claims: None,
+        }
     }
 
     fn allowances(&self, who: &Who) -> Vec<Found> {
@@ -212,15 +291,34 @@ impl Engine {
             all.extend(self.recent(&[self.digest(Kind::Account, name.as_bytes())]));
         }
         for (index, limit) in self.policy.limits.iter().enumerate() {
-            let by_key = limit.key.subject_from(|part| Ok(value(part))).ok().flatten();
+            let by_key = limit
+                .key
+                .subject_from(|part| Ok(value(part)))
+                .ok()
+                .flatten();
             let by_address = || {
-                value(&Part::Ip).filter(|_| limit.missing == Missing::Ip && limit.key.can_be_missing()).map(Subject::of)
+                value(&Part::Ip)
+                    .filter(|_| limit.missing == Missing::Ip && limit.key.can_be_missing())
+                    .map(Subject::of)
             };
-            let Some(subject) = by_key.or_else(by_address) else { continue };
-            let wider =
-                matches!((&limit.key.parts[..], who), ([] | [Part::Network], _) | ([Part::Tenant], Who::ApiKey(_)));
-            let (tier, label) = (self.policy.tier(index, &identity), subject.label(&self.secret));
-            all.push(Found { limit: index, tier, subject: subject.digest(&self.secret), label, own: !wider });
+            let Some(subject) = by_key.or_else(by_address) else {
+                continue;
+            };
+            let wider = matches!(
+                (&limit.key.parts[..], who),
+                ([] | [Part::Network], _) | ([Part::Tenant], Who::ApiKey(_))
+            );
+            let (tier, label) = (
+                self.policy.tier(index, &identity),
+                subject.label(&self.secret),
+            );
+            all.push(Found {
+                limit: index,
+                tier,
+                subject: subject.digest(&self.secret),
+                label,
+                own: !wider,
+            });
         }
         all.sort_by_key(|found| (found.limit, found.subject));
         all.dedup_by_key(|found| (found.limit, found.subject));
@@ -228,20 +326,56 @@ impl Engine {
     }
 
     fn recent(&self, parts: &[u64]) -> impl DoubleEndedIterator<Item = Found> + use<'_> {
-        self.lasting.recent.with_parts(parts).into_iter().filter_map(|entry| {
-            let limit = self.policy.limits.iter().position(|limit| limit.name == entry.limit)?;
-            let tier = self.policy.limits[limit].tiers.iter().position(|tier| tier.name == entry.tier).unwrap_or(0);
-            Some(Found { limit, tier, subject: entry.subject, label: entry.label, own: true })
-        })
+        self.lasting
+            .recent
+            .with_parts(parts)
+            .into_iter()
+            .filter_map(|entry| {
+                let limit = self
+                    .policy
+                    .limits
+                    .iter()
+                    .position(|limit| limit.name == entry.limit)?;
+                let tier = self.policy.limits[limit]
+                    .tiers
+                    .iter()
+                    .position(|tier| tier.name == entry.tier)
+                    .unwrap_or(0);
+                Some(Found {
+                    limit,
+                    tier,
+                    subject: entry.subject,
+                    label: entry.label,
+                    own: true,
+                })
+            })
     }
 
     fn numbers(&self, limit: usize, tier: usize) -> Option<(&Limit, &Numbers)> {
-        Some((&self.policy.limits[limit], self.ledgers[limit].tiers[tier].as_ref()?))
+        Some((
+            &self.policy.limits[limit],
+            self.ledgers[limit].tiers[tier].as_ref()?,
+        ))
     }
 
-    async fn peek<'e>(&'e self, limit: usize, numbers: &'e Numbers, subject: u64, now: Time) -> (&'e Quota, Reading) {
+    async fn peek<'e>(
+        &'e self,
+        limit: usize,
+        numbers: &'e Numbers,
+        subject: u64,
+        now: Time,
+    ) -> (&'e Quota, Reading) {
         let ledger = &self.ledgers[limit];
-        let mut charge = [Charge::new(&ledger.table, numbers, subject, Ask { units: 1, ..Ask::default() }, Mode::Peek)];
+        let mut charge = [Charge::new(
+            &ledger.table,
+            numbers,
+            subject,
+            Ask {
+                units: 1,
+                ..Ask::default()
+            },
+            Mode::Peek,
+        )];
         if let Some(shared) = self.shared_for(&self.policy.limits[limit]) {
             if shared.take(&mut charge, now).await.is_ok() {
                 return (&numbers.quota, charge[0].reading);
@@ -252,20 +386,42 @@ impl Engine {
         (&charge[0].numbers.quota, charge[0].reading)
     }
 
-    /// Under every window length that the limit's plans have, since the client's plan may not be known.
-    async fn clear(&self, allowances: &[(String, u64)], in_redis: bool, now: Time) -> Result<(), Unavailable> {
+    /// Under every window length that the limit's plans have, since the client's plan may not be
+    /// known.
+    async fn clear(
+        &self,
+        allowances: &[(String, u64)],
+        in_redis: bool,
+        now: Time,
+    ) -> Result<(), Unavailable> {
         let mut remote = Vec::new();
         for (name, subject) in allowances {
-            let Some(index) = self.policy.limits.iter().position(|limit| limit.name == *name) else { continue };
+            let Some(index) = self
+                .policy
+                .limits
+                .iter()
+                .position(|limit| limit.name == *name)
+            else {
+                continue;
+            };
             let ledger = &self.ledgers[index];
-            let mut shapes: Vec<&Numbers> = ledger.tiers.iter().chain([&ledger.fallback]).flatten().collect();
+            let mut shapes: Vec<&Numbers> = ledger
+                .tiers
+                .iter()
+                .chain([&ledger.fallback])
+                .flatten()
+                .collect();
             shapes.sort_by_key(|numbers| numbers.quota.shape());
             shapes.dedup_by_key(|numbers| numbers.quota.shape());
             for numbers in shapes {
-                let charge = Charge::new(&ledger.table, numbers, *subject, Ask::default(), Mode::Peek);
+                let charge =
+                    Charge::new(&ledger.table, numbers, *subject, Ask::default(), Mode::Peek);
                 ledger.table.reset(*subject, &numbers.quota);
                 self.lasting.queues.wake(charge.cell(), None);
-                remote.extend((in_redis && self.shared_for(&self.policy.limits[index]).is_some()).then_some(charge));
+                remote.extend(
+                    (in_redis && self.shared_for(&self.policy.limits[index]).is_some())
+                        .then_some(charge),
+                );
             }
         }
         match &self.shared {

@@ -1,4 +1,5 @@
-//! The login stage: an attempt draws on the first budget with room, of those that its client may use.
+//! The login stage: an attempt draws on the first budget with room, of those that its client may
+//! use.
 
 use std::time::Duration;
 
@@ -35,37 +36,61 @@ impl<'e> Admission<'e> {
 
     /// The digest by which logs name the account.
     pub fn account_digest(&self) -> Option<u64> {
-        Some(self.engine.digest(Kind::Account, self.attempt()?.folded.as_bytes()))
+        Some(
+            self.engine
+                .digest(Kind::Account, self.attempt()?.folded.as_bytes()),
+        )
     }
 
-    pub(super) async fn login_stage(&mut self, request: &Request<'_>, login: &'e Login, now: Time) -> Result<(), Stop> {
+    pub(super) async fn login_stage(
+        &mut self,
+        request: &Request<'_>,
+        login: &'e Login,
+        now: Time,
+    ) -> Result<(), Stop> {
         if self.login.is_none() && !self.begin_login(request, login, now)? {
             return Ok(());
         }
         let start = self.charges.len();
         let named = self.attempt().is_some();
-        // Of the budgets that refuse: whether the request must give up on it, its wait, and its charges.
+        // Of the budgets that refuse: whether the request must give up on it, its wait, and its
+        // charges.
         let mut best = None;
         for standing in [Standing::Device, Standing::Address, Standing::Stranger] {
             if !self.try_as(standing, login, now).await {
                 continue;
             }
             let wanted = |limit: &Limit| {
-                limit.budget.is_some_and(|budget| budget.applies(named, standing != Standing::Stranger))
+                limit
+                    .budget
+                    .is_some_and(|budget| budget.applies(named, standing != Standing::Stranger))
             };
-            match self.stages(request, &login.budgets, wanted, true, now).await {
+            match self
+                .stages(request, &login.budgets, wanted, true, now)
+                .await
+            {
                 Ok(()) | Err(Stop::Limited) => {}
                 Err(stop) => return Err(stop),
             }
-            let refusing: Vec<Verdict<'_>> =
-                self.verdicts().filter(|v| v.limit.budget.is_some() && v.reading.refused.is_some()).collect();
+            let refusing: Vec<Verdict<'_>> = self
+                .verdicts()
+                .filter(|v| v.limit.budget.is_some() && v.reading.refused.is_some())
+                .collect();
             if refusing.is_empty() || (standing == Standing::Stranger && refusing[0].limit.shadow) {
                 return Ok(());
             }
-            let hopeless = refusing.iter().any(|verdict| self.deadline(verdict, now).is_none());
-            let wait = refusing.iter().map(|verdict| verdict.retry_after().unwrap_or(Duration::MAX)).max();
+            let hopeless = refusing
+                .iter()
+                .any(|verdict| self.deadline(verdict, now).is_none());
+            let wait = refusing
+                .iter()
+                .map(|verdict| verdict.retry_after().unwrap_or(Duration::MAX))
+                .max();
             let charges = self.withdraw(start, now).await;
-            if best.as_ref().is_none_or(|(rank, _)| (hopeless, wait) <= *rank) {
+            if best
+                .as_ref()
+                .is_none_or(|(rank, _)| (hopeless, wait) <= *rank)
+            {
                 best = Some(((hopeless, wait), charges));
             }
         }
@@ -77,40 +102,81 @@ impl<'e> Admission<'e> {
     }
 
     /// Reads the account and the cookie. `false` if the request is no login attempt.
-    fn begin_login(&mut self, request: &Request<'_>, login: &Login, now: Time) -> Result<bool, Stop> {
+    fn begin_login(
+        &mut self,
+        request: &Request<'_>,
+        login: &Login,
+        now: Time,
+    ) -> Result<bool, Stop> {
         let engine = self.engine;
         let context = self.context(request).ok_or(Refusal::NoRoute)?;
-        let live = || if login.scope.covers(&context)? { login.attempt(request).map(Some) } else { Ok(None) };
-        let attempt = match self.recorded.as_ref().map_or_else(live, |recorded| Ok(Some(recorded.account.clone()))) {
+        let live = || {
+            if login.scope.covers(&context)? {
+                login.attempt(request).map(Some)
+            } else {
+                Ok(None)
+            }
+        };
+        let attempt = match self
+            .recorded
+            .as_ref()
+            .map_or_else(live, |recorded| Ok(Some(recorded.account.clone())))
+        {
             Ok(Some(attempt)) => attempt,
             Err(invalid) if !login.shadow => return Err(invalid.into()),
             _ => return Ok(false),
         };
-        let spelling = attempt.as_ref().map_or(&[][..], |attempt| &attempt.spelling);
-        let account = [(Kind::Name, login.realm.as_bytes()), (Kind::Account, spelling)]
-            .map(|(kind, text)| Value::Text(kind, text.into()));
+        let spelling = attempt
+            .as_ref()
+            .map_or(&[][..], |attempt| &attempt.spelling);
+        let account = [
+            (Kind::Name, login.realm.as_bytes()),
+            (Kind::Account, spelling),
+        ]
+        .map(|(kind, text)| Value::Text(kind, text.into()));
         let address = Subject::of(Value::Network(engine.policy.client_ip.client(request.ip)));
         let pair = KnownAddress {
             account: Subject(account.into()).digest(&engine.secret),
             address: address.digest(&engine.secret),
         };
-        let blocked =
-            attempt.as_ref().is_some_and(|attempt| engine.block_on(Kind::Account, &attempt.folded, now).is_some());
-        self.login = Some(Box::new(Progress { attempt, cookie: Cookie::read(request.head.headers, now), pair }));
-        if blocked { Err(Refusal::Blocked.into()) } else { Ok(true) }
+        let blocked = attempt.as_ref().is_some_and(|attempt| {
+            engine
+                .block_on(Kind::Account, &attempt.folded, now)
+                .is_some()
+        });
+        self.login = Some(Box::new(Progress {
+            attempt,
+            cookie: Cookie::read(request.head.headers, now),
+            pair,
+        }));
+        if blocked {
+            Err(Refusal::Blocked.into())
+        } else {
+            Ok(true)
+        }
     }
 
     /// Whether the client has this standing. If so, the attempt is set to draw on it.
     async fn try_as(&mut self, standing: Standing, login: &Login, now: Time) -> bool {
         let engine = self.engine;
-        let shared = login.budgets.first().and_then(|&index| engine.shared_for(&engine.policy.limits[index]));
-        let Some(Progress { attempt: Some(attempt), cookie, pair }) = self.login.as_deref_mut() else {
+        let shared = login
+            .budgets
+            .first()
+            .and_then(|&index| engine.shared_for(&engine.policy.limits[index]));
+        let Some(Progress {
+            attempt: Some(attempt),
+            cookie,
+            pair,
+        }) = self.login.as_deref_mut()
+        else {
             return standing == Standing::Stranger;
         };
         attempt.known_as = match standing {
-            Standing::Device => {
-                cookie.device(Owner { secret: &engine.secret, realm: &login.realm, spelling: &attempt.spelling })
-            }
+            Standing::Device => cookie.device(Owner {
+                secret: &engine.secret,
+                realm: &login.realm,
+                spelling: &attempt.spelling,
+            }),
             Standing::Address => {
                 let known = match shared {
                     _ if engine.lasting.memory.known.contains(*pair, now) => true,
@@ -124,14 +190,31 @@ impl<'e> Admission<'e> {
         attempt.known_as.is_some() || standing == Standing::Stranger
     }
 
-    /// Makes the client known after a success, and gives its cookie. Memory is told too, for when Redis is down.
+    /// Makes the client known after a success, and gives its cookie. Memory is told too, for when
+    /// Redis is down.
     pub(super) async fn remember(&self, secure: bool, now: Time) -> Option<HeaderValue> {
         let engine = self.engine;
-        let login = self.route()?.login.as_ref().filter(|login| login.remember)?;
-        let Progress { attempt, cookie, pair } = self.login.as_deref()?;
-        let owner = Owner { secret: &engine.secret, realm: &login.realm, spelling: &attempt.as_ref()?.spelling };
+        let login = self
+            .route()?
+            .login
+            .as_ref()
+            .filter(|login| login.remember)?;
+        let Progress {
+            attempt,
+            cookie,
+            pair,
+        } = self.login.as_deref()?;
+        let owner = Owner {
+            secret: &engine.secret,
+            realm: &login.realm,
+            spelling: &attempt.as_ref()?.spelling,
+        };
         engine.lasting.memory.known.remember(*pair, now);
-        if let Some(shared) = login.budgets.first().and_then(|&index| engine.shared_for(&engine.policy.limits[index])) {
+        if let Some(shared) = login
+            .budgets
+            .first()
+            .and_then(|&index| engine.shared_for(&engine.policy.limits[index]))
+        {
             shared.remember(*pair, now).await;
         }
         cookie.renewed(owner, secure, now)

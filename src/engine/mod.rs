@@ -67,17 +67,37 @@ impl Engine {
         shared: Option<Arc<Shared>>,
         now: Time,
     ) -> Engine {
-        let ledgers: Vec<_> = policy.limits.iter().map(|limit| Ledger::new(limit, &lasting.memory, now)).collect();
-        let identities: foldhash::HashSet<_> = ledgers.iter().map(|ledger| ledger.table.identity()).collect();
-        lasting.memory.retain(|identity| identities.contains(identity));
+        let ledgers: Vec<_> = policy
+            .limits
+            .iter()
+            .map(|limit| Ledger::new(limit, &lasting.memory, now))
+            .collect();
+        let identities: foldhash::HashSet<_> = ledgers
+            .iter()
+            .map(|ledger| ledger.table.identity())
+            .collect();
+        lasting
+            .memory
+            .retain(|identity| identities.contains(identity));
         let gates = lasting.in_flight.gates(&policy.routes, upstreams);
         let tokens = tokens::Tokens::new(policy.jwt.as_ref());
-        Engine { policy, secret, lasting, shared, tokens, ledgers, gates }
+        Engine {
+            policy,
+            secret,
+            lasting,
+            shared,
+            tokens,
+            ledgers,
+            gates,
+        }
     }
 
     /// Each limit, with its table.
     pub fn tables(&self) -> impl Iterator<Item = (&Limit, &Table)> {
-        self.policy.limits.iter().zip(self.ledgers.iter().map(|ledger| &*ledger.table))
+        self.policy
+            .limits
+            .iter()
+            .zip(self.ledgers.iter().map(|ledger| &*ledger.table))
     }
 
     pub fn wording(&self, verdict: &Verdict<'_>) -> &Wording {
@@ -86,26 +106,41 @@ impl Engine {
 
     /// Sheds some idle keys. Thirty-two calls visit them all.
     pub fn sweep(&self, now: Time) {
-        self.ledgers.iter().for_each(|ledger| ledger.table.sweep(now));
+        self.ledgers
+            .iter()
+            .for_each(|ledger| ledger.table.sweep(now));
         self.lasting.memory.blocks.sweep(now);
     }
 
     /// Redis, if it holds this limit's counts.
     fn shared_for(&self, limit: &Limit) -> Option<&Arc<Shared>> {
-        self.shared.as_ref().filter(|_| limit.placement != Placement::Local)
+        self.shared
+            .as_ref()
+            .filter(|_| limit.placement != Placement::Local)
     }
 }
 
 impl Ledger {
     fn new(limit: &Limit, memory: &Memory, now: Time) -> Ledger {
         let table = memory.table(&limit.identity(), limit.max_keys, limit.is_global());
-        let tiers: Vec<_> = limit.tiers.iter().map(|tier| Some(table.declare(&tier.name, tier.quota?, now))).collect();
+        let tiers: Vec<_> = limit
+            .tiers
+            .iter()
+            .map(|tier| Some(table.declare(&tier.name, tier.quota?, now)))
+            .collect();
         let fallback = match limit.on_store_error {
             OnStoreError::Local(Some(quota)) => Some(table.declare("fallback", quota, now)),
             _ => None,
         };
         let all = tiers.iter().chain([&fallback]).flatten();
-        let wordings = all.map(|numbers| (numbers.id, limit.wording(&numbers.quota))).collect();
-        Ledger { table, tiers, fallback, wordings }
+        let wordings = all
+            .map(|numbers| (numbers.id, limit.wording(&numbers.quota)))
+            .collect();
+        Ledger {
+            table,
+            tiers,
+            fallback,
+            wordings,
+        }
     }
 }

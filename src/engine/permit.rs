@@ -46,7 +46,10 @@ impl Verdict<'_> {
     pub fn warns(&self) -> bool {
         let used = self.quota.capacity.saturating_sub(self.reading.remaining);
         self.reading.refused.is_none()
-            && self.limit.warn_at.is_some_and(|percent| used * 100 >= percent * self.quota.capacity)
+            && self
+                .limit
+                .warn_at
+                .is_some_and(|percent| used * 100 >= percent * self.quota.capacity)
     }
 
     /// For a refusal: the wait, a second where it cannot be known, or `None` if no wait will help.
@@ -64,21 +67,27 @@ impl<'e> Admission<'e> {
     /// In the order in which the limits were taken. Limits in stages that did not run have none.
     pub fn verdicts(&self) -> impl Iterator<Item = Verdict<'e>> + Clone {
         let limits = &self.engine.policy.limits;
-        self.charges.iter().zip(&self.notes).filter(|(_, note)| note.judged).map(|(charge, note)| Verdict {
-            index: note.limit,
-            limit: &limits[note.limit],
-            quota: &charge.numbers.quota,
-            numbers: charge.numbers.id,
-            subject: charge.subject,
-            units: charge.ask.units,
-            reading: charge.reading,
-        })
+        self.charges
+            .iter()
+            .zip(&self.notes)
+            .filter(|(_, note)| note.judged)
+            .map(|(charge, note)| Verdict {
+                index: note.limit,
+                limit: &limits[note.limit],
+                quota: &charge.numbers.quota,
+                numbers: charge.numbers.id,
+                subject: charge.subject,
+                units: charge.ask.units,
+                reading: charge.reading,
+            })
     }
 
-    /// Of the limits that refuse, the one with the longest wait. The first in the pipeline wins a tie.
+    /// Of the limits that refuse, the one with the longest wait. The first in the pipeline wins a
+    /// tie.
     pub fn decisive(&self) -> Option<Verdict<'e>> {
         let refusing = self.verdicts().filter(Verdict::refuses);
-        refusing.min_by_key(|verdict| std::cmp::Reverse(verdict.retry_after().unwrap_or(Duration::MAX)))
+        refusing
+            .min_by_key(|verdict| std::cmp::Reverse(verdict.retry_after().unwrap_or(Duration::MAX)))
     }
 
     /// The cost that the upstream gave.
@@ -92,7 +101,9 @@ impl<'e> Admission<'e> {
 
     /// Whether anything depends on how and when the request ends.
     pub fn is_holding(&self) -> bool {
-        self.slot.is_some() || self.login.is_some() || self.charges.iter().any(|charge| charge.hold.is_some())
+        self.slot.is_some()
+            || self.login.is_some()
+            || self.charges.iter().any(|charge| charge.hold.is_some())
     }
 
     /// Says that the upstream may now have the request, so that a hang-up counts from here on.
@@ -100,22 +111,43 @@ impl<'e> Admission<'e> {
         self.progress.sent = true;
     }
 
-    /// Settles all but concurrency. Returns the `Set-Cookie` value by which a client that has logged in is known.
-    pub async fn answered(&mut self, answer: &Answer<'_>, secure: bool, now: Time) -> Option<HeaderValue> {
+    /// Settles all but concurrency. Returns the `Set-Cookie` value by which a client that has
+    /// logged in is known.
+    pub async fn answered(
+        &mut self,
+        answer: &Answer<'_>,
+        secure: bool,
+        now: Time,
+    ) -> Option<HeaderValue> {
         let route = self.route()?;
-        let stated = route
-            .cost
-            .from
-            .as_ref()
-            .and_then(|name| answer.headers.get(name)?.to_str().ok()?.trim().parse::<f64>().ok());
-        self.progress.settled_cost =
-            stated.filter(|cost| cost.is_finite() && *cost >= 0.0).map(|cost| (cost.ceil() as u64).min(MAX_COUNT));
+        let stated = route.cost.from.as_ref().and_then(|name| {
+            answer
+                .headers
+                .get(name)?
+                .to_str()
+                .ok()?
+                .trim()
+                .parse::<f64>()
+                .ok()
+        });
+        self.progress.settled_cost = stated
+            .filter(|cost| cost.is_finite() && *cost >= 0.0)
+            .map(|cost| (cost.ceil() as u64).min(MAX_COUNT));
         if let Some(login) = route.login.as_ref().filter(|_| self.login.is_some()) {
-            let judged = || answer.judgement.unwrap_or_else(|| login.judge(answer.status, answer.headers, now));
-            self.progress.judgement = Some(if self.progress.sent { judged() } else { Judgement::Ignored });
+            let judged = || {
+                answer
+                    .judgement
+                    .unwrap_or_else(|| login.judge(answer.status, answer.headers, now))
+            };
+            self.progress.judgement = Some(if self.progress.sent {
+                judged()
+            } else {
+                Judgement::Ignored
+            });
         }
         let remote = self.settle(0.., now, |this, charge, note| {
-            (!charge.numbers.quota.is_concurrency()).then(|| this.due(charge, note, Some(answer.status)))
+            (!charge.numbers.quota.is_concurrency())
+                .then(|| this.due(charge, note, Some(answer.status)))
         });
         self.settle_remote(&remote, now).await;
         if self.progress.judgement != Some(Judgement::Success) {
@@ -148,11 +180,13 @@ impl<'e> Admission<'e> {
         }
     }
 
-    /// Ends every hold of a request that is answered with `status` instead of being forwarded, or that is to wait.
+    /// Ends every hold of a request that is answered with `status` instead of being forwarded, or
+    /// that is to wait.
     pub(super) async fn give_back(&mut self, status: Option<u16>, now: Time) {
         self.slot = None;
-        let remote =
-            self.settle(0.., now, |this, charge, note| Some(status.map_or(0, |_| this.due(charge, note, status))));
+        let remote = self.settle(0.., now, |this, charge, note| {
+            Some(status.map_or(0, |_| this.due(charge, note, status)))
+        });
         self.settle_remote(&remote, now).await;
     }
 
@@ -166,7 +200,10 @@ impl<'e> Admission<'e> {
     pub(super) async fn withdraw(&mut self, start: usize, now: Time) -> Vec<(Charge<'e>, Note)> {
         let remote = self.settle(start.., now, |_, _, _| Some(0));
         self.settle_remote(&remote, now).await;
-        self.charges.drain(start..).zip(self.notes.drain(start..)).collect()
+        self.charges
+            .drain(start..)
+            .zip(self.notes.drain(start..))
+            .collect()
     }
 
     fn close(&mut self, now: Time) -> Remote {
@@ -174,14 +211,18 @@ impl<'e> Admission<'e> {
         if self.login.is_some() && self.progress.sent {
             self.progress.judgement.get_or_insert(Judgement::Failure);
         }
-        self.settle(0.., now, |this, charge, note| Some(this.due(charge, note, None)))
+        self.settle(0.., now, |this, charge, note| {
+            Some(this.due(charge, note, None))
+        })
     }
 
-    /// What a hold spends when the request ends with `status`, or with none because the client hung up.
+    /// What a hold spends when the request ends with `status`, or with none because the client hung
+    /// up.
     fn due(&self, charge: &Charge<'_>, note: &Note, status: Option<u16>) -> u64 {
         let limit = &self.engine.policy.limits[note.limit];
         let progress = &self.progress;
-        let address_pays = progress.address_pays && limit.is_per_address() && limit.budget.is_none();
+        let address_pays =
+            progress.address_pays && limit.is_per_address() && limit.budget.is_none();
         let counts = match (&limit.count_if, status) {
             _ if !progress.forwarded && !address_pays => false,
             _ if limit.budget.is_some() => progress.judgement == Some(Judgement::Failure),
@@ -189,10 +230,18 @@ impl<'e> Admission<'e> {
             (Some(_), None) => progress.sent || address_pays,
             (None, _) => true,
         };
-        if counts { progress.settled_cost.filter(|_| limit.by_cost).unwrap_or(charge.ask.units) } else { 0 }
+        if counts {
+            progress
+                .settled_cost
+                .filter(|_| limit.by_cost)
+                .unwrap_or(charge.ask.units)
+        } else {
+            0
+        }
     }
 
-    /// Ends each hold for which `actual` gives the units to spend. Those in Redis are returned, to go in one call.
+    /// Ends each hold for which `actual` gives the units to spend. Those in Redis are returned, to
+    /// go in one call.
     fn settle(
         &mut self,
         range: RangeFrom<usize>,
@@ -203,16 +252,22 @@ impl<'e> Admission<'e> {
         for position in range.start..self.charges.len() {
             let charge = &self.charges[position];
             let Some(hold) = charge.hold else { continue };
-            let Some(actual) = actual(self, charge, &self.notes[position]) else { continue };
+            let Some(actual) = actual(self, charge, &self.notes[position]) else {
+                continue;
+            };
             match hold {
                 Hold::Memory(key) => {
                     Memory::settle(charge, key, actual, now);
-                    self.engine.lasting.queues.wake(charge.cell(), self.waiter.as_ref());
+                    self.engine
+                        .lasting
+                        .queues
+                        .wake(charge.cell(), self.waiter.as_ref());
                 }
                 Hold::Redis(id) => remote.push((id, actual)),
             }
             let charge = &mut self.charges[position];
-            charge.reading.remaining = (charge.reading.remaining + charge.ask.units).saturating_sub(actual);
+            charge.reading.remaining =
+                (charge.reading.remaining + charge.ask.units).saturating_sub(actual);
             charge.hold = None;
         }
         remote
@@ -221,7 +276,12 @@ impl<'e> Admission<'e> {
     async fn settle_remote(&self, holds: &Remote, now: Time) {
         if let Some(shared) = self.engine.shared.as_ref().filter(|_| !holds.is_empty()) {
             Box::pin(shared.settle(holds, now)).await;
-            self.charges.iter().for_each(|charge| self.engine.lasting.queues.wake(charge.cell(), self.waiter.as_ref()));
+            self.charges.iter().for_each(|charge| {
+                self.engine
+                    .lasting
+                    .queues
+                    .wake(charge.cell(), self.waiter.as_ref())
+            });
         }
     }
 

@@ -1,6 +1,7 @@
 //! Requests that wait for an allowance, in order of arrival.
 //!
-//! A waiter holds no units. It is woken when it comes to the front, and then tries all its limits afresh.
+//! A waiter holds no units. It is woken when it comes to the front, and then tries all its limits
+//! afresh.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,7 +24,8 @@ const HOLD_WAIT: Duration = Duration::from_secs(5);
 const HOLD_QUEUE: usize = 1_000;
 /// Another instance's holds end without notice, so the first waiter asks this often.
 const POLL: Duration = Duration::from_millis(50);
-/// Each waiter ahead is admitted a timer's tick late. One that was promised a turn is not refused for that.
+/// Each waiter ahead is admitted a timer's tick late. One that was promised a turn is not refused
+/// for that.
 const TIMER_SLACK: Duration = Duration::from_millis(100);
 
 /// Names an allowance. See `Charge::cell`.
@@ -87,13 +89,22 @@ impl Queues {
 
     /// How many requests wait for the limit whose table has this id.
     pub fn depth(&self, table: u64) -> usize {
-        self.queues.lock().iter().filter(|(cell, _)| cell.0 == table).map(|(_, queue)| queue.len()).sum()
+        self.queues
+            .lock()
+            .iter()
+            .filter(|(cell, _)| cell.0 == table)
+            .map(|(_, queue)| queue.len())
+            .sum()
     }
 
     fn leave(&self, cell: Cell, arrival: u64) {
         let mut queues = self.queues.lock();
-        let Some(queue) = queues.get_mut(&cell) else { return };
-        let Ok(position) = queue.binary_search_by_key(&arrival, |place| place.arrival) else { return };
+        let Some(queue) = queues.get_mut(&cell) else {
+            return;
+        };
+        let Ok(position) = queue.binary_search_by_key(&arrival, |place| place.arrival) else {
+            return;
+        };
         queue.remove(position);
         match queue.front() {
             Some(next) if position == 0 => next.bell.ring(),
@@ -113,17 +124,33 @@ impl Bell {
 impl Waiter {
     fn new(lasting: &Arc<Lasting>, now: Time) -> Option<Waiter> {
         let queues = &lasting.queues;
-        queues.waiters.fetch_update(SeqCst, SeqCst, |count| (count < MAX_WAITERS).then_some(count + 1)).ok()?;
+        queues
+            .waiters
+            .fetch_update(SeqCst, SeqCst, |count| {
+                (count < MAX_WAITERS).then_some(count + 1)
+            })
+            .ok()?;
         let arrival = queues.arrivals.fetch_add(1, SeqCst);
-        Some(Waiter { lasting: lasting.clone(), arrival, since: now, bell: Arc::default(), cells: SmallVec::new() })
+        Some(Waiter {
+            lasting: lasting.clone(),
+            arrival,
+            since: now,
+            bell: Arc::default(),
+            cells: SmallVec::new(),
+        })
     }
 
     pub(super) fn poll_woken(&self, task: &mut Context<'_>) -> Poll<()> {
         self.bell.waker.register(task.waker());
-        if self.bell.rung.swap(false, SeqCst) { Poll::Ready(()) } else { Poll::Pending }
+        if self.bell.rung.swap(false, SeqCst) {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
     }
 
-    /// Stands in the queue for `cell`, and says whether at its front. `None` if `room` others are there before.
+    /// Stands in the queue for `cell`, and says whether at its front. `None` if `room` others are
+    /// there before.
     fn join(&mut self, cell: Cell, units: u64, room: usize) -> Option<bool> {
         let mut queues = self.lasting.queues.queues.lock();
         let queue = queues.entry(cell).or_default();
@@ -131,9 +158,17 @@ impl Waiter {
             Ok(position) => Some(position == 0),
             Err(position) if position >= room => None,
             Err(position) => {
-                queue.insert(position, Place { arrival: self.arrival, units, bell: self.bell.clone() });
+                queue.insert(
+                    position,
+                    Place {
+                        arrival: self.arrival,
+                        units,
+                        bell: self.bell.clone(),
+                    },
+                );
                 self.cells.push(cell);
-                // Whatever the request waits for may have ended before it was in the queue to be told.
+                // Whatever the request waits for may have ended before it was in the queue to be
+                // told.
                 if position == 0 {
                     self.bell.ring();
                 }
@@ -158,17 +193,22 @@ impl Drop for Waiter {
 }
 
 impl Admission<'_> {
-    /// When a refusing limit's patience runs out. `None` if the request is not to wait for it at all.
+    /// When a refusing limit's patience runs out. `None` if the request is not to wait for it at
+    /// all.
     pub(super) fn deadline(&self, verdict: &Verdict<'_>, now: Time) -> Option<Time> {
         let by_wait = verdict.limit.wait.map(|wait| self.started + wait.up_to);
         let deadline = match verdict.reading.refused? {
             Cause::Held | Cause::Queued if verdict.quota.is_concurrency() => by_wait?,
-            Cause::Held => {
-                by_wait.unwrap_or_default().max(self.waiter.as_ref().map_or(now, |waiter| waiter.since) + HOLD_WAIT)
-            }
+            Cause::Held => by_wait
+                .unwrap_or_default()
+                .max(self.waiter.as_ref().map_or(now, |waiter| waiter.since) + HOLD_WAIT),
             Cause::Used | Cause::Queued => {
                 let deadline = by_wait?;
-                let predicted_by = if self.waiter.is_some() { deadline + TIMER_SLACK } else { deadline };
+                let predicted_by = if self.waiter.is_some() {
+                    deadline + TIMER_SLACK
+                } else {
+                    deadline
+                };
                 (now + verdict.reading.after <= predicted_by).then_some(deadline + TIMER_SLACK)?
             }
             Cause::Locked | Cause::Never => return None,
@@ -176,28 +216,50 @@ impl Admission<'_> {
         (now < deadline).then_some(deadline)
     }
 
-    /// Joins the queue of each limit that refuses, and gives the time of the next try, if the request may wait for
-    /// them all.
+    /// Joins the queue of each limit that refuses, and gives the time of the next try, if the
+    /// request may wait for them all.
     pub(super) fn queue_up(&mut self, now: Time) -> Result<Time, Refusal> {
-        let refusal = Refusal::Limited { retry_after: self.decisive().and_then(|verdict| verdict.retry_after()) };
-        let cells =
-            self.charges.iter().zip(&self.notes).filter(|(_, note)| note.judged).map(|(charge, _)| charge.cell());
-        let refusing = self.verdicts().zip(cells).filter(|(verdict, _)| verdict.refuses());
-        let waits = refusing.map(|(verdict, cell)| Some((verdict, cell, self.deadline(&verdict, now)?)));
-        let Some(waits) = waits.collect::<Option<SmallVec<[_; 2]>>>().filter(|_| self.found.is_some()) else {
+        let refusal = Refusal::Limited {
+            retry_after: self.decisive().and_then(|verdict| verdict.retry_after()),
+        };
+        let cells = self
+            .charges
+            .iter()
+            .zip(&self.notes)
+            .filter(|(_, note)| note.judged)
+            .map(|(charge, _)| charge.cell());
+        let refusing = self
+            .verdicts()
+            .zip(cells)
+            .filter(|(verdict, _)| verdict.refuses());
+        let waits =
+            refusing.map(|(verdict, cell)| Some((verdict, cell, self.deadline(&verdict, now)?)));
+        let Some(waits) = waits
+            .collect::<Option<SmallVec<[_; 2]>>>()
+            .filter(|_| self.found.is_some())
+        else {
             return Err(refusal);
         };
 
-        let waiter = self.waiter.take().or_else(|| Waiter::new(&self.engine.lasting, now));
-        let waiter = self.waiter.insert(waiter.ok_or(Refusal::Full("waiting requests"))?);
+        let waiter = self
+            .waiter
+            .take()
+            .or_else(|| Waiter::new(&self.engine.lasting, now));
+        let waiter = self
+            .waiter
+            .insert(waiter.ok_or(Refusal::Full("waiting requests"))?);
         waiter.stay_only_in(|cell| waits.iter().any(|(_, wanted, _)| wanted == cell));
         let (mut ready, mut deadline) = (now, Time::NEVER);
         for (verdict, cell, own_deadline) in waits {
             let room = verdict.limit.wait.map_or(HOLD_QUEUE, |wait| wait.queue);
-            let first = waiter.join(cell, verdict.units, room).ok_or_else(|| refusal.clone())?;
+            let first = waiter
+                .join(cell, verdict.units, room)
+                .ok_or_else(|| refusal.clone())?;
             let after = match verdict.reading.refused {
                 _ if !first => Duration::MAX,
-                Some(Cause::Held) if self.engine.shared_for(verdict.limit).is_some() => verdict.reading.after.min(POLL),
+                Some(Cause::Held) if self.engine.shared_for(verdict.limit).is_some() => {
+                    verdict.reading.after.min(POLL)
+                }
                 _ => verdict.reading.after,
             };
             (ready, deadline) = (ready.max(now + after), deadline.min(own_deadline));

@@ -1,7 +1,8 @@
 //! Allowances that have refused lately, and that could not be found again from one name.
 //!
-//! Only digests of keys are stored, so `why --account pat` cannot work out the addresses at which Pat is locked out,
-//! nor `why --user` which plan the user's token has. This list lets them, and lets lockouts be listed.
+//! Only digests of keys are stored, so `why --account pat` cannot work out the addresses at which
+//! Pat is locked out, nor `why --user` which plan the user's token has. This list lets them, and
+//! lets lockouts be listed.
 
 use std::collections::VecDeque;
 
@@ -38,18 +39,30 @@ impl Recent {
     /// The entries whose subjects have all of `parts`.
     pub fn with_parts(&self, parts: &[u64]) -> Vec<Entry> {
         let entries = self.0.lock();
-        let in_order = entries.order.iter().filter_map(|cell| entries.by_cell.get(cell));
-        in_order.filter(|entry| parts.iter().all(|part| entry.parts.contains(part))).cloned().collect()
+        let in_order = entries
+            .order
+            .iter()
+            .filter_map(|cell| entries.by_cell.get(cell));
+        in_order
+            .filter(|entry| parts.iter().all(|part| entry.parts.contains(part)))
+            .cloned()
+            .collect()
     }
 }
 
 impl Admission<'_> {
     pub(super) fn note_refused(&self, request: &Request<'_>) {
         let engine = self.engine;
-        for (charge, note) in self.charges.iter().zip(&self.notes).filter(|(charge, _)| charge.refuses()) {
+        for (charge, note) in self
+            .charges
+            .iter()
+            .zip(&self.notes)
+            .filter(|(charge, _)| charge.refuses())
+        {
             let limit = &engine.policy.limits[note.limit];
             let plan_from_token = note.tier != 0 && self.identity.listed().is_none();
-            let worth_noting = limit.key.parts.len() > 1 || plan_from_token || limit.lockout.is_some();
+            let worth_noting =
+                limit.key.parts.len() > 1 || plan_from_token || limit.lockout.is_some();
             if !worth_noting || self.recorded.is_some() {
                 continue;
             }
@@ -57,13 +70,19 @@ impl Admission<'_> {
             if entries.by_cell.contains_key(&charge.cell()) {
                 continue;
             }
-            let Some(subject) = self.subject(request, note.limit) else { continue };
+            let Some(subject) = self.subject(request, note.limit) else {
+                continue;
+            };
             let entry = Entry {
                 limit: limit.name.clone(),
                 tier: limit.tiers[note.tier].name.clone(),
                 subject: charge.subject,
                 label: subject.label(&engine.secret),
-                parts: subject.0.iter().map(|value| Subject::of(value.clone()).digest(&engine.secret)).collect(),
+                parts: subject
+                    .0
+                    .iter()
+                    .map(|value| Subject::of(value.clone()).digest(&engine.secret))
+                    .collect(),
             };
             entries.by_cell.insert(charge.cell(), entry);
             entries.order.push_back(charge.cell());

@@ -28,8 +28,11 @@ impl InFlight {
     pub fn gates(&self, routes: &[Route], upstreams: &[Upstream]) -> Vec<Option<Gate>> {
         let mut counts = self.0.lock();
         counts.retain(|name, _| upstreams.iter().any(|upstream| upstream.name == *name));
-        let critical: Vec<_> =
-            routes.iter().filter(|route| route.priority == Priority::Critical).map(|route| route.upstream).collect();
+        let critical: Vec<_> = routes
+            .iter()
+            .filter(|route| route.priority == Priority::Critical)
+            .map(|route| route.upstream)
+            .collect();
         let gate = |route: &Route| {
             let upstream = upstreams.get(route.upstream?)?;
             let percent = match route.priority {
@@ -38,7 +41,10 @@ impl InFlight {
                 Priority::Normal | Priority::Critical => 100,
             };
             let level = (upstream.max_in_flight? * percent / 100).max(1);
-            Some(Gate { in_flight: counts.entry(upstream.name.clone()).or_default().clone(), level })
+            Some(Gate {
+                in_flight: counts.entry(upstream.name.clone()).or_default().clone(),
+                level,
+            })
         };
         routes.iter().map(gate).collect()
     }
@@ -46,7 +52,9 @@ impl InFlight {
 
 impl Gate {
     pub fn enter(&self) -> Option<Slot<'_>> {
-        let entered = self.in_flight.fetch_update(Relaxed, Relaxed, |count| (count < self.level).then_some(count + 1));
+        let entered = self.in_flight.fetch_update(Relaxed, Relaxed, |count| {
+            (count < self.level).then_some(count + 1)
+        });
         entered.ok().map(|_| Slot(&self.in_flight))
     }
 }

@@ -33,8 +33,8 @@ impl From<Invalid> for Stop {
 pub(super) struct Note {
     pub limit: usize,
     pub tier: usize,
-    /// Whether the answer, or the request's end, decides what is spent. Any other hold is there only because a later
-    /// stage may refuse.
+    /// Whether the answer, or the request's end, decides what is spent. Any other hold is there
+    /// only because a later stage may refuse.
     pub awaits_answer: bool,
     /// Whether the store has judged it.
     pub judged: bool,
@@ -43,7 +43,8 @@ pub(super) struct Note {
 }
 
 impl<'e> Admission<'e> {
-    /// Forgets the charges of an earlier try, which have all been given back, except those that stay paid.
+    /// Forgets the charges of an earlier try, which have all been given back, except those that
+    /// stay paid.
     pub(super) fn start_pass(&mut self) {
         for (charge, note) in self.charges.iter().zip(&mut self.notes) {
             // A hold that was given back for a wait must be taken again.
@@ -54,8 +55,8 @@ impl<'e> Admission<'e> {
         self.notes.retain(|note| note.paid);
     }
 
-    /// Takes those of `limits` that are `wanted`: first the ones in memory, then the ones in Redis. Unless this is the
-    /// request's `last` hurdle, their units are only held.
+    /// Takes those of `limits` that are `wanted`: first the ones in memory, then the ones in Redis.
+    /// Unless this is the request's `last` hurdle, their units are only held.
     pub(super) async fn stages(
         &mut self,
         request: &Request<'_>,
@@ -66,10 +67,20 @@ impl<'e> Admission<'e> {
     ) -> Result<(), Stop> {
         let engine = self.engine;
         let start = self.charges.len();
-        self.draw(request, limits, |limit| wanted(limit) && engine.shared_for(limit).is_none(), now)?;
+        self.draw(
+            request,
+            limits,
+            |limit| wanted(limit) && engine.shared_for(limit).is_none(),
+            now,
+        )?;
         let middle = self.charges.len();
         if engine.shared.is_some() {
-            self.draw(request, limits, |limit| wanted(limit) && engine.shared_for(limit).is_some(), now)?;
+            self.draw(
+                request,
+                limits,
+                |limit| wanted(limit) && engine.shared_for(limit).is_some(),
+                now,
+            )?;
         }
         let end = self.charges.len();
         if start < middle {
@@ -96,8 +107,15 @@ impl<'e> Admission<'e> {
         let engine = self.engine;
         for &index in limits {
             let limit = &engine.policy.limits[index];
-            let skipped = self.recorded.as_ref().is_some_and(|recorded| recorded.skip.get(index) == Some(&true));
-            let paid = self.progress.address_pays && self.notes.iter().any(|note| note.paid && note.limit == index);
+            let skipped = self
+                .recorded
+                .as_ref()
+                .is_some_and(|recorded| recorded.skip.get(index) == Some(&true));
+            let paid = self.progress.address_pays
+                && self
+                    .notes
+                    .iter()
+                    .any(|note| note.paid && note.limit == index);
             if !wanted(limit) || skipped || paid {
                 continue;
             }
@@ -108,24 +126,49 @@ impl<'e> Admission<'e> {
                 _ => continue,
             };
             let ledger = &engine.ledgers[index];
-            let (Some(numbers), Some(route)) = (&ledger.tiers[tier], self.route()) else { continue };
+            let (Some(numbers), Some(route)) = (&ledger.tiers[tier], self.route()) else {
+                continue;
+            };
 
-            let logged_cost =
-                self.recorded.as_ref().and_then(|recorded| recorded.cost).filter(|_| route.cost.from.is_none());
-            let units = if limit.by_cost { logged_cost.unwrap_or(route.cost.units) } else { 1 };
-            let patience = limit.wait.map_or(Duration::ZERO, |wait| (self.started + wait.up_to).since(now));
-            let ask = Ask { units, ahead: 0, patience, lockout: limit.lockout };
+            let logged_cost = self
+                .recorded
+                .as_ref()
+                .and_then(|recorded| recorded.cost)
+                .filter(|_| route.cost.from.is_none());
+            let units = if limit.by_cost {
+                logged_cost.unwrap_or(route.cost.units)
+            } else {
+                1
+            };
+            let patience = limit.wait.map_or(Duration::ZERO, |wait| {
+                (self.started + wait.up_to).since(now)
+            });
+            let ask = Ask {
+                units,
+                ahead: 0,
+                patience,
+                lockout: limit.lockout,
+            };
             let mut charge = Charge::new(&ledger.table, numbers, subject, ask, Mode::Hold);
             charge.shadow = limit.shadow;
             if limit.wait.is_some() && !limit.shadow {
-                charge.ask.ahead = engine.lasting.queues.ahead(charge.cell(), self.waiter.as_ref());
+                charge.ask.ahead = engine
+                    .lasting
+                    .queues
+                    .ahead(charge.cell(), self.waiter.as_ref());
             }
             let awaits_answer = numbers.quota.is_concurrency()
                 || limit.count_if.is_some()
                 || limit.budget.is_some()
                 || (limit.by_cost && route.cost.from.is_some());
             self.charges.push(charge);
-            self.notes.push(Note { limit: index, tier, awaits_answer, judged: false, paid: false });
+            self.notes.push(Note {
+                limit: index,
+                tier,
+                awaits_answer,
+                judged: false,
+                paid: false,
+            });
         }
         Ok(())
     }
@@ -135,7 +178,10 @@ impl<'e> Admission<'e> {
         if last {
             self.occupy()?;
         }
-        for (charge, note) in self.charges[stage.clone()].iter_mut().zip(&mut self.notes[stage]) {
+        for (charge, note) in self.charges[stage.clone()]
+            .iter_mut()
+            .zip(&mut self.notes[stage])
+        {
             note.judged = true;
             if last && !note.awaits_answer {
                 let leased = self.engine.policy.limits[note.limit].placement == Placement::Leased;
@@ -148,14 +194,31 @@ impl<'e> Admission<'e> {
     /// Applies each limit's `on_store_error` to the charges from `start` on.
     fn fall_back(&mut self, start: usize, now: Time) -> Result<(), Stop> {
         let engine = self.engine;
-        let stage: Vec<_> = self.charges.drain(start..).zip(self.notes.drain(start..)).collect();
+        let stage: Vec<_> = self
+            .charges
+            .drain(start..)
+            .zip(self.notes.drain(start..))
+            .collect();
         let policy = |note: &Note| engine.policy.limits[note.limit].on_store_error;
-        if stage.iter().any(|(charge, note)| policy(note) == OnStoreError::Closed && !charge.shadow) {
+        if stage
+            .iter()
+            .any(|(charge, note)| policy(note) == OnStoreError::Closed && !charge.shadow)
+        {
             return Err(Refusal::StoreDown.into());
         }
-        for (charge, note) in stage.into_iter().filter(|(_, note)| matches!(policy(note), OnStoreError::Local(_))) {
-            let numbers = engine.ledgers[note.limit].fallback.as_ref().unwrap_or(charge.numbers);
-            self.charges.push(Charge { numbers, reading: Reading::default(), ..charge });
+        for (charge, note) in stage
+            .into_iter()
+            .filter(|(_, note)| matches!(policy(note), OnStoreError::Local(_)))
+        {
+            let numbers = engine.ledgers[note.limit]
+                .fallback
+                .as_ref()
+                .unwrap_or(charge.numbers);
+            self.charges.push(Charge {
+                numbers,
+                reading: Reading::default(),
+                ..charge
+            });
             self.notes.push(note);
         }
         outcome(Memory::take(&mut self.charges[start..], now))

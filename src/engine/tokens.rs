@@ -37,7 +37,13 @@ struct Keys {
 impl Tokens {
     pub(super) fn new(jwt: Option<&Jwt>) -> Tokens {
         let set = jwt.map(|jwt| jwt.keys.clone()).unwrap_or_default();
-        Tokens { keys: ArcSwap::from_pointee(Keys { set, ..Keys::default() }), unknown_key: Notify::new() }
+        Tokens {
+            keys: ArcSwap::from_pointee(Keys {
+                set,
+                ..Keys::default()
+            }),
+            unknown_key: Notify::new(),
+        }
     }
 
     pub fn keys(&self) -> KeySet {
@@ -45,22 +51,28 @@ impl Tokens {
     }
 
     pub fn set_keys(&self, set: KeySet) {
-        self.keys.store(Arc::new(Keys { set, ..Keys::default() }));
+        self.keys.store(Arc::new(Keys {
+            set,
+            ..Keys::default()
+        }));
     }
 }
 
 impl<'e> Admission<'e> {
     /// The claims of the request's token, if it is good.
     ///
-    /// Which limits apply can depend on the token, so they cannot simply run first. Instead each address has a second
-    /// allowance in each per-IP limit, spent by wrong signatures alone; when it is empty, no signature is checked.
+    /// Which limits apply can depend on the token, so they cannot simply run first. Instead each
+    /// address has a second allowance in each per-IP limit, spent by wrong signatures alone; when
+    /// it is empty, no signature is checked.
     pub(super) fn read_token(
         &mut self,
         request: &Request<'_>,
         jwt: &Jwt,
         now: Time,
     ) -> Result<Option<Arc<Claims>>, Stop> {
-        let Some(token) = Source::Bearer.value(request)? else { return Ok(None) };
+        let Some(token) = Source::Bearer.value(request)? else {
+            return Ok(None);
+        };
         let keys = self.engine.tokens.keys.load();
         let digest: [u8; 32] = Sha256::digest(&token).into();
         let cache = &keys.verified[usize::from(digest[0]) % SHARDS];
@@ -85,7 +97,9 @@ impl<'e> Admission<'e> {
             return Err(Stop::Limited);
         }
         let Ok(claims) = unverified.verify().map(Arc::new) else {
-            charges.iter_mut().for_each(|charge| charge.mode = Mode::Spend);
+            charges
+                .iter_mut()
+                .for_each(|charge| charge.mode = Mode::Spend);
             Memory::take(&mut charges, now);
             return Ok(None);
         };
@@ -97,24 +111,50 @@ impl<'e> Admission<'e> {
         Ok(Some(claims))
     }
 
-    /// Looks at the per-IP limits that the request would meet without a token, and says whether it would meet any.
-    /// If not, those of other routes stand in, which may keep the token from being read but do not refuse the request.
-    fn forgery_charges(&self, request: &Request<'_>) -> Result<(Vec<Charge<'e>>, Vec<Note>, bool), Stop> {
+    /// Looks at the per-IP limits that the request would meet without a token, and says whether it
+    /// would meet any. If not, those of other routes stand in, which may keep the token from being
+    /// read but do not refuse the request.
+    fn forgery_charges(
+        &self,
+        request: &Request<'_>,
+    ) -> Result<(Vec<Charge<'e>>, Vec<Note>, bool), Stop> {
         let engine = self.engine;
         let policy = &engine.policy;
         let plain = |index: &usize| {
             let limit = &policy.limits[*index];
-            let counts_all = limit.count_if.is_none() && limit.budget.is_none() && !limit.shadow && !limit.by_cost;
-            limit.is_per_address() && counts_all && !limit.quota().is_concurrency() && !limit.reads_body()
+            let counts_all = limit.count_if.is_none()
+                && limit.budget.is_none()
+                && !limit.shadow
+                && !limit.by_cost;
+            limit.is_per_address()
+                && counts_all
+                && !limit.quota().is_concurrency()
+                && !limit.reads_body()
         };
         let found = policy.route(request, &self.identity)?;
-        let anywhere = Context { request: *request, identity: &self.identity, route: None, attempt: None };
-        let context = found.map_or(anywhere, |found| policy.context(request, &self.identity, found));
-        let own: Vec<usize> =
-            context.route.iter().flat_map(|(route, _)| &route.head_limits).copied().filter(plain).collect();
+        let anywhere = Context {
+            request: *request,
+            identity: &self.identity,
+            route: None,
+            attempt: None,
+        };
+        let context = found.map_or(anywhere, |found| {
+            policy.context(request, &self.identity, found)
+        });
+        let own: Vec<usize> = context
+            .route
+            .iter()
+            .flat_map(|(route, _)| &route.head_limits)
+            .copied()
+            .filter(plain)
+            .collect();
         let on_route = !own.is_empty();
         let (mut charges, mut notes) = (Vec::new(), Vec::new());
-        for index in if on_route { own } else { (0..policy.limits.len()).filter(plain).collect() } {
+        for index in if on_route {
+            own
+        } else {
+            (0..policy.limits.len()).filter(plain).collect()
+        } {
             let ledger = &engine.ledgers[index];
             if let Some(draw) = policy.draw(index, &context)?
                 && let Some(numbers) = &ledger.tiers[draw.tier]
@@ -124,10 +164,19 @@ impl<'e> Admission<'e> {
                     &ledger.table,
                     numbers,
                     subject,
-                    Ask { units: 1, ..Ask::default() },
+                    Ask {
+                        units: 1,
+                        ..Ask::default()
+                    },
                     Mode::Peek,
                 ));
-                notes.push(Note { limit: index, tier: draw.tier, awaits_answer: false, judged: true, paid: false });
+                notes.push(Note {
+                    limit: index,
+                    tier: draw.tier,
+                    awaits_answer: false,
+                    judged: true,
+                    paid: false,
+                });
             }
         }
         Ok((charges, notes, on_route))

@@ -24,14 +24,40 @@ impl Limit {
         let memory = Memory::default();
         let table = memory.table("bench", max_keys.unwrap_or(1), max_keys.is_none());
         let numbers = table.declare("", quota, clock::now());
-        Limit { memory, table, numbers, secret: Secret::new(""), is_global: max_keys.is_none() }
+        Limit {
+            memory,
+            table,
+            numbers,
+            secret: Secret::new(""),
+            is_global: max_keys.is_none(),
+        }
     }
 
     /// A whole decision, as for a request: the clock, the key's digest and the charge.
     pub fn admits(&self, address: u32) -> bool {
-        let own = || Subject::of(Value::Network(mask(Ipv4Addr::from_bits(address).into(), 32, 64)));
-        let subject = if self.is_global { Subject::default() } else { own() }.digest(&self.secret);
-        let charge = Charge::new(&self.table, &self.numbers, subject, Ask { units: 1, ..Ask::default() }, Mode::Spend);
+        let own = || {
+            Subject::of(Value::Network(mask(
+                Ipv4Addr::from_bits(address).into(),
+                32,
+                64,
+            )))
+        };
+        let subject = if self.is_global {
+            Subject::default()
+        } else {
+            own()
+        }
+        .digest(&self.secret);
+        let charge = Charge::new(
+            &self.table,
+            &self.numbers,
+            subject,
+            Ask {
+                units: 1,
+                ..Ask::default()
+            },
+            Mode::Spend,
+        );
         Memory::take(&mut [charge], clock::now()) == Taken::All
     }
 

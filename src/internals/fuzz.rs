@@ -1,4 +1,5 @@
-//! What must hold of each parser, whatever its input. `scripts/fuzz` looks for an input that makes one panic.
+//! What must hold of each parser, whatever its input. `scripts/fuzz` looks for an input that makes
+//! one panic.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -10,7 +11,9 @@ use http::{HeaderMap, HeaderValue};
 
 use crate::config::{self, parse_duration, parse_rate};
 use crate::limit::{Algorithm, Ask, Lockout, Quota, Time};
-use crate::request::{AddressSet, Body, ClientIp, Head, Request, Source, Target, Via, fold, parse_network};
+use crate::request::{
+    AddressSet, Body, ClientIp, Head, Request, Source, Target, Via, fold, parse_network,
+};
 use crate::store::{Charge, Memory, Mode};
 
 /// By the name of its folder in `tests/seeds`.
@@ -40,20 +43,40 @@ fn units(input: &[u8]) {
         assert_eq!(parse_duration(&written(span)), Ok(span));
     }
     if let Ok(rate) = parse_rate(&text) {
-        assert_eq!(parse_rate(&format!("{}/{}", rate.count, rate.period.map_or("month".into(), written))), Ok(rate));
+        assert_eq!(
+            parse_rate(&format!(
+                "{}/{}",
+                rate.count,
+                rate.period.map_or("month".into(), written)
+            )),
+            Ok(rate)
+        );
     }
 }
 
 /// A path, and a prefix to strip. No reading can climb, and no respelling reads differently.
 fn path(input: &[u8]) {
     let [raw, prefix] = lines(input);
-    let Some(target) = Target::parse(raw).ok().filter(|_| raw != b"*") else { return };
+    let Some(target) = Target::parse(raw).ok().filter(|_| raw != b"*") else {
+        return;
+    };
     for reading in target.readings() {
-        assert!(reading.segments().all(|segment| !matches!(segment, b"" | b"." | b"..")));
-        assert!(reading.without_suffix().is_none_or(|bare| reading.as_bytes().starts_with(bare.as_bytes())));
+        assert!(
+            reading
+                .segments()
+                .all(|segment| !matches!(segment, b"" | b"." | b".."))
+        );
+        assert!(
+            reading
+                .without_suffix()
+                .is_none_or(|bare| reading.as_bytes().starts_with(bare.as_bytes()))
+        );
     }
     for respelled in [raw.to_ascii_uppercase(), [b"/;a/", raw, b"/"].concat()] {
-        assert_eq!(Target::parse(&respelled).as_ref().map(Target::readings), Ok(target.readings()));
+        assert_eq!(
+            Target::parse(&respelled).as_ref().map(Target::readings),
+            Ok(target.readings())
+        );
     }
     if let Ok(prefix) = Target::parse(prefix) {
         assert!(Target::parse(&Target::strip(raw, &prefix.readings()[0])).is_ok());
@@ -63,16 +86,31 @@ fn path(input: &[u8]) {
 /// Nothing that a client writes hides the entry that its proxy adds, or is believed without one.
 fn forwarding(input: &[u8]) {
     let (proxy, client) = (IpAddr::from([10, 0, 0, 1]), IpAddr::from([192, 0, 2, 1]));
-    for (header, entry) in [(ClientIp::default().header, ", 192.0.2.1"), (FORWARDED, ", for=192.0.2.1")] {
-        let settings = ClientIp { trusted: AddressSet::new(vec![proxy.into()]), header, ipv6_prefix: 64 };
+    for (header, entry) in [
+        (ClientIp::default().header, ", 192.0.2.1"),
+        (FORWARDED, ", for=192.0.2.1"),
+    ] {
+        let settings = ClientIp {
+            trusted: AddressSet::new(vec![proxy.into()]),
+            header,
+            ipv6_prefix: 64,
+        };
         let resolve = |peer, line: &[u8]| {
-            let headers = HeaderMap::from_iter([(settings.header.clone(), HeaderValue::from_bytes(line).ok()?)]);
+            let headers = HeaderMap::from_iter([(
+                settings.header.clone(),
+                HeaderValue::from_bytes(line).ok()?,
+            )]);
             Some(settings.resolve(peer, &headers))
         };
-        let Some((alone, _)) = resolve(proxy, input) else { return };
+        let Some((alone, _)) = resolve(proxy, input) else {
+            return;
+        };
         assert!(alone == alone.to_canonical() && settings.client(alone).contains(&alone));
         assert_eq!(resolve(client, input), Some((client, Via::Peer)));
-        assert_eq!(resolve(proxy, &[input, entry.as_bytes()].concat()), Some((client, Via::Header)));
+        assert_eq!(
+            resolve(proxy, &[input, entry.as_bytes()].concat()),
+            Some((client, Via::Header))
+        );
     }
     if let Some(network) = parse_network(&String::from_utf8_lossy(input)) {
         assert_eq!(parse_network(&network.to_string()), Some(network));
@@ -82,65 +120,122 @@ fn forwarding(input: &[u8]) {
 /// A header is read to its last byte and no further.
 fn proxy(input: &[u8]) {
     let read = |mut rest: &[u8]| {
-        let client = crate::proxy::read_proxy_header(&mut rest).now_or_never()?.ok()?;
+        let client = crate::proxy::read_proxy_header(&mut rest)
+            .now_or_never()?
+            .ok()?;
         Some((client, rest.len()))
     };
     if let Some((client, left)) = read(input) {
         let header = &input[..input.len() - left];
-        assert_eq!((read(header), read(&header[..header.len() - 1])), (Some((client, 0)), None));
+        assert_eq!(
+            (read(header), read(&header[..header.len() - 1])),
+            (Some((client, 0)), None)
+        );
     }
 }
 
-/// A content type, a query and a body. Where a plain parser finds a name, Weir finds that one or refuses.
+/// A content type, a query and a body. Where a plain parser finds a name, Weir finds that one or
+/// refuses.
 fn account(input: &[u8]) {
     let [kind, query, bytes] = lines(input);
-    let headers = HeaderValue::from_bytes(kind).into_iter().map(|kind| (CONTENT_TYPE, kind)).collect();
-    let (Ok(body), Ok(target)) = (Body::parse(&headers, Bytes::copy_from_slice(bytes)), Target::parse(b"/")) else {
+    let headers = HeaderValue::from_bytes(kind)
+        .into_iter()
+        .map(|kind| (CONTENT_TYPE, kind))
+        .collect();
+    let (Ok(body), Ok(target)) = (
+        Body::parse(&headers, Bytes::copy_from_slice(bytes)),
+        Target::parse(b"/"),
+    ) else {
         return;
     };
-    let head = Head { method: "POST", target: &[b"/?", query].concat(), authority: b"a", headers: &headers };
-    let request = Request { head, ip: [192, 0, 2, 1].into(), target: &target, body: Some(&body) };
+    let head = Head {
+        method: "POST",
+        target: &[b"/?", query].concat(),
+        authority: b"a",
+        headers: &headers,
+    };
+    let request = Request {
+        head,
+        ip: [192, 0, 2, 1].into(),
+        target: &target,
+        body: Some(&body),
+    };
     let json: serde_json::Value = serde_json::from_slice(bytes).unwrap_or_default();
-    let fields = [query, bytes].into_iter().flat_map(|text| text.split(|&byte| byte == b'&'));
+    let fields = [query, bytes]
+        .into_iter()
+        .flat_map(|text| text.split(|&byte| byte == b'&'));
     let mut plain = fields.filter_map(|field| field.strip_prefix(b"email="));
     for (source, expected) in [
-        (Source::Form("email".into()), plain.find(|name| name.iter().all(u8::is_ascii_alphanumeric))),
-        (Source::Json(vec!["email".into()]), json["email"].as_str().map(str::as_bytes)),
-        (Source::Json(vec!["user".into(), "email".into()]), json["user"]["email"].as_str().map(str::as_bytes)),
+        (
+            Source::Form("email".into()),
+            plain.find(|name| name.iter().all(u8::is_ascii_alphanumeric)),
+        ),
+        (
+            Source::Json(vec!["email".into()]),
+            json["email"].as_str().map(str::as_bytes),
+        ),
+        (
+            Source::Json(vec!["user".into(), "email".into()]),
+            json["user"]["email"].as_str().map(str::as_bytes),
+        ),
     ] {
-        let Ok(name) = source.value(&request).map(Option::unwrap_or_default) else { continue };
+        let Ok(name) = source.value(&request).map(Option::unwrap_or_default) else {
+            continue;
+        };
         assert!(expected.is_none_or(|expected| *expected == *name));
         let text = String::from_utf8_lossy(&name);
-        assert!([text.to_uppercase(), text.to_lowercase()].iter().all(|other| fold(other.as_bytes()) == fold(&name)));
+        assert!(
+            [text.to_uppercase(), text.to_lowercase()]
+                .iter()
+                .all(|other| fold(other.as_bytes()) == fold(&name))
+        );
     }
 }
 
 /// A line that was cut short is skipped, or is the same client's at the same time.
 fn log(input: &[u8]) {
-    let read = |line| crate::replay::parse_line(line).ok().map(|record| (record.time, record.ip));
+    let read = |line| {
+        crate::replay::parse_line(line)
+            .ok()
+            .map(|record| (record.time, record.ip))
+    };
     let (whole, cut) = (read(input), read(&input[..input.len() * 3 / 4]));
     assert!(whole.zip(cut).is_none_or(|(whole, cut)| whole == cut));
 }
 
-/// The records of a state file, which are given a good checksum. What is restored can be charged, saved and restored.
+/// The records of a state file, which are given a good checksum. What is restored can be charged,
+/// saved and restored.
 fn state(input: &[u8]) {
     const HOUR: Duration = Duration::from_secs(3_600);
     let now = Time::from_micros(1_767_225_600_000_000);
     let (memory, mut file) = (Memory::default(), [b"WEIRSTAT\x01", input].concat());
     file.extend(crc32fast::hash(&file).to_le_bytes());
-    let quotas = (1..=6).filter_map(|code| Quota::new(Algorithm::from_code(code)?, 5, HOUR, 5).ok());
+    let quotas =
+        (1..=6).filter_map(|code| Quota::new(Algorithm::from_code(code)?, 5, HOUR, 5).ok());
     let limit = |quota: Quota| {
         let table = memory.table(&(quota.algorithm as u8).to_string(), 4, false);
         (table.declare("", quota, now), table)
     };
     let limits: Vec<_> = quotas.map(limit).collect();
     let _ = memory.restore(&file, now);
-    let ask = Ask { units: 2, lockout: Some(Lockout { term: HOUR, max: HOUR }), ..Ask::default() };
+    let ask = Ask {
+        units: 2,
+        lockout: Some(Lockout {
+            term: HOUR,
+            max: HOUR,
+        }),
+        ..Ask::default()
+    };
     for (numbers, table) in &limits {
-        let subjects: Vec<_> =
-            table.export(now).map(|(key, ..)| Charge::new(table, numbers, key, ask, Mode::Spend).cell().1).collect();
+        let subjects: Vec<_> = table
+            .export(now)
+            .map(|(key, ..)| Charge::new(table, numbers, key, ask, Mode::Spend).cell().1)
+            .collect();
         for (subject, later) in subjects.into_iter().chain([1]).zip((0..).step_by(20)) {
-            Memory::take(&mut [Charge::new(table, numbers, subject, ask, Mode::Spend)], now + HOUR / 60 * later);
+            Memory::take(
+                &mut [Charge::new(table, numbers, subject, ask, Mode::Spend)],
+                now + HOUR / 60 * later,
+            );
         }
         table.sweep(now + HOUR);
     }
@@ -152,7 +247,9 @@ fn state(input: &[u8]) {
 fn whole_config(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     // A config can name files, and these can block whoever reads them.
-    if !["dev", "proc", "sys"].iter().any(|folder| text.contains(folder))
+    if !["dev", "proc", "sys"]
+        .iter()
+        .any(|folder| text.contains(folder))
         && let Err(diagnostics) = config::parse("weir.yaml", &text)
     {
         assert!(diagnostics.has_errors() && !diagnostics.to_string().is_empty());
@@ -166,10 +263,15 @@ mod tests {
     #[test]
     fn every_seed_passes_whole_and_cut_short() {
         for (name, check) in super::PARSERS {
-            let seeds = fs::read_dir(format!("{}/tests/seeds/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-            let seeds: Vec<_> = seeds.map(|seed| fs::read(seed.unwrap().path()).unwrap()).collect();
+            let seeds =
+                fs::read_dir(format!("{}/tests/seeds/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+            let seeds: Vec<_> = seeds
+                .map(|seed| fs::read(seed.unwrap().path()).unwrap())
+                .collect();
             assert!(!seeds.is_empty(), "{name} has no seed");
-            seeds.iter().for_each(|seed| (0..=seed.len()).for_each(|length| check(&seed[..length])));
+            seeds
+                .iter()
+                .for_each(|seed| (0..=seed.len()).for_each(|length| check(&seed[..length])));
         }
     }
 }

@@ -14,7 +14,8 @@ pub(crate) struct Cell {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Ask {
     pub units: u64,
-    /// Units that earlier requests are waiting for. While there are any, this one does not overtake them.
+    /// Units that earlier requests are waiting for. While there are any, this one does not overtake
+    /// them.
     pub ahead: u64,
     /// How long the request may wait. A refusal that it can outwait starts no lockout.
     pub patience: Duration,
@@ -40,8 +41,9 @@ pub(crate) enum Cause {
 pub(crate) struct Reading {
     pub refused: Option<Cause>,
     pub remaining: u64,
-    /// After a refusal, the time until the ask would be admitted: for [`Cause::Held`], if no hold is settled first.
-    /// Otherwise the time until `remaining` grows. [`Duration::MAX`] if time alone will not do it.
+    /// After a refusal, the time until the ask would be admitted: for [`Cause::Held`], if no hold
+    /// is settled first. Otherwise the time until `remaining` grows. [`Duration::MAX`] if time
+    /// alone will not do it.
     pub after: Duration,
 }
 
@@ -56,9 +58,21 @@ impl Cell {
     /// The refusal, if `ask` cannot be admitted. It spends nothing, but may start a lockout.
     pub fn refusal(&mut self, quota: &Quota, ask: &Ask, now: Time) -> Option<Reading> {
         let (cause, until) = self.obstacle(quota, ask)?;
-        let remaining = if matches!(cause, Cause::Locked | Cause::Queued) { 0 } else { self.remaining(quota) };
-        let after = if until == Time::NEVER { Duration::MAX } else { until.since(now) };
-        Some(Reading { refused: Some(cause), remaining, after })
+        let remaining = if matches!(cause, Cause::Locked | Cause::Queued) {
+            0
+        } else {
+            self.remaining(quota)
+        };
+        let after = if until == Time::NEVER {
+            Duration::MAX
+        } else {
+            until.since(now)
+        };
+        Some(Reading {
+            refused: Some(cause),
+            remaining,
+            after,
+        })
     }
 
     fn obstacle(&mut self, quota: &Quota, ask: &Ask) -> Option<(Cause, Time)> {
@@ -67,14 +81,21 @@ impl Cell {
             return Some((Cause::Never, Time::NEVER));
         }
         if self.is_locked() {
-            let free = if ask.units == 0 { at } else { self.meter.free_at(quota, ask.units) };
+            let free = if ask.units == 0 {
+                at
+            } else {
+                self.meter.free_at(quota, ask.units)
+            };
             return Some((Cause::Locked, self.lock.until.max(free)));
         }
         if ask.units == 0 {
             return None;
         }
         if ask.ahead > 0 {
-            return Some((Cause::Queued, self.meter.free_at(quota, ask.ahead + ask.units)));
+            return Some((
+                Cause::Queued,
+                self.meter.free_at(quota, ask.ahead + ask.units),
+            ));
         }
         let occupied = self.meter.occupied(quota);
         if occupied + ask.units > quota.capacity {
@@ -89,7 +110,14 @@ impl Cell {
         }
         let wanted = self.held + ask.units;
         (occupied + wanted > quota.capacity).then(|| {
-            (Cause::Held, if wanted > quota.capacity { Time::NEVER } else { self.meter.free_at(quota, wanted) })
+            (
+                Cause::Held,
+                if wanted > quota.capacity {
+                    Time::NEVER
+                } else {
+                    self.meter.free_at(quota, wanted)
+                },
+            )
         })
     }
 
@@ -97,8 +125,16 @@ impl Cell {
     pub fn standing(&self, quota: &Quota, now: Time) -> Reading {
         let remaining = self.remaining(quota);
         // As if the holds were spent now.
-        let next = if remaining == quota.capacity { 0 } else { remaining + self.held + 1 };
-        Reading { refused: None, remaining, after: self.meter.free_at(quota, next).since(now) }
+        let next = if remaining == quota.capacity {
+            0
+        } else {
+            remaining + self.held + 1
+        };
+        Reading {
+            refused: None,
+            remaining,
+            after: self.meter.free_at(quota, next).since(now),
+        }
     }
 
     /// Ends a hold of `held` units and spends `actual`.
@@ -108,7 +144,9 @@ impl Cell {
     }
 
     pub fn remaining(&self, quota: &Quota) -> u64 {
-        quota.capacity.saturating_sub(self.meter.occupied(quota) + self.held)
+        quota
+            .capacity
+            .saturating_sub(self.meter.occupied(quota) + self.held)
     }
 
     pub fn is_locked(&self) -> bool {

@@ -30,18 +30,32 @@ pub enum Verdict {
 impl Limiter {
     /// A limiter with nothing used.
     pub fn new(quota: Quota) -> Limiter {
-        Limiter { quota, cell: Cell::default() }
+        Limiter {
+            quota,
+            cell: Cell::default(),
+        }
     }
 
     /// Spends `units` if all of them fit at `now`. Zero units always fit, which reads what remains.
     pub fn take(&mut self, units: u64, now: Time) -> Verdict {
         self.cell.advance(&self.quota, now);
-        match self.cell.refusal(&self.quota, &Ask { units, ..Ask::default() }, now) {
+        match self.cell.refusal(
+            &self.quota,
+            &Ask {
+                units,
+                ..Ask::default()
+            },
+            now,
+        ) {
             Some(refusal) if refusal.refused == Some(Cause::Never) => Verdict::Never,
-            Some(refusal) => Verdict::Later { after: refusal.after },
+            Some(refusal) => Verdict::Later {
+                after: refusal.after,
+            },
             None => {
                 self.cell.meter.spend(&self.quota, units);
-                Verdict::Admit { remaining: self.cell.remaining(&self.quota) }
+                Verdict::Admit {
+                    remaining: self.cell.remaining(&self.quota),
+                }
             }
         }
     }

@@ -29,7 +29,11 @@ impl Lock {
 
     /// Locks until the later of the term's end and `free`, the allowance's return.
     pub fn start(&mut self, lockout: &Lockout, now: Time, free: Time) {
-        let term = (u128::from(micros(lockout.term)) << self.strikes.min(48)).min(lockout.max.as_micros());
-        *self = Lock { until: now.plus(term).max(free), strikes: self.strikes.saturating_add(1) };
+        let term =
+            (u128::from(micros(lockout.term)) << self.strikes.min(48)).min(lockout.max.as_micros());
+        *self = Lock {
+            until: now.plus(term).max(free),
+            strikes: self.strikes.saturating_add(1),
+        };
     }
 }

@@ -2,7 +2,8 @@ use std::collections::VecDeque;
 
 use super::{Algorithm, Quota, Time, fixed_window, sliding_log, sliding_window, token_bucket};
 
-/// One key's settled use. It holds units rather than a rate-scaled time, so it stays true when the numbers change.
+/// One key's settled use. It holds units rather than a rate-scaled time, so it stays true when the
+/// numbers change.
 ///
 /// Every method but [`Meter::advance`] speaks of the moment `at`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -10,7 +11,8 @@ pub(crate) struct Meter {
     pub at: Time,
     /// Whole units: missing from the bucket, spent in this window, or summed over the log.
     pub used: u64,
-    /// Token bucket: a further part of a unit, in `1 / period`. Sliding window: the previous window's total.
+    /// Token bucket: a further part of a unit, in `1 / period`. Sliding window: the previous
+    /// window's total.
     pub rest: u64,
     /// Sliding log: when units were spent and how many, oldest first.
     pub log: VecDeque<(Time, u64)>,
@@ -33,7 +35,8 @@ impl Meter {
         self.at = now;
     }
 
-    /// The units that count against the capacity. Debt, or smaller numbers after a reload, can put it above.
+    /// The units that count against the capacity. Debt, or smaller numbers after a reload, can put
+    /// it above.
     pub fn occupied(&self, quota: &Quota) -> u64 {
         match quota.algorithm {
             Algorithm::TokenBucket => self.used + u64::from(self.rest > 0),
@@ -54,8 +57,8 @@ impl Meter {
         }
     }
 
-    /// The first moment at which `units` more fit. For more than the capacity, as in a queue, it is when the last of
-    /// them would be admitted if each were taken as soon as it fitted.
+    /// The first moment at which `units` more fit. For more than the capacity, as in a queue, it is
+    /// when the last of them would be admitted if each were taken as soon as it fitted.
     #[inline]
     pub fn free_at(&self, quota: &Quota, units: u64) -> Time {
         if self.occupied(quota).saturating_add(units) <= quota.capacity {
@@ -63,7 +66,8 @@ impl Meter {
         }
         let in_rounds = |free_at: fn(&Meter, &Quota, u64) -> Time| {
             let rounds = units.saturating_sub(1) / quota.capacity;
-            free_at(self, quota, units - rounds * quota.capacity).plus(u128::from(rounds) * u128::from(quota.period))
+            free_at(self, quota, units - rounds * quota.capacity)
+                .plus(u128::from(rounds) * u128::from(quota.period))
         };
         match quota.algorithm {
             Algorithm::TokenBucket => token_bucket::free_at(self, quota, units),
@@ -74,7 +78,8 @@ impl Meter {
         }
     }
 
-    /// Restates the use for other numbers of the same [shape](Quota::shape), rounding against the client.
+    /// Restates the use for other numbers of the same [shape](Quota::shape), rounding against the
+    /// client.
     pub fn convert(&mut self, from: &Quota, to: &Quota) {
         if to.algorithm == Algorithm::TokenBucket {
             token_bucket::convert(self, from, to);

@@ -1,8 +1,8 @@
 //! Exact rate-limit arithmetic, with no I/O and no clock of its own.
 //!
-//! A [`Quota`] says what is allowed, and a [`Limiter`] counts one client's use of it. The caller passes in the
-//! [`Time`], so the same code serves live traffic, a recorded log and a test. All arithmetic is in integers, to the
-//! microsecond. Time that runs backwards counts as no time.
+//! A [`Quota`] says what is allowed, and a [`Limiter`] counts one client's use of it. The caller
+//! passes in the [`Time`], so the same code serves live traffic, a recorded log and a test. All
+//! arithmetic is in integers, to the microsecond. Time that runs backwards counts as no time.
 //!
 //! ```
 //! use std::time::Duration;

@@ -3,10 +3,12 @@ use std::time::Duration;
 
 use super::micros;
 
-/// The largest count or burst. Twice this, a bucket in full debt, fits the 44 bits that a stored key has for it.
+/// The largest count or burst. Twice this, a bucket in full debt, fits the 44 bits that a stored
+/// key has for it.
 pub(crate) const MAX_COUNT: u64 = 1_000_000_000_000;
 const MAX_PERIOD: Duration = Duration::from_secs(366 * 86_400);
-/// What a month is called where one length is needed: in a quota header, and to predict a long queue.
+/// What a month is called where one length is needed: in a quota header, and to predict a long
+/// queue.
 const NOMINAL_MONTH: Duration = Duration::from_secs(30 * 86_400);
 
 /// The numbers are part of the stored formats.
@@ -25,7 +27,16 @@ pub(crate) enum Algorithm {
 impl Algorithm {
     pub(crate) fn from_code(code: u8) -> Option<Algorithm> {
         use Algorithm::*;
-        [TokenBucket, SlidingWindow, SlidingLog, FixedWindow, Month, Concurrency].into_iter().find(|a| *a as u8 == code)
+        [
+            TokenBucket,
+            SlidingWindow,
+            SlidingLog,
+            FixedWindow,
+            Month,
+            Concurrency,
+        ]
+        .into_iter()
+        .find(|a| *a as u8 == code)
     }
 }
 
@@ -58,7 +69,8 @@ impl Quota {
         Quota::new(Algorithm::TokenBucket, count, period, burst)
     }
 
-    /// About `count` units in any period, estimated from the totals of this window and the one before.
+    /// About `count` units in any period, estimated from the totals of this window and the one
+    /// before.
     pub fn sliding_window(count: u64, period: Duration) -> Result<Quota, QuotaError> {
         Quota::new(Algorithm::SlidingWindow, count, period, count)
     }
@@ -82,14 +94,24 @@ impl Quota {
         Quota::new(Algorithm::Concurrency, slots, Duration::from_secs(1), slots)
     }
 
-    pub(crate) fn new(algorithm: Algorithm, count: u64, period: Duration, capacity: u64) -> Result<Quota, QuotaError> {
+    pub(crate) fn new(
+        algorithm: Algorithm,
+        count: u64,
+        period: Duration,
+        capacity: u64,
+    ) -> Result<Quota, QuotaError> {
         if !(1..=MAX_COUNT).contains(&count) || !(1..=MAX_COUNT).contains(&capacity) {
             return Err(QuotaError::Count);
         }
         if micros(period) == 0 || period > MAX_PERIOD {
             return Err(QuotaError::Period);
         }
-        Ok(Quota { algorithm, count, period: micros(period), capacity })
+        Ok(Quota {
+            algorithm,
+            count,
+            period: micros(period),
+            capacity,
+        })
     }
 
     pub(crate) fn period(&self) -> Duration {
@@ -100,10 +122,14 @@ impl Quota {
         self.algorithm == Algorithm::Concurrency
     }
 
-    /// Equal for two quotas exactly when use counted under one can carry over to the other: the same algorithm and,
-    /// for a window, the same length.
+    /// Equal for two quotas exactly when use counted under one can carry over to the other: the
+    /// same algorithm and, for a window, the same length.
     pub(crate) fn shape(&self) -> u64 {
-        let window = if self.algorithm == Algorithm::TokenBucket { 0 } else { self.period };
+        let window = if self.algorithm == Algorithm::TokenBucket {
+            0
+        } else {
+            self.period
+        };
         window << 3 | self.algorithm as u64
     }
 }

@@ -1,4 +1,5 @@
-//! Use is estimated as `floor(previous window × the share of it still within one period) + current window`.
+//! Use is estimated as `floor(previous window × the share of it still within one period) + current
+//! window`.
 
 use super::{Meter, Quota, Time};
 
@@ -19,7 +20,8 @@ pub fn occupied(meter: &Meter, quota: &Quota) -> u64 {
 pub fn free_at(meter: &Meter, quota: &Quota, units: u64) -> Time {
     let period = u128::from(quota.period);
     let start = Time::from_micros(meter.at.as_micros() - meter.at.as_micros() % quota.period);
-    // If the current total leaves no room, the wait runs into the next window, where that total is the one that fades.
+    // If the current total leaves no room, the wait runs into the next window, where that total is
+    // the one that fades.
     let (start, fading, room) = match (quota.capacity - units).checked_sub(meter.used) {
         Some(room) => (start, meter.rest, room),
         None => (start.plus(period), meter.used, quota.capacity - units),

@@ -1,5 +1,5 @@
-//! The bucket's shortfall is measured in `1 / period` of a unit. It then falls by exactly `count` each microsecond,
-//! so no rate is rounded and none drifts.
+//! The bucket's shortfall is measured in `1 / period` of a unit. It then falls by exactly `count`
+//! each microsecond, so no rate is rounded and none drifts.
 
 use super::{Meter, Quota, Time};
 
@@ -11,7 +11,10 @@ fn shortfall(meter: &Meter, quota: &Quota) -> u128 {
 fn divide(dividend: u128, divisor: u64) -> (u128, u64) {
     match u64::try_from(dividend) {
         Ok(small) => ((small / divisor).into(), small % divisor),
-        Err(_) => (dividend / u128::from(divisor), (dividend % u128::from(divisor)) as u64),
+        Err(_) => (
+            dividend / u128::from(divisor),
+            (dividend % u128::from(divisor)) as u64,
+        ),
     }
 }
 
@@ -31,11 +34,15 @@ pub fn advance(meter: &mut Meter, quota: &Quota, now: Time) {
 pub fn free_at(meter: &Meter, quota: &Quota, units: u64) -> Time {
     let period = u128::from(quota.period);
     let wanted = shortfall(meter, quota) + u128::from(units) * period;
-    let (micros, rest) = divide(wanted.saturating_sub(u128::from(quota.capacity) * period), quota.count);
+    let (micros, rest) = divide(
+        wanted.saturating_sub(u128::from(quota.capacity) * period),
+        quota.count,
+    );
     meter.at.plus(micros + u128::from(rest > 0))
 }
 
 pub fn convert(meter: &mut Meter, from: &Quota, to: &Quota) {
-    meter.rest = (u128::from(meter.rest) * u128::from(to.period)).div_ceil(u128::from(from.period)) as u64;
+    meter.rest =
+        (u128::from(meter.rest) * u128::from(to.period)).div_ceil(u128::from(from.period)) as u64;
     set_shortfall(meter, to, shortfall(meter, to));
 }

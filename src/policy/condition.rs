@@ -12,11 +12,17 @@ pub struct Glob {
 
 impl Glob {
     pub fn exact_case(pattern: &str) -> Glob {
-        Glob { pattern: pattern.to_owned(), any_case: false }
+        Glob {
+            pattern: pattern.to_owned(),
+            any_case: false,
+        }
     }
 
     pub fn any_case(pattern: &str) -> Glob {
-        Glob { pattern: pattern.to_owned(), any_case: true }
+        Glob {
+            pattern: pattern.to_owned(),
+            any_case: true,
+        }
     }
 
     pub fn as_str(&self) -> &str {
@@ -24,17 +30,35 @@ impl Glob {
     }
 
     pub fn matches(&self, text: &[u8]) -> bool {
-        let same = |a: &[u8], b: &[u8]| if self.any_case { a.eq_ignore_ascii_case(b) } else { a == b };
+        let same = |a: &[u8], b: &[u8]| {
+            if self.any_case {
+                a.eq_ignore_ascii_case(b)
+            } else {
+                a == b
+            }
+        };
         let mut pieces = self.pattern.as_bytes().split(|&byte| byte == b'*');
         let first = pieces.next().unwrap_or_default();
-        let Some(last) = pieces.next_back() else { return same(first, text) };
-        let Some(end) = text.len().checked_sub(last.len()).filter(|&end| end >= first.len()) else { return false };
+        let Some(last) = pieces.next_back() else {
+            return same(first, text);
+        };
+        let Some(end) = text
+            .len()
+            .checked_sub(last.len())
+            .filter(|&end| end >= first.len())
+        else {
+            return false;
+        };
         let mut middle = &text[first.len()..end];
         same(first, &text[..first.len()])
             && same(last, &text[end..])
             && pieces.filter(|piece| !piece.is_empty()).all(|piece| {
-                let found = middle.windows(piece.len()).position(|window| same(window, piece));
-                found.inspect(|at| middle = &middle[at + piece.len()..]).is_some()
+                let found = middle
+                    .windows(piece.len())
+                    .position(|window| same(window, piece));
+                found
+                    .inspect(|at| middle = &middle[at + piece.len()..])
+                    .is_some()
             })
     }
 }
@@ -70,8 +94,8 @@ pub struct Scope {
     pub except: Option<Condition>,
 }
 
-/// How to judge a field that has several values, or a path that has several readings. A request is covered if any
-/// of them is, so that adding a decoy frees no client from a limit.
+/// How to judge a field that has several values, or a path that has several readings. A request is
+/// covered if any of them is, so that adding a decoy frees no client from a limit.
 #[derive(Clone, Copy)]
 enum Several {
     Any,
@@ -89,24 +113,46 @@ impl Several {
 
 impl Scope {
     pub fn covers(&self, context: &Context<'_>) -> Result<bool, Invalid> {
-        let wanted = self.when.as_ref().map_or(Ok(true), |when| when.holds(context, Several::Any))?;
-        Ok(wanted && !self.except.as_ref().map_or(Ok(false), |except| except.holds(context, Several::All))?)
+        let wanted = self
+            .when
+            .as_ref()
+            .map_or(Ok(true), |when| when.holds(context, Several::Any))?;
+        Ok(wanted
+            && !self
+                .except
+                .as_ref()
+                .map_or(Ok(false), |except| except.holds(context, Several::All))?)
     }
 
     /// Whether the request may be covered, judging by the fields outside its body.
     pub fn may_cover(&self, context: &Context<'_>) -> bool {
         let outside = |test: &Test, several, unknown| {
-            if test.reads_body() { unknown } else { test.holds(context, several).unwrap_or(unknown) }
+            if test.reads_body() {
+                unknown
+            } else {
+                test.holds(context, several).unwrap_or(unknown)
+            }
         };
         let holds = |condition: &Condition, several, unknown| {
-            condition.groups.iter().any(|group| group.iter().all(|test| outside(test, several, unknown)))
+            condition
+                .groups
+                .iter()
+                .any(|group| group.iter().all(|test| outside(test, several, unknown)))
         };
-        self.when.as_ref().is_none_or(|when| holds(when, Several::Any, true))
-            && !self.except.as_ref().is_some_and(|except| holds(except, Several::All, false))
+        self.when
+            .as_ref()
+            .is_none_or(|when| holds(when, Several::Any, true))
+            && !self
+                .except
+                .as_ref()
+                .is_some_and(|except| holds(except, Several::All, false))
     }
 
     pub fn tests(&self) -> impl Iterator<Item = &Test> {
-        self.when.iter().chain(&self.except).flat_map(|condition| condition.groups.iter().flatten())
+        self.when
+            .iter()
+            .chain(&self.except)
+            .flat_map(|condition| condition.groups.iter().flatten())
     }
 
     pub fn reads_body(&self) -> bool {
@@ -138,9 +184,13 @@ impl Test {
     }
 
     fn holds(&self, context: &Context<'_>, several: Several) -> Result<bool, Invalid> {
-        let Context { request, identity, .. } = context;
+        let Context {
+            request, identity, ..
+        } = context;
         let any = |globs: &[Glob], text: &[u8]| globs.iter().any(|glob| glob.matches(text));
-        let named = |globs: &[Glob], name: Option<&str>| name.is_some_and(|name| any(globs, name.as_bytes()));
+        let named = |globs: &[Glob], name: Option<&str>| {
+            name.is_some_and(|name| any(globs, name.as_bytes()))
+        };
         Ok(match self {
             Test::Ip(addresses) => addresses.contains(request.ip),
             Test::Authenticated(wanted) => identity.is_authenticated() == *wanted,
@@ -152,22 +202,36 @@ impl Test {
             Test::Host(hosts) => any(hosts, request.head.host()),
             Test::Method(methods) => {
                 let method = request.head.method;
-                any(methods, method.as_bytes()) || (method.eq_ignore_ascii_case("HEAD") && any(methods, b"GET"))
+                any(methods, method.as_bytes())
+                    || (method.eq_ignore_ascii_case("HEAD") && any(methods, b"GET"))
             }
             Test::Path(patterns) => {
-                let matches = |path: &CleanPath| patterns.iter().any(|pattern| pattern.matches(path));
-                let bare = |path| context.route.and_then(|(route, _)| route.without_suffix(path));
+                let matches =
+                    |path: &CleanPath| patterns.iter().any(|pattern| pattern.matches(path));
+                let bare = |path| {
+                    context
+                        .route
+                        .and_then(|(route, _)| route.without_suffix(path))
+                };
                 several.hold(request.target.readings(), |path| {
                     matches(path) || bare(path).is_some_and(|path| matches(&path))
                 })
             }
             Test::Field(source, globs) => {
-                // The backend may not look in the query, so there a body field can defeat an exception, but not earn one.
-                let without_query = Request { head: Head { target: request.head.path(), ..request.head }, ..*request };
+                // The backend may not look in the query, so there a body field can defeat an
+                // exception, but not earn one.
+                let without_query = Request {
+                    head: Head {
+                        target: request.head.path(),
+                        ..request.head
+                    },
+                    ..*request
+                };
                 let is_only_in_query = matches!(several, Several::All)
                     && source.is_in_body()
                     && source.values_or_flags(&without_query)?.is_empty();
-                !is_only_in_query && several.hold(&source.values_or_flags(request)?, |value| any(globs, value))
+                !is_only_in_query
+                    && several.hold(&source.values_or_flags(request)?, |value| any(globs, value))
             }
         })
     }
@@ -190,7 +254,11 @@ mod tests {
             ("a*b*b*c", "abc", false),
             ("a?", "ab", false),
         ] {
-            assert_eq!(Glob::any_case(pattern).matches(text.as_bytes()), expected, "{pattern} {text}");
+            assert_eq!(
+                Glob::any_case(pattern).matches(text.as_bytes()),
+                expected,
+                "{pattern} {text}"
+            );
         }
         assert!(!Glob::exact_case("pro").matches(b"Pro"));
     }

@@ -47,14 +47,20 @@ pub struct Identity<'p> {
 }
 
 impl ApiKeys {
-    /// The request's key. With a list, other values are passed over, since `Authorization` may be meant for the
-    /// application. Two keys in one request are refused, since either could be a decoy.
+    /// The request's key. With a list, other values are passed over, since `Authorization` may be
+    /// meant for the application. Two keys in one request are refused, since either could be a
+    /// decoy.
     pub fn find(&self, request: &Request<'_>) -> Result<Credential<'_>, Invalid> {
         let mut found: Option<([u8; 32], Option<usize>)> = None;
         for source in &self.from {
-            let raw =
-                if self.only_in_shadow { source.value(request).unwrap_or_default() } else { source.value(request)? };
-            let Some(sha256) = raw.map(|raw| <[u8; 32]>::from(Sha256::digest(raw))) else { continue };
+            let raw = if self.only_in_shadow {
+                source.value(request).unwrap_or_default()
+            } else {
+                source.value(request)?
+            };
+            let Some(sha256) = raw.map(|raw| <[u8; 32]>::from(Sha256::digest(raw))) else {
+                continue;
+            };
             let index = self.by_sha256.get(&sha256).copied();
             if self.listed && index.is_none() {
                 continue;
@@ -66,7 +72,9 @@ impl ApiKeys {
         }
         Ok(match found {
             Some((_, Some(index))) => Credential::Listed(&self.keys[index]),
-            Some((sha256, None)) => Credential::Unlisted(format!("sha256:{}", hex::encode(&sha256[..8]))),
+            Some((sha256, None)) => {
+                Credential::Unlisted(format!("sha256:{}", hex::encode(&sha256[..8])))
+            }
             None => Credential::None,
         })
     }
@@ -84,7 +92,11 @@ impl ApiKeys {
 /// With both a listed key and a token, the tenant and the plan are the key's.
 impl<'p> Identity<'p> {
     pub fn listed(&self) -> Option<&'p ApiKey> {
-        if let Credential::Listed(key) = self.key { Some(key) } else { None }
+        if let Credential::Listed(key) = self.key {
+            Some(key)
+        } else {
+            None
+        }
     }
 
     pub fn is_authenticated(&self) -> bool {
@@ -100,7 +112,9 @@ impl<'p> Identity<'p> {
     }
 
     pub fn tenant(&self) -> Option<&str> {
-        self.listed().map(|key| key.tenant.as_str()).or_else(|| self.claims.as_ref()?.tenant.as_deref())
+        self.listed()
+            .map(|key| key.tenant.as_str())
+            .or_else(|| self.claims.as_ref()?.tenant.as_deref())
     }
 
     pub fn user(&self) -> Option<&str> {

@@ -12,7 +12,8 @@ use smallvec::SmallVec;
 use super::{Context, Secret};
 use crate::request::{ClientIp, Invalid, Source, fold, mask};
 
-/// Of each part of a subject that is shown, in bytes. Labels are kept, and a client chooses their text.
+/// Of each part of a subject that is shown, in bytes. Labels are kept, and a client chooses their
+/// text.
 const MAX_LABEL: usize = 128;
 
 /// The `key` field. With no parts it is `global`.
@@ -71,30 +72,47 @@ pub struct Subject<'a>(pub SmallVec<[Value<'a>; 2]>);
 
 impl Key {
     pub fn of(parts: &[Part]) -> Key {
-        Key { parts: parts.to_vec(), fold: false }
+        Key {
+            parts: parts.to_vec(),
+            fold: false,
+        }
     }
 
     /// Every part, with the choices of each `any` in its place.
     pub fn leaves(&self) -> impl Iterator<Item = &Part> {
-        self.parts.iter().flat_map(|part| if let Part::Any(any) = part { any } else { std::slice::from_ref(part) })
+        self.parts.iter().flat_map(|part| {
+            if let Part::Any(any) = part {
+                any
+            } else {
+                std::slice::from_ref(part)
+            }
+        })
     }
 
     pub fn reads_body(&self) -> bool {
-        self.leaves().any(|part| matches!(part, Part::Field(source) if source.is_in_body()))
+        self.leaves()
+            .any(|part| matches!(part, Part::Field(source) if source.is_in_body()))
     }
 
     /// Whether its values may name a person, so that their digests are keyed with the secret.
     pub fn is_private(&self) -> bool {
-        self.leaves().any(|part| matches!(part, Part::Field(source) if self.fold || is_private(source)))
+        self.leaves()
+            .any(|part| matches!(part, Part::Field(source) if self.fold || is_private(source)))
     }
 
     /// Whether a request can lack it.
     pub fn can_be_missing(&self) -> bool {
-        self.parts.iter().any(|part| !matches!(part, Part::Ip | Part::Network | Part::Route | Part::Method))
+        self.parts
+            .iter()
+            .any(|part| !matches!(part, Part::Ip | Part::Network | Part::Route | Part::Method))
     }
 
     /// `None` if the request lacks any part.
-    pub fn subject<'a>(&self, context: &Context<'a>, client_ip: &ClientIp) -> Result<Option<Subject<'a>>, Invalid> {
+    pub fn subject<'a>(
+        &self,
+        context: &Context<'a>,
+        client_ip: &ClientIp,
+    ) -> Result<Option<Subject<'a>>, Invalid> {
         self.subject_from(|part| part.value(context, client_ip))
     }
 
@@ -106,7 +124,11 @@ impl Key {
         let find = |part: &Part| Ok(find(part)?.and_then(|value| self.folded(value)));
         let mut subject = Subject::default();
         for part in &self.parts {
-            let value = if let Part::Any(choices) = part { first_of(choices, find)? } else { find(part)? };
+            let value = if let Part::Any(choices) = part {
+                first_of(choices, find)?
+            } else {
+                find(part)?
+            };
             let Some(value) = value else { return Ok(None) };
             subject.0.push(value);
         }
@@ -116,7 +138,11 @@ impl Key {
     fn folded<'a>(&self, value: Value<'a>) -> Option<Value<'a>> {
         match value {
             Value::Text(kind, text) if self.fold => {
-                let kind = if kind == Kind::Field { Kind::Account } else { kind };
+                let kind = if kind == Kind::Field {
+                    Kind::Account
+                } else {
+                    kind
+                };
                 Some(fold(&text))
                     .filter(|text| !text.is_empty())
                     .map(|text| Value::Text(kind, text.into_bytes().into()))
@@ -126,21 +152,28 @@ impl Key {
     }
 }
 
-/// The first choice that is there. Fields that the client fills in must agree, or one could be a decoy.
+/// The first choice that is there. Fields that the client fills in must agree, or one could be a
+/// decoy.
 fn first_of<'a>(
     choices: &[Part],
     find: impl Fn(&Part) -> Result<Option<Value<'a>>, Invalid>,
 ) -> Result<Option<Value<'a>>, Invalid> {
-    let private = choices.iter().any(|choice| matches!(choice, Part::Field(source) if is_private(source)));
+    let private = choices
+        .iter()
+        .any(|choice| matches!(choice, Part::Field(source) if is_private(source)));
     let mut first = None;
     for choice in choices {
         let value = match (choice, find(choice)?) {
-            (Part::Field(_), Some(Value::Text(_, text))) if private => Value::Text(Kind::Account, text),
+            (Part::Field(_), Some(Value::Text(_, text))) if private => {
+                Value::Text(Kind::Account, text)
+            }
             (_, Some(value)) => value,
             (_, None) => continue,
         };
         match (choice, &first) {
-            (Part::Field(source), Some(earlier)) if *earlier != value => return Err(source.ambiguous()),
+            (Part::Field(source), Some(earlier)) if *earlier != value => {
+                return Err(source.ambiguous());
+            }
             (Part::Field(_), _) => first = Some(value),
             (_, None) => return Ok(Some(value)),
             (_, Some(_)) => {}
@@ -163,28 +196,53 @@ impl Part {
         }
     }
 
-    fn value<'a>(&self, context: &Context<'a>, client_ip: &ClientIp) -> Result<Option<Value<'a>>, Invalid> {
-        let Context { request, identity, route, attempt } = *context;
+    fn value<'a>(
+        &self,
+        context: &Context<'a>,
+        client_ip: &ClientIp,
+    ) -> Result<Option<Value<'a>>, Invalid> {
+        let Context {
+            request,
+            identity,
+            route,
+            attempt,
+        } = *context;
         let text = |kind, text: Option<&'a [u8]>| text.map(|text| Value::Text(kind, text.into()));
-        let owned = |text: Vec<u8>| (!text.is_empty()).then(|| Value::Text(Kind::Name, text.into()));
+        let owned =
+            |text: Vec<u8>| (!text.is_empty()).then(|| Value::Text(Kind::Name, text.into()));
         Ok(match self {
             Part::Ip | Part::Network => self.of_address(request.ip, client_ip),
             Part::ApiKey => text(Kind::ApiKey, identity.api_key().map(str::as_bytes)),
             Part::Tenant => text(Kind::Tenant, identity.tenant().map(str::as_bytes)),
             Part::User => text(Kind::User, identity.user().map(str::as_bytes)),
             Part::Route => text(Kind::Name, route.map(|(route, _)| route.name.as_bytes())),
-            Part::Param(name) => text(Kind::Name, route.and_then(|(route, path)| route.param(name, path))),
+            Part::Param(name) => text(
+                Kind::Name,
+                route.and_then(|(route, path)| route.param(name, path)),
+            ),
             Part::Host => owned(request.head.host().to_ascii_lowercase()),
             Part::Method => owned(request.head.method.as_bytes().to_ascii_uppercase()),
             Part::Field(source) => {
-                let kind = if is_private(source) { Kind::Account } else { Kind::Field };
-                source.value(&request)?.map(|value| Value::Text(kind, value))
+                let kind = if is_private(source) {
+                    Kind::Account
+                } else {
+                    Kind::Field
+                };
+                source
+                    .value(&request)?
+                    .map(|value| Value::Text(kind, value))
             }
-            Part::Account => text(Kind::Account, attempt.map(|attempt| attempt.folded.as_bytes())),
+            Part::Account => text(
+                Kind::Account,
+                attempt.map(|attempt| attempt.folded.as_bytes()),
+            ),
             Part::Spelling => text(Kind::Account, attempt.map(|attempt| &attempt.spelling[..])),
-            Part::KnownClient => {
-                text(Kind::KnownClient, attempt.and_then(|attempt| attempt.known_as.as_ref()).map(|id| &id[..]))
-            }
+            Part::KnownClient => text(
+                Kind::KnownClient,
+                attempt
+                    .and_then(|attempt| attempt.known_as.as_ref())
+                    .map(|id| &id[..]),
+            ),
             Part::Any(_) => None,
         })
     }
@@ -195,11 +253,18 @@ impl<'a> Subject<'a> {
         Subject(smallvec::smallvec![value])
     }
 
-    /// The same on every instance and in every release. Only a subject that may name a person depends on the secret,
-    /// so that setting or changing the secret resets no other count.
+    /// The same on every instance and in every release. Only a subject that may name a person
+    /// depends on the secret, so that setting or changing the secret resets no other count.
     pub fn digest(&self, secret: &Secret) -> u64 {
-        let private = self.0.iter().any(|value| matches!(value, Value::Text(Kind::Account, _)));
-        let mut hasher = SipHasher13::new_with_key(if private { secret.digest_key() } else { b"weir subjects v1" });
+        let private = self
+            .0
+            .iter()
+            .any(|value| matches!(value, Value::Text(Kind::Account, _)));
+        let mut hasher = SipHasher13::new_with_key(if private {
+            secret.digest_key()
+        } else {
+            b"weir subjects v1"
+        });
         for value in &self.0 {
             match value {
                 Value::Network(IpNet::V4(network)) => {
@@ -219,13 +284,21 @@ impl<'a> Subject<'a> {
         hasher.finish()
     }
 
-    /// For what a running gateway shows: accounts, and fields that may be credentials, appear as a digest.
+    /// For what a running gateway shows: accounts, and fields that may be credentials, appear as a
+    /// digest.
     pub fn label(&self, secret: &Secret) -> String {
         let masked = |value: &Value<'a>| match value {
             Value::Text(kind @ (Kind::Field | Kind::Account | Kind::KnownClient), _) => {
-                Value::Text(*kind, format!("#{:016x}", Subject::of(value.clone()).digest(secret)).into_bytes().into())
+                Value::Text(
+                    *kind,
+                    format!("#{:016x}", Subject::of(value.clone()).digest(secret))
+                        .into_bytes()
+                        .into(),
+                )
             }
-            Value::Text(kind, text) => Value::Text(*kind, text[..text.len().min(MAX_LABEL)].to_vec().into()),
+            Value::Text(kind, text) => {
+                Value::Text(*kind, text[..text.len().min(MAX_LABEL)].to_vec().into())
+            }
             value => value.clone(),
         };
         Subject(self.0.iter().map(masked).collect()).to_string()
@@ -236,14 +309,20 @@ impl<'a> Subject<'a> {
 impl fmt::Display for Subject<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let values: Vec<String> = self.0.iter().map(Value::to_string).collect();
-        f.write_str(&if values.is_empty() { "everyone".to_owned() } else { values.join(" + ") })
+        f.write_str(&if values.is_empty() {
+            "everyone".to_owned()
+        } else {
+            values.join(" + ")
+        })
     }
 }
 
 impl fmt::Display for Value<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Value::Network(network) if network.prefix_len() == network.max_prefix_len() => network.addr().fmt(f),
+            Value::Network(network) if network.prefix_len() == network.max_prefix_len() => {
+                network.addr().fmt(f)
+            }
             Value::Network(network) => network.fmt(f),
             Value::Text(Kind::KnownClient, id) if id.len() == 8 => hex::encode(id).fmt(f),
             Value::Text(_, text) => String::from_utf8_lossy(text).fmt(f),
@@ -255,7 +334,11 @@ impl fmt::Display for Value<'_> {
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts: Vec<String> = self.parts.iter().map(Part::to_string).collect();
-        f.write_str(&if parts.is_empty() { "global".to_owned() } else { parts.join("+") })
+        f.write_str(&if parts.is_empty() {
+            "global".to_owned()
+        } else {
+            parts.join("+")
+        })
     }
 }
 
@@ -275,7 +358,14 @@ impl fmt::Display for Part {
             Part::KnownClient => "known_client",
             Part::Param(name) => return write!(f, "param.{name}"),
             Part::Field(source) => return source.fmt(f),
-            Part::Any(any) => return f.write_str(&any.iter().map(Part::to_string).collect::<Vec<_>>().join("|")),
+            Part::Any(any) => {
+                return f.write_str(
+                    &any.iter()
+                        .map(Part::to_string)
+                        .collect::<Vec<_>>()
+                        .join("|"),
+                );
+            }
         })
     }
 }

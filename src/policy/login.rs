@@ -74,7 +74,8 @@ impl Budget {
         (Budget::AccountKnown, "per_account_known", "50/h"),
     ];
 
-    /// Known clients count under the exact spelling. Otherwise whoever registered `Pat` could spend `pat`'s budget.
+    /// Known clients count under the exact spelling. Otherwise whoever registered `Pat` could spend
+    /// `pat`'s budget.
     pub fn key(self) -> (Key, Missing) {
         let parts: &[Part] = match self {
             Budget::AccountIp => &[Part::Account, Part::Ip],
@@ -88,9 +89,14 @@ impl Budget {
         (Key::of(parts), Missing::Skip)
     }
 
-    /// Whether an attempt draws on this budget. One that names no account counts against its address alone.
+    /// Whether an attempt draws on this budget. One that names no account counts against its
+    /// address alone.
     pub fn applies(self, is_named: bool, is_known: bool) -> bool {
-        if is_named { self.is_for_known_clients() == is_known } else { matches!(self, Budget::Ip | Budget::Network) }
+        if is_named {
+            self.is_for_known_clients() == is_known
+        } else {
+            matches!(self, Budget::Ip | Budget::Network)
+        }
     }
 
     pub fn is_for_known_clients(self) -> bool {
@@ -112,7 +118,11 @@ impl Judgement {
 
 impl Attempt {
     pub fn new(spelling: &[u8]) -> Attempt {
-        Attempt { spelling: spelling.to_vec(), folded: fold(spelling), known_as: None }
+        Attempt {
+            spelling: spelling.to_vec(),
+            folded: fold(spelling),
+            known_as: None,
+        }
     }
 }
 
@@ -125,15 +135,26 @@ impl Login {
     pub fn attempt(&self, request: &Request<'_>) -> Result<Option<Attempt>, Invalid> {
         let mut name = None;
         for source in &self.account {
-            let Some(value) = source.value(request)? else { continue };
+            let Some(value) = source.value(request)? else {
+                continue;
+            };
             if value.len() > MAX_NAME {
-                return Err(Invalid::new(400, format!("{source} is longer than {MAX_NAME} bytes")));
+                return Err(Invalid::new(
+                    400,
+                    format!("{source} is longer than {MAX_NAME} bytes"),
+                ));
             }
             if name.get_or_insert_with(|| value.clone()) != &value {
-                return Err(Invalid::new(400, "the request names two different accounts"));
+                return Err(Invalid::new(
+                    400,
+                    "the request names two different accounts",
+                ));
             }
         }
-        match name.map(|name| Attempt::new(&name)).filter(|attempt| !attempt.folded.is_empty()) {
+        match name
+            .map(|name| Attempt::new(&name))
+            .filter(|attempt| !attempt.folded.is_empty())
+        {
             None if !self.allow_nameless => Err(Invalid::new(400, "the request names no account")),
             attempt => Ok(attempt),
         }
@@ -141,7 +162,11 @@ impl Login {
 
     /// For a log that has no headers. A test that has no status then never holds.
     pub fn judge_by_status(&self, status: u16) -> Judgement {
-        self.judge_by(|test| test.status.as_ref().is_some_and(|statuses| statuses.contains(status)))
+        self.judge_by(|test| {
+            test.status
+                .as_ref()
+                .is_some_and(|statuses| statuses.contains(status))
+        })
     }
 
     pub fn judge(&self, status: u16, headers: &HeaderMap, now: Time) -> Judgement {
@@ -166,9 +191,14 @@ impl AnswerTest {
 
     fn holds(&self, status: u16, headers: &HeaderMap, now: Time) -> bool {
         let has = |(name, globs): &(HeaderName, Vec<Glob>)| {
-            headers.get_all(name).iter().any(|value| globs.iter().any(|glob| glob.matches(value.as_bytes())))
+            headers
+                .get_all(name)
+                .iter()
+                .any(|value| globs.iter().any(|glob| glob.matches(value.as_bytes())))
         };
-        self.status.as_ref().is_none_or(|statuses| statuses.contains(status))
+        self.status
+            .as_ref()
+            .is_none_or(|statuses| statuses.contains(status))
             && self.headers.iter().all(has)
             && (self.cookies.is_empty() || self.sets_cookie(headers, now))
     }
@@ -178,30 +208,56 @@ impl AnswerTest {
         let mut decided = Vec::new();
         headers.get_all(SET_COOKIE).iter().rev().any(|line| {
             let line = String::from_utf8_lossy(line.as_bytes());
-            let mut pairs = line.split(';').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-            let (name, value) = pairs.next().map_or(("", ""), |(name, value)| (name.trim(), value.trim()));
+            let mut pairs = line
+                .split(';')
+                .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+            let (name, value) = pairs
+                .next()
+                .map_or(("", ""), |(name, value)| (name.trim(), value.trim()));
             if decided.iter().any(|earlier| earlier == name) {
                 return false;
             }
             decided.push(name.to_owned());
-            let attribute = |wanted| pairs.clone().find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted));
-            let alive = match attribute("max-age").and_then(|(_, age)| age.trim().parse::<i64>().ok()) {
-                Some(age) => age > 0,
-                None => attribute("expires").and_then(|(_, date)| cookie_date(date)).is_none_or(|end| end > now),
+            let attribute = |wanted| {
+                pairs
+                    .clone()
+                    .find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted))
             };
-            alive && !matches!(value, "" | "\"\"") && self.cookies.iter().any(|glob| glob.matches(name.as_bytes()))
+            let alive =
+                match attribute("max-age").and_then(|(_, age)| age.trim().parse::<i64>().ok()) {
+                    Some(age) => age > 0,
+                    None => attribute("expires")
+                        .and_then(|(_, date)| cookie_date(date))
+                        .is_none_or(|end| end > now),
+                };
+            alive
+                && !matches!(value, "" | "\"\"")
+                && self
+                    .cookies
+                    .iter()
+                    .any(|glob| glob.matches(name.as_bytes()))
         })
     }
 }
 
 /// Reads a date as RFC 6265, section 5.1.1 does: by the shape of its tokens, in any order.
 fn cookie_date(text: &str) -> Option<Time> {
-    const MONTHS: [&str; 12] = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
+    const MONTHS: [&str; 12] = [
+        "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec",
+    ];
     let text = text.to_ascii_lowercase();
     let tokens = text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != ':');
-    let month = tokens.clone().find_map(|token| MONTHS.iter().position(|month| token.starts_with(month)))?;
-    let mut clock = tokens.clone().find(|token| token.contains(':'))?.split(':').map(|part| part.parse::<u8>().ok());
-    let seconds = clock.try_fold(0_i64, |sum, part| sum.checked_mul(60)?.checked_add(i64::from(part?)))?;
+    let month = tokens
+        .clone()
+        .find_map(|token| MONTHS.iter().position(|month| token.starts_with(month)))?;
+    let mut clock = tokens
+        .clone()
+        .find(|token| token.contains(':'))?
+        .split(':')
+        .map(|part| part.parse::<u8>().ok());
+    let seconds = clock.try_fold(0_i64, |sum, part| {
+        sum.checked_mul(60)?.checked_add(i64::from(part?))
+    })?;
     let mut numbers = tokens.filter_map(|token| token.parse::<i16>().ok());
     let (day, year) = (i8::try_from(numbers.next()?).ok()?, numbers.next()?);
     let year = year
@@ -212,9 +268,13 @@ fn cookie_date(text: &str) -> Option<Time> {
         } else {
             0
         };
-    let midnight = Date::new(year, month as i8 + 1, day).ok()?.duration_since(Date::constant(1970, 1, 1));
+    let midnight = Date::new(year, month as i8 + 1, day)
+        .ok()?
+        .duration_since(Date::constant(1970, 1, 1));
     Some(Time::from_micros(
-        u64::try_from(midnight.as_secs().saturating_add(seconds)).unwrap_or(0).saturating_mul(1_000_000),
+        u64::try_from(midnight.as_secs().saturating_add(seconds))
+            .unwrap_or(0)
+            .saturating_mul(1_000_000),
     ))
 }
 
@@ -224,21 +284,39 @@ mod tests {
 
     #[test]
     fn a_cookie_that_is_deleted_is_not_set() {
-        let test = AnswerTest { cookies: vec![Glob::exact_case("session*")], ..AnswerTest::default() };
+        let test = AnswerTest {
+            cookies: vec![Glob::exact_case("session*")],
+            ..AnswerTest::default()
+        };
         let now = Time::from_micros(1_800_000_000_000_000);
         for (lines, set) in [
             (&["sessionid=abc; Path=/"][..], true),
-            (&["sessionid=abc; expires=Fri, 01-Jan-2038 00:00:00 GMT"], true),
-            (&["sessionid=abc; Max-Age=60; Expires=Thu, 01 Jan 1970 00:00:00 GMT"], true),
+            (
+                &["sessionid=abc; expires=Fri, 01-Jan-2038 00:00:00 GMT"],
+                true,
+            ),
+            (
+                &["sessionid=abc; Max-Age=60; Expires=Thu, 01 Jan 1970 00:00:00 GMT"],
+                true,
+            ),
             (&["sessionid=; Max-Age=0", "sessionid=abc"], true),
             (&["sessionid=abc", "sessionid=gone; Max-Age=0"], false),
             (&["sessionid=\"\"; Path=/"], false),
-            (&["sessionid=deleted; expires=Thu, 01-Jan-1970 00:00:01 GMT"], false),
-            (&["sessionid=%20; expires=Sunday, 06-Nov-94 08:49:37 GMT"], false),
+            (
+                &["sessionid=deleted; expires=Thu, 01-Jan-1970 00:00:01 GMT"],
+                false,
+            ),
+            (
+                &["sessionid=%20; expires=Sunday, 06-Nov-94 08:49:37 GMT"],
+                false,
+            ),
             (&["sessionid=abc; max-age=-1"], false),
             (&["csrf=abc"], false),
         ] {
-            let headers = lines.iter().map(|line| (SET_COOKIE, line.parse().unwrap())).collect();
+            let headers = lines
+                .iter()
+                .map(|line| (SET_COOKIE, line.parse().unwrap()))
+                .collect();
             assert_eq!(test.holds(302, &headers, now), set, "{lines:?}");
         }
     }

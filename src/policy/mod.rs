@@ -1,5 +1,5 @@
-//! A valid, immutable set of rules, and what it says about a request: who sent it, which route it takes and which
-//! allowances it draws on. Pure.
+//! A valid, immutable set of rules, and what it says about a request: who sent it, which route it
+//! takes and which allowances it draws on. Pure.
 
 mod condition;
 mod identity;
@@ -75,13 +75,23 @@ pub struct Draw<'a> {
 
 impl Policy {
     /// The earliest route that matches under any reading of the path.
-    pub fn route(&self, request: &Request<'_>, identity: &Identity<'_>) -> Result<Option<Match>, Invalid> {
+    pub fn route(
+        &self,
+        request: &Request<'_>,
+        identity: &Identity<'_>,
+    ) -> Result<Option<Match>, Invalid> {
         let mut candidates = SmallVec::<[(usize, usize); 8]>::new();
         for (reading, path) in request.target.readings().iter().enumerate() {
-            self.router.candidates(path, |route| candidates.push((route, reading)));
+            self.router
+                .candidates(path, |route| candidates.push((route, reading)));
         }
         candidates.sort_unstable();
-        let context = Context { request: *request, identity, route: None, attempt: None };
+        let context = Context {
+            request: *request,
+            identity,
+            route: None,
+            attempt: None,
+        };
         for (route, reading) in candidates {
             if self.routes[route].accepts(&context)? {
                 return Ok(Some(Match { route, reading }));
@@ -90,13 +100,30 @@ impl Policy {
         Ok(None)
     }
 
-    pub fn context<'a>(&'a self, request: &Request<'a>, identity: &'a Identity<'a>, found: Match) -> Context<'a> {
-        let route = Some((&self.routes[found.route], &request.target.readings()[found.reading]));
-        Context { request: *request, identity, route, attempt: None }
+    pub fn context<'a>(
+        &'a self,
+        request: &Request<'a>,
+        identity: &'a Identity<'a>,
+        found: Match,
+    ) -> Context<'a> {
+        let route = Some((
+            &self.routes[found.route],
+            &request.target.readings()[found.reading],
+        ));
+        Context {
+            request: *request,
+            identity,
+            route,
+            attempt: None,
+        }
     }
 
     /// What the limit at `index` asks of the request. `None` if it does not cover it.
-    pub fn draw<'a>(&self, index: usize, context: &Context<'a>) -> Result<Option<Draw<'a>>, Invalid> {
+    pub fn draw<'a>(
+        &self,
+        index: usize,
+        context: &Context<'a>,
+    ) -> Result<Option<Draw<'a>>, Invalid> {
         let limit = &self.limits[index];
         let tier = self.tier(index, context.identity);
         if limit.tiers[tier].quota.is_none() || !limit.scope.covers(context)? {
@@ -104,7 +131,9 @@ impl Policy {
         }
         let subject = match (limit.key.subject(context, &self.client_ip)?, limit.missing) {
             (Some(subject), _) => subject,
-            (None, Missing::Ip) => Subject::of(Value::Network(self.client_ip.client(context.request.ip))),
+            (None, Missing::Ip) => {
+                Subject::of(Value::Network(self.client_ip.client(context.request.ip)))
+            }
             (None, Missing::Skip) => return Ok(None),
         };
         Ok(Some(Draw { tier, subject }))
@@ -112,53 +141,110 @@ impl Policy {
 
     /// Which numbers of the limit at `index` govern: the key's own, its plan's, or the limit's.
     pub fn tier(&self, index: usize, identity: &Identity<'_>) -> usize {
-        let own = identity.listed().and_then(|key| key.own.iter().find(|(limit, _)| *limit == index));
+        let own = identity
+            .listed()
+            .and_then(|key| key.own.iter().find(|(limit, _)| *limit == index));
         let planned = || self.limits[index].plans.get(identity.plan()?).copied();
         own.map(|&(_, tier)| tier).or_else(planned).unwrap_or(0)
     }
 
-    /// Whether a plan or a listed key has a window of another length in the limit at `index` than it had in `old`, where
-    /// that limit was at `was`.
+    /// Whether a plan or a listed key has a window of another length in the limit at `index` than
+    /// it had in `old`, where that limit was at `was`.
     pub fn moves_windows(&self, index: usize, old: &Policy, was: usize) -> bool {
         let (new_tiers, old_tiers) = (&self.limits[index].tiers, &old.limits[was].tiers);
-        let differ =
-            |new: &Tier, old: &Tier| new.quota.zip(old.quota).is_some_and(|(new, old)| new.shape() != old.shape());
-        if !new_tiers.iter().chain(old_tiers).any(|tier| differ(tier, &new_tiers[0])) {
+        let differ = |new: &Tier, old: &Tier| {
+            new.quota
+                .zip(old.quota)
+                .is_some_and(|(new, old)| new.shape() != old.shape())
+        };
+        if !new_tiers
+            .iter()
+            .chain(old_tiers)
+            .any(|tier| differ(tier, &new_tiers[0]))
+        {
             return false;
         }
         let of_plan = |limit: &'_ Limit, plan| limit.plans.get(plan).copied().unwrap_or(0);
-        let plans = self.limits[index].plans.keys().chain(old.limits[was].plans.keys());
-        let by_plan = plans.map(|plan| (of_plan(&self.limits[index], plan), of_plan(&old.limits[was], plan)));
-        let by_key = self.api_keys.iter().flat_map(|list| &list.keys).filter_map(|key| {
-            let before = Identity { key: old.api_keys.as_ref()?.by_id(&key.id), claims: None };
-            let now = Identity { key: Credential::Listed(key), claims: None };
-            before.listed().map(|_| (self.tier(index, &now), old.tier(was, &before)))
+        let plans = self.limits[index]
+            .plans
+            .keys()
+            .chain(old.limits[was].plans.keys());
+        let by_plan = plans.map(|plan| {
+            (
+                of_plan(&self.limits[index], plan),
+                of_plan(&old.limits[was], plan),
+            )
         });
-        by_plan.chain(by_key).any(|(new, old)| differ(&new_tiers[new], &old_tiers[old]))
+        let by_key = self
+            .api_keys
+            .iter()
+            .flat_map(|list| &list.keys)
+            .filter_map(|key| {
+                let before = Identity {
+                    key: old.api_keys.as_ref()?.by_id(&key.id),
+                    claims: None,
+                };
+                let now = Identity {
+                    key: Credential::Listed(key),
+                    claims: None,
+                };
+                before
+                    .listed()
+                    .map(|_| (self.tier(index, &now), old.tier(was, &before)))
+            });
+        by_plan
+            .chain(by_key)
+            .any(|(new, old)| differ(&new_tiers[new], &old_tiers[old]))
     }
 
     /// `None` unless the route's limits or login may need this request's body.
     pub fn body_need(&self, route: &Route, context: &Context<'_>) -> Option<BodyNeed> {
-        let login = route.login.iter().filter(|login| login.reads_body()).map(|login| (&login.scope, login.shadow));
-        let limits = route.body_limits.iter().map(|&index| (&self.limits[index].scope, self.limits[index].shadow));
-        let covering = login.chain(limits).filter(|(scope, _)| scope.may_cover(context));
-        covering.map(|(_, shadow)| if shadow { BodyNeed::IfReadable } else { BodyNeed::Required }).max()
+        let login = route
+            .login
+            .iter()
+            .filter(|login| login.reads_body())
+            .map(|login| (&login.scope, login.shadow));
+        let limits = route
+            .body_limits
+            .iter()
+            .map(|&index| (&self.limits[index].scope, self.limits[index].shadow));
+        let covering = login
+            .chain(limits)
+            .filter(|(scope, _)| scope.may_cover(context));
+        covering
+            .map(|(_, shadow)| {
+                if shadow {
+                    BodyNeed::IfReadable
+                } else {
+                    BodyNeed::Required
+                }
+            })
+            .max()
     }
 
-    /// Whether the request is a preflight from an allowed origin. A real one cannot have an API key in a header.
+    /// Whether the request is a preflight from an allowed origin. A real one cannot have an API key
+    /// in a header.
     pub fn is_preflight(&self, head: &Head<'_>) -> bool {
         let mut places = self.api_keys.iter().flat_map(|keys| &keys.from);
         head.is_preflight()
             && self.allowed_origin(head.headers).is_some()
-            && !places.any(|place| matches!(place, Source::Header(name) if head.header(name).next().is_some()))
+            && !places.any(
+                |place| matches!(place, Source::Header(name) if head.header(name).next().is_some()),
+            )
     }
 
     /// The request's `Origin`, if its scripts may read a refusal.
-    pub fn allowed_origin<'a>(&self, headers: &'a http::HeaderMap) -> Option<&'a http::HeaderValue> {
+    pub fn allowed_origin<'a>(
+        &self,
+        headers: &'a http::HeaderMap,
+    ) -> Option<&'a http::HeaderValue> {
         if self.cors_origins.is_empty() {
             return None;
         }
         let origin = headers.get(http::header::ORIGIN)?;
-        self.cors_origins.iter().any(|allowed| allowed.matches(origin.as_bytes())).then_some(origin)
+        self.cors_origins
+            .iter()
+            .any(|allowed| allowed.matches(origin.as_bytes()))
+            .then_some(origin)
     }
 }

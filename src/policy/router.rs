@@ -4,7 +4,8 @@ use super::route::Segment;
 use super::{PathPattern, Route};
 use crate::request::CleanPath;
 
-/// The routes' paths as a tree of segments, so that finding a route does not slow with their number.
+/// The routes' paths as a tree of segments, so that finding a route does not slow with their
+/// number.
 #[derive(Debug, Default)]
 pub struct Router {
     all: Node,
@@ -33,13 +34,17 @@ impl Router {
         router
     }
 
-    /// Reports at least each route that has a path which [includes](PathPattern::includes) `pattern`.
+    /// Reports at least each route that has a path which [includes](PathPattern::includes)
+    /// `pattern`.
     pub fn around(&self, pattern: &PathPattern, mut found: impl FnMut(usize)) {
         // No literal is empty.
-        let segments = pattern
-            .segments
-            .iter()
-            .map(|segment| if let Segment::Literal(literal) = segment { &literal[..] } else { &[] });
+        let segments = pattern.segments.iter().map(|segment| {
+            if let Segment::Literal(literal) = segment {
+                &literal[..]
+            } else {
+                &[]
+            }
+        });
         self.all.walk(segments, &mut found);
     }
 
@@ -57,15 +62,27 @@ impl Router {
 impl Node {
     fn add(&mut self, index: usize, route: &Route) {
         for pattern in &route.paths {
-            let node = pattern.segments.iter().fold(&mut *self, |node, segment| match segment {
-                Segment::Literal(literal) => node.literals.entry(literal.clone()).or_default(),
-                Segment::Param(_) => node.param.get_or_insert_default(),
-            });
-            if pattern.below { &mut node.here_and_below } else { &mut node.here }.push(index);
+            let node = pattern
+                .segments
+                .iter()
+                .fold(&mut *self, |node, segment| match segment {
+                    Segment::Literal(literal) => node.literals.entry(literal.clone()).or_default(),
+                    Segment::Param(_) => node.param.get_or_insert_default(),
+                });
+            if pattern.below {
+                &mut node.here_and_below
+            } else {
+                &mut node.here
+            }
+            .push(index);
         }
     }
 
-    fn walk<'a>(&self, mut segments: impl Iterator<Item = &'a [u8]> + Clone, found: &mut impl FnMut(usize)) {
+    fn walk<'a>(
+        &self,
+        mut segments: impl Iterator<Item = &'a [u8]> + Clone,
+        found: &mut impl FnMut(usize),
+    ) {
         self.here_and_below.iter().copied().for_each(&mut *found);
         let Some(segment) = segments.next() else {
             return self.here.iter().copied().for_each(found);

@@ -94,7 +94,11 @@ impl Statuses {
 impl std::fmt::Display for Statuses {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let show = |range: &RangeInclusive<u16>| {
-            if range.len() == 1 { range.start().to_string() } else { format!("{}-{}", range.start(), range.end()) }
+            if range.len() == 1 {
+                range.start().to_string()
+            } else {
+                format!("{}-{}", range.start(), range.end())
+            }
         };
         f.write_str(&self.0.iter().map(show).collect::<Vec<_>>().join(" or "))
     }
@@ -106,7 +110,10 @@ impl Limit {
         Limit {
             name,
             key,
-            tiers: vec![Tier { name: String::new(), quota: Some(quota) }],
+            tiers: vec![Tier {
+                name: String::new(),
+                quota: Some(quota),
+            }],
             plans: HashMap::default(),
             by_cost: false,
             scope: Scope::default(),
@@ -125,7 +132,10 @@ impl Limit {
 
     /// The limit's own numbers.
     pub fn quota(&self) -> &Quota {
-        self.tiers[0].quota.as_ref().expect("only plans and keys can be unlimited")
+        self.tiers[0]
+            .quota
+            .as_ref()
+            .expect("only plans and keys can be unlimited")
     }
 
     pub fn rank(&self) -> Rank {
@@ -138,8 +148,9 @@ impl Limit {
         }
     }
 
-    /// Sorts limits for the pipeline. It depends only on what is in [`Limit::identity`], so any two limits keep their
-    /// order through reloads, and the memory store can lock in it without deadlock.
+    /// Sorts limits for the pipeline. It depends only on what is in [`Limit::identity`], so any two
+    /// limits keep their order through reloads, and the memory store can lock in it without
+    /// deadlock.
     pub fn order(&self) -> (Rank, &str) {
         (self.rank(), &self.name)
     }
@@ -165,12 +176,18 @@ impl Limit {
         self.key.reads_body() || self.scope.reads_body()
     }
 
-    /// Names the counts in memory, in the state file and in Redis: two limits with one identity share them.
-    /// It leaves out the numbers. Its spelling is part of the stored formats.
+    /// Names the counts in memory, in the state file and in Redis: two limits with one identity
+    /// share them. It leaves out the numbers. Its spelling is part of the stored formats.
     pub fn identity(&self) -> String {
         let unit = if self.by_cost { "cost" } else { "requests" };
         let fold = if self.key.fold { " folded" } else { "" };
-        format!("{} {}{fold} {unit} {} {}", self.name, self.key, self.quota().shape(), self.placement.word())
+        format!(
+            "{} {}{fold} {unit} {} {}",
+            self.name,
+            self.key,
+            self.quota().shape(),
+            self.placement.word()
+        )
     }
 }
 

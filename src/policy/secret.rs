@@ -12,7 +12,10 @@ pub struct Secret {
 
 impl Secret {
     pub fn new(text: &str) -> Secret {
-        let mut secret = Secret { text: text.to_owned(), digest_key: [0; 16] };
+        let mut secret = Secret {
+            text: text.to_owned(),
+            digest_key: [0; 16],
+        };
         secret.digest_key = secret.sign(&[b"digest key"]);
         secret
     }
@@ -27,7 +30,8 @@ impl Secret {
 
     /// The first half of an HMAC-SHA-256 over the pieces, each preceded by its length.
     pub fn sign(&self, pieces: &[&[u8]]) -> [u8; 16] {
-        let mut mac = Hmac::<Sha256>::new_from_slice(self.text.as_bytes()).expect("HMAC takes a key of any length");
+        let mut mac = Hmac::<Sha256>::new_from_slice(self.text.as_bytes())
+            .expect("HMAC takes a key of any length");
         for piece in pieces {
             mac.update(&(piece.len() as u64).to_le_bytes());
             mac.update(piece);

@@ -11,7 +11,8 @@ use serde_json::Value;
 
 use crate::limit::Time;
 
-/// Allowed on `nbf` only, so that a token fresh from an issuer whose clock runs ahead is good at once.
+/// Allowed on `nbf` only, so that a token fresh from an issuer whose clock runs ahead is good at
+/// once.
 const CLOCK_SKEW: Duration = Duration::from_secs(60);
 
 /// The `jwt` settings.
@@ -67,9 +68,11 @@ impl KeySet {
         Ok(KeySet(vec![(None, Algorithm::HS256, key)]))
     }
 
-    /// Reads a JWKS document, passing over keys that are not for signatures or are of a kind that is not supported.
+    /// Reads a JWKS document, passing over keys that are not for signatures or are of a kind that
+    /// is not supported.
     pub fn from_jwks(json: &str) -> Result<KeySet, String> {
-        let document: Value = serde_json::from_str(json).map_err(|error| format!("it is not JSON: {error}"))?;
+        let document: Value =
+            serde_json::from_str(json).map_err(|error| format!("it is not JSON: {error}"))?;
         let listed = document["keys"].as_array().ok_or("it has no `keys` list")?;
         let keys: Vec<_> = listed.iter().filter_map(signing_key).collect();
         if keys.is_empty() {
@@ -84,7 +87,11 @@ fn signing_key(jwk: &Value) -> Option<(Option<String>, Algorithm, DecodingKey)> 
     if jwk["use"].as_str().is_some_and(|purpose| purpose != "sig") {
         return None;
     }
-    let algorithm = match (jwk["alg"].as_str(), jwk["kty"].as_str()?, jwk["crv"].as_str()) {
+    let algorithm = match (
+        jwk["alg"].as_str(),
+        jwk["kty"].as_str()?,
+        jwk["crv"].as_str(),
+    ) {
         (Some(stated), ..) => stated.parse().ok()?,
         (_, "RSA", _) => Algorithm::RS256,
         (_, "EC", Some("P-256")) => Algorithm::ES256,
@@ -99,13 +106,24 @@ fn signing_key(jwk: &Value) -> Option<(Option<String>, Algorithm, DecodingKey)> 
 
 impl Jwt {
     /// Makes every check that needs no cryptography. A token must have `exp`.
-    pub fn inspect<'a>(&self, token: &'a [u8], keys: &'a KeySet, now: Time) -> Result<Unverified<'a>, Rejection> {
+    pub fn inspect<'a>(
+        &self,
+        token: &'a [u8],
+        keys: &'a KeySet,
+        now: Time,
+    ) -> Result<Unverified<'a>, Rejection> {
         let token = std::str::from_utf8(token).map_err(|_| Rejection::Malformed)?;
         let (message, signature) = token.rsplit_once('.').ok_or(Rejection::Malformed)?;
         let (header, payload) = message.split_once('.').ok_or(Rejection::Malformed)?;
         let (header, payload) = (json(header)?, json(payload)?);
-        let moment = |name: &str| payload[name].as_f64().map(|seconds| Time::from_micros((seconds * 1e6) as u64));
-        let expires = moment("exp").filter(|_| header.get("crit").is_none()).ok_or(Rejection::Malformed)?;
+        let moment = |name: &str| {
+            payload[name]
+                .as_f64()
+                .map(|seconds| Time::from_micros((seconds * 1e6) as u64))
+        };
+        let expires = moment("exp")
+            .filter(|_| header.get("crit").is_none())
+            .ok_or(Rejection::Malformed)?;
         if expires <= now {
             return Err(Rejection::Expired);
         }
@@ -118,43 +136,78 @@ impl Jwt {
         if !names_one_of(&payload["aud"], &self.audiences) {
             return Err(Rejection::Audience);
         }
-        // The token's `alg` only narrows the choice of keys: each key verifies with its own algorithm.
-        let claimed = header["alg"].as_str().and_then(|name| name.parse::<Algorithm>().ok());
-        let fits = |id: &Option<String>| id.as_deref().zip(header["kid"].as_str()).is_none_or(|(id, kid)| id == kid);
-        let keys = keys.0.iter().filter(|(id, algorithm, _)| Some(*algorithm) == claimed && fits(id));
+        // The token's `alg` only narrows the choice of keys: each key verifies with its own
+        // algorithm.
+        let claimed = header["alg"]
+            .as_str()
+            .and_then(|name| name.parse::<Algorithm>().ok());
+        let fits = |id: &Option<String>| {
+            id.as_deref()
+                .zip(header["kid"].as_str())
+                .is_none_or(|(id, kid)| id == kid)
+        };
+        let keys = keys
+            .0
+            .iter()
+            .filter(|(id, algorithm, _)| Some(*algorithm) == claimed && fits(id));
         let keys: Vec<_> = keys.map(|(_, algorithm, key)| (*algorithm, key)).collect();
         if keys.is_empty() {
             return Err(Rejection::UnknownKey);
         }
         let optional = |name: &Option<String>| claim(&payload, name.as_deref()?);
         let (tenant, plan) = (optional(&self.tenant_claim), optional(&self.plan_claim));
-        let claims = Claims { user: claim(&payload, &self.user_claim), tenant, plan, expires };
-        Ok(Unverified { claims, message, signature, keys })
+        let claims = Claims {
+            user: claim(&payload, &self.user_claim),
+            tenant,
+            plan,
+            expires,
+        };
+        Ok(Unverified {
+            claims,
+            message,
+            signature,
+            keys,
+        })
     }
 }
 
 impl Unverified<'_> {
     pub fn verify(self) -> Result<Claims, Rejection> {
         let signed = |&(algorithm, key): &(Algorithm, &DecodingKey)| {
-            jsonwebtoken::crypto::verify(self.signature, self.message.as_bytes(), key, algorithm).unwrap_or(false)
+            jsonwebtoken::crypto::verify(self.signature, self.message.as_bytes(), key, algorithm)
+                .unwrap_or(false)
         };
-        if self.keys.iter().any(signed) { Ok(self.claims) } else { Err(Rejection::Signature) }
+        if self.keys.iter().any(signed) {
+            Ok(self.claims)
+        } else {
+            Err(Rejection::Signature)
+        }
     }
 }
 
 fn json(encoded: &str) -> Result<Value, Rejection> {
-    let bytes = BASE64_URL_SAFE_NO_PAD.decode(encoded).map_err(|_| Rejection::Malformed)?;
+    let bytes = BASE64_URL_SAFE_NO_PAD
+        .decode(encoded)
+        .map_err(|_| Rejection::Malformed)?;
     serde_json::from_slice(&bytes).map_err(|_| Rejection::Malformed)
 }
 
 fn names_one_of(claim: &Value, wanted: &[String]) -> bool {
-    let given = claim.as_array().map_or(std::slice::from_ref(claim), Vec::as_slice);
-    wanted.is_empty() || given.iter().any(|name| wanted.iter().any(|wanted| name == wanted))
+    let given = claim
+        .as_array()
+        .map_or(std::slice::from_ref(claim), Vec::as_slice);
+    wanted.is_empty()
+        || given
+            .iter()
+            .any(|name| wanted.iter().any(|wanted| name == wanted))
 }
 
 /// A claim by its whole name, which may be a URL, or else by a dotted path.
 fn claim(payload: &Value, name: &str) -> Option<String> {
-    match payload.get(name).or_else(|| name.split('.').try_fold(payload, |value, member| value.get(member)))? {
+    match payload.get(name).or_else(|| {
+        name.split('.')
+            .try_fold(payload, |value, member| value.get(member))
+    })? {
         Value::String(text) if !text.is_empty() => Some(text.clone()),
         Value::Number(number) => Some(number.to_string()),
         _ => None,

@@ -20,8 +20,10 @@ const UNITS: [(u128, &str, &str); 6] = [
 
 fn in_largest_unit(span: Duration) -> (u128, &'static str, &'static str) {
     let micros = span.as_micros();
-    let (size, symbol, name) =
-        UNITS.into_iter().find(|unit| micros >= unit.0 && micros.is_multiple_of(unit.0)).unwrap_or(UNITS[3]);
+    let (size, symbol, name) = UNITS
+        .into_iter()
+        .find(|unit| micros >= unit.0 && micros.is_multiple_of(unit.0))
+        .unwrap_or(UNITS[3]);
     (micros / size, symbol, name)
 }
 
@@ -33,7 +35,9 @@ pub fn describe_duration(span: Duration) -> String {
 
 /// As the file writes them: `20/s, burst 40`.
 pub fn describe_numbers(quota: &Quota) -> String {
-    let Quota { count, capacity, .. } = *quota;
+    let Quota {
+        count, capacity, ..
+    } = *quota;
     let period = match (quota.algorithm, in_largest_unit(quota.period())) {
         (Algorithm::Concurrency, _) => return format!("{count} at once"),
         (Algorithm::Month, _) => "month".to_owned(),
@@ -41,10 +45,15 @@ pub fn describe_numbers(quota: &Quota) -> String {
         (_, (1, symbol, _)) => symbol.to_owned(),
         _ => describe_duration(quota.period()),
     };
-    if capacity == count { format!("{count}/{period}") } else { format!("{count}/{period}, burst {capacity}") }
+    if capacity == count {
+        format!("{count}/{period}")
+    } else {
+        format!("{count}/{period}, burst {capacity}")
+    }
 }
 
-/// What clients are told of one set of a limit's numbers. It is worked out once, since a flood asks for it often.
+/// What clients are told of one set of a limit's numbers. It is worked out once, since a flood asks
+/// for it often.
 pub struct Wording {
     /// The `detail` of a refusal. The numbers of limits that are not advertised stay out of it.
     pub detail: String,
@@ -61,10 +70,17 @@ impl Limit {
         };
         // The field's window is in whole seconds, so `1/90ms` is given as 11 in 1.
         let window = quota.period.div_ceil(1_000_000);
-        let count = (u128::from(quota.count) * u128::from(window) * 1_000_000 / u128::from(quota.period))
-            .min(999_999_999_999_999);
-        let unit = if quota.is_concurrency() { "qu=\"concurrent-requests\"".to_owned() } else { format!("w={window}") };
-        let field = format!("\"{}\";q={count};{unit}", self.name).parse().unwrap_or(HeaderValue::from_static(""));
+        let count = (u128::from(quota.count) * u128::from(window) * 1_000_000
+            / u128::from(quota.period))
+        .min(999_999_999_999_999);
+        let unit = if quota.is_concurrency() {
+            "qu=\"concurrent-requests\"".to_owned()
+        } else {
+            format!("w={window}")
+        };
+        let field = format!("\"{}\";q={count};{unit}", self.name)
+            .parse()
+            .unwrap_or(HeaderValue::from_static(""));
         Wording { detail, field }
     }
 
@@ -81,7 +97,12 @@ impl Limit {
             (_, (1, _, name)) => format!("per {name}"),
             (_, (count, _, name)) => format!("per {count} {name}s"),
         };
-        format!("{} {thing}{} {span} {}", quota.count, if quota.count == 1 { "" } else { "s" }, whose(&self.key))
+        format!(
+            "{} {thing}{} {span} {}",
+            quota.count,
+            if quota.count == 1 { "" } else { "s" },
+            whose(&self.key)
+        )
     }
 }
 
@@ -90,7 +111,10 @@ fn whose(key: &Key) -> String {
         [] => "for all clients together".to_owned(),
         [Part::Spelling] => "per account, over its known clients".to_owned(),
         [Part::Spelling, Part::KnownClient] => "per known client".to_owned(),
-        parts => format!("per {}", parts.iter().map(name).collect::<Vec<_>>().join(" and ")),
+        parts => format!(
+            "per {}",
+            parts.iter().map(name).collect::<Vec<_>>().join(" and ")
+        ),
     }
 }
 

@@ -58,7 +58,8 @@ impl Proxy {
     fn new_id(&self) -> [u8; 32] {
         let bits = [fastrand::u64(..) ^ self.id_salt, fastrand::u64(..)].map(u64::to_le_bytes);
         let mut id = [0; 32];
-        hex::encode_to_slice(bits.as_flattened(), &mut id).expect("there are two digits for each byte");
+        hex::encode_to_slice(bits.as_flattened(), &mut id)
+            .expect("there are two digits for each byte");
         id
     }
 
@@ -66,16 +67,27 @@ impl Proxy {
     fn warn_of_untrusted_proxy(&self, peer: IpAddr, client: &Client, gateway: &Gateway) {
         let is_private = match peer {
             IpAddr::V4(ip) => ip.is_private() || ip.is_loopback() || ip.is_link_local(),
-            IpAddr::V6(ip) => ip.is_unique_local() || ip.is_loopback() || ip.is_unicast_link_local(),
+            IpAddr::V6(ip) => {
+                ip.is_unique_local() || ip.is_loopback() || ip.is_unicast_link_local()
+            }
         };
-        let names =
-            [&gateway.engine.policy.client_ip.header, &super::headers::X_FORWARDED_FOR, &http::header::FORWARDED];
+        let names = [
+            &gateway.engine.policy.client_ip.header,
+            &super::headers::X_FORWARDED_FOR,
+            &http::header::FORWARDED,
+        ];
         if is_private
             && !self.has_warned_of_proxy.load(Ordering::Relaxed)
-            && let Some(name) = client.request().headers.keys().find(|name| names.contains(name))
+            && let Some(name) = client
+                .request()
+                .headers
+                .keys()
+                .find(|name| names.contains(name))
             && !self.has_warned_of_proxy.swap(true, Ordering::Relaxed)
         {
-            warn!("{peer} sent {name}, which is ignored. If it is your proxy, add it to `client_ip.trusted_proxies`");
+            warn!(
+                "{peer} sent {name}, which is ignored. If it is your proxy, add it to `client_ip.trusted_proxies`"
+            );
         }
     }
 }
@@ -84,21 +96,39 @@ impl Handler for Proxy {
     async fn handle(&self, client: &mut Client, peer: Peer) {
         let gateway = self.live.gateway();
         let started = clock::now();
-        let (ip, via) = gateway.engine.policy.client_ip.resolve(peer.ip, &client.request().headers);
+        let (ip, via) = gateway
+            .engine
+            .policy
+            .client_ip
+            .resolve(peer.ip, &client.request().headers);
         if via == Via::Peer {
             self.warn_of_untrusted_proxy(peer.ip, client, &gateway);
         }
         let admission = Admission::new(&gateway.engine, started);
         let id = self.new_id();
-        let mut call =
-            Call { proxy: self, gateway: &gateway, client, admission, peer, ip, via, id, now: started, status: None };
+        let mut call = Call {
+            proxy: self,
+            gateway: &gateway,
+            client,
+            admission,
+            peer,
+            ip,
+            via,
+            id,
+            now: started,
+            status: None,
+        };
 
         let decision = call.decide().await;
         let delay = call.now.since(started);
         let outcome = match decision {
             Some(Ok(())) => {
                 call.forward().await;
-                if call.admission.was_delayed() { Outcome::Delayed } else { Outcome::Allowed }
+                if call.admission.was_delayed() {
+                    Outcome::Delayed
+                } else {
+                    Outcome::Allowed
+                }
             }
             Some(Err(refusal)) => {
                 call.answer(&Problem::of(&refusal)).await;
@@ -109,8 +139,12 @@ impl Handler for Proxy {
 
         let ended = clock::now();
         call.admission.finish(ended).await;
-        let (head, admission, status, duration) =
-            (call.client.head(), &call.admission, call.status, ended.since(started));
+        let (head, admission, status, duration) = (
+            call.client.head(),
+            &call.admission,
+            call.status,
+            ended.since(started),
+        );
         gateway.recorder.record(&Finished {
             id: call.id(),
             ip,
@@ -132,20 +166,31 @@ impl Call<'_> {
 
     /// Steps the engine until it forwards or refuses. `None` if the client leaves first.
     async fn decide(&mut self) -> Option<Result<(), Refusal>> {
-        let target = match self.client.check_framing().and_then(|()| Target::parse(self.client.head().path())) {
+        let target = match self
+            .client
+            .check_framing()
+            .and_then(|()| Target::parse(self.client.head().path()))
+        {
             Ok(target) => target,
             Err(invalid) => return Some(Err(Refusal::Invalid(invalid))),
         };
         let mut body = None;
         loop {
-            let request = Request { head: self.client.head(), ip: self.ip, target: &target, body: body.as_ref() };
+            let request = Request {
+                head: self.client.head(),
+                ip: self.ip,
+                target: &target,
+                body: body.as_ref(),
+            };
             match self.admission.step(&request, self.now).await {
                 Step::Forward => return Some(Ok(())),
                 Step::Refuse(refusal) => return Some(Err(refusal)),
                 Step::Wait(until) => Box::pin(self.wait(until.since(clock::now()))).await?,
                 Step::NeedBody(need) => match Box::pin(self.read_body()).await {
                     Ok(read) => body = Some(read),
-                    Err(_) if need == BodyNeed::IfReadable && !self.client.is_broken() => body = Some(Body::default()),
+                    Err(_) if need == BodyNeed::IfReadable && !self.client.is_broken() => {
+                        body = Some(Body::default())
+                    }
                     Err(refusal) => {
                         Box::pin(self.admission.refuse(refusal.status(), clock::now())).await;
                         return Some(Err(refusal));
@@ -171,7 +216,11 @@ impl Call<'_> {
             return Ok(Body::default());
         }
         Body::check_encoding(&self.client.request().headers)?;
-        let _place = self.proxy.bodies.try_acquire().map_err(|_| Refusal::Full("bodies being read"))?;
+        let _place = self
+            .proxy
+            .bodies
+            .try_acquire()
+            .map_err(|_| Refusal::Full("bodies being read"))?;
         let bytes = self.client.read_whole().await?;
         Ok(Body::parse(&self.client.request().headers, bytes)?)
     }

@@ -52,13 +52,17 @@ impl Client {
     pub(super) fn parse_head(&mut self, buffer: BytesMut) -> bool {
         self.session.set_read_timeout(None);
         self.session.set_pipelining_enabled(true);
-        // Pingora would mend a target that has a space or a fragment, and the backend would not get what was sent.
+        // Pingora would mend a target that has a space or a fragment, and the backend would not get
+        // what was sent.
         let line = &buffer[..memchr::memchr(b'\n', &buffer).unwrap_or(0)];
         let is_proper = memchr::memchr2_iter(b' ', b'#', line).nth(2).is_none();
         self.session.set_pipelined_prefix(buffer);
         // The head is whole, so the parser has no reason to wait for more.
         let is_valid = is_proper
-            && matches!(tokio::task::unconstrained(self.session.read_request()).now_or_never(), Some(Ok(true)));
+            && matches!(
+                tokio::task::unconstrained(self.session.read_request()).now_or_never(),
+                Some(Ok(true))
+            );
         if !is_valid {
             self.close_after();
         }
@@ -69,15 +73,32 @@ impl Client {
         self.session.req_header()
     }
 
-    /// A target in absolute form is reduced to its path and query, and its host wins over the `Host` header.
+    /// A target in absolute form is reduced to its path and query, and its host wins over the
+    /// `Host` header.
     pub fn head(&self) -> Head<'_> {
         let request = self.request();
         // It nearly always comes first, so a search is quicker than a hash.
-        let host = || request.headers.iter().find(|(name, _)| *name == HOST).map(|(_, host)| host.as_bytes());
-        let named = request.uri.authority().map(|authority| authority.as_str().as_bytes()).or_else(host);
+        let host = || {
+            request
+                .headers
+                .iter()
+                .find(|(name, _)| *name == HOST)
+                .map(|(_, host)| host.as_bytes())
+        };
+        let named = request
+            .uri
+            .authority()
+            .map(|authority| authority.as_str().as_bytes())
+            .or_else(host);
         let target = request.raw_path();
-        let (authority, target) = split_absolute(target).unwrap_or((named.unwrap_or_default(), target));
-        Head { method: request.method.as_str(), target, authority, headers: &request.headers }
+        let (authority, target) =
+            split_absolute(target).unwrap_or((named.unwrap_or_default(), target));
+        Head {
+            method: request.method.as_str(),
+            target,
+            authority,
+            headers: &request.headers,
+        }
     }
 
     /// Refuses what servers disagree about, where Pingora has let it through.
@@ -89,11 +110,17 @@ impl Client {
         };
         let fault = if request.method == Method::CONNECT {
             "CONNECT is not served"
-        } else if !only(TRANSFER_ENCODING, |coding| coding.eq_ignore_ascii_case(b"chunked")) {
+        } else if !only(TRANSFER_ENCODING, |coding| {
+            coding.eq_ignore_ascii_case(b"chunked")
+        }) {
             "the only transfer coding that is served is `chunked`"
-        } else if !only(CONTENT_LENGTH, |length| length.iter().all(u8::is_ascii_digit)) {
+        } else if !only(CONTENT_LENGTH, |length| {
+            length.iter().all(u8::is_ascii_digit)
+        }) {
             "the request must have one Content-Length"
-        } else if !head.has_valid_authority() || (head.authority.is_empty() && request.version != Version::HTTP_10) {
+        } else if !head.has_valid_authority()
+            || (head.authority.is_empty() && request.version != Version::HTTP_10)
+        {
             "the request must name one valid host"
         } else if head.target == b"*" && request.method != Method::OPTIONS {
             "only OPTIONS can have the target `*`"
@@ -109,8 +136,15 @@ impl Client {
     }
 
     pub(super) fn is_grpc(&self) -> bool {
-        let rest = || self.request().headers.get(CONTENT_TYPE)?.as_bytes().strip_prefix(b"application/grpc");
-        self.is_http2() && rest().is_some_and(|rest| matches!(rest.first(), None | Some(b'+' | b';')))
+        let rest = || {
+            self.request()
+                .headers
+                .get(CONTENT_TYPE)?
+                .as_bytes()
+                .strip_prefix(b"application/grpc")
+        };
+        self.is_http2()
+            && rest().is_some_and(|rest| matches!(rest.first(), None | Some(b'+' | b';')))
     }
 
     /// Closes an HTTP/1 connection after the answer.
@@ -154,8 +188,8 @@ impl Client {
         Ok(())
     }
 
-    /// The next piece of the body, and whether it is the last. With `keep`, it is kept while the body is small.
-    /// Safe to cancel.
+    /// The next piece of the body, and whether it is the last. With `keep`, it is kept while the
+    /// body is small. Safe to cancel.
     pub(super) async fn read(&mut self, keep: bool) -> Result<(Bytes, bool)> {
         let piece = self.session.read_request_body().await.inspect_err(|_| {
             self.is_broken = true;
@@ -173,13 +207,20 @@ impl Client {
 
     /// Reads the body into `kept`, until it ends or is over the cap. Safe to cancel.
     async fn fill(&mut self) -> Result<()> {
-        while !self.is_body_read() && self.kept_all && self.kept.len() <= MAX_BODY && !self.read(true).await?.1 {}
+        while !self.is_body_read()
+            && self.kept_all
+            && self.kept.len() <= MAX_BODY
+            && !self.read(true).await?.1
+        {}
         Ok(())
     }
 
     fn is_declared_too_large(&self) -> bool {
-        let declared =
-            self.request().headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
+        let declared = self
+            .request()
+            .headers
+            .get(CONTENT_LENGTH)
+            .and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
         declared.is_some_and(|length| length > MAX_BODY as u64)
     }
 
@@ -193,7 +234,10 @@ impl Client {
             self.fill().await
         });
         match read.await {
-            Ok(Ok(())) => self.kept().filter(|body| body.len() <= MAX_BODY).ok_or_else(Body::too_large),
+            Ok(Ok(())) => self
+                .kept()
+                .filter(|body| body.len() <= MAX_BODY)
+                .ok_or_else(Body::too_large),
             Ok(Err(_)) => Err(Invalid::new(400, "the body is cut short or malformed")),
             Err(_) => {
                 self.close_after();
@@ -204,16 +248,25 @@ impl Client {
 
     /// Returns when the client has gone, once its body has been read. Safe to cancel.
     pub(super) async fn gone(&mut self) {
-        while self.session.read_body_or_idle(true).await.is_ok_and(|piece| piece.is_some()) {}
+        while self
+            .session
+            .read_body_or_idle(true)
+            .await
+            .is_ok_and(|piece| piece.is_some())
+        {}
     }
 
-    /// As [`Client::gone`], for a request that waits with its body unread. Over HTTP/1 the end of the connection is
-    /// behind the body, so it cannot be seen past one that is too large to keep.
+    /// As [`Client::gone`], for a request that waits with its body unread. Over HTTP/1 the end of
+    /// the connection is behind the body, so it cannot be seen past one that is too large to keep.
     pub(super) async fn gone_while_waiting(&mut self) {
         if !self.is_http2() && self.fill().await.is_err() {
             return;
         }
-        if self.is_http2() || self.is_body_read() { self.gone().await } else { std::future::pending().await }
+        if self.is_http2() || self.is_body_read() {
+            self.gone().await
+        } else {
+            std::future::pending().await
+        }
     }
 
     /// Pingora adds `Date` and `Connection` to a final head.
@@ -230,11 +283,14 @@ impl Client {
             Box::new(ResponseHeader::from(parts))
         };
         match &mut self.session {
-            ServerSession::H2(session) => session.write_response_header(head(fields.for_http2()?), is_last)?,
+            ServerSession::H2(session) => {
+                session.write_response_header(head(fields.for_http2()?), is_last)?
+            }
             ServerSession::H1(session) => {
                 let mut head = head(fields.for_http1(session.stream()));
                 head.set_reason_phrase(reason)?;
-                // An answer that comes before the body's end closes the connection. An interim one should not.
+                // An answer that comes before the body's end closes the connection. An interim one
+                // should not.
                 session.set_close_on_response_before_downstream_finish(!status.is_informational());
                 session.write_response_header(head).await?;
                 if is_last {
@@ -249,7 +305,9 @@ impl Client {
 
     pub(super) async fn write_body(&mut self, bytes: Bytes, is_last: bool) -> Result<()> {
         match &mut self.session {
-            ServerSession::H2(session) if is_last || !bytes.is_empty() => session.write_body(bytes, is_last).await?,
+            ServerSession::H2(session) if is_last || !bytes.is_empty() => {
+                session.write_body(bytes, is_last).await?
+            }
             ServerSession::H1(session) => {
                 if !bytes.is_empty() {
                     session.write_body(&bytes).await?;
@@ -274,9 +332,12 @@ impl Client {
         Box::pin(self.write_body(Bytes::new(), true)).await
     }
 
-    /// Sends a whole answer of Weir's own. A small request body is read first, so that the connection can stay open.
+    /// Sends a whole answer of Weir's own. A small request body is read first, so that the
+    /// connection can stay open.
     pub async fn respond(&mut self, status: u16, mut fields: Fields, body: Bytes) {
-        let may_come = |this: &Client| !this.is_http2() && !this.awaits_continue() && !this.is_declared_too_large();
+        let may_come = |this: &Client| {
+            !this.is_http2() && !this.awaits_continue() && !this.is_declared_too_large()
+        };
         if !self.is_body_read() && may_come(self) && self.session.get_keepalive().is_some() {
             let _ = Box::pin(timeout(DISCARD_DEADLINE, self.fill())).await;
         }
@@ -293,20 +354,25 @@ impl Client {
     /// Answers a request whose head could not be parsed.
     pub(super) async fn respond_blind(&mut self, mut fields: Fields, body: Bytes) {
         fields.framing.insert(CONTENT_LENGTH, body.len().into());
-        if self.write_head(StatusCode::BAD_REQUEST, None, fields, false).await.is_ok() {
+        if self
+            .write_head(StatusCode::BAD_REQUEST, None, fields, false)
+            .await
+            .is_ok()
+        {
             let _ = self.write_body(body, true).await;
         }
     }
 
-    /// Shows an HTTP/2 client that the answer is cut short. An HTTP/1 connection is closed by not being reused.
+    /// Shows an HTTP/2 client that the answer is cut short. An HTTP/1 connection is closed by not
+    /// being reused.
     pub(super) fn abort(&mut self) {
         if let ServerSession::H2(session) = &mut self.session {
             session.shutdown();
         }
     }
 
-    /// Discards the rest of the body for a moment. Leaving it unread would reset the connection or the stream, and
-    /// some clients then lose the answer.
+    /// Discards the rest of the body for a moment. Leaving it unread would reset the connection or
+    /// the stream, and some clients then lose the answer.
     pub(super) async fn linger(&mut self) {
         if self.is_answered && !self.is_body_read() {
             let _ = timeout(DISCARD_DEADLINE, self.session.drain_request_body()).await;
@@ -323,7 +389,9 @@ impl Client {
             Box::pin(self.linger()).await;
             return None;
         }
-        let ServerSession::H1(session) = self.session else { return None };
+        let ServerSession::H1(session) = self.session else {
+            return None;
+        };
         let (stream, next) = session.reuse().await.ok()??.into_parts();
         Some((stream, next.unwrap_or_default()))
     }

@@ -22,7 +22,8 @@ pub enum Failure {
     NoServer,
     /// The server cannot have seen the request.
     Unsent(String, Timing),
-    /// The server says that it did nothing with the request, as it does when it retires a connection.
+    /// The server says that it did nothing with the request, as it does when it retires a
+    /// connection.
     Declined(String),
     /// The request was sent, and the answer did not come or was cut short.
     Upstream(String, Timing),
@@ -61,7 +62,11 @@ enum Next {
 
 impl Failure {
     fn of(error: &pingora::Error, otherwise: fn(String, Timing) -> Failure) -> Failure {
-        if is_declined(error) { Failure::Declined(describe(error)) } else { otherwise(describe(error), Timing::Failed) }
+        if is_declined(error) {
+            Failure::Declined(describe(error))
+        } else {
+            otherwise(describe(error), Timing::Failed)
+        }
     }
 }
 
@@ -80,20 +85,33 @@ impl Call<'_> {
         };
         let has_body = self.client.has_body();
         let (head, fields) =
-            headers::request(self, has_body, settings, server, connection.is_http2()).map_err(unsent)?;
-        connection.send_head(head, fields, !has_body).await.map_err(unsent)?;
+            headers::request(self, has_body, settings, server, connection.is_http2())
+                .map_err(unsent)?;
+        connection
+            .send_head(head, fields, !has_body)
+            .await
+            .map_err(unsent)?;
         self.admission.sent();
 
         let mut upload = Upload::Done;
         if has_body {
-            self.client.invite_body().await.map_err(|_| Failure::ClientGone)?;
-            let (kept, is_last) = (self.client.kept().unwrap_or_default(), self.client.is_body_read());
+            self.client
+                .invite_body()
+                .await
+                .map_err(|_| Failure::ClientGone)?;
+            let (kept, is_last) = (
+                self.client.kept().unwrap_or_default(),
+                self.client.is_body_read(),
+            );
             upload = Box::pin(send(&mut connection, kept, is_last)).await;
         }
         let keeps_body = self.client.request().method.is_idempotent() || connection.is_http2();
         let mut interim = 0;
         loop {
-            let event = match self.next(upstream, &mut connection, upload, keeps_body).await? {
+            let event = match self
+                .next(upstream, &mut connection, upload, keeps_body)
+                .await?
+            {
                 Next::Answer(event) => event,
                 Next::Request(piece, is_last) => {
                     upload = Box::pin(send(&mut connection, piece, is_last)).await;
@@ -104,7 +122,10 @@ impl Call<'_> {
                     continue;
                 }
             };
-            let is_last = matches!(event, Event::Head(_, true) | Event::Body(_, true) | Event::Trailers(_));
+            let is_last = matches!(
+                event,
+                Event::Head(_, true) | Event::Body(_, true) | Event::Trailers(_)
+            );
             let is_upgrade = matches!(event, Event::Head(StatusCode::SWITCHING_PROTOCOLS, _));
             if let Event::Head(status, _) = event {
                 interim += usize::from(status.is_informational());
@@ -118,7 +139,9 @@ impl Call<'_> {
                 fault.map_or(Ok(()), |fault| Err(Failure::Unusable(fault.into())))?;
                 upstream.credit(server);
             }
-            self.relay(event, &connection, is_last).await.map_err(|_| Failure::ClientGone)?;
+            self.relay(event, &connection, is_last)
+                .await
+                .map_err(|_| Failure::ClientGone)?;
             if is_upgrade {
                 upload = Upload::Going;
             }
@@ -132,7 +155,8 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// Waits for either side. The answer comes first, so that a server which echoes is not left unable to write.
+    /// Waits for either side. The answer comes first, so that a server which echoes is not left
+    /// unable to write.
     async fn next(
         &mut self,
         upstream: &Upstream,
@@ -145,9 +169,14 @@ impl Call<'_> {
         let client = &mut *self.client;
         let from_client = async {
             match upload {
-                Upload::Going => client.read(keeps_body).await.map_err(|_| Failure::ClientBroken),
+                Upload::Going => client
+                    .read(keeps_body)
+                    .await
+                    .map_err(|_| Failure::ClientBroken),
                 // Over HTTP/1 the end of the connection is behind the rest of the body.
-                Upload::Sending(false) | Upload::Cut if !client.is_http2() => std::future::pending().await,
+                Upload::Sending(false) | Upload::Cut if !client.is_http2() => {
+                    std::future::pending().await
+                }
                 _ => {
                     client.gone().await;
                     Err(Failure::ClientGone)
@@ -155,7 +184,9 @@ impl Call<'_> {
             }
         };
         let from_server = async {
-            let Upload::Sending(is_last) = upload else { return connection.receive().await.map(Next::Answer) };
+            let Upload::Sending(is_last) = upload else {
+                return connection.receive().await.map(Next::Answer);
+            };
             Ok(match Box::pin(connection.until_sent()).await? {
                 Sending::Answer(event) => Next::Answer(event),
                 Sending::Sent => Next::Upload(if is_last { Upload::Done } else { Upload::Going }),
@@ -184,13 +215,20 @@ impl Call<'_> {
             (_, Upload::Sending(_)) => (upstream.settings.response_timeout, false),
             (Some(_), _) => (upstream.settings.idle_timeout, false),
             // A gRPC stream may be quiet for long before its first answer.
-            (None, Upload::Going) if self.client.is_grpc() => (upstream.settings.idle_timeout, false),
+            (None, Upload::Going) if self.client.is_grpc() => {
+                (upstream.settings.idle_timeout, false)
+            }
             (None, Upload::Going) => (self.gateway.settings.timeouts.body, true),
             (None, _) => (upstream.settings.response_timeout, false),
         }
     }
 
-    async fn relay(&mut self, event: Event, connection: &Connection, is_last: bool) -> pingora::Result<()> {
+    async fn relay(
+        &mut self,
+        event: Event,
+        connection: &Connection,
+        is_last: bool,
+    ) -> pingora::Result<()> {
         match event {
             Event::Head(..) => self.relay_head(connection.head()?, is_last).await,
             Event::Body(bytes, _) => {
@@ -206,7 +244,9 @@ impl Call<'_> {
 
     async fn relay_head(&mut self, head: &ResponseHeader, is_last: bool) -> pingora::Result<()> {
         let status = head.status;
-        if status == StatusCode::CONTINUE || (status.is_informational() && !headers::takes_interim(self.client)) {
+        if status == StatusCode::CONTINUE
+            || (status.is_informational() && !headers::takes_interim(self.client))
+        {
             return Ok(());
         }
         let mut fields = headers::response(self.client, head, is_last);
@@ -214,10 +254,13 @@ impl Call<'_> {
             self.settle(head, &mut fields).await;
         }
         self.before_writing(is_last).await;
-        self.client.write_head(status, head.get_reason_phrase(), fields, is_last).await
+        self.client
+            .write_head(status, head.get_reason_phrase(), fields, is_last)
+            .await
     }
 
-    /// Slots are freed before the last bytes go, so that the client's next request is sure to find them.
+    /// Slots are freed before the last bytes go, so that the client's next request is sure to find
+    /// them.
     async fn before_writing(&mut self, is_last: bool) {
         if is_last {
             self.admission.finish(self.now).await;
@@ -227,15 +270,28 @@ impl Call<'_> {
     /// Tells the engine of the answer, and adds Weir's own fields to it.
     async fn settle(&mut self, head: &ResponseHeader, fields: &mut Fields) {
         (self.now, self.status) = (clock::now(), Some(head.status.as_u16()));
-        let answer = Answer { status: head.status.as_u16(), headers: &head.headers, judgement: None };
+        let answer = Answer {
+            status: head.status.as_u16(),
+            headers: &head.headers,
+            judgement: None,
+        };
         let is_secure = headers::is_https(self);
         if let Some(cookie) = self.admission.answered(&answer, is_secure, self.now).await {
             fields.add("Set-Cookie", cookie);
         }
-        quota::add(fields, &head.headers, &self.admission, &self.gateway.settings.response.dialects, self.now);
+        quota::add(
+            fields,
+            &head.headers,
+            &self.admission,
+            &self.gateway.settings.response.dialects,
+            self.now,
+        );
     }
 }
 
 async fn send(connection: &mut Connection, piece: Bytes, is_last: bool) -> Upload {
-    connection.send_body(piece, is_last).await.map_or(Upload::Cut, |()| Upload::Sending(is_last))
+    connection
+        .send_body(piece, is_last)
+        .await
+        .map_or(Upload::Cut, |()| Upload::Sending(is_last))
 }

@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 use std::net::IpAddr;
 
-use http::header::{CONTENT_LENGTH, COOKIE, DATE, EXPECT, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE};
+use http::header::{
+    CONTENT_LENGTH, COOKIE, DATE, EXPECT, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE,
+};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version};
 use pingora::Result;
 use pingora::http::{RequestHeader, ResponseHeader};
@@ -35,28 +37,43 @@ const PROXIES: [&str; 7] = [
 ];
 
 fn is_among(name: &HeaderName, names: &[&str]) -> bool {
-    names.iter().any(|other| is_same_header(name.as_str(), other))
+    names
+        .iter()
+        .any(|other| is_same_header(name.as_str(), other))
 }
 
-/// Tells the headers that concern only the connection that they came on. Naming the framing in `Connection` does not
-/// remove it.
+/// Tells the headers that concern only the connection that they came on. Naming the framing in
+/// `Connection` does not remove it.
 fn hop_by_hop(headers: &HeaderMap) -> impl Fn(&HeaderName) -> bool {
-    let named = connection_options(headers).filter(|option| !option.eq_ignore_ascii_case(b"keep-alive"));
+    let named =
+        connection_options(headers).filter(|option| !option.eq_ignore_ascii_case(b"keep-alive"));
     let named: SmallVec<[&[u8]; 2]> = named.collect();
     move |name| {
-        let is_named = || named.iter().any(|option| option.eq_ignore_ascii_case(name.as_ref()));
+        let is_named = || {
+            named
+                .iter()
+                .any(|option| option.eq_ignore_ascii_case(name.as_ref()))
+        };
         matches!(
             name.as_str(),
-            "connection" | "upgrade" | "te" | "proxy-authorization" | "keep-alive" | "proxy-connection"
+            "connection"
+                | "upgrade"
+                | "te"
+                | "proxy-authorization"
+                | "keep-alive"
+                | "proxy-connection"
         ) || (is_named() && name != CONTENT_LENGTH && name != TRANSFER_ENCODING)
     }
 }
 
-/// No other upgrade is passed on: a tunnel that spoke HTTP, as `h2c` does, would carry requests past every limit.
+/// No other upgrade is passed on: a tunnel that spoke HTTP, as `h2c` does, would carry requests
+/// past every limit.
 fn is_websocket(client: &Client) -> bool {
     let request = client.request();
-    let asks =
-        request.headers.get(UPGRADE).is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    let asks = request
+        .headers
+        .get(UPGRADE)
+        .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
     asks && request.version == Version::HTTP_11 && request.method == Method::GET
 }
 
@@ -66,8 +83,12 @@ pub fn takes_interim(client: &Client) -> bool {
 
 /// Whether the client's own connection, to Weir or to a trusted proxy, is encrypted.
 pub fn is_https(call: &Call<'_>) -> bool {
-    let stated = (call.via != Via::Peer).then(|| call.client.request().headers.get(&X_FORWARDED_PROTO)).flatten();
-    stated.map_or(call.peer.is_tls, |scheme| scheme.as_bytes().starts_with(b"https"))
+    let stated = (call.via != Via::Peer)
+        .then(|| call.client.request().headers.get(&X_FORWARDED_PROTO))
+        .flatten();
+    stated.map_or(call.peer.is_tls, |scheme| {
+        scheme.as_bytes().starts_with(b"https")
+    })
 }
 
 /// The request line and the fields for the upstream, as HTTP/1.1 has them.
@@ -91,20 +112,32 @@ pub fn request(
     let address_header = &call.gateway.engine.policy.client_ip.header;
     let is_forged = |name: &HeaderName| {
         let of_proxies = is_among(name, &PROXIES) || name == FORWARDED || name == address_header;
-        let is_kept = || believes_peer && !name.as_str().contains('_') && !is_among(name, &PROXIES[..3]);
+        let is_kept =
+            || believes_peer && !name.as_str().contains('_') && !is_among(name, &PROXIES[..3]);
         is_among(name, &OWN) || (of_proxies && !is_kept())
     };
     let (is_hop_by_hop, is_http2) = (hop_by_hop(&original.headers), call.client.is_http2());
     let spellings = original.case_header_iter().map(|(name, _)| name.as_slice());
     fields.copy(&original.headers, spellings, |name| {
-        !(name == HOST || name == EXPECT || (is_http2 && name == COOKIE) || is_hop_by_hop(name) || is_forged(name))
+        !(name == HOST
+            || name == EXPECT
+            || (is_http2 && name == COOKIE)
+            || is_hop_by_hop(name)
+            || is_forged(name))
     });
 
     let is_upgrade = !over_http2 && is_websocket(call.client);
     if is_upgrade {
         fields.add("Connection", "Upgrade");
-        fields.framing.insert(UPGRADE, HeaderValue::from_static("websocket"));
-    } else if over_http2 && original.headers.get(TE).is_some_and(|codings| codings == "trailers") {
+        fields
+            .framing
+            .insert(UPGRADE, HeaderValue::from_static("websocket"));
+    } else if over_http2
+        && original
+            .headers
+            .get(TE)
+            .is_some_and(|codings| codings == "trailers")
+    {
         fields.add("TE", "trailers");
     }
     if is_http2 {
@@ -113,16 +146,27 @@ pub fn request(
     if upstream.forwarded_headers {
         forwarding(&mut fields, call, facts.authority);
     }
-    upstream.set_headers.iter().for_each(|(name, value)| fields.set(name, value));
+    upstream
+        .set_headers
+        .iter()
+        .for_each(|(name, value)| fields.set(name, value));
     Ok((Box::new(request_line(call, &facts, is_upgrade)?), fields))
 }
 
 fn request_line(call: &Call<'_>, facts: &Head<'_>, is_upgrade: bool) -> Result<RequestHeader> {
     let original = call.client.request();
-    let target = match call.admission.route().and_then(|route| route.strip_prefix.as_ref()) {
-        Some(prefix) => {
-            Cow::Owned([&Target::strip(facts.path(), prefix), &facts.target[facts.path().len()..]].concat())
-        }
+    let target = match call
+        .admission
+        .route()
+        .and_then(|route| route.strip_prefix.as_ref())
+    {
+        Some(prefix) => Cow::Owned(
+            [
+                &Target::strip(facts.path(), prefix),
+                &facts.target[facts.path().len()..],
+            ]
+            .concat(),
+        ),
         None => Cow::Borrowed(facts.target),
     };
     // Only a head that is built this way keeps the letter case of `Upgrade`.
@@ -143,7 +187,12 @@ fn from_http2(fields: &mut Fields, original: &RequestHeader, has_body: bool) {
         }
         _ => {}
     }
-    let cookies: Vec<&[u8]> = original.headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    let cookies: Vec<&[u8]> = original
+        .headers
+        .get_all(COOKIE)
+        .iter()
+        .map(HeaderValue::as_bytes)
+        .collect();
     if !cookies.is_empty() {
         fields.add("cookie", cookies.join(&b"; "[..]));
     }
@@ -152,7 +201,10 @@ fn from_http2(fields: &mut Fields, original: &RequestHeader, has_body: bool) {
 fn forwarding(fields: &mut Fields, call: &Call<'_>, host: &[u8]) {
     let trusted = (call.via != Via::Peer).then(|| &call.client.request().headers);
     let mut chain = SmallVec::<[u8; 64]>::new();
-    for line in trusted.iter().flat_map(|headers| headers.get_all(&X_FORWARDED_FOR)) {
+    for line in trusted
+        .iter()
+        .flat_map(|headers| headers.get_all(&X_FORWARDED_FOR))
+    {
         chain.extend_from_slice(line.as_bytes());
         chain.extend_from_slice(b", ");
     }
@@ -160,7 +212,11 @@ fn forwarding(fields: &mut Fields, call: &Call<'_>, host: &[u8]) {
         // `Display` is slow for something that every request needs.
         IpAddr::V4(ip) => {
             for octet in ip.octets() {
-                itoa::Buffer::new().format(octet).bytes().chain([b'.']).for_each(|byte| chain.push(byte));
+                itoa::Buffer::new()
+                    .format(octet)
+                    .bytes()
+                    .chain([b'.'])
+                    .for_each(|byte| chain.push(byte));
             }
             chain.pop();
         }
@@ -168,54 +224,84 @@ fn forwarding(fields: &mut Fields, call: &Call<'_>, host: &[u8]) {
     }
     fields.add("X-Forwarded-For", chain);
 
-    let stated = |name| trusted.and_then(|headers| headers.get(name)).map(HeaderValue::as_bytes);
+    let stated = |name| {
+        trusted
+            .and_then(|headers| headers.get(name))
+            .map(HeaderValue::as_bytes)
+    };
     let scheme = if call.peer.is_tls { "https" } else { "http" };
-    fields.add("X-Forwarded-Proto", stated(&X_FORWARDED_PROTO).unwrap_or(scheme.as_bytes()));
+    fields.add(
+        "X-Forwarded-Proto",
+        stated(&X_FORWARDED_PROTO).unwrap_or(scheme.as_bytes()),
+    );
     if let Some(host) = stated(&X_FORWARDED_HOST).or((!host.is_empty()).then_some(host)) {
         fields.add("X-Forwarded-Host", host);
     }
     fields.add("X-Request-Id", call.id);
     if let Some(key) = call.admission.identity().listed() {
         fields.add("X-Api-Key-Id", &key.id);
-        key.plan.iter().for_each(|plan| fields.add("X-Api-Plan", plan));
+        key.plan
+            .iter()
+            .for_each(|plan| fields.add("X-Api-Plan", plan));
     }
 }
 
 fn is_chunked(headers: &HeaderMap) -> bool {
-    list_items(headers, TRANSFER_ENCODING).last().is_some_and(|last| last.eq_ignore_ascii_case(b"chunked"))
+    list_items(headers, TRANSFER_ENCODING)
+        .last()
+        .is_some_and(|last| last.eq_ignore_ascii_case(b"chunked"))
 }
 
 fn is_bodiless(client: &Client, head: &ResponseHeader) -> bool {
     head.status.is_informational()
-        || matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
+        || matches!(
+            head.status,
+            StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED
+        )
         || client.request().method == Method::HEAD
 }
 
-/// Pingora undoes only `chunked`, and only an HTTP/1.1 client can be told of another coding inside it.
+/// Pingora undoes only `chunked`, and only an HTTP/1.1 client can be told of another coding inside
+/// it.
 pub fn is_coding_relayable(client: &Client, head: &ResponseHeader) -> bool {
-    list_items(&head.headers, TRANSFER_ENCODING)
-        .all(|coding| coding.eq_ignore_ascii_case(b"chunked") || coding.eq_ignore_ascii_case(b"identity"))
-        || (client.request().version == Version::HTTP_11 && is_chunked(&head.headers))
+    list_items(&head.headers, TRANSFER_ENCODING).all(|coding| {
+        coding.eq_ignore_ascii_case(b"chunked") || coding.eq_ignore_ascii_case(b"identity")
+    }) || (client.request().version == Version::HTTP_11 && is_chunked(&head.headers))
         || is_bodiless(client, head)
 }
 
 /// The upstream's fields, fitted to the client's connection.
 pub fn response(client: &Client, head: &ResponseHeader, is_last: bool) -> Fields {
     let (is_interim, is_hop_by_hop) = (head.status.is_informational(), hop_by_hop(&head.headers));
-    let (mut fields, spellings) = (Fields::default(), head.case_header_iter().map(|(name, _)| name.as_slice()));
-    fields.copy(&head.headers, spellings, |name| is_interim || (name != DATE && !is_hop_by_hop(name)));
+    let (mut fields, spellings) = (
+        Fields::default(),
+        head.case_header_iter().map(|(name, _)| name.as_slice()),
+    );
+    fields.copy(&head.headers, spellings, |name| {
+        is_interim || (name != DATE && !is_hop_by_hop(name))
+    });
     let framing = &mut fields.framing;
-    // Pingora has seen to it that several lengths agree, but HTTP/2 clients take only one, and none with 204.
+    // Pingora has seen to it that several lengths agree, but HTTP/2 clients take only one, and none
+    // with 204.
     if is_interim || head.status == StatusCode::NO_CONTENT {
         framing.clear();
     } else if list_items(framing, CONTENT_LENGTH).nth(1).is_some() {
-        let first = list_items(framing, CONTENT_LENGTH).next().and_then(|first| HeaderValue::from_bytes(first).ok());
+        let first = list_items(framing, CONTENT_LENGTH)
+            .next()
+            .and_then(|first| HeaderValue::from_bytes(first).ok());
         framing.extend(first.map(|first| (Some(CONTENT_LENGTH), first)));
     }
     if client.request().version != Version::HTTP_11 {
         framing.remove(TRANSFER_ENCODING);
-    } else if !framing.contains_key(CONTENT_LENGTH) && !is_bodiless(client, head) && !is_chunked(framing) {
-        let (name, value) = if is_last { (CONTENT_LENGTH, 0.into()) } else { (TRANSFER_ENCODING, CHUNKED.clone()) };
+    } else if !framing.contains_key(CONTENT_LENGTH)
+        && !is_bodiless(client, head)
+        && !is_chunked(framing)
+    {
+        let (name, value) = if is_last {
+            (CONTENT_LENGTH, 0.into())
+        } else {
+            (TRANSFER_ENCODING, CHUNKED.clone())
+        };
         framing.insert(name, value);
     }
     fields

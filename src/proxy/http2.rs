@@ -1,4 +1,5 @@
-//! The streams of an HTTP/2 connection, each in a task of its own so that one connection can use every core.
+//! The streams of an HTTP/2 connection, each in a task of its own so that one connection can use
+//! every core.
 
 use std::sync::Arc;
 
@@ -17,11 +18,18 @@ const MAX_REJECTED: usize = 32;
 
 pub async fn serve<H: Handler>(service: &Arc<Service<H>>, stream: Stream, peer: Peer) {
     let mut options = default_h2_options();
-    options.max_concurrent_streams(MAX_STREAMS as u32).max_header_list_size(MAX_HEAD as u32);
-    options.initial_window_size(256 << 10).initial_connection_window_size(4 << 20);
-    // Each small frame that waits is charged up to 256 bytes of this. It covers a stream's window of 8-byte messages.
+    options
+        .max_concurrent_streams(MAX_STREAMS as u32)
+        .max_header_list_size(MAX_HEAD as u32);
+    options
+        .initial_window_size(256 << 10)
+        .initial_connection_window_size(4 << 20);
+    // Each small frame that waits is charged up to 256 bytes of this. It covers a stream's window
+    // of 8-byte messages.
     options.data_frame_budget(8 << 20);
-    let Ok(Ok(mut connection)) = timeout(service.timeouts().header, handshake(stream, Some(options))).await else {
+    let Ok(Ok(mut connection)) =
+        timeout(service.timeouts().header, handshake(stream, Some(options))).await
+    else {
         return;
     };
 

@@ -50,10 +50,18 @@ struct Open<H: Handler>(Arc<Service<H>>);
 impl<H: Handler> Service<H> {
     pub fn new(handler: H, live: Arc<Live>, own_cap: Option<usize>) -> Arc<Service<H>> {
         let (draining, connections) = (watch::Sender::new(None), watch::Sender::new(0));
-        Arc::new(Service { handler, live, draining, connections, own_cap, complaints: Throttle::new() })
+        Arc::new(Service {
+            handler,
+            live,
+            draining,
+            connections,
+            own_cap,
+            complaints: Throttle::new(),
+        })
     }
 
-    /// Accepts until the service drains. `front` is the listener's index in the config, if it has one.
+    /// Accepts until the service drains. `front` is the listener's index in the config, if it has
+    /// one.
     pub async fn accept(self: Arc<Self>, listener: TcpListener, front: Option<usize>) {
         let mut drained = std::pin::pin!(self.drained());
         loop {
@@ -65,13 +73,20 @@ impl<H: Handler> Service<H> {
             match accepted {
                 Ok((socket, address)) => {
                     if let Some(open) = self.open() {
-                        tokio::spawn(async move { open.0.serve(socket, address.ip().to_canonical(), front).await });
+                        tokio::spawn(async move {
+                            open.0
+                                .serve(socket, address.ip().to_canonical(), front)
+                                .await
+                        });
                     }
                 }
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
-                // Usually a lack of file descriptors. The connection waits in the kernel's queue meanwhile.
+                // Usually a lack of file descriptors. The connection waits in the kernel's queue
+                // meanwhile.
                 Err(error) => {
-                    self.complain(|| warn!("cannot accept connections, and will keep trying: {error}"));
+                    self.complain(|| {
+                        warn!("cannot accept connections, and will keep trying: {error}")
+                    });
                     sleep(Duration::from_millis(100)).await;
                 }
             }
@@ -90,7 +105,11 @@ impl<H: Handler> Service<H> {
 
     /// Returns when no connection is open.
     pub async fn idle(&self) {
-        let _ = self.connections.subscribe().wait_for(|open| *open == 0).await;
+        let _ = self
+            .connections
+            .subscribe()
+            .wait_for(|open| *open == 0)
+            .await;
     }
 
     pub(super) fn draining_since(&self) -> Option<Time> {
@@ -107,17 +126,27 @@ impl<H: Handler> Service<H> {
     }
 
     fn complain(&self, complaint: impl FnOnce()) {
-        if self.complaints.allows(Duration::from_secs(10), clock::now()) {
+        if self
+            .complaints
+            .allows(Duration::from_secs(10), clock::now())
+        {
             complaint();
         }
     }
 
     fn open(self: &Arc<Self>) -> Option<Open<H>> {
-        let cap = self.own_cap.unwrap_or_else(|| self.live.peek().settings.max_connections);
+        let cap = self
+            .own_cap
+            .unwrap_or_else(|| self.live.peek().settings.max_connections);
         let metrics = &self.live.process.telemetry.metrics;
-        if !self.connections.send_if_modified(|open| (*open < cap).then(|| *open += 1).is_some()) {
+        if !self
+            .connections
+            .send_if_modified(|open| (*open < cap).then(|| *open += 1).is_some())
+        {
             metrics.connections_refused.inc();
-            self.complain(|| warn!("{cap} connections are open, which is the cap, so new ones are closed"));
+            self.complain(|| {
+                warn!("{cap} connections are open, which is the cap, so new ones are closed")
+            });
             return None;
         }
         metrics.connections.add(self.own_cap.is_none().into());
@@ -126,31 +155,59 @@ impl<H: Handler> Service<H> {
 
     async fn serve(self: &Arc<Self>, socket: TcpStream, ip: IpAddr, front: Option<usize>) {
         let accepted = clock::now();
-        let front = front.map(|index| self.live.peek().fronts[index].clone()).unwrap_or_default();
-        match timeout(self.timeouts().header, Box::pin(self.handshake(socket, ip, front))).await {
+        let front = front
+            .map(|index| self.live.peek().fronts[index].clone())
+            .unwrap_or_default();
+        match timeout(
+            self.timeouts().header,
+            Box::pin(self.handshake(socket, ip, front)),
+        )
+        .await
+        {
             Ok(Ok((stream, peer))) => http1::serve(self, stream, peer, accepted).await,
             Ok(Err(error)) => debug!("{ip}: {error}"),
             Err(_) => debug!("{ip}: the handshake took too long"),
         }
     }
 
-    async fn handshake(&self, mut socket: TcpStream, mut ip: IpAddr, front: Front) -> std::io::Result<(Stream, Peer)> {
+    async fn handshake(
+        &self,
+        mut socket: TcpStream,
+        mut ip: IpAddr,
+        front: Front,
+    ) -> std::io::Result<(Stream, Peer)> {
         socket.set_nodelay(true)?;
         if front.proxy_protocol {
-            if !self.live.peek().engine.policy.client_ip.trusted.contains(ip) {
+            if !self
+                .live
+                .peek()
+                .engine
+                .policy
+                .client_ip
+                .trusted
+                .contains(ip)
+            {
                 self.complain(|| {
                     warn!("{ip} is not in `client_ip.trusted_proxies`, so it cannot use a `proxy_protocol` listener")
                 });
                 return Err(std::io::ErrorKind::PermissionDenied.into());
             }
-            ip = read_proxy_header(&mut socket).await?.map_or(ip, |client| client.to_canonical());
+            ip = read_proxy_header(&mut socket)
+                .await?
+                .map_or(ip, |client| client.to_canonical());
         }
         let patience = Some(self.timeouts().body);
         let stream = match &front.tls {
             Some(tls) => wire::wrap(tls.accept(socket).await?, Bytes::new(), patience),
             None => wire::wrap(socket, Bytes::new(), patience),
         };
-        Ok((stream, Peer { ip, is_tls: front.tls.is_some() }))
+        Ok((
+            stream,
+            Peer {
+                ip,
+                is_tls: front.tls.is_some(),
+            },
+        ))
     }
 }
 
@@ -158,6 +215,12 @@ impl<H: Handler> Drop for Open<H> {
     fn drop(&mut self) {
         let service = &self.0;
         service.connections.send_modify(|open| *open -= 1);
-        service.live.process.telemetry.metrics.connections.sub(service.own_cap.is_none().into());
+        service
+            .live
+            .process
+            .telemetry
+            .metrics
+            .connections
+            .sub(service.own_cap.is_none().into());
     }
 }

@@ -24,8 +24,18 @@ const JWKS_PAUSE: Duration = Duration::from_secs(5);
 
 /// Tasks that end when the set is dropped.
 pub fn of_snapshot(gateway: &Arc<Gateway>) -> JoinSet<()> {
-    let mut tasks: JoinSet<()> = gateway.upstreams.iter().map(|upstream| upstream.clone().maintain()).collect();
-    if let Some(url) = gateway.engine.policy.jwt.as_ref().and_then(|jwt| jwt.url.clone()) {
+    let mut tasks: JoinSet<()> = gateway
+        .upstreams
+        .iter()
+        .map(|upstream| upstream.clone().maintain())
+        .collect();
+    if let Some(url) = gateway
+        .engine
+        .policy
+        .jwt
+        .as_ref()
+        .and_then(|jwt| jwt.url.clone())
+    {
         let gateway = gateway.clone();
         tasks.spawn(async move {
             loop {
@@ -54,7 +64,10 @@ pub fn of_process(live: &Arc<Live>) -> std::io::Result<()> {
         std::thread::sleep(TICK);
         sweeping.gateway().engine.sweep(clock::now());
     };
-    std::thread::Builder::new().name("sweep".into()).spawn(sweep).map(drop)
+    std::thread::Builder::new()
+        .name("sweep".into())
+        .spawn(sweep)
+        .map(drop)
 }
 
 /// Tries Redis once, and then maintains it for as long as any snapshot or request uses it.
@@ -78,7 +91,9 @@ pub async fn fetch_keys(url: &str) -> Option<KeySet> {
         status => Err(format!("it answered {status}")),
     });
     // The URL's query may hold a credential.
-    let server = parse_url(url).map(|(endpoint, _)| endpoint.to_string()).unwrap_or_default();
+    let server = parse_url(url)
+        .map(|(endpoint, _)| endpoint.to_string())
+        .unwrap_or_default();
     keys.inspect_err(|cause| {
         warn!("cannot fetch the JWKS from {server}, so only keys that were fetched earlier verify tokens: {cause}")
     })

@@ -36,11 +36,23 @@ impl Gateway {
         process: &Process,
         previous: Option<&Gateway>,
     ) -> Result<Gateway, String> {
-        let Config { policy, mut settings, version, .. } = config;
-        let needs_restart = previous.map(|previous| keep_fixed(&mut settings, &previous.settings)).unwrap_or_default();
+        let Config {
+            policy,
+            mut settings,
+            version,
+            ..
+        } = config;
+        let needs_restart = previous
+            .map(|previous| keep_fixed(&mut settings, &previous.settings))
+            .unwrap_or_default();
         let fronts = settings.listeners.iter().map(fronts::build).collect();
-        let earlier =
-            |name: &str| previous?.upstreams.iter().find(|upstream| upstream.settings.name == name).map(Arc::as_ref);
+        let earlier = |name: &str| {
+            previous?
+                .upstreams
+                .iter()
+                .find(|upstream| upstream.settings.name == name)
+                .map(Arc::as_ref)
+        };
         let upstreams = settings
             .upstreams
             .iter()
@@ -56,45 +68,83 @@ impl Gateway {
             (None, _) => None,
         };
         let jwks_url = policy.jwt.as_ref().and_then(|jwt| jwt.url.as_ref());
-        let same_url = previous
-            .filter(|previous| previous.engine.policy.jwt.as_ref().and_then(|jwt| jwt.url.as_ref()) == jwks_url);
+        let same_url = previous.filter(|previous| {
+            previous
+                .engine
+                .policy
+                .jwt
+                .as_ref()
+                .and_then(|jwt| jwt.url.as_ref())
+                == jwks_url
+        });
         let token_keys = match (jwks_url, same_url) {
             (Some(_), Some(previous)) => Some(previous.engine.tokens.keys()),
             (Some(url), None) => chores::fetch_keys(url).await,
             (None, _) => None,
         };
-        // Instances that share Redis must make the same digests, so they cannot each use a secret of their own.
+        // Instances that share Redis must make the same digests, so they cannot each use a secret
+        // of their own.
         let unkeyed = || settings.redis.as_ref().map(|_| Secret::new(""));
-        let secret = settings.secret.clone().or_else(unkeyed).unwrap_or_else(|| process.generated_secret.clone());
+        let secret = settings
+            .secret
+            .clone()
+            .or_else(unkeyed)
+            .unwrap_or_else(|| process.generated_secret.clone());
 
         log::configure(&settings.log);
         process.telemetry.access.send_to(access_log);
         let recorder = Recorder::new(process.telemetry.clone(), &policy, &settings);
         let loaded = clock::now();
-        let engine = Engine::new(policy, &settings.upstreams, secret, process.lasting.clone(), shared, loaded);
+        let engine = Engine::new(
+            policy,
+            &settings.upstreams,
+            secret,
+            process.lasting.clone(),
+            shared,
+            loaded,
+        );
         if let Some(keys) = token_keys {
             engine.tokens.set_keys(keys);
         }
-        Ok(Gateway { engine, settings, upstreams, fronts, recorder, version, loaded, needs_restart })
+        Ok(Gateway {
+            engine,
+            settings,
+            upstreams,
+            fronts,
+            recorder,
+            version,
+            loaded,
+            needs_restart,
+        })
     }
 }
 
 /// Puts back the settings that cannot change while the process runs, and names those that differed.
 fn keep_fixed(new: &mut Settings, running: &Settings) -> Vec<&'static str> {
     let mut changed = Vec::new();
-    let (listeners, listen_changed) = fronts::keep_running(std::mem::take(&mut new.listeners), &running.listeners);
+    let (listeners, listen_changed) =
+        fronts::keep_running(std::mem::take(&mut new.listeners), &running.listeners);
     new.listeners = listeners;
     changed.extend(listen_changed.then_some("listen"));
-    // The token goes with the address: one that was removed for a move to loopback still guards the old listener.
-    if new.admin.as_ref().map(|admin| admin.listen) != running.admin.as_ref().map(|admin| admin.listen) {
+    // The token goes with the address: one that was removed for a move to loopback still guards the
+    // old listener.
+    if new.admin.as_ref().map(|admin| admin.listen)
+        != running.admin.as_ref().map(|admin| admin.listen)
+    {
         let token = new.admin.take().and_then(|admin| admin.token);
         new.admin = running.admin.clone();
-        new.admin.iter_mut().for_each(|admin| admin.token = token.clone().or(admin.token.take()));
+        new.admin
+            .iter_mut()
+            .for_each(|admin| admin.token = token.clone().or(admin.token.take()));
         changed.push("admin.listen");
     }
-    changed.extend((std::mem::replace(&mut new.threads, running.threads) != running.threads).then_some("threads"));
     changed.extend(
-        (std::mem::replace(&mut new.state_dir, running.state_dir.clone()) != running.state_dir).then_some("state_dir"),
+        (std::mem::replace(&mut new.threads, running.threads) != running.threads)
+            .then_some("threads"),
+    );
+    changed.extend(
+        (std::mem::replace(&mut new.state_dir, running.state_dir.clone()) != running.state_dir)
+            .then_some("state_dir"),
     );
     changed
 }

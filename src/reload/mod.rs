@@ -1,4 +1,5 @@
-//! The running gateway: one snapshot of all that a config decides, swapped whole when the config changes.
+//! The running gateway: one snapshot of all that a config decides, swapped whole when the config
+//! changes.
 
 mod chores;
 mod fronts;
@@ -41,7 +42,8 @@ pub struct Live {
     /// `None` when the config came from flags.
     pub path: Option<PathBuf>,
     current: ArcSwap<Gateway>,
-    /// The current snapshot's background tasks. Held for the whole of a reload, so that there is one at a time.
+    /// The current snapshot's background tasks. Held for the whole of a reload, so that there is
+    /// one at a time.
     tasks: tokio::sync::Mutex<JoinSet<()>>,
     /// The files as the last attempt read them.
     inputs: Mutex<Vec<Input>>,
@@ -57,7 +59,8 @@ pub struct Reload {
 }
 
 impl Live {
-    /// The error says what could not be opened. Nothing runs in the background until [`Live::start`].
+    /// The error says what could not be opened. Nothing runs in the background until
+    /// [`Live::start`].
     pub async fn new(
         process: Process,
         config: Config,
@@ -81,7 +84,11 @@ impl Live {
     pub async fn start(self: &Arc<Self>) -> std::io::Result<()> {
         *self.tasks.lock().await = chores::of_snapshot(&self.gateway());
         chores::of_process(self)?;
-        if self.path.is_some() { watch::start(self.clone()) } else { Ok(()) }
+        if self.path.is_some() {
+            watch::start(self.clone())
+        } else {
+            Ok(())
+        }
     }
 
     /// A request keeps the snapshot that it started with.
@@ -107,7 +114,8 @@ impl Live {
                 *tasks = chores::of_snapshot(&self.gateway());
                 log_diagnostics(&warnings);
                 announce(&previous, &self.gateway());
-                // Freeing a large key list or table takes a while, so the last request to finish should not do it.
+                // Freeing a large key list or table takes a while, so the last request to finish
+                // should not do it.
                 tokio::spawn(async move {
                     tokio::time::sleep(Duration::from_millis(500)).await;
                     tokio::task::spawn_blocking(move || drop(previous));
@@ -116,43 +124,85 @@ impl Live {
             }
             Err(diagnostics) => {
                 log_diagnostics(&diagnostics);
-                error!("reload failed: config {} keeps serving", self.gateway().version);
+                error!(
+                    "reload failed: config {} keeps serving",
+                    self.gateway().version
+                );
                 diagnostics
             }
         };
-        let result = if diagnostics.has_errors() { "error" } else { "ok" };
-        self.process.telemetry.metrics.reloads.with_label_values(&[result]).inc();
-        self.last_reload.lock().insert(Reload { at: clock::now(), diagnostics }).clone()
+        let result = if diagnostics.has_errors() {
+            "error"
+        } else {
+            "ok"
+        };
+        self.process
+            .telemetry
+            .metrics
+            .reloads
+            .with_label_values(&[result])
+            .inc();
+        self.last_reload
+            .lock()
+            .insert(Reload {
+                at: clock::now(),
+                diagnostics,
+            })
+            .clone()
     }
 
     async fn build(&self) -> Result<(Gateway, Diagnostics), Diagnostics> {
         let failure = |message: String| Diagnostics(vec![Diagnostic::error(message)]);
-        let path = self.path.clone().ok_or_else(|| failure("this gateway was started without a file".into()))?;
+        let path = self
+            .path
+            .clone()
+            .ok_or_else(|| failure("this gateway was started without a file".into()))?;
         let loaded = tokio::task::spawn_blocking(move || config::load(&path))
             .await
             .map_err(|error| failure(error.to_string()))?;
         *self.inputs.lock() = loaded.inputs;
         let mut config = loaded.config?;
         let warnings = std::mem::take(&mut config.warnings);
-        Ok((Gateway::build(config, &self.process, Some(&self.gateway())).await.map_err(failure)?, warnings))
+        Ok((
+            Gateway::build(config, &self.process, Some(&self.gateway()))
+                .await
+                .map_err(failure)?,
+            warnings,
+        ))
     }
 }
 
 fn log_diagnostics(diagnostics: &Diagnostics) {
     for diagnostic in &diagnostics.0 {
-        if diagnostic.is_error { error!("{}", diagnostic.brief()) } else { warn!("{}", diagnostic.brief()) }
+        if diagnostic.is_error {
+            error!("{}", diagnostic.brief())
+        } else {
+            warn!("{}", diagnostic.brief())
+        }
     }
 }
 
 fn announce(previous: &Gateway, current: &Gateway) {
     let before = &previous.engine.policy.limits;
     for (index, limit) in current.engine.policy.limits.iter().enumerate() {
-        match before.iter().enumerate().find(|(_, old)| old.name == limit.name) {
+        match before
+            .iter()
+            .enumerate()
+            .find(|(_, old)| old.name == limit.name)
+        {
             None => info!("limit `{}` is new, and starts afresh", limit.name),
             Some((_, old)) if old.identity() != limit.identity() => {
-                warn!("limit `{}` starts afresh: its key, algorithm, unit, store or window has changed", limit.name);
+                warn!(
+                    "limit `{}` starts afresh: its key, algorithm, unit, store or window has changed",
+                    limit.name
+                );
             }
-            Some((old, _)) if current.engine.policy.moves_windows(index, &previous.engine.policy, old) => {
+            Some((old, _))
+                if current
+                    .engine
+                    .policy
+                    .moves_windows(index, &previous.engine.policy, old) =>
+            {
                 warn!(
                     "limit `{}` starts afresh for the clients whose plan now has a window of another length",
                     limit.name
@@ -162,10 +212,15 @@ fn announce(previous: &Gateway, current: &Gateway) {
         }
     }
     if previous.engine.secret != current.engine.secret {
-        warn!("the secret has changed: counts by account start afresh, and known devices are forgotten");
+        warn!(
+            "the secret has changed: counts by account start afresh, and known devices are forgotten"
+        );
     }
     if !current.needs_restart.is_empty() {
-        warn!("these changes need a restart, and are not in force: {}", current.needs_restart.join(", "));
+        warn!(
+            "these changes need a restart, and are not in force: {}",
+            current.needs_restart.join(", ")
+        );
     }
     info!("reloaded: config {} is serving", current.version);
 }

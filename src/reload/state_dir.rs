@@ -35,7 +35,10 @@ impl StateDir {
     pub fn open(folder: &Path) -> Result<StateDir, String> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
         made.map_err(|error| format!("cannot make the state_dir {}: {error}", folder.display()))?;
-        Ok(StateDir { folder: folder.to_owned(), saving: Mutex::new(Saving::Works) })
+        Ok(StateDir {
+            folder: folder.to_owned(),
+            saving: Mutex::new(Saving::Works),
+        })
     }
 
     /// The secret that is kept here, or else `new`, which is kept from now on.
@@ -53,7 +56,10 @@ impl StateDir {
                 return Err(format!("cannot write {}: {error}", path.display()));
             }
             Err(error) => {
-                warn!("cannot write {}, so known devices will not survive a restart: {error}", path.display())
+                warn!(
+                    "cannot write {}, so known devices will not survive a restart: {error}",
+                    path.display()
+                )
             }
             Ok(()) => {}
         }
@@ -72,10 +78,17 @@ impl StateDir {
             Ok(()) => info!("restored counts from {shown}"),
             Err(StateError::Newer(_)) => self.spare_newer_file(),
             Err(StateError::Damaged) => {
-                let aside = self.folder.join(format!("state.damaged-{}", clock::now().as_micros() / 1_000_000));
-                fs::rename(&path, &aside)
-                    .map_err(|error| format!("{shown} is damaged, and cannot be set aside: {error}"))?;
-                warn!("{shown} is damaged, so counts start afresh. It is set aside as {}", aside.display());
+                let aside = self.folder.join(format!(
+                    "state.damaged-{}",
+                    clock::now().as_micros() / 1_000_000
+                ));
+                fs::rename(&path, &aside).map_err(|error| {
+                    format!("{shown} is damaged, and cannot be set aside: {error}")
+                })?;
+                warn!(
+                    "{shown} is damaged, so counts start afresh. It is set aside as {}",
+                    aside.display()
+                );
             }
         }
         Ok(())
@@ -109,14 +122,26 @@ impl StateDir {
         if *saving == Saving::Off {
             return;
         }
-        let saved = self.replace("state", |file| live.process.lasting.memory.save(file, clock::now()));
-        live.process.telemetry.metrics.state_errors.inc_by(saved.is_err().into());
+        let saved = self.replace("state", |file| {
+            live.process.lasting.memory.save(file, clock::now())
+        });
+        live.process
+            .telemetry
+            .metrics
+            .state_errors
+            .inc_by(saved.is_err().into());
         match (&saved, *saving) {
-            (Err(error), Saving::Works) => warn!("cannot save counts in {}: {error}", self.folder.display()),
+            (Err(error), Saving::Works) => {
+                warn!("cannot save counts in {}: {error}", self.folder.display())
+            }
             (Ok(()), Saving::Fails) => info!("counts are saved in {} again", self.folder.display()),
             _ => {}
         }
-        *saving = if saved.is_ok() { Saving::Works } else { Saving::Fails };
+        *saving = if saved.is_ok() {
+            Saving::Works
+        } else {
+            Saving::Fails
+        };
     }
 
     /// Saves for as long as the process lives, spending at most a twentieth of the time on it.
@@ -128,13 +153,25 @@ impl StateDir {
             self.save(&live);
             pause = SAVE_EVERY.max(20 * clock::now().since(started));
         };
-        std::thread::Builder::new().name("save".into()).spawn(save).map(drop)
+        std::thread::Builder::new()
+            .name("save".into())
+            .spawn(save)
+            .map(drop)
     }
 
     /// Whenever the process dies, `name` is either the old file or the whole new one.
-    fn replace(&self, name: &str, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    fn replace(
+        &self,
+        name: &str,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> io::Result<()> {
         let draft = self.folder.join(format!("{name}.new"));
-        let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let mut file = OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&draft)?;
         let written = write(&mut file).and_then(|()| file.sync_all());
         written.inspect_err(|_| drop(fs::remove_file(&draft)))?;
         fs::rename(&draft, self.folder.join(name))?;

@@ -1,7 +1,8 @@
 //! Notices when the config's files change.
 //!
-//! Events are only hints, since a file that is mounted alone raises none and one save raises several. What decides is
-//! the files' content, once it has stopped changing and no writer has them open.
+//! Events are only hints, since a file that is mounted alone raises none and one save raises
+//! several. What decides is the files' content, once it has stopped changing and no writer has them
+//! open.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -21,12 +22,14 @@ use crate::config::Input;
 use crate::limit::Time;
 
 const POLL: Duration = Duration::from_millis(500);
-/// How long the files must stay as they are. A certificate and its key are usually saved within this.
+/// How long the files must stay as they are. A certificate and its key are usually saved within
+/// this.
 const SETTLE: Duration = Duration::from_millis(150);
 /// How long a writer that keeps a file open, and writes nothing more, can put a reload off.
 const WRITER_PATIENCE: Duration = Duration::from_secs(10);
 
-/// For each watched file, by its real path: when it was last written by a process that has not closed it yet.
+/// For each watched file, by its real path: when it was last written by a process that has not
+/// closed it yet.
 type Writers = Arc<Mutex<HashMap<PathBuf, Option<Time>>>>;
 
 /// Changes whenever the file, or what its name leads to, does.
@@ -49,8 +52,15 @@ pub fn start(live: Arc<Live>) -> std::io::Result<()> {
             let _ = hint_on_event.try_send(());
         }
     });
-    let watcher = watcher.inspect_err(|error| warn!("cannot watch files, so the config is only polled: {error}")).ok();
-    let mut watch = Watch { live, watcher, folders: HashSet::default(), writers };
+    let watcher = watcher
+        .inspect_err(|error| warn!("cannot watch files, so the config is only polled: {error}"))
+        .ok();
+    let mut watch = Watch {
+        live,
+        watcher,
+        folders: HashSet::default(),
+        writers,
+    };
     watch.follow(&watch.paths());
     let runtime = tokio::runtime::Handle::current();
     let run = move || {
@@ -58,7 +68,10 @@ pub fn start(live: Arc<Live>) -> std::io::Result<()> {
         let _sender = hint;
         watch.run(&hints, &runtime);
     };
-    std::thread::Builder::new().name("watch".into()).spawn(run).map(drop)
+    std::thread::Builder::new()
+        .name("watch".into())
+        .spawn(run)
+        .map(drop)
 }
 
 /// Keeps `writers` up to date, and says whether the event is worth a look.
@@ -72,20 +85,34 @@ fn track(writers: &Writers, event: &Event) -> bool {
         _ => return matches!(event.kind, EventKind::Create(_)),
     };
     let mut writers = writers.lock();
-    let ours = event.paths.iter().filter_map(|path| writers.get_mut(path).map(|since| *since = writing)).count() > 0;
+    let ours = event
+        .paths
+        .iter()
+        .filter_map(|path| writers.get_mut(path).map(|since| *since = writing))
+        .count()
+        > 0;
     ours || matches!(event.kind, EventKind::Modify(ModifyKind::Name(_)))
 }
 
 fn fingerprints(paths: &[PathBuf]) -> Vec<Fingerprint> {
     paths
         .iter()
-        .map(|path| path.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec())))
+        .map(|path| {
+            path.metadata()
+                .ok()
+                .map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
+        })
         .collect()
 }
 
 impl Watch {
     fn paths(&self) -> Vec<PathBuf> {
-        self.live.inputs.lock().iter().map(|input| input.path.clone()).collect()
+        self.live
+            .inputs
+            .lock()
+            .iter()
+            .map(|input| input.path.clone())
+            .collect()
     }
 
     fn run(&mut self, hints: &Receiver<()>, runtime: &tokio::runtime::Handle) {
@@ -104,13 +131,18 @@ impl Watch {
             loop {
                 self.follow(&paths);
                 std::thread::sleep(SETTLE);
-                if std::mem::replace(&mut latest, fingerprints(&paths)) == latest && !self.is_being_written() {
+                if std::mem::replace(&mut latest, fingerprints(&paths)) == latest
+                    && !self.is_being_written()
+                {
                     break;
                 }
             }
             self.follow(&paths);
             let inputs = self.live.inputs.lock().clone();
-            if inputs.iter().any(|input| Input::read(&input.path) != *input) {
+            if inputs
+                .iter()
+                .any(|input| Input::read(&input.path) != *input)
+            {
                 runtime.block_on(self.live.reload());
             }
             compared = latest;
@@ -118,25 +150,51 @@ impl Watch {
     }
 
     fn is_being_written(&self) -> bool {
-        self.writers.lock().values().flatten().any(|&since| clock::now() < since + WRITER_PATIENCE)
+        self.writers
+            .lock()
+            .values()
+            .flatten()
+            .any(|&since| clock::now() < since + WRITER_PATIENCE)
     }
 
-    /// Watches the folder of each path, and of the file that it leads to: a save by rename replaces the file itself.
+    /// Watches the folder of each path, and of the file that it leads to: a save by rename replaces
+    /// the file itself.
     fn follow(&mut self, paths: &[PathBuf]) {
         let in_real_folder = |path: &PathBuf| {
-            Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?))
+            Some(
+                std::path::absolute(path)
+                    .ok()?
+                    .parent()?
+                    .canonicalize()
+                    .ok()?
+                    .join(path.file_name()?),
+            )
         };
         // By its name as well, under which it will be written if it is missing now.
-        let real: Vec<PathBuf> =
-            paths.iter().flat_map(|path| [path.canonicalize().ok(), in_real_folder(path)]).flatten().collect();
+        let real: Vec<PathBuf> = paths
+            .iter()
+            .flat_map(|path| [path.canonicalize().ok(), in_real_folder(path)])
+            .flatten()
+            .collect();
         let mut writers = self.writers.lock();
-        *writers = real.iter().map(|path| (path.clone(), writers.get(path).copied().flatten())).collect();
+        *writers = real
+            .iter()
+            .map(|path| (path.clone(), writers.get(path).copied().flatten()))
+            .collect();
         drop(writers);
-        let folders: HashSet<PathBuf> = real.iter().filter_map(|path| path.parent().map(Path::to_owned)).collect();
+        let folders: HashSet<PathBuf> = real
+            .iter()
+            .filter_map(|path| path.parent().map(Path::to_owned))
+            .collect();
         if let Some(watcher) = &mut self.watcher {
-            self.folders.difference(&folders).for_each(|gone| drop(watcher.unwatch(gone)));
-            // All anew, since a watch ends with its folder. One that cannot be watched is still polled.
-            folders.iter().for_each(|folder| drop(watcher.watch(folder, RecursiveMode::NonRecursive)));
+            self.folders
+                .difference(&folders)
+                .for_each(|gone| drop(watcher.unwatch(gone)));
+            // All anew, since a watch ends with its folder. One that cannot be watched is still
+            // polled.
+            folders
+                .iter()
+                .for_each(|folder| drop(watcher.watch(folder, RecursiveMode::NonRecursive)));
         }
         self.folders = folders;
     }

@@ -32,26 +32,56 @@ impl Comparison {
             return;
         }
         if self.clients.len() >= MAX_CLIENTS {
-            keep_heavier_half(&mut self.clients, |change| change.newly_refused + change.newly_allowed);
+            keep_heavier_half(&mut self.clients, |change| {
+                change.newly_refused + change.newly_allowed
+            });
         }
         let identity = decided.admission.identity();
-        let address = || Value::Network(decided.admission.engine().policy.client_ip.client(record.ip)).to_string();
-        let client = identity.user().or(identity.api_key()).map_or_else(address, str::to_owned);
+        let address = || {
+            Value::Network(
+                decided
+                    .admission
+                    .engine()
+                    .policy
+                    .client_ip
+                    .client(record.ip),
+            )
+            .to_string()
+        };
+        let client = identity
+            .user()
+            .or(identity.api_key())
+            .map_or_else(address, str::to_owned);
         let change = self
             .clients
             .entry(FixedState::default().hash_one(&client))
-            .or_insert(Change { client, ..Change::default() });
+            .or_insert(Change {
+                client,
+                ..Change::default()
+            });
         for change in [change, &mut self.total] {
-            *(if refused == (side == 1) { &mut change.newly_refused } else { &mut change.newly_allowed }) += 1;
+            *(if refused == (side == 1) {
+                &mut change.newly_refused
+            } else {
+                &mut change.newly_allowed
+            }) += 1;
         }
     }
 
     pub fn report(self, report: Report) -> Against {
         let mut clients: Vec<Change> = self.clients.into_values().collect();
         clients.sort_unstable_by_key(|change| {
-            (Reverse(change.newly_refused + change.newly_allowed), change.client.clone())
+            (
+                Reverse(change.newly_refused + change.newly_allowed),
+                change.client.clone(),
+            )
         });
         clients.truncate(2 * ROWS);
-        Against { report, newly_refused: self.total.newly_refused, newly_allowed: self.total.newly_allowed, clients }
+        Against {
+            report,
+            newly_refused: self.total.newly_refused,
+            newly_allowed: self.total.newly_allowed,
+            clients,
+        }
     }
 }

@@ -36,8 +36,10 @@ struct File {
 
 impl Decisions {
     pub fn new(paths: &[PathBuf]) -> Decisions {
-        let file =
-            |path: &PathBuf| File { name: (paths.len() > 1).then(|| path.display().to_string()), ..File::default() };
+        let file = |path: &PathBuf| File {
+            name: (paths.len() > 1).then(|| path.display().to_string()),
+            ..File::default()
+        };
         Decisions(paths.iter().map(file).collect())
     }
 
@@ -48,9 +50,11 @@ impl Decisions {
         let (outcome, limit, retry_after_ms) = match decided.refusal {
             None if decided.delay.is_zero() => ("allowed", None, Some(0)),
             None => ("delayed", decided.waited_for, Some(0)),
-            Some(Refusal::Limited { retry_after }) => {
-                ("refused", admission.decisive().map(|verdict| verdict.index), retry_after.map(millis))
-            }
+            Some(Refusal::Limited { retry_after }) => (
+                "refused",
+                admission.decisive().map(|verdict| verdict.index),
+                retry_after.map(millis),
+            ),
             Some(refusal) => ("refused", None, (refusal.status() == 503).then_some(1_000)),
         };
         let line = Line {

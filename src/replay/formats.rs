@@ -20,7 +20,11 @@ type Reading<T> = Result<T, &'static str>;
 const LAST_SECOND: f64 = 95_617_584_000.0;
 
 pub fn parse_line(line: &[u8]) -> Reading<Record> {
-    if line.starts_with(b"{") { json(line) } else { common(line) }
+    if line.starts_with(b"{") {
+        json(line)
+    } else {
+        common(line)
+    }
 }
 
 /// The fields of Weir's own log, and then of Caddy's.
@@ -60,12 +64,28 @@ struct CaddyRequest {
 }
 
 fn json(line: &[u8]) -> Reading<Record> {
-    let mut line: JsonLine = serde_json::from_str(&String::from_utf8_lossy(line))
-        .map_err(|error| if error.is_data() { "a field has the wrong type" } else { "it is not whole JSON" })?;
-    let status = number(&line.status)?.map(|status| status as u16).filter(|status| *status > 0);
+    let mut line: JsonLine =
+        serde_json::from_str(&String::from_utf8_lossy(line)).map_err(|error| {
+            if error.is_data() {
+                "a field has the wrong type"
+            } else {
+                "it is not whole JSON"
+            }
+        })?;
+    let status = number(&line.status)?
+        .map(|status| status as u16)
+        .filter(|status| *status > 0);
     if let (Some(stamp), Some(request)) = (&line.ts, line.request.take()) {
-        let request = serde_json::from_value(request).map_err(|_| "its `request` is not Caddy's")?;
-        return Ok(Record { status, ..caddy(time(stamp)?, request, span(&line.duration, 1.0).ok().flatten())? });
+        let request =
+            serde_json::from_value(request).map_err(|_| "its `request` is not Caddy's")?;
+        return Ok(Record {
+            status,
+            ..caddy(
+                time(stamp)?,
+                request,
+                span(&line.duration, 1.0).ok().flatten(),
+            )?
+        });
     }
     let text = |value: Option<Value>| match value? {
         Value::String(text) => Some(text).filter(|text| !text.is_empty() && text != "-"),
@@ -79,11 +99,20 @@ fn json(line: &[u8]) -> Reading<Record> {
         host: line.host,
         target: line.path.map(String::into_bytes),
         api_key: text(line.api_key),
-        claims: has_token.then(|| Box::new(Claims { user, tenant, plan, expires: Time::NEVER })),
+        claims: has_token.then(|| {
+            Box::new(Claims {
+                user,
+                tenant,
+                plan,
+                expires: Time::NEVER,
+            })
+        }),
         account: text(line.account),
-        login: Judgement::ALL
-            .into_iter()
-            .find(|judgement| line.login.as_ref().is_some_and(|word| word == judgement.word())),
+        login: Judgement::ALL.into_iter().find(|judgement| {
+            line.login
+                .as_ref()
+                .is_some_and(|word| word == judgement.word())
+        }),
         cost: number(&line.cost)?.map(|cost| (cost.ceil() as u64).min(MAX_COUNT)),
         status,
         duration: span(&line.duration_ms, 0.001)?.map(|duration| duration.saturating_sub(delay)),
@@ -97,16 +126,46 @@ fn json(line: &[u8]) -> Reading<Record> {
 
 /// Caddy stamps a line when the request ends.
 fn caddy(ended: Time, request: CaddyRequest, duration: Option<Duration>) -> Reading<Record> {
-    let arrived =
-        Time::from_micros(ended.as_micros().saturating_sub(crate::limit::micros(duration.unwrap_or_default())));
-    let ip = address(request.client_ip.or(request.remote_ip).as_deref().ok_or("it has no client address")?)?;
-    let lines = request.headers.iter().flat_map(|(name, values)| values.iter().map(move |value| (name, value)));
-    let headers =
-        lines.filter_map(|(name, value)| Some((name.parse::<HeaderName>().ok()?, value.parse::<HeaderValue>().ok()?)));
+    let arrived = Time::from_micros(
+        ended
+            .as_micros()
+            .saturating_sub(crate::limit::micros(duration.unwrap_or_default())),
+    );
+    let ip = address(
+        request
+            .client_ip
+            .or(request.remote_ip)
+            .as_deref()
+            .ok_or("it has no client address")?,
+    )?;
+    let lines = request
+        .headers
+        .iter()
+        .flat_map(|(name, values)| values.iter().map(move |value| (name, value)));
+    let headers = lines.filter_map(|(name, value)| {
+        Some((
+            name.parse::<HeaderName>().ok()?,
+            value.parse::<HeaderValue>().ok()?,
+        ))
+    });
     // Caddy replaces their values.
-    let headers = headers.filter(|(name, _)| ![AUTHORIZATION, COOKIE].contains(name)).take(256).collect();
-    let (method, host, target) = (request.method, request.host, request.uri.map(String::into_bytes));
-    Ok(Record { method, host, target, headers, duration, ..Record::new(Format::Caddy, arrived, ip) })
+    let headers = headers
+        .filter(|(name, _)| ![AUTHORIZATION, COOKIE].contains(name))
+        .take(256)
+        .collect();
+    let (method, host, target) = (
+        request.method,
+        request.host,
+        request.uri.map(String::into_bytes),
+    );
+    Ok(Record {
+        method,
+        host,
+        target,
+        headers,
+        duration,
+        ..Record::new(Format::Caddy, arrived, ip)
+    })
 }
 
 /// A number that is not negative, with or without quotes. `-` and empty text are none.
@@ -124,22 +183,29 @@ fn number(value: &Option<Value>) -> Reading<Option<f64>> {
 }
 
 fn span(value: &Option<Value>, seconds_per_unit: f64) -> Reading<Option<Duration>> {
-    Ok(number(value)?.map(|units| Duration::from_micros((units * seconds_per_unit * 1e6).round() as u64)))
+    Ok(number(value)?
+        .map(|units| Duration::from_micros((units * seconds_per_unit * 1e6).round() as u64)))
 }
 
 fn time(value: &Value) -> Reading<Time> {
     match value.as_f64().or_else(|| value.as_str()?.parse().ok()) {
-        Some(seconds) if (0.0..LAST_SECOND).contains(&seconds) => Ok(Time::from_micros((seconds * 1e6).round() as u64)),
+        Some(seconds) if (0.0..LAST_SECOND).contains(&seconds) => {
+            Ok(Time::from_micros((seconds * 1e6).round() as u64))
+        }
         Some(_) => Err("its time is a number, but not of seconds since 1970"),
         None => {
             let stamp = value.as_str().and_then(|text| text.trim().parse().ok());
-            stamp.and_then(from_stamp).ok_or("its time is not RFC 3339 with a zone")
+            stamp
+                .and_then(from_stamp)
+                .ok_or("its time is not RFC 3339 with a zone")
         }
     }
 }
 
 fn from_stamp(stamp: jiff::Timestamp) -> Option<Time> {
-    u64::try_from(stamp.as_microsecond()).ok().map(Time::from_micros)
+    u64::try_from(stamp.as_microsecond())
+        .ok()
+        .map(Time::from_micros)
 }
 
 fn address(text: &str) -> Reading<IpAddr> {
@@ -151,7 +217,9 @@ fn common(line: &[u8]) -> Reading<Record> {
     const UNKNOWN: &str = "it is in no known format";
     let close = memchr::memmem::find(line, b"] \"").ok_or(UNKNOWN)?;
     let open = memchr::memrchr(b'[', &line[..close]).ok_or(UNKNOWN)?;
-    let stamp = jiff::Timestamp::strptime("%d/%b/%Y:%H:%M:%S%.f %z", &line[open + 1..close]).ok().and_then(from_stamp);
+    let stamp = jiff::Timestamp::strptime("%d/%b/%Y:%H:%M:%S%.f %z", &line[open + 1..close])
+        .ok()
+        .and_then(from_stamp);
     let before = String::from_utf8_lossy(&line[..open]);
     let (host, client) = match before.split_ascii_whitespace().collect::<Vec<_>>()[..] {
         [host, client, _, _, ..] if parse_address(client).is_some() && !host.ends_with(',') => {
@@ -160,8 +228,14 @@ fn common(line: &[u8]) -> Reading<Record> {
         [client, ..] => (None, client),
         [] => return Err(UNKNOWN),
     };
-    let mut record =
-        Record { host, ..Record::new(Format::Common, stamp.ok_or("its time cannot be read")?, address(client)?) };
+    let mut record = Record {
+        host,
+        ..Record::new(
+            Format::Common,
+            stamp.ok_or("its time cannot be read")?,
+            address(client)?,
+        )
+    };
 
     let (request, rest) = quoted(&line[close + 2..]).ok_or("it is cut short")?;
     let mut words = request.splitn(3, |&byte| byte == b' ');
@@ -170,24 +244,40 @@ fn common(line: &[u8]) -> Reading<Record> {
     else {
         return Err("it holds no HTTP request");
     };
-    record.method = Some(http::Method::from_bytes(method).map_err(|_| "it holds no HTTP request")?.to_string());
+    record.method = Some(
+        http::Method::from_bytes(method)
+            .map_err(|_| "it holds no HTTP request")?
+            .to_string(),
+    );
     let absolute = split_absolute(target);
     record.target = Some(absolute.map_or(target, |(_, target)| target).to_vec());
-    record.host = absolute.map(|(host, _)| String::from_utf8_lossy(host).into_owned()).or(record.host);
+    record.host = absolute
+        .map(|(host, _)| String::from_utf8_lossy(host).into_owned())
+        .or(record.host);
     let status = rest
         .trim_ascii()
         .split(|&byte| byte == b' ')
         .next()
         .and_then(|word| std::str::from_utf8(word).ok()?.parse().ok());
-    record.status = Some(status.filter(|status| (100..1_000).contains(status)).ok_or("it is cut short")?);
+    record.status = Some(
+        status
+            .filter(|status| (100..1_000).contains(status))
+            .ok_or("it is cut short")?,
+    );
 
     let mut rest = rest;
     for name in [REFERER, USER_AGENT] {
-        let Some((value, after)) = memchr::memchr(b'"', rest).and_then(|at| quoted(&rest[at..])) else { break };
+        let Some((value, after)) = memchr::memchr(b'"', rest).and_then(|at| quoted(&rest[at..]))
+        else {
+            break;
+        };
         (record.format, rest) = (Format::Combined, after);
-        record
-            .headers
-            .extend(HeaderValue::from_bytes(&value).ok().filter(|value| value != "-").map(|value| (name, value)));
+        record.headers.extend(
+            HeaderValue::from_bytes(&value)
+                .ok()
+                .filter(|value| value != "-")
+                .map(|value| (name, value)),
+        );
     }
     Ok(record)
 }
@@ -201,7 +291,11 @@ fn quoted(text: &[u8]) -> Option<(Vec<u8>, &[u8])> {
         let mut byte = [0];
         rest = match &rest[at..] {
             [b'"', after @ ..] => return Some((value, after)),
-            [_, b'x', high, low, after @ ..] if hex::decode_to_slice([*high, *low], &mut byte).is_ok() => after,
+            [_, b'x', high, low, after @ ..]
+                if hex::decode_to_slice([*high, *low], &mut byte).is_ok() =>
+            {
+                after
+            }
             [_, escaped, after @ ..] => {
                 byte[0] = match escaped {
                     b'n' => b'\n',

@@ -77,35 +77,73 @@ impl<'e> Gaps<'e> {
         let limits = &self.policy.limits;
         self.skips
             .entry(shape)
-            .or_insert_with(|| limits.iter().map(|limit| !shape.lacks_to_count(limit).is_empty()).collect())
+            .or_insert_with(|| {
+                limits
+                    .iter()
+                    .map(|limit| !shape.lacks_to_count(limit).is_empty())
+                    .collect()
+            })
             .clone()
     }
 
     pub fn report(&self) -> Vec<Gap> {
         let shapes = || self.skips.keys().copied();
         let limits = self.policy.limits.iter().enumerate().map(|(index, limit)| {
-            let mut missing: BTreeSet<String> = shapes().flat_map(|shape| shape.lacks_to_count(limit)).collect();
+            let mut missing: BTreeSet<String> = shapes()
+                .flat_map(|shape| shape.lacks_to_count(limit))
+                .collect();
             missing.extend(self.lacks_to_test(limit.scope.tests()));
-            missing.extend(limit.key.leaves().filter_map(|part| self.never_seen(part)).map(str::to_owned));
+            missing.extend(
+                limit
+                    .key
+                    .leaves()
+                    .filter_map(|part| self.never_seen(part))
+                    .map(str::to_owned),
+            );
             let no_account = limit.budget.is_some() && missing.contains("account");
             let left_out = no_account || self.skips.values().all(|skips| skips[index]);
-            Gap { kind: "limit", name: limit.name.clone(), missing, left_out }
+            Gap {
+                kind: "limit",
+                name: limit.name.clone(),
+                missing,
+                left_out,
+            }
         });
         let routes = self.policy.routes.iter().map(|route| {
             let login_tests = route.login.iter().flat_map(|login| login.scope.tests());
-            let mut missing = self.lacks_to_test(route.tests.iter().chain(route.scope.tests()).chain(login_tests));
-            if route.paths.iter().any(|path| path.text != "/*") && shapes().any(|shape| !shape.path) {
+            let mut missing = self.lacks_to_test(
+                route
+                    .tests
+                    .iter()
+                    .chain(route.scope.tests())
+                    .chain(login_tests),
+            );
+            if route.paths.iter().any(|path| path.text != "/*") && shapes().any(|shape| !shape.path)
+            {
                 missing.insert("path".into());
             }
             if route.require_auth && !self.saw_key && !self.saw_token {
                 missing.insert("credentials".into());
             }
-            if route.login.as_ref().is_some_and(|login| !login.success.needs_only_status()) && !self.saw_result {
+            if route
+                .login
+                .as_ref()
+                .is_some_and(|login| !login.success.needs_only_status())
+                && !self.saw_result
+            {
                 missing.insert("the answer's headers".into());
             }
-            Gap { kind: "route", name: route.name.clone(), missing, left_out: false }
+            Gap {
+                kind: "route",
+                name: route.name.clone(),
+                missing,
+                left_out: false,
+            }
         });
-        limits.chain(routes).filter(|gap| !gap.missing.is_empty()).collect()
+        limits
+            .chain(routes)
+            .filter(|gap| !gap.missing.is_empty())
+            .collect()
     }
 
     fn never_seen(&self, part: &Part) -> Option<&'static str> {
@@ -125,7 +163,13 @@ impl<'e> Gaps<'e> {
                 Test::Host(_) => Part::Host,
                 Test::Field(source, _) => Part::Field(source.clone()),
                 Test::User(_) => Part::User,
-                Test::Path(_) => return self.skips.keys().any(|shape| !shape.path).then(|| "path".to_owned()),
+                Test::Path(_) => {
+                    return self
+                        .skips
+                        .keys()
+                        .any(|shape| !shape.path)
+                        .then(|| "path".to_owned());
+                }
                 Test::ApiKey(_) | Test::Tenant(_) | Test::Plan(_) | Test::Authenticated(_) => {
                     return (!self.saw_key && !self.saw_token).then(|| "credentials".to_owned());
                 }
@@ -147,8 +191,12 @@ impl Shape {
             (Part::ApiKey | Part::Tenant, format) => matches!(format, Format::Weir | Format::Caddy),
             (Part::User, format) => format == Format::Weir,
             (Part::Field(Source::Query(_)), _) => self.query,
-            (Part::Field(Source::Header(name)), Format::Caddy) => ![AUTHORIZATION, COOKIE].contains(name),
-            (Part::Field(Source::Header(name)), Format::Combined) => [REFERER, USER_AGENT].contains(name),
+            (Part::Field(Source::Header(name)), Format::Caddy) => {
+                ![AUTHORIZATION, COOKIE].contains(name)
+            }
+            (Part::Field(Source::Header(name)), Format::Combined) => {
+                [REFERER, USER_AGENT].contains(name)
+            }
             (Part::Field(_), _) => false,
             (Part::Any(choices), _) => choices.iter().any(|choice| self.has(choice)),
             _ => true,
@@ -157,11 +205,18 @@ impl Shape {
 
     /// The fields without which the limit's count would be wrong, not merely incomplete.
     fn lacks_to_count(self, limit: &Limit) -> Vec<String> {
-        let mut missing: Vec<String> =
-            limit.key.parts.iter().filter(|part| !self.has(part)).map(Part::to_string).collect();
+        let mut missing: Vec<String> = limit
+            .key
+            .parts
+            .iter()
+            .filter(|part| !self.has(part))
+            .map(Part::to_string)
+            .collect();
         let needs_status = limit.count_if.is_some() || limit.budget.is_some();
         missing.extend((needs_status && !self.status).then(|| "status".to_owned()));
-        missing.extend((limit.quota().is_concurrency() && !self.duration).then(|| "duration".to_owned()));
+        missing.extend(
+            (limit.quota().is_concurrency() && !self.duration).then(|| "duration".to_owned()),
+        );
         missing.extend((limit.reads_body() && missing.is_empty()).then(|| "the body".to_owned()));
         missing
     }

@@ -62,31 +62,71 @@ struct Log {
 
 impl Logs {
     pub fn open(paths: &[PathBuf]) -> Result<Logs, String> {
-        let sizes = paths.iter().map(|path| path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len()));
+        let sizes = paths.iter().map(|path| {
+            path.metadata()
+                .ok()
+                .filter(|file| file.is_file())
+                .map(|file| file.len())
+        });
         let total: Option<u64> = sizes.sum();
-        let template =
-            if total.is_some() { "{wide_bar} {bytes} of {total_bytes}, {eta} left" } else { "{spinner} {bytes}" };
+        let template = if total.is_some() {
+            "{wide_bar} {bytes} of {total_bytes}, {eta} left"
+        } else {
+            "{spinner} {bytes}"
+        };
         let progress = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
-        progress.set_style(ProgressStyle::with_template(template).map_err(|error| error.to_string())?);
+        progress
+            .set_style(ProgressStyle::with_template(template).map_err(|error| error.to_string())?);
         if paths.iter().filter(|path| *path == Path::new("-")).count() > 1 {
             return Err("standard input can be read only once".into());
         }
         let open = |(file, path): (usize, &PathBuf)| {
-            let input = open(path, &progress).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-            let (name, place) = (path.display().to_string(), Place { file, line: 1, ordinal: 0 });
-            Ok(Log { name, input: Some(input), place, held: BTreeMap::new(), latest: Time::EPOCH, line: Vec::new() })
+            let input = open(path, &progress)
+                .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+            let (name, place) = (
+                path.display().to_string(),
+                Place {
+                    file,
+                    line: 1,
+                    ordinal: 0,
+                },
+            );
+            Ok(Log {
+                name,
+                input: Some(input),
+                place,
+                held: BTreeMap::new(),
+                latest: Time::EPOCH,
+                line: Vec::new(),
+            })
         };
-        let files = paths.iter().enumerate().map(open).collect::<Result<_, String>>()?;
-        Ok(Logs { files, progress, reading: Reading::default(), clock: Time::EPOCH })
+        let files = paths
+            .iter()
+            .enumerate()
+            .map(open)
+            .collect::<Result<_, String>>()?;
+        Ok(Logs {
+            files,
+            progress,
+            reading: Reading::default(),
+            clock: Time::EPOCH,
+        })
     }
 
     /// The earliest request of any file, so files may overlap or be given in any order.
     pub fn next(&mut self) -> Result<Option<Record>, String> {
         for log in &mut self.files {
-            log.fill(&mut self.reading).map_err(|error| format!("cannot read {}: {error}", log.name))?;
+            log.fill(&mut self.reading)
+                .map_err(|error| format!("cannot read {}: {error}", log.name))?;
         }
-        let earliest = self.files.iter_mut().filter_map(|log| log.held.first_entry()).min_by_key(|entry| entry.key().0);
-        let Some(mut record) = earliest.map(|entry| *entry.remove()) else { return Ok(None) };
+        let earliest = self
+            .files
+            .iter_mut()
+            .filter_map(|log| log.held.first_entry())
+            .min_by_key(|entry| entry.key().0);
+        let Some(mut record) = earliest.map(|entry| *entry.remove()) else {
+            return Ok(None);
+        };
         self.reading.late += u64::from(record.time < self.clock);
         self.clock = self.clock.max(record.time);
         record.time = self.clock;
@@ -97,10 +137,19 @@ impl Logs {
         self.progress.finish_and_clear();
         // An empty file among others is only a log that has just been rotated.
         let any_request = self.files.iter().any(|log| log.place.ordinal > 0);
-        let unreadable = |log: &&Log| log.place.ordinal == 0 && (log.place.line > 1 || !any_request);
-        let Some(log) = self.files.iter().find(unreadable) else { return Ok(self.reading) };
-        let first = self.reading.unreadable.iter().find(|line| line.file == log.name);
-        let why = first.map(|line| format!(" (line {}: {})", line.line, line.reason)).unwrap_or_default();
+        let unreadable =
+            |log: &&Log| log.place.ordinal == 0 && (log.place.line > 1 || !any_request);
+        let Some(log) = self.files.iter().find(unreadable) else {
+            return Ok(self.reading);
+        };
+        let first = self
+            .reading
+            .unreadable
+            .iter()
+            .find(|line| line.file == log.name);
+        let why = first
+            .map(|line| format!(" (line {}: {})", line.line, line.reason))
+            .unwrap_or_default();
         Err(format!(
             "{} has no line that is a request{why}. Replay reads JSON lines with `time` and `ip`, such as Weir's own access \
              log; the Common and Combined formats of Apache and nginx; and Caddy's JSON",
@@ -111,13 +160,23 @@ impl Logs {
 
 /// Gzip and a byte order mark are known by their first bytes, whatever the file is called.
 fn open(path: &Path, progress: &ProgressBar) -> io::Result<Box<dyn BufRead>> {
-    let raw: Box<dyn Read> = if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-    let mut input: Box<dyn BufRead> = Box::new(BufReader::with_capacity(1 << 16, progress.wrap_read(raw)));
+    let raw: Box<dyn Read> = if path == Path::new("-") {
+        Box::new(io::stdin())
+    } else {
+        Box::new(File::open(path)?)
+    };
+    let mut input: Box<dyn BufRead> =
+        Box::new(BufReader::with_capacity(1 << 16, progress.wrap_read(raw)));
     if input.fill_buf()?.starts_with(b"\x1f\x8b") {
-        input = Box::new(BufReader::with_capacity(1 << 16, MultiGzDecoder::new(input)));
+        input = Box::new(BufReader::with_capacity(
+            1 << 16,
+            MultiGzDecoder::new(input),
+        ));
     }
     match input.fill_buf()? {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Err(io::Error::other("it is UTF-16; save it as UTF-8")),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+            Err(io::Error::other("it is UTF-16; save it as UTF-8"))
+        }
         _ => Ok(input),
     }
 }
@@ -126,7 +185,10 @@ impl Log {
     /// Reads until the earliest request that is held can no longer be overtaken.
     fn fill(&mut self, reading: &mut Reading) -> io::Result<()> {
         while self.held.len() < MAX_HELD
-            && self.held.first_key_value().is_none_or(|((time, _), _)| *time + DISORDER >= self.latest)
+            && self
+                .held
+                .first_key_value()
+                .is_none_or(|((time, _), _)| *time + DISORDER >= self.latest)
         {
             let is_whole = match self.read_line() {
                 Ok(Some(is_whole)) => is_whole,
@@ -138,7 +200,11 @@ impl Log {
                 }
                 Err(error) => return Err(error),
             };
-            let line = self.line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.line).trim_ascii();
+            let line = self
+                .line
+                .strip_prefix(b"\xef\xbb\xbf")
+                .unwrap_or(&self.line)
+                .trim_ascii();
             let parsed = match memchr::memchr(b'\r', line) {
                 Some(_) => Err("it holds a carriage return; lines must end in LF or CRLF"),
                 None if !is_whole => Err("it is over 1 MiB long"),
@@ -147,13 +213,20 @@ impl Log {
             match parsed {
                 Ok(record) => {
                     self.latest = record.time;
-                    self.held.insert((record.time, self.place.line), Box::new(Record { place: self.place, ..record }));
+                    self.held.insert(
+                        (record.time, self.place.line),
+                        Box::new(Record {
+                            place: self.place,
+                            ..record
+                        }),
+                    );
                     self.place.ordinal += 1;
                 }
                 Err(reason) => {
                     reading.skipped += 1;
                     if !line.is_empty() && reading.unreadable.len() < EXAMPLES {
-                        let text = String::from_utf8_lossy(&line[..line.len().min(100)]).into_owned();
+                        let text =
+                            String::from_utf8_lossy(&line[..line.len().min(100)]).into_owned();
                         reading.unreadable.push(Unreadable {
                             file: self.name.clone(),
                             line: self.place.line,
@@ -170,7 +243,9 @@ impl Log {
 
     /// Whether the line fitted, or `None` at the end.
     fn read_line(&mut self) -> io::Result<Option<bool>> {
-        let Some(input) = &mut self.input else { return Ok(None) };
+        let Some(input) = &mut self.input else {
+            return Ok(None);
+        };
         self.line.clear();
         match input.take(MAX_LINE).read_until(b'\n', &mut self.line)? as u64 {
             0 => {

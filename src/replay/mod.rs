@@ -35,8 +35,8 @@ pub enum Error {
     Output(io::Error),
 }
 
-/// Replays `paths` under `config`, and under `against` too if given. With `decisions`, writes one line there for each
-/// request, in the order of its file.
+/// Replays `paths` under `config`, and under `against` too if given. With `decisions`, writes one
+/// line there for each request, in the order of its file.
 pub fn run(
     config: Config,
     against: Option<Config>,
@@ -44,8 +44,15 @@ pub fn run(
     mut decisions: Option<&mut dyn Write>,
 ) -> Result<Report, Error> {
     let mut logs = Logs::open(paths).map_err(Error::Input)?;
-    let engines: Vec<Engine> = [Some(config), against].into_iter().flatten().map(engine).collect();
-    let mut sides: Vec<_> = engines.iter().map(|engine| (Simulation::new(engine), Tally::new(engine))).collect();
+    let engines: Vec<Engine> = [Some(config), against]
+        .into_iter()
+        .flatten()
+        .map(engine)
+        .collect();
+    let mut sides: Vec<_> = engines
+        .iter()
+        .map(|engine| (Simulation::new(engine), Tally::new(engine)))
+        .collect();
     let mut comparison = Comparison::default();
     let mut printer = Decisions::new(paths);
     loop {
@@ -68,14 +75,27 @@ pub fn run(
         }
     }
     let reading = logs.finish().map_err(Error::Input)?;
-    let mut reports = sides.into_iter().map(|(simulation, tally)| tally.report(&simulation.gaps, &reading));
-    let mut report = reports.next().ok_or_else(|| Error::Input("there is no config".into()))?;
-    report.against = reports.next().map(|other| Box::new(comparison.report(other)));
+    let mut reports = sides
+        .into_iter()
+        .map(|(simulation, tally)| tally.report(&simulation.gaps, &reading));
+    let mut report = reports
+        .next()
+        .ok_or_else(|| Error::Input("there is no config".into()))?;
+    report.against = reports
+        .next()
+        .map(|other| Box::new(comparison.report(other)));
     Ok(report)
 }
 
 /// All in memory, whatever the config's stores.
 fn engine(config: Config) -> Engine {
     let secret = config.settings.secret.unwrap_or_else(|| Secret::new(""));
-    Engine::new(config.policy, &config.settings.upstreams, secret, Default::default(), None, Time::EPOCH)
+    Engine::new(
+        config.policy,
+        &config.settings.upstreams,
+        secret,
+        Default::default(),
+        None,
+        Time::EPOCH,
+    )
 }

@@ -49,8 +49,20 @@ pub enum Format {
 
 impl Record {
     pub fn new(format: Format, time: Time, ip: IpAddr) -> Record {
-        let (place, method, host, target, headers, api_key, claims, account, login, cost, status, duration) =
-            Default::default();
+        let (
+            place,
+            method,
+            host,
+            target,
+            headers,
+            api_key,
+            claims,
+            account,
+            login,
+            cost,
+            status,
+            duration,
+        ) = Default::default();
         Record {
             place,
             format,

@@ -8,12 +8,20 @@ use crate::text::{counted, grouped, printable, row, table};
 
 /// `against` names the second config.
 pub fn render(report: &Report, against: &str) -> String {
-    let mut text = format!("{} from {} to {}\n", counted(report.requests, "request"), report.from, report.to);
+    let mut text = format!(
+        "{} from {} to {}\n",
+        counted(report.requests, "request"),
+        report.from,
+        report.to
+    );
     text += &totals(report);
     text += &chart(&report.timeline);
-    for limit in
-        report.limits.iter().filter(|limit| !report.not_judged.iter().any(|gap| gap.left_out && gap.name == limit.name))
-    {
+    for limit in report.limits.iter().filter(|limit| {
+        !report
+            .not_judged
+            .iter()
+            .any(|gap| gap.left_out && gap.name == limit.name)
+    }) {
         text += &limit_section(limit);
     }
     text += &gaps(report);
@@ -29,25 +37,42 @@ fn share(part: u64, whole: u64) -> String {
 }
 
 fn totals(report: &Report) -> String {
-    let delayed = if report.delayed > 0 { format!("{} after a wait", grouped(report.delayed)) } else { String::new() };
-    let others =
-        report.turned_away.iter().map(|(outcome, count)| format!("{} {}", grouped(*count), outcome.replace('_', " ")));
+    let delayed = if report.delayed > 0 {
+        format!("{} after a wait", grouped(report.delayed))
+    } else {
+        String::new()
+    };
+    let others = report
+        .turned_away
+        .iter()
+        .map(|(outcome, count)| format!("{} {}", grouped(*count), outcome.replace('_', " ")));
     let others = Some(others.collect::<Vec<_>>().join(", ")).filter(|others| !others.is_empty());
     table(
         "  ",
         [
-            row!["allowed", grouped(report.allowed), share(report.allowed, report.requests), delayed],
+            row![
+                "allowed",
+                grouped(report.allowed),
+                share(report.allowed, report.requests),
+                delayed
+            ],
             row![
                 "refused",
                 grouped(report.refused),
                 share(report.refused, report.requests),
-                others.map(|others| format!("not by a limit: {others}")).unwrap_or_default()
+                others
+                    .map(|others| format!("not by a limit: {others}"))
+                    .unwrap_or_default()
             ],
             row![
                 "skipped",
                 grouped(report.reading.skipped),
                 "",
-                if report.reading.skipped > 0 { "lines that are no request" } else { "" }
+                if report.reading.skipped > 0 {
+                    "lines that are no request"
+                } else {
+                    ""
+                }
             ],
         ],
     )
@@ -56,8 +81,12 @@ fn totals(report: &Report) -> String {
 fn chart(timeline: &Timeline) -> String {
     const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     let peak = timeline.requests.iter().copied().max().unwrap_or(0).max(1);
-    let bars =
-        |series: &[u64]| series.iter().map(|count| BARS[(8 * count).div_ceil(peak) as usize]).collect::<String>();
+    let bars = |series: &[u64]| {
+        series
+            .iter()
+            .map(|count| BARS[(8 * count).div_ceil(peak) as usize])
+            .collect::<String>()
+    };
     let step = describe_duration(Duration::from_secs(timeline.step_seconds));
     let (requests, refused) = (bars(&timeline.requests), bars(&timeline.refused));
     format!(
@@ -67,8 +96,14 @@ fn chart(timeline: &Timeline) -> String {
 }
 
 fn limit_section(limit: &LimitReport) -> String {
-    let (verb, about) =
-        (if limit.shadow { "would refuse" } else { "refuses" }, if limit.exact { "" } else { "at least " });
+    let (verb, about) = (
+        if limit.shadow {
+            "would refuse"
+        } else {
+            "refuses"
+        },
+        if limit.exact { "" } else { "at least " },
+    );
     let mut text = format!(
         "\n{}: {} by {}\n  {verb} {} of {} ({}), from {about}{} of {about}{}",
         limit.name,
@@ -80,16 +115,43 @@ fn limit_section(limit: &LimitReport) -> String {
         grouped(limit.clients_refused as u64),
         counted(limit.clients as u64, "client"),
     );
-    text += &if limit.delayed > 0 { format!(", and delays {}\n", grouped(limit.delayed)) } else { "\n".to_owned() };
+    text += &if limit.delayed > 0 {
+        format!(", and delays {}\n", grouped(limit.delayed))
+    } else {
+        "\n".to_owned()
+    };
     let columns = if limit.period == "1s" { 4 } else { 5 };
     let line = |client: &ClientReport| {
-        let counts = [client.requests, client.refused, client.peak_per_second, client.peak_per_period];
-        [format!("  {}", client.client)].into_iter().chain(counts.map(grouped)).take(columns).collect::<Vec<_>>()
+        let counts = [
+            client.requests,
+            client.refused,
+            client.peak_per_second,
+            client.peak_per_period,
+        ];
+        [format!("  {}", client.client)]
+            .into_iter()
+            .chain(counts.map(grouped))
+            .take(columns)
+            .collect::<Vec<_>>()
     };
-    for (title, clients) in [("hit hardest", &limit.hardest_hit), ("highest peaks", &limit.busiest)] {
+    for (title, clients) in [
+        ("hit hardest", &limit.hardest_hit),
+        ("highest peaks", &limit.busiest),
+    ] {
         if !clients.is_empty() {
-            let heading = row![title, "requests", "refused", "peak in 1s", format!("peak in {}", limit.period)];
-            text += &table("  ", [heading[..columns].to_vec()].into_iter().chain(clients.iter().map(line)));
+            let heading = row![
+                title,
+                "requests",
+                "refused",
+                "peak in 1s",
+                format!("peak in {}", limit.period)
+            ];
+            text += &table(
+                "  ",
+                [heading[..columns].to_vec()]
+                    .into_iter()
+                    .chain(clients.iter().map(line)),
+            );
         }
     }
     text
@@ -100,14 +162,21 @@ fn gaps(report: &Report) -> String {
         let missing = gap.missing.iter().cloned().collect::<Vec<_>>().join(", ");
         row![
             format!("{} {}", gap.kind, gap.name),
-            if gap.left_out { "left out" } else { "judged in part" },
+            if gap.left_out {
+                "left out"
+            } else {
+                "judged in part"
+            },
             format!("no {}", missing.replace("the ", ""))
         ]
     };
     if report.not_judged.is_empty() {
         return String::new();
     }
-    format!("\nThe log lacks the fields to judge these:\n{}", table("  ", report.not_judged.iter().map(line)))
+    format!(
+        "\nThe log lacks the fields to judge these:\n{}",
+        table("  ", report.not_judged.iter().map(line))
+    )
 }
 
 fn reading(report: &Report) -> String {
@@ -117,10 +186,19 @@ fn reading(report: &Report) -> String {
         text += "\nThe first lines that were skipped:\n";
     }
     for line in &reading.unreadable {
-        text += &format!("  {}:{}: {}\n    {}\n", line.file, line.line, line.reason, printable(&line.text));
+        text += &format!(
+            "  {}:{}: {}\n    {}\n",
+            line.file,
+            line.line,
+            line.reason,
+            printable(&line.text)
+        );
     }
     if reading.late > 0 {
-        text += &format!("\nToo far out of order, and replayed late: {}.\n", counted(reading.late, "request"));
+        text += &format!(
+            "\nToo far out of order, and replayed late: {}.\n",
+            counted(reading.late, "request")
+        );
     }
     text + &reading
         .truncated
@@ -137,11 +215,19 @@ fn comparison(first: &Report, other: &Against, name: &str) -> String {
         grouped(other.newly_allowed)
     );
     if !other.clients.is_empty() {
-        let rows = other
-            .clients
-            .iter()
-            .map(|change| row![change.client, grouped(change.newly_refused), grouped(change.newly_allowed)]);
-        text += &table("  ", [row!["client", "newly refused", "newly allowed"]].into_iter().chain(rows));
+        let rows = other.clients.iter().map(|change| {
+            row![
+                change.client,
+                grouped(change.newly_refused),
+                grouped(change.newly_allowed)
+            ]
+        });
+        text += &table(
+            "  ",
+            [row!["client", "newly refused", "newly allowed"]]
+                .into_iter()
+                .chain(rows),
+        );
     }
     text + &gaps(&other.report)
 }

@@ -40,7 +40,8 @@ pub struct LimitReport {
     pub delayed: u64,
     pub clients: usize,
     pub clients_refused: usize,
-    /// If false, there were too many clients to follow, and the figures about them are lower bounds.
+    /// If false, there were too many clients to follow, and the figures about them are lower
+    /// bounds.
     pub exact: bool,
     /// The limit's period, over which `peak_per_period` is taken.
     pub period: String,

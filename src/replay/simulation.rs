@@ -69,19 +69,29 @@ impl Wake for Alarm {
 
 /// Without Redis, nothing in the engine waits.
 fn at_once<T>(work: impl Future<Output = T>) -> T {
-    work.now_or_never().expect("an engine in memory never waits")
+    work.now_or_never()
+        .expect("an engine in memory never waits")
 }
 
 impl<'e> Simulation<'e> {
     pub fn new(engine: &'e Engine) -> Simulation<'e> {
         let (live, agenda, woken) = Default::default();
-        Simulation { engine, gaps: Gaps::new(&engine.policy), live, agenda, woken, arrivals: 0 }
+        Simulation {
+            engine,
+            gaps: Gaps::new(&engine.policy),
+            live,
+            agenda,
+            woken,
+            arrivals: 0,
+        }
     }
 
     /// Runs up to the record's time and then takes it in. `None` runs to the end.
     pub fn feed(&mut self, record: Option<Rc<Record>>, report: Report<'_, 'e>) {
         let until = record.as_ref().map_or(Time::NEVER, |record| record.time);
-        while let Some(&(now, due, number)) = self.agenda.first().filter(|(time, ..)| *time <= until) {
+        while let Some(&(now, due, number)) =
+            self.agenda.first().filter(|(time, ..)| *time <= until)
+        {
             self.agenda.pop_first();
             match (self.live.remove(&number), due) {
                 (Some(live), Due::Retry) => self.step(number, *live, now, report),
@@ -100,8 +110,10 @@ impl<'e> Simulation<'e> {
         let target = match Target::parse(record.head().path()) {
             Ok(target) => target,
             Err(invalid) => {
-                let (admission, refusal) =
-                    (&Admission::new(self.engine, record.time), Some(&Refusal::Invalid(invalid)));
+                let (admission, refusal) = (
+                    &Admission::new(self.engine, record.time),
+                    Some(&Refusal::Invalid(invalid)),
+                );
                 return report(Decided {
                     record: &record,
                     request: None,
@@ -112,21 +124,56 @@ impl<'e> Simulation<'e> {
                 });
             }
         };
-        let key = self.engine.policy.api_keys.as_ref().and_then(|keys| match &record.api_key {
-            Some(id) => Some(keys.by_id(id)),
-            None if record.format == Format::Weir => None,
-            None => keys.find(&Request { head: record.head(), ip: record.ip, target: &target, body: None }).ok(),
-        });
-        let identity =
-            Identity { key: key.unwrap_or_default(), claims: record.claims.as_deref().cloned().map(Arc::new) };
-        let skip = self.gaps.skips(&record, record.api_key.is_some() || identity.api_key().is_some());
-        let account = record.account.as_ref().map(|name| Attempt::new(name.as_bytes()));
+        let key = self
+            .engine
+            .policy
+            .api_keys
+            .as_ref()
+            .and_then(|keys| match &record.api_key {
+                Some(id) => Some(keys.by_id(id)),
+                None if record.format == Format::Weir => None,
+                None => keys
+                    .find(&Request {
+                        head: record.head(),
+                        ip: record.ip,
+                        target: &target,
+                        body: None,
+                    })
+                    .ok(),
+            });
+        let identity = Identity {
+            key: key.unwrap_or_default(),
+            claims: record.claims.as_deref().cloned().map(Arc::new),
+        };
+        let skip = self.gaps.skips(
+            &record,
+            record.api_key.is_some() || identity.api_key().is_some(),
+        );
+        let account = record
+            .account
+            .as_ref()
+            .map(|name| Attempt::new(name.as_bytes()));
         let now = record.time;
-        let admission = Admission::recorded(self.engine, Recorded { identity, account, cost: record.cost, skip }, now);
+        let admission = Admission::recorded(
+            self.engine,
+            Recorded {
+                identity,
+                account,
+                cost: record.cost,
+                skip,
+            },
+            now,
+        );
         self.arrivals += 1;
         self.step(
             self.arrivals,
-            Live { record, target, admission, waited_for: None, next: (now, Due::Retry) },
+            Live {
+                record,
+                target,
+                admission,
+                waited_for: None,
+                next: (now, Due::Retry),
+            },
             now,
             report,
         );
@@ -134,7 +181,12 @@ impl<'e> Simulation<'e> {
 
     fn step(&mut self, number: u64, mut live: Live<'e>, now: Time, report: Report<'_, 'e>) {
         let record = &*live.record;
-        let request = Request { head: record.head(), ip: record.ip, target: &live.target, body: None };
+        let request = Request {
+            head: record.head(),
+            ip: record.ip,
+            target: &live.target,
+            body: None,
+        };
         let refusal = match at_once(live.admission.step(&request, now)) {
             Step::Forward => None,
             Step::Refuse(refusal) => Some(refusal),
@@ -142,11 +194,22 @@ impl<'e> Simulation<'e> {
             Step::Wait(until) => {
                 live.waited_for = live.admission.decisive().map(|verdict| verdict.index);
                 let alarm = Waker::from(Arc::new(Alarm(number, self.woken.clone())));
-                let is_woken = live.admission.poll_woken(&mut Context::from_waker(&alarm)).is_ready();
-                return self.schedule(number, Box::new(live), (if is_woken { now } else { until }, Due::Retry));
+                let is_woken = live
+                    .admission
+                    .poll_woken(&mut Context::from_waker(&alarm))
+                    .is_ready();
+                return self.schedule(
+                    number,
+                    Box::new(live),
+                    (if is_woken { now } else { until }, Due::Retry),
+                );
             }
         };
-        let Live { admission, waited_for, .. } = &live;
+        let Live {
+            admission,
+            waited_for,
+            ..
+        } = &live;
         let delay = now.since(record.time);
         report(Decided {
             record,
@@ -171,7 +234,11 @@ impl<'e> Simulation<'e> {
     fn schedule_woken(&mut self, now: Time) {
         let woken = std::mem::take(&mut *self.woken.lock());
         for number in woken {
-            if let Some(live) = self.live.get_mut(&number).filter(|live| live.next.1 == Due::Retry) {
+            if let Some(live) = self
+                .live
+                .get_mut(&number)
+                .filter(|live| live.next.1 == Due::Retry)
+            {
                 self.agenda.remove(&(live.next.0, Due::Retry, number));
                 live.next.0 = now;
                 self.agenda.insert((now, Due::Retry, number));
@@ -187,11 +254,26 @@ impl Live<'_> {
         let route = admission.route();
         admission.sent();
         if record.status.is_some() || record.cost.is_some() {
-            let stated = route.and_then(|route| route.cost.from.clone()).zip(record.cost);
-            let headers: HeaderMap = stated.into_iter().map(|(name, cost)| (name, cost.into())).collect();
+            let stated = route
+                .and_then(|route| route.cost.from.clone())
+                .zip(record.cost);
+            let headers: HeaderMap = stated
+                .into_iter()
+                .map(|(name, cost)| (name, cost.into()))
+                .collect();
             let status = record.status.unwrap_or_default();
-            let judgement = record.login.or_else(|| Some(route?.login.as_ref()?.judge_by_status(status)));
-            at_once(admission.answered(&Answer { status, headers: &headers, judgement }, false, now));
+            let judgement = record
+                .login
+                .or_else(|| Some(route?.login.as_ref()?.judge_by_status(status)));
+            at_once(admission.answered(
+                &Answer {
+                    status,
+                    headers: &headers,
+                    judgement,
+                },
+                false,
+                now,
+            ));
         }
         at_once(admission.finish(now));
     }

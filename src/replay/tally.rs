@@ -51,8 +51,16 @@ struct Client {
 
 impl<'e> Tally<'e> {
     pub fn new(engine: &'e Engine) -> Tally<'e> {
-        let limits = engine.policy.limits.iter().map(|_| LimitTally::default()).collect();
-        let timeline = Timeline { step_seconds: 1, ..Timeline::default() };
+        let limits = engine
+            .policy
+            .limits
+            .iter()
+            .map(|_| LimitTally::default())
+            .collect();
+        let timeline = Timeline {
+            step_seconds: 1,
+            ..Timeline::default()
+        };
         Tally {
             engine,
             requests: 0,
@@ -69,22 +77,34 @@ impl<'e> Tally<'e> {
         let time = decided.record.time;
         let (from, to) = self.span.get_or_insert((time, time));
         *to = time.max(*to);
-        self.timeline.count(time.since(*from).as_secs(), decided.refusal.is_some());
+        self.timeline
+            .count(time.since(*from).as_secs(), decided.refusal.is_some());
         self.requests += 1;
         match decided.refusal {
             None if decided.delay.is_zero() => {}
             None => {
                 self.delayed += 1;
-                decided.waited_for.inspect(|&index| self.limits[index].delayed += 1);
+                decided
+                    .waited_for
+                    .inspect(|&index| self.limits[index].delayed += 1);
             }
             Some(Refusal::Limited { .. }) => {}
-            Some(other) => *self.turned_away.entry(Outcome::of(other).word()).or_default() += 1,
+            Some(other) => {
+                *self
+                    .turned_away
+                    .entry(Outcome::of(other).word())
+                    .or_default() += 1
+            }
         }
         self.refused += u64::from(decided.refusal.is_some());
         for verdict in decided.admission.verdicts() {
             let label = || {
-                let subject = decided.request.and_then(|request| decided.admission.subject(&request, verdict.index));
-                subject.map(|subject| subject.to_string()).unwrap_or_default()
+                let subject = decided
+                    .request
+                    .and_then(|request| decided.admission.subject(&request, verdict.index));
+                subject
+                    .map(|subject| subject.to_string())
+                    .unwrap_or_default()
             };
             self.limits[verdict.index].count(&verdict, time, label);
         }
@@ -118,17 +138,32 @@ impl LimitTally {
     fn count(&mut self, verdict: &Verdict<'_>, time: Time, label: impl FnOnce() -> String) {
         if self.clients.len() >= MAX_CLIENTS {
             self.floor = Some(self.client_counts());
-            keep_heavier_half(&mut self.clients, |client| (client.report.refused, client.report.requests));
+            keep_heavier_half(&mut self.clients, |client| {
+                (client.report.refused, client.report.requests)
+            });
         }
         let refused = u64::from(verdict.reading.refused.is_some());
         (self.requests, self.refused) = (self.requests + 1, self.refused + refused);
-        let new =
-            || Client { report: ClientReport { client: label(), ..ClientReport::default() }, ..Client::default() };
-        let Client { report, second, period } = self.clients.entry(verdict.subject).or_insert_with(new);
+        let new = || Client {
+            report: ClientReport {
+                client: label(),
+                ..ClientReport::default()
+            },
+            ..Client::default()
+        };
+        let Client {
+            report,
+            second,
+            period,
+        } = self.clients.entry(verdict.subject).or_insert_with(new);
         (report.requests, report.refused) = (report.requests + 1, report.refused + refused);
         let spans = [
             (second, &mut report.peak_per_second, 1_000_000),
-            (period, &mut report.peak_per_period, verdict.limit.quota().period),
+            (
+                period,
+                &mut report.peak_per_period,
+                verdict.limit.quota().period,
+            ),
         ];
         for ((current, units), peak, length) in spans {
             if *current < time.as_micros() / length {
@@ -143,14 +178,23 @@ impl LimitTally {
         let (all, refused) = self.floor.unwrap_or_default();
         (
             all.max(self.clients.len()),
-            refused.max(self.clients.values().filter(|client| client.report.refused > 0).count()),
+            refused.max(
+                self.clients
+                    .values()
+                    .filter(|client| client.report.refused > 0)
+                    .count(),
+            ),
         )
     }
 
     fn report(&self, limit: &Limit) -> LimitReport {
         let leaders = |measure: fn(&ClientReport) -> u64| {
-            let mut all: Vec<_> =
-                self.clients.values().map(|client| &client.report).filter(|client| measure(client) > 0).collect();
+            let mut all: Vec<_> = self
+                .clients
+                .values()
+                .map(|client| &client.report)
+                .filter(|client| measure(client) > 0)
+                .collect();
             all.sort_unstable_by_key(|client| (Reverse(measure(client)), &client.client));
             all.into_iter().take(ROWS).cloned().collect()
         };
@@ -173,8 +217,14 @@ impl LimitTally {
     }
 }
 
-pub fn keep_heavier_half<T, W: Ord + Copy>(clients: &mut HashMap<u64, T>, weight: impl Fn(&T) -> W) {
-    let mut weights: Vec<(W, u64)> = clients.iter().map(|(key, client)| (weight(client), *key)).collect();
+pub fn keep_heavier_half<T, W: Ord + Copy>(
+    clients: &mut HashMap<u64, T>,
+    weight: impl Fn(&T) -> W,
+) {
+    let mut weights: Vec<(W, u64)> = clients
+        .iter()
+        .map(|(key, client)| (weight(client), *key))
+        .collect();
     let median = *weights.select_nth_unstable(clients.len() / 2).1;
     clients.retain(|key, client| (weight(client), *key) > median);
 }
@@ -189,7 +239,10 @@ impl Timeline {
             }
         }
         let column = (second / self.step_seconds) as usize;
-        for (series, count) in [(&mut self.requests, 1), (&mut self.refused, u64::from(refused))] {
+        for (series, count) in [
+            (&mut self.requests, 1),
+            (&mut self.refused, u64::from(refused)),
+        ] {
             series.resize(series.len().max(column + 1), 0);
             series[column] += count;
         }

@@ -47,7 +47,11 @@ pub enum Via {
 
 impl Default for ClientIp {
     fn default() -> ClientIp {
-        ClientIp { trusted: AddressSet::default(), header: HeaderName::from_static("x-forwarded-for"), ipv6_prefix: 64 }
+        ClientIp {
+            trusted: AddressSet::default(),
+            header: HeaderName::from_static("x-forwarded-for"),
+            ipv6_prefix: 64,
+        }
     }
 }
 
@@ -60,12 +64,21 @@ impl ClientIp {
         }
         let mut client = (peer, Via::TrustedPeer);
         let lines = headers.get_all(&self.header).iter().rev();
-        // Commas split even inside quotes: a quote that a client left open must not swallow the proxy's entry.
-        let entries = lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b',')).map(<[u8]>::trim_ascii);
+        // Commas split even inside quotes: a quote that a client left open must not swallow the
+        // proxy's entry.
+        let entries = lines
+            .flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','))
+            .map(<[u8]>::trim_ascii);
         for entry in entries.filter(|entry| !entry.is_empty()) {
             let text = std::str::from_utf8(entry).ok();
-            let text = if self.header == FORWARDED { text.and_then(forwarded_for) } else { text };
-            let Some(address) = text.and_then(parse_address) else { break };
+            let text = if self.header == FORWARDED {
+                text.and_then(forwarded_for)
+            } else {
+                text
+            };
+            let Some(address) = text.and_then(parse_address) else {
+                break;
+            };
             client = (address, Via::Header);
             if !self.trusted.contains(address) {
                 break;
@@ -88,16 +101,31 @@ fn forwarded_for(element: &str) -> Option<&str> {
 
 /// Reads an address with or without brackets and a port. An IPv4-mapped address becomes IPv4.
 pub fn parse_address(text: &str) -> Option<IpAddr> {
-    let bracketed = || text.strip_prefix('[')?.strip_suffix(']')?.parse::<Ipv6Addr>().ok().map(IpAddr::V6);
+    let bracketed = || {
+        text.strip_prefix('[')?
+            .strip_suffix(']')?
+            .parse::<Ipv6Addr>()
+            .ok()
+            .map(IpAddr::V6)
+    };
     let with_port = || text.parse::<SocketAddr>().ok().map(|socket| socket.ip());
-    text.parse().ok().or_else(with_port).or_else(bracketed).map(|ip: IpAddr| ip.to_canonical())
+    text.parse()
+        .ok()
+        .or_else(with_port)
+        .or_else(bracketed)
+        .map(|ip: IpAddr| ip.to_canonical())
 }
 
 /// Reads a CIDR block or a single address.
 pub fn parse_network(text: &str) -> Option<IpNet> {
-    let network = text.parse::<IpNet>().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))?;
+    let network = text
+        .parse::<IpNet>()
+        .ok()
+        .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))?;
     match network.addr().to_canonical() {
-        IpAddr::V4(mapped) if network.prefix_len() >= 96 => Some(mask(mapped.into(), network.prefix_len() - 96, 0)),
+        IpAddr::V4(mapped) if network.prefix_len() >= 96 => {
+            Some(mask(mapped.into(), network.prefix_len() - 96, 0))
+        }
         _ => Some(network.trunc()),
     }
 }
@@ -110,7 +138,10 @@ pub fn mask(ip: IpAddr, v4_prefix: u8, v6_prefix: u8) -> IpNet {
             IpNet::new_assert(Ipv4Addr::from_bits(bits).into(), v4_prefix)
         }
         IpAddr::V6(ip) => {
-            let bits = ip.to_bits() & u128::MAX.checked_shl(128 - u32::from(v6_prefix)).unwrap_or(0);
+            let bits = ip.to_bits()
+                & u128::MAX
+                    .checked_shl(128 - u32::from(v6_prefix))
+                    .unwrap_or(0);
             IpNet::new_assert(Ipv6Addr::from_bits(bits).into(), v6_prefix)
         }
     }
@@ -121,17 +152,34 @@ mod tests {
     use super::*;
 
     fn client(header: &'static str, peer: &str, lines: &[&str]) -> String {
-        let trusted = AddressSet::new(["10.0.0.0/8", "fd00::/8"].map(|text| parse_network(text).unwrap()).to_vec());
-        let settings = ClientIp { trusted, header: HeaderName::from_static(header), ipv6_prefix: 64 };
-        let headers = lines.iter().map(|line| (settings.header.clone(), line.parse().unwrap())).collect();
-        settings.client(settings.resolve(peer.parse().unwrap(), &headers).0).to_string()
+        let trusted = AddressSet::new(
+            ["10.0.0.0/8", "fd00::/8"]
+                .map(|text| parse_network(text).unwrap())
+                .to_vec(),
+        );
+        let settings = ClientIp {
+            trusted,
+            header: HeaderName::from_static(header),
+            ipv6_prefix: 64,
+        };
+        let headers = lines
+            .iter()
+            .map(|line| (settings.header.clone(), line.parse().unwrap()))
+            .collect();
+        settings
+            .client(settings.resolve(peer.parse().unwrap(), &headers).0)
+            .to_string()
     }
 
     #[test]
     fn the_client_is_the_rightmost_untrusted_address() {
         for (peer, lines, expected) in [
             ("10.0.0.1", &["203.0.113.7, 192.0.2.1"][..], "192.0.2.1/32"),
-            ("10.0.0.1", &["203.0.113.7", "192.0.2.1, 10.9.9.9", "10.0.0.2"], "192.0.2.1/32"),
+            (
+                "10.0.0.1",
+                &["203.0.113.7", "192.0.2.1, 10.9.9.9", "10.0.0.2"],
+                "192.0.2.1/32",
+            ),
             ("10.0.0.1", &["192.0.2.1:50001"], "192.0.2.1/32"),
             ("10.0.0.1", &[], "10.0.0.1/32"),
             ("10.0.0.1", &[""], "10.0.0.1/32"),
@@ -142,14 +190,21 @@ mod tests {
             ("fd00::1", &["[2001:db8:0:1::2]:443"], "2001:db8:0:1::/64"),
             ("198.51.100.1", &["192.0.2.1"], "198.51.100.1/32"),
         ] {
-            assert_eq!(client("x-forwarded-for", peer, lines), expected, "{peer} {lines:?}");
+            assert_eq!(
+                client("x-forwarded-for", peer, lines),
+                expected,
+                "{peer} {lines:?}"
+            );
         }
     }
 
     #[test]
     fn reads_the_forwarded_header() {
         for (line, expected) in [
-            ("for=203.0.113.7, proto=https;For=192.0.2.1;by=10.0.0.1", "192.0.2.1/32"),
+            (
+                "for=203.0.113.7, proto=https;For=192.0.2.1;by=10.0.0.1",
+                "192.0.2.1/32",
+            ),
             ("for=\"[2001:db8::1]:4711\"", "2001:db8::/64"),
             ("for=203.0.113.7;x=\", for=192.0.2.1", "192.0.2.1/32"),
             ("for=203.0.113.7, for=_hidden", "10.0.0.1/32"),
@@ -160,6 +215,9 @@ mod tests {
 
     #[test]
     fn a_mapped_network_is_its_ipv4_network() {
-        assert_eq!(parse_network("::ffff:10.1.0.0/112"), parse_network("10.1.2.3/16"));
+        assert_eq!(
+            parse_network("::ffff:10.1.0.0/112"),
+            parse_network("10.1.2.3/16")
+        );
     }
 }

@@ -1,7 +1,8 @@
 //! Fields in a request's body.
 //!
-//! Backends differ in how they choose a parser, so a field is sought under every reading that one of them could
-//! take, whatever the `Content-Type` says. Values that disagree make the request ambiguous.
+//! Backends differ in how they choose a parser, so a field is sought under every reading that one
+//! of them could take, whatever the `Content-Type` says. Values that disagree make the request
+//! ambiguous.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -27,9 +28,15 @@ pub struct Body {
 }
 
 impl Body {
-    /// Refuses encodings that would hide a field. Needs only the head, so it can run before the body is read.
+    /// Refuses encodings that would hide a field. Needs only the head, so it can run before the
+    /// body is read.
     pub fn check_encoding(headers: &HeaderMap) -> Result<(), Invalid> {
-        let only = |name, plain: &[u8]| headers.get_all(name).iter().all(|v| v.as_bytes().eq_ignore_ascii_case(plain));
+        let only = |name, plain: &[u8]| {
+            headers
+                .get_all(name)
+                .iter()
+                .all(|v| v.as_bytes().eq_ignore_ascii_case(plain))
+        };
         if !only(CONTENT_ENCODING, b"identity") || !only(TRANSFER_ENCODING, b"chunked") {
             return Err(Invalid::new(415, "a compressed body is not accepted here"));
         }
@@ -38,7 +45,9 @@ impl Body {
         if types.any(|other| Some(other) != first) {
             return Err(Source::Header(CONTENT_TYPE).ambiguous());
         }
-        first.map_or(Ok(()), |content_type| check_charset(content_type.as_bytes()))
+        first.map_or(Ok(()), |content_type| {
+            check_charset(content_type.as_bytes())
+        })
     }
 
     pub fn too_large() -> Invalid {
@@ -47,14 +56,27 @@ impl Body {
 
     pub fn parse(headers: &HeaderMap, bytes: Bytes) -> Result<Body, Invalid> {
         Body::check_encoding(headers)?;
-        // Some JSON parsers detect UTF-16 and UTF-32 unprompted, by a byte order mark or by the zero bytes.
-        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.iter().take(4).any(|&b| b == 0) {
+        // Some JSON parsers detect UTF-16 and UTF-32 unprompted, by a byte order mark or by the
+        // zero bytes.
+        if bytes.starts_with(b"\xff\xfe")
+            || bytes.starts_with(b"\xfe\xff")
+            || bytes.iter().take(4).any(|&b| b == 0)
+        {
             return Err(unreadable_charset());
         }
-        let content_type = headers.get(CONTENT_TYPE).map(|value| String::from_utf8_lossy(value.as_bytes()));
+        let content_type = headers
+            .get(CONTENT_TYPE)
+            .map(|value| String::from_utf8_lossy(value.as_bytes()));
         let parts = match content_type {
-            Some(claim) if claim.trim_start().to_ascii_lowercase().starts_with("multipart/") => {
-                multipart(&claim, bytes.clone()).now_or_never().unwrap_or_else(|| Err(malformed("multipart")))?
+            Some(claim)
+                if claim
+                    .trim_start()
+                    .to_ascii_lowercase()
+                    .starts_with("multipart/") =>
+            {
+                multipart(&claim, bytes.clone())
+                    .now_or_never()
+                    .unwrap_or_else(|| Err(malformed("multipart")))?
             }
             _ => Vec::new(),
         };
@@ -63,13 +85,23 @@ impl Body {
 }
 
 /// The values of a `form.` or `json.` source, in the query and the body.
-pub(super) fn values<'a>(source: &Source, request: &Request<'a>, flags: bool) -> Result<Values<'a>, Invalid> {
+pub(super) fn values<'a>(
+    source: &Source,
+    request: &Request<'a>,
+    flags: bool,
+) -> Result<Values<'a>, Invalid> {
     let path: Vec<String> = match source {
         Source::Json(path) => path.iter().map(|name| fold(name.as_bytes())).collect(),
         Source::Form(name) => form_path(name.as_bytes()),
         _ => Vec::new(),
     };
-    let mut search = Search { source, path: &path, flat: flatten(&path), flags, found: Values::new() };
+    let mut search = Search {
+        source,
+        path: &path,
+        flat: flatten(&path),
+        flags,
+        found: Values::new(),
+    };
     search.url_encoded(request.head.query())?;
     if let Some(body) = request.body {
         search.url_encoded(&body.bytes)?;
@@ -78,8 +110,15 @@ pub(super) fn values<'a>(source: &Source, request: &Request<'a>, flags: bool) ->
                 search.found.push(Cow::Borrowed(value));
             }
         }
-        let claim = request.head.headers.get(CONTENT_TYPE).map(|value| value.as_bytes().to_ascii_lowercase());
-        search.json(&body.bytes, claim.is_some_and(|claim| memchr::memmem::find(&claim, b"json").is_some()))?;
+        let claim = request
+            .head
+            .headers
+            .get(CONTENT_TYPE)
+            .map(|value| value.as_bytes().to_ascii_lowercase());
+        search.json(
+            &body.bytes,
+            claim.is_some_and(|claim| memchr::memmem::find(&claim, b"json").is_some()),
+        )?;
     }
     Ok(search.found)
 }
@@ -96,7 +135,11 @@ struct Search<'s, 'a> {
 
 impl<'a> Search<'_, 'a> {
     fn url_encoded(&mut self, text: &'a [u8]) -> Result<(), Invalid> {
-        let readings: &[&[u8]] = if text.contains(&b';') { &[b"&", b"&;"] } else { &[b"&"] };
+        let readings: &[&[u8]] = if text.contains(&b';') {
+            &[b"&", b"&;"]
+        } else {
+            &[b"&"]
+        };
         for separators in readings {
             for (name, value) in pairs(text, separators) {
                 if self.is_named(&name)? {
@@ -107,32 +150,52 @@ impl<'a> Search<'_, 'a> {
         Ok(())
     }
 
-    /// Whether a form field's name is the one sought. `name[]` and `name[x]` make it a list or a map, which is refused.
+    /// Whether a form field's name is the one sought. `name[]` and `name[x]` make it a list or a
+    /// map, which is refused.
     fn is_named(&self, name: &[u8]) -> Result<bool, Invalid> {
         // PHP ends a name at a zero byte.
         let name = &name[..memchr::memchr(0, name).unwrap_or(name.len())];
         let path = form_path(name);
-        if (path.len() > self.path.len() && path.starts_with(self.path)) || (path == self.path && name.ends_with(b"[]"))
+        if (path.len() > self.path.len() && path.starts_with(self.path))
+            || (path == self.path && name.ends_with(b"[]"))
         {
             return Err(self.not_text());
         }
         // PHP also reads a space inside a name as `_`.
-        let spaced =
-            || name.trim_ascii().iter().map(|&byte| if byte == b' ' { b'_' } else { byte }).collect::<Vec<_>>();
-        Ok(flatten(&path) == self.flat || (name.contains(&b' ') && flatten(&form_path(&spaced())) == self.flat))
+        let spaced = || {
+            name.trim_ascii()
+                .iter()
+                .map(|&byte| if byte == b' ' { b'_' } else { byte })
+                .collect::<Vec<_>>()
+        };
+        Ok(flatten(&path) == self.flat
+            || (name.contains(&b' ') && flatten(&form_path(&spaced())) == self.flat))
     }
 
     fn json(&mut self, body: &[u8], claimed: bool) -> Result<(), Invalid> {
-        let text = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body).trim_ascii();
+        let text = body
+            .strip_prefix(b"\xef\xbb\xbf")
+            .unwrap_or(body)
+            .trim_ascii();
         if !text.starts_with(b"{") {
             // A lenient parser may find an object after a comment, where Weir finds none.
-            let unreadable = claimed && !text.is_empty() && serde_json::from_slice::<IgnoredAny>(text).is_err();
-            return if unreadable { Err(malformed("JSON")) } else { Ok(()) };
+            let unreadable =
+                claimed && !text.is_empty() && serde_json::from_slice::<IgnoredAny>(text).is_err();
+            return if unreadable {
+                Err(malformed("JSON"))
+            } else {
+                Ok(())
+            };
         }
         let mut members = Vec::new();
         let mut parser = serde_json::Deserializer::from_slice(text);
-        let walk = Members { path: self.path, found: &mut members };
-        walk.deserialize(&mut parser).and_then(|()| parser.end()).map_err(|_| malformed("JSON"))?;
+        let walk = Members {
+            path: self.path,
+            found: &mut members,
+        };
+        walk.deserialize(&mut parser)
+            .and_then(|()| parser.end())
+            .map_err(|_| malformed("JSON"))?;
         for member in members {
             self.found.push(Cow::Owned(match member {
                 serde_json::Value::String(text) => text.into_bytes(),
@@ -152,12 +215,18 @@ impl<'a> Search<'_, 'a> {
 
 /// `7`, `7.0` and `7e0` are one number.
 fn number_text(number: &serde_json::Number) -> String {
-    number.as_f64().filter(|_| number.is_f64()).map_or_else(|| number.to_string(), |float| float.to_string())
+    number
+        .as_f64()
+        .filter(|_| number.is_f64())
+        .map_or_else(|| number.to_string(), |float| float.to_string())
 }
 
 /// `user[email]` and `user.email` both name `email` inside `user`.
 fn form_path(name: &[u8]) -> Vec<String> {
-    name.split(|byte| b"[].".contains(byte)).map(fold).filter(|part| !part.is_empty()).collect()
+    name.split(|byte| b"[].".contains(byte))
+        .map(fold)
+        .filter(|part| !part.is_empty())
+        .collect()
 }
 
 /// PHP reads `.` and an unclosed `[` in a name as `_`.
@@ -165,7 +234,8 @@ fn flatten(path: &[String]) -> String {
     path.join("_")
 }
 
-/// Collects every value at a path. A JSON map type would keep only the last of two equal member names.
+/// Collects every value at a path. A JSON map type would keep only the last of two equal member
+/// names.
 struct Members<'s> {
     path: &'s [String],
     found: &'s mut Vec<serde_json::Value>,
@@ -193,7 +263,10 @@ impl<'de> Visitor<'de> for Members<'_> {
                 [next, path @ ..] if *next == fold(name.as_bytes()) => {
                     let inner: &serde_json::value::RawValue = map.next_value()?;
                     if inner.get().starts_with('{') {
-                        let walk = Members { path, found: self.found };
+                        let walk = Members {
+                            path,
+                            found: self.found,
+                        };
                         walk.deserialize(inner).map_err(serde::de::Error::custom)?;
                     }
                 }
@@ -207,7 +280,9 @@ impl<'de> Visitor<'de> for Members<'_> {
 /// Never waits: the whole body is at hand.
 async fn multipart(content_type: &str, bytes: Bytes) -> Result<Vec<(String, Bytes)>, Invalid> {
     let broken = |_| malformed("multipart");
-    if count(content_type.as_bytes(), b"boundary=") + count(content_type.as_bytes(), b"boundary*") != 1 {
+    if count(content_type.as_bytes(), b"boundary=") + count(content_type.as_bytes(), b"boundary*")
+        != 1
+    {
         return Err(malformed("multipart"));
     }
     let boundary = multer::parse_boundary(content_type).map_err(broken)?;
@@ -216,35 +291,64 @@ async fn multipart(content_type: &str, bytes: Bytes) -> Result<Vec<(String, Byte
     let mut reader = multer::Multipart::new(stream, boundary);
     let mut parts = Vec::new();
     while let Some(field) = reader.next_field().await.map_err(broken)? {
-        let header = |name: &str| field.headers().get(name).map_or(&[][..], |value| value.as_bytes());
+        let header = |name: &str| {
+            field
+                .headers()
+                .get(name)
+                .map_or(&[][..], |value| value.as_bytes())
+        };
         let transfer = header("content-transfer-encoding").to_ascii_lowercase();
         if !matches!(&transfer[..], b"" | b"7bit" | b"8bit" | b"binary") {
-            return Err(Invalid::new(415, "an encoded multipart field is not accepted here"));
+            return Err(Invalid::new(
+                415,
+                "an encoded multipart field is not accepted here",
+            ));
         }
         check_charset(header("content-type"))?;
-        let disposition: Vec<u8> = header("content-disposition").iter().copied().filter(|&b| b > b' ').collect();
+        let disposition: Vec<u8> = header("content-disposition")
+            .iter()
+            .copied()
+            .filter(|&b| b > b' ')
+            .collect();
         if count(&disposition, b";name") != 1 || disposition.contains(&b'\\') {
             return Err(malformed("multipart"));
         }
-        let name = field.name().ok_or_else(|| malformed("multipart"))?.to_owned();
+        let name = field
+            .name()
+            .ok_or_else(|| malformed("multipart"))?
+            .to_owned();
         let value = field.bytes().await.map_err(broken)?;
         if name == "_charset_" {
             check_charset(&[b"charset=", &value[..]].concat())?;
         }
         parts.push((name, value));
     }
-    // Parsers disagree about bare line feeds, preambles and epilogues. A part that this one passed over shows here.
-    if parts.len() == dispositions { Ok(parts) } else { Err(malformed("multipart")) }
+    // Parsers disagree about bare line feeds, preambles and epilogues. A part that this one passed
+    // over shows here.
+    if parts.len() == dispositions {
+        Ok(parts)
+    } else {
+        Err(malformed("multipart"))
+    }
 }
 
 /// Allows only character sets in which ASCII is itself.
 fn check_charset(content_type: &[u8]) -> Result<(), Invalid> {
     let text = String::from_utf8_lossy(content_type).to_ascii_lowercase();
-    let mut charsets = text.split(';').filter_map(|parameter| parameter.trim().strip_prefix("charset"));
+    let mut charsets = text
+        .split(';')
+        .filter_map(|parameter| parameter.trim().strip_prefix("charset"));
     let plain = charsets.all(|charset| {
-        matches!(charset.trim_matches(['=', '"', ' ']), "utf-8" | "utf8" | "us-ascii" | "iso-8859-1" | "windows-1252")
+        matches!(
+            charset.trim_matches(['=', '"', ' ']),
+            "utf-8" | "utf8" | "us-ascii" | "iso-8859-1" | "windows-1252"
+        )
     });
-    if plain { Ok(()) } else { Err(unreadable_charset()) }
+    if plain {
+        Ok(())
+    } else {
+        Err(unreadable_charset())
+    }
 }
 
 fn count(text: &[u8], lower_case_word: &[u8]) -> usize {

@@ -2,16 +2,18 @@ use caseless::Caseless;
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
 
-/// The form in which a name is counted: without letter case, white space, accents, invisible characters or Unicode
-/// compatibility forms. It merges more than most applications do, since a spelling that it missed would be a new
-/// allowance.
+/// The form in which a name is counted: without letter case, white space, accents, invisible
+/// characters or Unicode compatibility forms. It merges more than most applications do, since a
+/// spelling that it missed would be a new allowance.
 pub fn fold(name: &[u8]) -> String {
     String::from_utf8_lossy(name)
         .nfkd()
         .default_case_fold()
         .nfkd()
         .default_case_fold()
-        .filter(|&letter| !(letter.is_whitespace() || letter.is_control() || is_combining_mark(letter)))
+        .filter(|&letter| {
+            !(letter.is_whitespace() || letter.is_control() || is_combining_mark(letter))
+        })
         .filter(|&letter| !is_invisible(letter))
         .map(without_stroke)
         .collect()
@@ -23,7 +25,8 @@ fn is_invisible(letter: char) -> bool {
         | 0x2060..=0x206F | 0xFEFF | 0xFFF0..=0xFFF8 | 0x1BCA0..=0x1BCA3 | 0x1D173..=0x1D17A | 0xE0000..=0xE0FFF)
 }
 
-/// Letters that have no decomposition, but that upper-casing or a database collation treats as their plain form.
+/// Letters that have no decomposition, but that upper-casing or a database collation treats as
+/// their plain form.
 fn without_stroke(letter: char) -> char {
     match letter {
         'ı' => 'i',

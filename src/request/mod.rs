@@ -1,4 +1,5 @@
-//! Facts about one request: its client, its cleaned path, and the fields in its head and body. Pure.
+//! Facts about one request: its client, its cleaned path, and the fields in its head and body.
+//! Pure.
 
 mod address;
 mod body;
@@ -9,7 +10,8 @@ mod source;
 use std::net::IpAddr;
 
 use http::header::{
-    ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, ORIGIN, TRANSFER_ENCODING,
+    ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, ORIGIN,
+    TRANSFER_ENCODING,
 };
 use http::{HeaderMap, HeaderName};
 
@@ -42,7 +44,10 @@ impl<'a> Head<'a> {
 
     /// The header's values, under any spelling that a backend may take for it.
     pub fn header(&self, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> {
-        let same = self.headers.iter().filter(move |(found, _)| is_same_header(found.as_str(), name.as_str()));
+        let same = self
+            .headers
+            .iter()
+            .filter(move |(found, _)| is_same_header(found.as_str(), name.as_str()));
         same.map(|(_, value)| value.as_bytes())
     }
 
@@ -60,10 +65,12 @@ impl<'a> Head<'a> {
     pub fn has_valid_authority(&self) -> bool {
         let (host, rest) = self.authority.split_at(self.host().len());
         let is_host = match host {
-            [b'[', address @ .., b']'] => {
-                address.iter().all(|byte| byte.is_ascii_hexdigit() || matches!(byte, b':' | b'.'))
-            }
-            name => name.iter().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_')),
+            [b'[', address @ .., b']'] => address
+                .iter()
+                .all(|byte| byte.is_ascii_hexdigit() || matches!(byte, b':' | b'.')),
+            name => name
+                .iter()
+                .all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_')),
         };
         is_host
             && match rest.strip_prefix(b".").unwrap_or(rest) {
@@ -72,12 +79,20 @@ impl<'a> Head<'a> {
             }
     }
 
-    /// Whether a browser is asking leave for a cross-origin request. A real preflight has no credentials and no body.
+    /// Whether a browser is asking leave for a cross-origin request. A real preflight has no
+    /// credentials and no body.
     pub fn is_preflight(&self) -> bool {
         self.method == "OPTIONS"
-            && [ORIGIN, ACCESS_CONTROL_REQUEST_METHOD].iter().all(|name| self.headers.contains_key(name))
-            && ![AUTHORIZATION, COOKIE, TRANSFER_ENCODING].iter().any(|name| self.headers.contains_key(name))
-            && self.headers.get(CONTENT_LENGTH).is_none_or(|length| length == "0")
+            && [ORIGIN, ACCESS_CONTROL_REQUEST_METHOD]
+                .iter()
+                .all(|name| self.headers.contains_key(name))
+            && ![AUTHORIZATION, COOKIE, TRANSFER_ENCODING]
+                .iter()
+                .any(|name| self.headers.contains_key(name))
+            && self
+                .headers
+                .get(CONTENT_LENGTH)
+                .is_none_or(|length| length == "0")
     }
 }
 
@@ -90,7 +105,9 @@ pub fn is_same_header(one: &str, other: &str) -> bool {
 /// The comma-separated items of a header, over all its lines.
 pub fn list_items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let lines = headers.get_all(name).iter();
-    lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
+    lines
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii)
 }
 
 /// The names in `Connection`, which are of headers that go no further than Weir.
@@ -109,7 +126,8 @@ pub struct Request<'a> {
     pub body: Option<&'a Body>,
 }
 
-/// A request that cannot be counted without doubt, and so is not forwarded. The detail holds none of its content.
+/// A request that cannot be counted without doubt, and so is not forwarded. The detail holds none
+/// of its content.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Invalid {
     pub status: u16,
@@ -118,6 +136,9 @@ pub struct Invalid {
 
 impl Invalid {
     pub fn new(status: u16, detail: impl Into<String>) -> Invalid {
-        Invalid { status, detail: detail.into() }
+        Invalid {
+            status,
+            detail: detail.into(),
+        }
     }
 }

@@ -6,12 +6,13 @@ use smallvec::SmallVec;
 
 use super::Invalid;
 
-/// A path in lower case, decoded, without `;parameters` or empty segments. Each segment has a `/` before it, so the
-/// root is empty.
+/// A path in lower case, decoded, without `;parameters` or empty segments. Each segment has a `/`
+/// before it, so the root is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CleanPath(SmallVec<[u8; 96]>);
 
-/// Every way in which a backend may read a path. Most paths have one; `%2F` and `\` each double the number.
+/// Every way in which a backend may read a path. Most paths have one; `%2F` and `\` each double the
+/// number.
 #[derive(Clone, Debug)]
 pub struct Target(SmallVec<[CleanPath; 1]>);
 
@@ -33,7 +34,10 @@ impl CleanPath {
 
     /// The same path without a format suffix such as `.json`, if it has one.
     pub fn without_suffix(&self) -> Option<CleanPath> {
-        let dot = self.0.iter().rposition(|&byte| byte == b'.' || byte == b'/')?;
+        let dot = self
+            .0
+            .iter()
+            .rposition(|&byte| byte == b'.' || byte == b'/')?;
         (self.0[dot] == b'.' && self.0[dot - 1] != b'/').then(|| CleanPath(self.0[..dot].into()))
     }
 
@@ -43,12 +47,18 @@ impl CleanPath {
         let mut rest = raw;
         while let Some((&first, tail)) = rest.split_first() {
             let escaped = first == b'%';
-            let byte = if escaped { decode(tail).ok_or_else(|| bad("has a malformed %-escape"))? } else { first };
+            let byte = if escaped {
+                decode(tail).ok_or_else(|| bad("has a malformed %-escape"))?
+            } else {
+                first
+            };
             rest = &tail[if escaped { 2 } else { 0 }..];
             if byte == 0 || (!escaped && (byte <= b' ' || byte == 0x7f || byte == b'#')) {
                 return Err(bad("has a character that a path may not hold"));
             }
-            if (byte == b'/' && (!escaped || separators.encoded_slash)) || (byte == b'\\' && separators.backslash) {
+            if (byte == b'/' && (!escaped || separators.encoded_slash))
+                || (byte == b'\\' && separators.backslash)
+            {
                 clean.end_segment(start)?;
                 (start, in_parameters) = (clean.0.len(), false);
                 clean.0.push(b'/');
@@ -87,10 +97,22 @@ impl Target {
             return Err(bad("does not start with `/`"));
         }
         let mut readings = SmallVec::new();
-        readings.push(CleanPath::read(raw, Separators { encoded_slash: false, backslash: false })?);
+        readings.push(CleanPath::read(
+            raw,
+            Separators {
+                encoded_slash: false,
+                backslash: false,
+            },
+        )?);
         if memchr::memchr2(b'%', b'\\', raw).is_some() {
             for (encoded_slash, backslash) in [(true, true), (true, false), (false, true)] {
-                let reading = CleanPath::read(raw, Separators { encoded_slash, backslash })?;
+                let reading = CleanPath::read(
+                    raw,
+                    Separators {
+                        encoded_slash,
+                        backslash,
+                    },
+                )?;
                 if !readings.contains(&reading) {
                     readings.push(reading);
                 }
@@ -112,7 +134,8 @@ impl Target {
             [b'%', escape @ ..] if matches!(decode(escape), Some(b'/' | b'\\')) => Some(3),
             _ => None,
         };
-        // Only the ends of non-empty segments are tried, and only as many as the prefix has: the work stays linear.
+        // Only the ends of non-empty segments are tried, and only as many as the prefix has: the
+        // work stays linear.
         let mut segment_start = 0;
         let mut tries = 4 * prefix.segments().count();
         for (at, width) in (0..=raw.len()).filter_map(|at| Some((at, separator(at)?))) {
@@ -133,17 +156,28 @@ pub fn split_absolute(target: &[u8]) -> Option<(&[u8], &[u8])> {
     if target.starts_with(b"/") {
         return None;
     }
-    let after =
-        |scheme: &[u8]| target.split_at_checked(scheme.len()).filter(|(found, _)| found.eq_ignore_ascii_case(scheme));
+    let after = |scheme: &[u8]| {
+        target
+            .split_at_checked(scheme.len())
+            .filter(|(found, _)| found.eq_ignore_ascii_case(scheme))
+    };
     let (_, rest) = after(b"http://").or_else(|| after(b"https://"))?;
-    let (authority, target) = rest.split_at(memchr::memchr2(b'/', b'?', rest).unwrap_or(rest.len()));
+    let (authority, target) =
+        rest.split_at(memchr::memchr2(b'/', b'?', rest).unwrap_or(rest.len()));
     Some((authority, if target.is_empty() { b"/" } else { target }))
 }
 
 /// One segment of a pattern, cleaned as a request's would be. `None` if no request could have it.
 pub fn clean_segment(raw: &str) -> Option<Vec<u8>> {
     let path = format!("/{}", raw.replace(' ', "%20"));
-    let clean = CleanPath::read(path.as_bytes(), Separators { encoded_slash: false, backslash: false }).ok()?;
+    let clean = CleanPath::read(
+        path.as_bytes(),
+        Separators {
+            encoded_slash: false,
+            backslash: false,
+        },
+    )
+    .ok()?;
     clean.segments().next().map(<[u8]>::to_vec)
 }
 
@@ -162,12 +196,24 @@ mod tests {
 
     fn readings(raw: &str) -> Vec<String> {
         let target = Target::parse(raw.as_bytes()).unwrap();
-        target.readings().iter().map(|path| String::from_utf8_lossy(path.as_bytes()).into_owned()).collect()
+        target
+            .readings()
+            .iter()
+            .map(|path| String::from_utf8_lossy(path.as_bytes()).into_owned())
+            .collect()
     }
 
     #[test]
     fn respellings_clean_to_one_path() {
-        for raw in ["/login", "/LOGIN", "/login/", "//login", "/l%6Fgin", "/login;jsessionid=1", "/;a/login//"] {
+        for raw in [
+            "/login",
+            "/LOGIN",
+            "/login/",
+            "//login",
+            "/l%6Fgin",
+            "/login;jsessionid=1",
+            "/;a/login//",
+        ] {
             assert_eq!(readings(raw), ["/login"], "{raw}");
         }
         assert_eq!(readings("/CAF%C3%89"), ["/café"]);
@@ -200,7 +246,11 @@ mod tests {
             "/a#b",
             "/a b",
         ] {
-            assert_eq!(Target::parse(raw.as_bytes()).unwrap_err().status, 400, "{raw}");
+            assert_eq!(
+                Target::parse(raw.as_bytes()).unwrap_err().status,
+                400,
+                "{raw}"
+            );
         }
         assert_eq!(readings("/.well-known/a..b/..."), ["/.well-known/a..b/..."]);
     }
@@ -215,7 +265,11 @@ mod tests {
             ("/api/v1", "/"),
             ("/api/v12", "/api/v12"),
         ] {
-            assert_eq!(Target::strip(raw.as_bytes(), &prefix), rest.as_bytes(), "{raw}");
+            assert_eq!(
+                Target::strip(raw.as_bytes(), &prefix),
+                rest.as_bytes(),
+                "{raw}"
+            );
         }
     }
 }

@@ -41,7 +41,8 @@ impl Source {
         matches!(self, Source::Form(_) | Source::Json(_))
     }
 
-    /// All the values here. A body field is also sought in the query, where many backends accept it too.
+    /// All the values here. A body field is also sought in the query, where many backends accept it
+    /// too.
     pub fn values<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
         let headers = request.head.headers;
         Ok(match self {
@@ -55,33 +56,47 @@ impl Source {
                 .map(|(_, value)| percent_encoding::percent_decode(value).into())
                 .collect(),
             Source::Bearer => credentials(headers, b"bearer").map(Cow::Borrowed).collect(),
-            Source::BasicAuth => credentials(headers, b"basic").map(basic_user).collect::<Result<_, _>>()?,
+            Source::BasicAuth => credentials(headers, b"basic")
+                .map(basic_user)
+                .collect::<Result<_, _>>()?,
             Source::Form(_) | Source::Json(_) => super::body::values(self, request, false)?,
         })
     }
 
-    /// As [`Source::values`], but JSON's `true` and `false` read as text. They can be tested, yet are no one's name.
+    /// As [`Source::values`], but JSON's `true` and `false` read as text. They can be tested, yet
+    /// are no one's name.
     pub fn values_or_flags<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
-        if self.is_in_body() { super::body::values(self, request, true) } else { self.values(request) }
+        if self.is_in_body() {
+            super::body::values(self, request, true)
+        } else {
+            self.values(request)
+        }
     }
 
-    /// The one value here. An empty value is the same as none; two that differ are refused, since Weir cannot know
-    /// which of them the backend will believe.
+    /// The one value here. An empty value is the same as none; two that differ are refused, since
+    /// Weir cannot know which of them the backend will believe.
     pub fn value<'a>(&self, request: &Request<'a>) -> Result<Option<Cow<'a, [u8]>>, Invalid> {
         let mut values = self.values(request)?;
         if values.iter().any(|value| *value != values[0]) {
             return Err(self.ambiguous());
         }
         if let (Source::Header(name), [_, ..]) = (self, &values[..])
-            && connection_options(request.head.headers).any(|option| option.eq_ignore_ascii_case(name.as_ref()))
+            && connection_options(request.head.headers)
+                .any(|option| option.eq_ignore_ascii_case(name.as_ref()))
         {
-            return Err(Invalid::new(400, format!("{self} is named in Connection, so the backend would not get it")));
+            return Err(Invalid::new(
+                400,
+                format!("{self} is named in Connection, so the backend would not get it"),
+            ));
         }
         Ok(values.pop().filter(|value| !value.is_empty()))
     }
 
     pub fn ambiguous(&self) -> Invalid {
-        Invalid::new(400, format!("{self} is given more than once, with different values"))
+        Invalid::new(
+            400,
+            format!("{self} is given more than once, with different values"),
+        )
     }
 }
 
@@ -101,41 +116,69 @@ impl fmt::Display for Source {
 
 /// The name and undecoded value of each cookie, over all `Cookie` lines.
 pub fn cookies(headers: &HeaderMap) -> impl Iterator<Item = (&[u8], &[u8])> {
-    let all = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+    let all = headers
+        .get_all(COOKIE)
+        .iter()
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
     all.map(|cookie| {
         let (name, value) = split_pair(cookie);
         let value = value.trim_ascii();
-        (name.trim_ascii(), value.strip_prefix(b"\"").and_then(|inner| inner.strip_suffix(b"\"")).unwrap_or(value))
+        (
+            name.trim_ascii(),
+            value
+                .strip_prefix(b"\"")
+                .and_then(|inner| inner.strip_suffix(b"\""))
+                .unwrap_or(value),
+        )
     })
 }
 
-/// The decoded name and undecoded value of each URL-encoded pair. Values stay bytes, because decoding them as text
-/// would make different invalid sequences equal.
-pub(super) fn pairs<'a>(text: &'a [u8], separators: &'static [u8]) -> impl Iterator<Item = (Cow<'a, [u8]>, &'a [u8])> {
-    text.split(|byte| separators.contains(byte)).map(split_pair).map(|(name, value)| (decode(name), value))
+/// The decoded name and undecoded value of each URL-encoded pair. Values stay bytes, because
+/// decoding them as text would make different invalid sequences equal.
+pub(super) fn pairs<'a>(
+    text: &'a [u8],
+    separators: &'static [u8],
+) -> impl Iterator<Item = (Cow<'a, [u8]>, &'a [u8])> {
+    text.split(|byte| separators.contains(byte))
+        .map(split_pair)
+        .map(|(name, value)| (decode(name), value))
 }
 
 pub(super) fn decode(text: &[u8]) -> Cow<'_, [u8]> {
     if !text.contains(&b'+') {
         return percent_encoding::percent_decode(text).into();
     }
-    let spaced: Vec<u8> = text.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect();
-    percent_encoding::percent_decode(&spaced).collect::<Vec<u8>>().into()
+    let spaced: Vec<u8> = text
+        .iter()
+        .map(|&byte| if byte == b'+' { b' ' } else { byte })
+        .collect();
+    percent_encoding::percent_decode(&spaced)
+        .collect::<Vec<u8>>()
+        .into()
 }
 
 fn split_pair(pair: &[u8]) -> (&[u8], &[u8]) {
     memchr::memchr(b'=', pair).map_or((pair, &[]), |at| (&pair[..at], &pair[at + 1..]))
 }
 
-fn credentials<'a>(headers: &'a HeaderMap, scheme: &'static [u8]) -> impl Iterator<Item = &'a [u8]> {
-    headers.get_all(AUTHORIZATION).iter().filter_map(move |line| {
-        let (found, rest) = line.as_bytes().split_at_checked(scheme.len())?;
-        (found.eq_ignore_ascii_case(scheme) && rest.first()?.is_ascii_whitespace()).then(|| rest.trim_ascii())
-    })
+fn credentials<'a>(
+    headers: &'a HeaderMap,
+    scheme: &'static [u8],
+) -> impl Iterator<Item = &'a [u8]> {
+    headers
+        .get_all(AUTHORIZATION)
+        .iter()
+        .filter_map(move |line| {
+            let (found, rest) = line.as_bytes().split_at_checked(scheme.len())?;
+            (found.eq_ignore_ascii_case(scheme) && rest.first()?.is_ascii_whitespace())
+                .then(|| rest.trim_ascii())
+        })
 }
 
 fn basic_user(encoded: &[u8]) -> Result<Cow<'_, [u8]>, Invalid> {
-    let mut pair = BASE64.decode(encoded).map_err(|_| Invalid::new(400, "the Basic credentials are not Base64"))?;
+    let mut pair = BASE64
+        .decode(encoded)
+        .map_err(|_| Invalid::new(400, "the Basic credentials are not Base64"))?;
     pair.truncate(memchr::memchr(b':', &pair).unwrap_or(pair.len()));
     Ok(pair.into())
 }

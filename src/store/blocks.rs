@@ -1,7 +1,7 @@
 //! Clients that an operator has shut out.
 //!
-//! The latest word on each client wins, and lifting a block leaves a record of its own. Instances can therefore merge
-//! their lists in any order, and put them back into a Redis that has lost them.
+//! The latest word on each client wins, and lifting a block leaves a record of its own. Instances
+//! can therefore merge their lists in any order, and put them back into a Redis that has lost them.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -60,13 +60,21 @@ impl Blocks {
     }
 
     pub fn find(&self, target: Blocked, now: Time) -> Option<Block> {
-        self.list.load().by_target.get(&target).filter(|block| block.is_in_force(now)).cloned()
+        self.list
+            .load()
+            .by_target
+            .get(&target)
+            .filter(|block| block.is_in_force(now))
+            .cloned()
     }
 
     /// A block on any network that holds `ip`.
     pub fn find_address(&self, ip: IpAddr, now: Time) -> Option<Block> {
         let list = self.list.load();
-        let mut networks = list.prefix_lengths.iter().filter_map(|&length| IpNet::new(ip, length).ok());
+        let mut networks = list
+            .prefix_lengths
+            .iter()
+            .filter_map(|&length| IpNet::new(ip, length).ok());
         networks.find_map(|network| self.find(Blocked::Network(network.trunc()), now))
     }
 
@@ -80,21 +88,38 @@ impl Blocks {
         let _writing = self.writing.lock();
         let mut by_target = self.list.load().by_target.clone();
         for record in records {
-            if by_target.get(&record.target).is_none_or(|known| known.stamp < record.stamp) {
+            if by_target
+                .get(&record.target)
+                .is_none_or(|known| known.stamp < record.stamp)
+            {
                 by_target.insert(record.target, record);
             }
         }
         by_target.retain(|_, block| now.as_micros() < block.until);
-        let length =
-            |target: &Blocked| if let Blocked::Network(network) = target { Some(network.prefix_len()) } else { None };
+        let length = |target: &Blocked| {
+            if let Blocked::Network(network) = target {
+                Some(network.prefix_len())
+            } else {
+                None
+            }
+        };
         let mut prefix_lengths: Vec<u8> = by_target.keys().filter_map(length).collect();
         prefix_lengths.sort_unstable();
         prefix_lengths.dedup();
-        self.list.store(Arc::new(List { by_target, prefix_lengths }));
+        self.list.store(Arc::new(List {
+            by_target,
+            prefix_lengths,
+        }));
     }
 
     pub fn sweep(&self, now: Time) {
-        if self.list.load().by_target.values().any(|block| now.as_micros() >= block.until) {
+        if self
+            .list
+            .load()
+            .by_target
+            .values()
+            .any(|block| now.as_micros() >= block.until)
+        {
             self.merge([], now);
         }
     }

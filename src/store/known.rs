@@ -25,17 +25,29 @@ pub struct Known(Mutex<BTreeMap<KnownAddress, Time>>);
 
 impl Known {
     pub fn contains(&self, pair: KnownAddress, now: Time) -> bool {
-        self.0.lock().get(&pair).is_some_and(|&at| now < at + KNOWN_FOR)
+        self.0
+            .lock()
+            .get(&pair)
+            .is_some_and(|&at| now < at + KNOWN_FOR)
     }
 
     pub fn remember(&self, pair: KnownAddress, at: Time) {
         let mut known = self.0.lock();
         known.insert(pair, at);
-        let accounts = known.range(KnownAddress { address: 0, ..pair }..=KnownAddress { address: u64::MAX, ..pair });
+        let accounts = known.range(
+            KnownAddress { address: 0, ..pair }..=KnownAddress {
+                address: u64::MAX,
+                ..pair
+            },
+        );
         let oldest = if accounts.clone().count() > PER_ACCOUNT {
             accounts.min_by_key(|(_, at)| **at)
         } else if known.len() > MAX_ENTRIES {
-            known.range(pair..).chain(known.iter()).take(32).min_by_key(|(_, at)| **at)
+            known
+                .range(pair..)
+                .chain(known.iter())
+                .take(32)
+                .min_by_key(|(_, at)| **at)
         } else {
             None
         };
@@ -49,11 +61,16 @@ impl Known {
         let mut from = std::ops::Bound::Unbounded;
         let batches = std::iter::from_fn(move || {
             let known = self.0.lock();
-            let batch: Vec<_> =
-                known.range((from, std::ops::Bound::Unbounded)).take(1_024).map(|(k, v)| (*k, *v)).collect();
+            let batch: Vec<_> = known
+                .range((from, std::ops::Bound::Unbounded))
+                .take(1_024)
+                .map(|(k, v)| (*k, *v))
+                .collect();
             from = std::ops::Bound::Excluded(batch.last()?.0);
             Some(batch)
         });
-        batches.flatten().filter(move |&(_, at)| now < at + KNOWN_FOR)
+        batches
+            .flatten()
+            .filter(move |&(_, at)| now < at + KNOWN_FOR)
     }
 }

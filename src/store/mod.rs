@@ -76,8 +76,23 @@ pub enum Taken {
 }
 
 impl<'a> Charge<'a> {
-    pub fn new(table: &'a Table, numbers: &'a Numbers, subject: u64, ask: Ask, mode: Mode) -> Charge<'a> {
-        Charge { table, numbers, subject, ask, mode, shadow: false, reading: Reading::default(), hold: None }
+    pub fn new(
+        table: &'a Table,
+        numbers: &'a Numbers,
+        subject: u64,
+        ask: Ask,
+        mode: Mode,
+    ) -> Charge<'a> {
+        Charge {
+            table,
+            numbers,
+            subject,
+            ask,
+            mode,
+            shadow: false,
+            reading: Reading::default(),
+            hold: None,
+        }
     }
 
     /// Whether this charge keeps the request out.
@@ -87,6 +102,9 @@ impl<'a> Charge<'a> {
 
     /// Tells this allowance from every other in the process.
     pub fn cell(&self) -> (u64, u64) {
-        (self.table.id(), memory::cell_key(self.subject, &self.numbers.quota))
+        (
+            self.table.id(),
+            memory::cell_key(self.subject, &self.numbers.quota),
+        )
     }
 }

@@ -28,9 +28,14 @@ pub enum StateError {
 }
 
 impl Memory {
-    /// Writes a shard at a time, so traffic goes on. Holds are written as spent: their answers will not be heard of.
+    /// Writes a shard at a time, so traffic goes on. Holds are written as spent: their answers will
+    /// not be heard of.
     pub fn save(&self, out: impl Write, now: Time) -> io::Result<()> {
-        let mut out = Encoder { out, buffer: MAGIC.to_vec(), checksum: crc32fast::Hasher::new() };
+        let mut out = Encoder {
+            out,
+            buffer: MAGIC.to_vec(),
+            checksum: crc32fast::Hasher::new(),
+        };
         out.numbers(&[VERSION])?;
         for table in self.tables() {
             out.text(TABLE, table.identity())?;
@@ -39,7 +44,13 @@ impl Memory {
                 if let Entry::Vacant(unwritten) = quotas.entry(tier) {
                     let (name, quota) = table.tier(tier);
                     out.text(TIER, &name)?;
-                    out.numbers(&[tier.into(), quota.algorithm as u64, quota.count, quota.period, quota.capacity])?;
+                    out.numbers(&[
+                        tier.into(),
+                        quota.algorithm as u64,
+                        quota.count,
+                        quota.period,
+                        quota.capacity,
+                    ])?;
                     unwritten.insert(quota);
                 }
                 cell.settle(&quotas[&tier], cell.held, cell.held);
@@ -47,9 +58,23 @@ impl Memory {
                     continue;
                 }
                 let Cell { meter, lock, .. } = cell;
-                out.numbers(&[CELL, key, tier.into(), meter.at.as_micros(), meter.used, meter.rest])?;
-                out.numbers(&[lock.until.as_micros(), lock.strikes.into(), meter.log.len() as u64])?;
-                meter.log.iter().try_for_each(|(at, units)| out.numbers(&[at.as_micros(), *units]))?;
+                out.numbers(&[
+                    CELL,
+                    key,
+                    tier.into(),
+                    meter.at.as_micros(),
+                    meter.used,
+                    meter.rest,
+                ])?;
+                out.numbers(&[
+                    lock.until.as_micros(),
+                    lock.strikes.into(),
+                    meter.log.len() as u64,
+                ])?;
+                meter
+                    .log
+                    .iter()
+                    .try_for_each(|(at, units)| out.numbers(&[at.as_micros(), *units]))?;
             }
         }
         for (pair, at) in self.known.export(now) {
@@ -61,16 +86,20 @@ impl Memory {
         out.finish()
     }
 
-    /// Takes in what [`Memory::save`] wrote, for the limits that exist now. A file that fails its checksum changes nothing.
+    /// Takes in what [`Memory::save`] wrote, for the limits that exist now. A file that fails its
+    /// checksum changes nothing.
     pub fn restore(&self, bytes: &[u8], now: Time) -> Result<(), StateError> {
         let version = Decoder(bytes.strip_prefix(MAGIC).ok_or(StateError::Damaged)?).number();
         if let Some(newer) = version.filter(|&version| version > VERSION) {
             return Err(StateError::Newer(newer));
         }
         let (content, checksum) = bytes.split_last_chunk().ok_or(StateError::Damaged)?;
-        let sound = version == Some(VERSION) && crc32fast::hash(content) == u32::from_le_bytes(*checksum);
+        let sound =
+            version == Some(VERSION) && crc32fast::hash(content) == u32::from_le_bytes(*checksum);
         let records = content.get(MAGIC.len() + 1..).filter(|_| sound);
-        records.and_then(|records| self.restore_records(Decoder(records), now)).ok_or(StateError::Damaged)
+        records
+            .and_then(|records| self.restore_records(Decoder(records), now))
+            .ok_or(StateError::Damaged)
     }
 
     fn restore_records(&self, mut input: Decoder<'_>, now: Time) -> Option<()> {
@@ -86,10 +115,19 @@ impl Memory {
                     tiers.clear();
                 }
                 TIER => {
-                    let (name, [id, algorithm, count, period, capacity]) = (input.text()?, input.numbers()?);
+                    let (name, [id, algorithm, count, period, capacity]) =
+                        (input.text()?, input.numbers()?);
                     let algorithm = Algorithm::from_code(u8::try_from(algorithm).ok()?)?;
-                    let quota = Quota::new(algorithm, count, Duration::from_micros(period), capacity).ok()?;
-                    tiers.insert(id, (quota, table.map_or(0, |table| table.adopt(name, quota, now))));
+                    let quota =
+                        Quota::new(algorithm, count, Duration::from_micros(period), capacity)
+                            .ok()?;
+                    tiers.insert(
+                        id,
+                        (
+                            quota,
+                            table.map_or(0, |table| table.adopt(name, quota, now)),
+                        ),
+                    );
                 }
                 CELL => {
                     let [key, tier] = input.numbers()?;
@@ -99,7 +137,8 @@ impl Memory {
                 }
                 KNOWN => {
                     let [account, address, at] = input.numbers()?;
-                    self.known.remember(KnownAddress { account, address }, Time::from_micros(at));
+                    self.known
+                        .remember(KnownAddress { account, address }, Time::from_micros(at));
                 }
                 BLOCK => blocks.push(serde_json::from_str(input.text()?).ok()?),
                 END => break,
@@ -127,7 +166,11 @@ impl<W: Write> Encoder<W> {
             }
             self.buffer.push(number as u8);
         }
-        if self.buffer.len() >= 1 << 16 { self.flush() } else { Ok(()) }
+        if self.buffer.len() >= 1 << 16 {
+            self.flush()
+        } else {
+            Ok(())
+        }
     }
 
     fn text(&mut self, tag: u64, text: &str) -> io::Result<()> {
@@ -138,13 +181,16 @@ impl<W: Write> Encoder<W> {
 
     fn flush(&mut self) -> io::Result<()> {
         self.checksum.update(&self.buffer);
-        self.out.write_all(&self.buffer).map(|()| self.buffer.clear())
+        self.out
+            .write_all(&self.buffer)
+            .map(|()| self.buffer.clear())
     }
 
     fn finish(mut self) -> io::Result<()> {
         self.numbers(&[END])?;
         self.flush()?;
-        self.out.write_all(&self.checksum.finalize().to_le_bytes())?;
+        self.out
+            .write_all(&self.checksum.finalize().to_le_bytes())?;
         self.out.flush()
     }
 }
@@ -155,7 +201,12 @@ impl<'a> Decoder<'a> {
     fn number(&mut self) -> Option<u64> {
         let length = self.0.iter().take(10).position(|byte| byte & 0x80 == 0)? + 1;
         let bytes = self.0.split_off(..length)?;
-        Some(bytes.iter().rev().fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)))
+        Some(
+            bytes
+                .iter()
+                .rev()
+                .fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)),
+        )
     }
 
     fn numbers<const N: usize>(&mut self) -> Option<[u64; N]> {
@@ -174,17 +225,30 @@ impl<'a> Decoder<'a> {
     /// Only a cell that the arithmetic could have produced.
     fn cell(&mut self, quota: &Quota) -> Option<Cell> {
         let [at, used, rest, until, strikes, entries] = self.numbers()?;
-        let entry = |_| self.numbers().map(|[at, units]| (Time::from_micros(at), units));
+        let entry = |_| {
+            self.numbers()
+                .map(|[at, units]| (Time::from_micros(at), units))
+        };
         let log: std::collections::VecDeque<_> = (0..entries).map(entry).collect::<Option<_>>()?;
-        let logged = log.iter().try_fold(0_u64, |sum, (_, units)| sum.checked_add(*units))?;
+        let logged = log
+            .iter()
+            .try_fold(0_u64, |sum, (_, units)| sum.checked_add(*units))?;
         let sound = match quota.algorithm {
             Algorithm::TokenBucket => rest < quota.period && log.is_empty(),
             Algorithm::SlidingLog => rest == 0 && logged == used,
             _ => rest < 1 << 44 && log.is_empty(),
         };
-        let lock = Lock { until: Time::from_micros(until), strikes: u32::try_from(strikes).ok()? };
+        let lock = Lock {
+            until: Time::from_micros(until),
+            strikes: u32::try_from(strikes).ok()?,
+        };
         (sound && used < 1 << 44).then_some(Cell {
-            meter: Meter { at: Time::from_micros(at), used, rest, log },
+            meter: Meter {
+                at: Time::from_micros(at),
+                used,
+                rest,
+                log,
+            },
             held: 0,
             lock,
         })

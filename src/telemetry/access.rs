@@ -94,14 +94,19 @@ struct Token<'a> {
 
 impl Destination {
     pub fn open(path: Option<&Path>) -> Result<Destination, String> {
-        let Some(path) = path else { return Ok(Destination(None)) };
-        let file = append(path).map_err(|error| format!("cannot open the access log {}: {error}", path.display()))?;
+        let Some(path) = path else {
+            return Ok(Destination(None));
+        };
+        let file = append(path)
+            .map_err(|error| format!("cannot open the access log {}: {error}", path.display()))?;
         Ok(Destination(Some((path.to_owned(), file))))
     }
 
     /// Follows a rotation: a file that was renamed or removed is made anew.
     fn write(&mut self, lines: &[u8]) -> io::Result<()> {
-        let Some((path, file)) = &mut self.0 else { return io::stdout().write_all(lines) };
+        let Some((path, file)) = &mut self.0 else {
+            return io::stdout().write_all(lines);
+        };
         if path.metadata().map(|named| named.ino()).ok() != Some(file.metadata()?.ino()) {
             *file = append(path)?;
         }
@@ -110,15 +115,29 @@ impl Destination {
 }
 
 fn append(path: &Path) -> io::Result<File> {
-    OpenOptions::new().append(true).create(true).mode(0o640).open(path)
+    OpenOptions::new()
+        .append(true)
+        .create(true)
+        .mode(0o640)
+        .open(path)
 }
 
 impl AccessLog {
     pub(super) fn start(dropped: IntCounter) -> io::Result<AccessLog> {
-        let shared = Arc::new(Shared { backlog: Mutex::default(), changed: Condvar::new(), dropped });
+        let shared = Arc::new(Shared {
+            backlog: Mutex::default(),
+            changed: Condvar::new(),
+            dropped,
+        });
         let writer = shared.clone();
-        std::thread::Builder::new().name("access-log".into()).spawn(move || writer.write_forever())?;
-        Ok(AccessLog { shared, sampled: AtomicU64::new(0), unsampled: AtomicU64::new(0) })
+        std::thread::Builder::new()
+            .name("access-log".into())
+            .spawn(move || writer.write_forever())?;
+        Ok(AccessLog {
+            shared,
+            sampled: AtomicU64::new(0),
+            unsampled: AtomicU64::new(0),
+        })
     }
 
     pub fn send_to(&self, destination: Destination) {
@@ -128,10 +147,15 @@ impl AccessLog {
     /// Waits a moment for the backlog to be written.
     pub fn flush(&self) {
         let busy = |backlog: &mut Backlog| backlog.is_writing || !backlog.lines.is_empty();
-        self.shared.changed.wait_while_for(&mut self.shared.backlog.lock(), busy, Duration::from_secs(2));
+        self.shared.changed.wait_while_for(
+            &mut self.shared.backlog.lock(),
+            busy,
+            Duration::from_secs(2),
+        );
     }
 
-    /// Writes the first lines of each second, and counts the rest into the next line that is written.
+    /// Writes the first lines of each second, and counts the rest into the next line that is
+    /// written.
     pub(super) fn sample(&self, request: &Finished<'_, '_>) {
         let second = (request.started + request.duration).as_micros() / 1_000_000;
         let next = |state: u64| {
@@ -150,15 +174,34 @@ impl AccessLog {
     pub(super) fn write(&self, request: &Finished<'_, '_>) {
         let unlogged = (self.unsampled.load(Relaxed) > 0).then(|| self.unsampled.swap(0, Relaxed));
         let mut text = Vec::with_capacity(384);
-        if serde_json::to_writer(&mut text, &Line { unlogged, ..line(request) }).is_err() {
+        if serde_json::to_writer(
+            &mut text,
+            &Line {
+                unlogged,
+                ..line(request)
+            },
+        )
+        .is_err()
+        {
             return self.shared.dropped.inc();
         }
         // JSON leaves the C1 controls as they are, and some terminals obey them.
-        if let Some(unescaped) = std::str::from_utf8(&text).ok().filter(|text| text.contains(char::is_control)) {
+        if let Some(unescaped) = std::str::from_utf8(&text)
+            .ok()
+            .filter(|text| text.contains(char::is_control))
+        {
             let escape = |letter: char| {
-                if letter.is_control() { format!("\\u{:04x}", u32::from(letter)) } else { letter.into() }
+                if letter.is_control() {
+                    format!("\\u{:04x}", u32::from(letter))
+                } else {
+                    letter.into()
+                }
             };
-            text = unescaped.chars().map(escape).collect::<String>().into_bytes();
+            text = unescaped
+                .chars()
+                .map(escape)
+                .collect::<String>()
+                .into_bytes();
         }
         text.push(b'\n');
         let mut backlog = self.shared.backlog.lock();
@@ -171,11 +214,18 @@ impl AccessLog {
 }
 
 fn line<'a>(request: &Finished<'a, '_>) -> Line<'a> {
-    let Finished { admission, head, outcome, .. } = *request;
+    let Finished {
+        admission,
+        head,
+        outcome,
+        ..
+    } = *request;
     let text = |bytes: &'a [u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_FIELD)]);
     let millis = |span: Duration| span.as_micros() as f64 / 1_000.0;
     let identity = admission.identity();
-    let shadowed = admission.verdicts().filter(|verdict| verdict.limit.shadow && verdict.reading.refused.is_some());
+    let shadowed = admission
+        .verdicts()
+        .filter(|verdict| verdict.limit.shadow && verdict.reading.refused.is_some());
     Line {
         time: clock::format(request.started, 6),
         request_id: request.id,
@@ -189,7 +239,9 @@ fn line<'a>(request: &Finished<'a, '_>) -> Line<'a> {
             tenant: identity.tenant(),
             plan: identity.plan(),
         }),
-        account: admission.account_digest().map(|digest| format!("#{digest:016x}")),
+        account: admission
+            .account_digest()
+            .map(|digest| format!("#{digest:016x}")),
         login: admission.judgement().map(Judgement::word),
         cost: admission.settled_cost(),
         status: request.status,
@@ -197,27 +249,35 @@ fn line<'a>(request: &Finished<'a, '_>) -> Line<'a> {
         delay_ms: admission.was_delayed().then(|| millis(request.delay)),
         route: admission.route().map(|route| route.name.as_str()),
         outcome: outcome.word(),
-        limit: admission.decisive().filter(|_| outcome == Outcome::Refused).map(|verdict| verdict.limit.name.as_str()),
-        shadow: shadowed.map(|verdict| verdict.limit.name.as_str()).collect(),
+        limit: admission
+            .decisive()
+            .filter(|_| outcome == Outcome::Refused)
+            .map(|verdict| verdict.limit.name.as_str()),
+        shadow: shadowed
+            .map(|verdict| verdict.limit.name.as_str())
+            .collect(),
         unlogged: None,
     }
 }
 
 impl Shared {
     fn write_forever(&self) {
-        let (mut destination, mut lines, throttle) = (Destination::default(), Vec::new(), Throttle::new());
+        let (mut destination, mut lines, throttle) =
+            (Destination::default(), Vec::new(), Throttle::new());
         loop {
             let mut backlog = self.backlog.lock();
             backlog.is_writing = false;
             self.changed.notify_all();
-            self.changed.wait_while(&mut backlog, |backlog| backlog.lines.is_empty());
+            self.changed
+                .wait_while(&mut backlog, |backlog| backlog.lines.is_empty());
             backlog.is_writing = true;
             std::mem::swap(&mut lines, &mut backlog.lines);
             let next = backlog.next_destination.take();
             drop(backlog);
             destination = next.unwrap_or(destination);
             if let Err(error) = destination.write(&lines) {
-                self.dropped.inc_by(memchr::memchr_iter(b'\n', &lines).count() as u64);
+                self.dropped
+                    .inc_by(memchr::memchr_iter(b'\n', &lines).count() as u64);
                 if throttle.allows(Duration::from_secs(60), clock::now()) {
                     warn!("cannot write the access log, so lines are dropped: {error}");
                 }

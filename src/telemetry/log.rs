@@ -22,7 +22,8 @@ pub fn has_colour(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
-/// Only Weir's own events are shown. Those of its libraries can quote whole requests, credentials included.
+/// Only Weir's own events are shown. Those of its libraries can quote whole requests, credentials
+/// included.
 pub fn start(settings: &Log) {
     configure(settings);
     let filter = |json: bool| {
@@ -31,8 +32,12 @@ pub fn start(settings: &Log) {
         };
         dynamic_filter_fn(move |event, _| wanted(event))
     };
-    let layer =
-        || tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let layer = || {
+        tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .log_internal_errors(false)
+    };
     let subscriber = tracing_subscriber::registry()
         .with(
             layer()
@@ -47,7 +52,13 @@ pub fn start(settings: &Log) {
 }
 
 pub fn configure(settings: &Log) {
-    LEVEL.store(LEVELS.iter().position(|level| *level == settings.level).unwrap_or(2) as u8, Relaxed);
+    LEVEL.store(
+        LEVELS
+            .iter()
+            .position(|level| *level == settings.level)
+            .unwrap_or(2) as u8,
+        Relaxed,
+    );
     JSON.store(settings.json, Relaxed);
 }
 
@@ -63,7 +74,9 @@ impl Throttle {
     /// True at most once in each `pause`.
     pub fn allows(&self, pause: Duration, now: Time) -> bool {
         self.0
-            .fetch_update(Relaxed, Relaxed, |next| (now.as_micros() >= next).then(|| (now + pause).as_micros()))
+            .fetch_update(Relaxed, Relaxed, |next| {
+                (now.as_micros() >= next).then(|| (now + pause).as_micros())
+            })
             .is_ok()
     }
 }

@@ -2,7 +2,8 @@
 
 use prometheus::core::Collector;
 use prometheus::{
-    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
+    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts,
+    Registry, TextEncoder,
 };
 
 use crate::engine::Engine;
@@ -29,34 +30,78 @@ pub struct Sample {
     pub value: u64,
 }
 
-fn register<C: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<C>) -> C {
+fn register<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<C>,
+) -> C {
     let metric = metric.expect("names and labels are valid constants");
-    registry.register(Box::new(metric.clone())).expect("each metric is registered once");
+    registry
+        .register(Box::new(metric.clone()))
+        .expect("each metric is registered once");
     metric
 }
 
 impl Metrics {
     pub(super) fn new() -> Metrics {
         let registry = Registry::new();
-        let counters = |name, help, labels| register(&registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let counters = |name, help, labels| {
+            register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
+        };
         let counter = |name, help| register(&registry, IntCounter::new(name, help));
-        let buckets = vec![0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0];
-        let duration =
-            HistogramOpts::new("weir_request_duration_seconds", "Time that forwarded requests took.").buckets(buckets);
-        let reloads = counters("weir_reloads_total", "Attempts to reload the config.", &["result"]);
+        let buckets = vec![
+            0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0,
+        ];
+        let duration = HistogramOpts::new(
+            "weir_request_duration_seconds",
+            "Time that forwarded requests took.",
+        )
+        .buckets(buckets);
+        let reloads = counters(
+            "weir_reloads_total",
+            "Attempts to reload the config.",
+            &["result"],
+        );
         for result in ["ok", "error"] {
             reloads.with_label_values(&[result]);
         }
         Metrics {
-            requests: counters("weir_requests_total", "Requests, by what became of them.", &["route", "outcome"]),
+            requests: counters(
+                "weir_requests_total",
+                "Requests, by what became of them.",
+                &["route", "outcome"],
+            ),
             duration: register(&registry, HistogramVec::new(duration, &["route"])),
-            decisions: counters("weir_decisions_total", "What each limit decided.", &["limit", "outcome"]),
-            logins: counters("weir_logins_total", "Login attempts that were forwarded.", &["route", "result"]),
-            access_dropped: counter("weir_access_log_dropped_total", "Access lines that could not be written."),
-            upstream_errors: counters("weir_upstream_errors_total", "Requests that an upstream failed.", &["upstream"]),
-            state_errors: counter("weir_state_save_errors_total", "Saves of the state file that failed."),
-            connections: register(&registry, IntGauge::new("weir_connections", "Client connections that are open.")),
-            connections_refused: counter("weir_connections_refused_total", "Connections closed at max_connections."),
+            decisions: counters(
+                "weir_decisions_total",
+                "What each limit decided.",
+                &["limit", "outcome"],
+            ),
+            logins: counters(
+                "weir_logins_total",
+                "Login attempts that were forwarded.",
+                &["route", "result"],
+            ),
+            access_dropped: counter(
+                "weir_access_log_dropped_total",
+                "Access lines that could not be written.",
+            ),
+            upstream_errors: counters(
+                "weir_upstream_errors_total",
+                "Requests that an upstream failed.",
+                &["upstream"],
+            ),
+            state_errors: counter(
+                "weir_state_save_errors_total",
+                "Saves of the state file that failed.",
+            ),
+            connections: register(
+                &registry,
+                IntGauge::new("weir_connections", "Client connections that are open."),
+            ),
+            connections_refused: counter(
+                "weir_connections_refused_total",
+                "Connections closed at max_connections.",
+            ),
             reloads,
             registry,
         }
@@ -67,32 +112,66 @@ impl Metrics {
         more.extend(samples(engine));
         more.sort_by_key(|sample| sample.name);
         let mut families = self.registry.gather();
-        families.extend(engine.shared.iter().flat_map(|shared| shared.latency.collect()));
-        families.extend(more.chunk_by(|a, b| a.name == b.name).filter_map(|samples| family(samples).ok()).flatten());
-        TextEncoder::new().encode_to_string(&families).unwrap_or_default()
+        families.extend(
+            engine
+                .shared
+                .iter()
+                .flat_map(|shared| shared.latency.collect()),
+        );
+        families.extend(
+            more.chunk_by(|a, b| a.name == b.name)
+                .filter_map(|samples| family(samples).ok())
+                .flatten(),
+        );
+        TextEncoder::new()
+            .encode_to_string(&families)
+            .unwrap_or_default()
     }
 }
 
 fn family(samples: &[Sample]) -> prometheus::Result<Vec<prometheus::proto::MetricFamily>> {
-    let Sample { name, help, labels, .. } = &samples[0];
-    let (options, names) = (Opts::new(*name, *help), labels.iter().map(|(name, _)| *name).collect::<Vec<_>>());
-    let (counters, gauges) = (CounterVec::new(options.clone(), &names)?, GaugeVec::new(options, &names)?);
+    let Sample {
+        name, help, labels, ..
+    } = &samples[0];
+    let (options, names) = (
+        Opts::new(*name, *help),
+        labels.iter().map(|(name, _)| *name).collect::<Vec<_>>(),
+    );
+    let (counters, gauges) = (
+        CounterVec::new(options.clone(), &names)?,
+        GaugeVec::new(options, &names)?,
+    );
     for sample in samples {
         let values: Vec<_> = sample.labels.iter().map(|(_, value)| value).collect();
-        counters.with_label_values(&values).inc_by(sample.value as f64);
+        counters
+            .with_label_values(&values)
+            .inc_by(sample.value as f64);
         gauges.with_label_values(&values).set(sample.value as f64);
     }
-    Ok(if name.ends_with("_total") { counters.collect() } else { gauges.collect() })
+    Ok(if name.ends_with("_total") {
+        counters.collect()
+    } else {
+        gauges.collect()
+    })
 }
 
 fn samples(engine: &Engine) -> Vec<Sample> {
     use std::sync::atomic::Ordering::Relaxed;
     let mut samples = Vec::new();
     for (limit, table) in engine.tables() {
-        let labelled = |(name, help, value)| Sample { name, help, labels: vec![("limit", limit.name.clone())], value };
+        let labelled = |(name, help, value)| Sample {
+            name,
+            help,
+            labels: vec![("limit", limit.name.clone())],
+            value,
+        };
         samples.extend(
             [
-                ("weir_limit_keys", "Keys held in memory.", table.keys() as u64),
+                (
+                    "weir_limit_keys",
+                    "Keys held in memory.",
+                    table.keys() as u64,
+                ),
                 (
                     "weir_limit_evictions_total",
                     "Keys in use that were forgotten at max_keys.",
@@ -103,16 +182,29 @@ fn samples(engine: &Engine) -> Vec<Sample> {
                     "Requests counted in an overflow allowance.",
                     table.overflows.load(Relaxed),
                 ),
-                ("weir_queue_depth", "Requests that are waiting.", engine.lasting.queues.depth(table.id()) as u64),
+                (
+                    "weir_queue_depth",
+                    "Requests that are waiting.",
+                    engine.lasting.queues.depth(table.id()) as u64,
+                ),
             ]
             .map(labelled),
         );
     }
     if let Some(shared) = &engine.shared {
-        let plain = |(name, help, value)| Sample { name, help, labels: Vec::new(), value };
+        let plain = |(name, help, value)| Sample {
+            name,
+            help,
+            labels: Vec::new(),
+            value,
+        };
         samples.extend(
             [
-                ("weir_store_errors_total", "Calls to Redis that failed or timed out.", shared.errors()),
+                (
+                    "weir_store_errors_total",
+                    "Calls to Redis that failed or timed out.",
+                    shared.errors(),
+                ),
                 (
                     "weir_store_fallback",
                     "1 while Redis is down and on_store_error is in force.",

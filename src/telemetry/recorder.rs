@@ -15,8 +15,8 @@ use crate::limit::Time;
 use crate::policy::{Judgement, Policy};
 use crate::request::Head;
 
-/// Logins in a row with one result, from a config's start, that suggest a wrong `success`. Real users mistype, so
-/// never failing takes longer to be suspect.
+/// Logins in a row with one result, from a config's start, that suggest a wrong `success`. Real
+/// users mistype, so never failing takes longer to be suspect.
 const SUSPECT_FAILURES: u64 = 30;
 const SUSPECT_SUCCESSES: u64 = 100;
 
@@ -125,7 +125,13 @@ impl Decision {
         match verdict.reading.refused {
             Some(_) if verdict.limit.shadow => Some(Decision::ShadowRefused),
             Some(_) => (outcome == Outcome::Refused).then_some(Decision::Refused),
-            None => outcome.is_forwarded().then(|| if verdict.warns() { Decision::Soft } else { Decision::Allowed }),
+            None => outcome.is_forwarded().then(|| {
+                if verdict.warns() {
+                    Decision::Soft
+                } else {
+                    Decision::Allowed
+                }
+            }),
         }
     }
 }
@@ -140,17 +146,27 @@ impl Recorder {
             name: name.to_owned(),
             requests: Default::default(),
             duration: OnceLock::new(),
-            logins: is_login
-                .then(|| Judgement::ALL.map(|result| metrics.logins.with_label_values(&[name, result.word()]))),
+            logins: is_login.then(|| {
+                Judgement::ALL
+                    .map(|result| metrics.logins.with_label_values(&[name, result.word()]))
+            }),
             judged: Default::default(),
         };
-        let routes =
-            policy.routes.iter().map(|route| (route.name.as_str(), route.login.is_some())).chain([("", false)]);
-        let decisions =
-            |name: &str| Decision::WORDS.map(|outcome| metrics.decisions.with_label_values(&[name, outcome]));
+        let routes = policy
+            .routes
+            .iter()
+            .map(|route| (route.name.as_str(), route.login.is_some()))
+            .chain([("", false)]);
+        let decisions = |name: &str| {
+            Decision::WORDS.map(|outcome| metrics.decisions.with_label_values(&[name, outcome]))
+        };
         Recorder {
             routes: routes.map(route).collect(),
-            decisions: policy.limits.iter().map(|limit| decisions(&limit.name)).collect(),
+            decisions: policy
+                .limits
+                .iter()
+                .map(|limit| decisions(&limit.name))
+                .collect(),
             access: settings.log.access,
             tracks_top: settings.admin.is_some(),
             telemetry,
@@ -158,11 +174,17 @@ impl Recorder {
     }
 
     pub fn record(&self, request: &Finished<'_, '_>) {
-        let Finished { admission, outcome, .. } = *request;
+        let Finished {
+            admission, outcome, ..
+        } = *request;
         let metrics = &self.telemetry.metrics;
         let route = &self.routes[admission.route_index().unwrap_or(self.routes.len() - 1)];
         route.requests[outcome as usize]
-            .get_or_init(|| metrics.requests.with_label_values(&[&route.name, outcome.word()]))
+            .get_or_init(|| {
+                metrics
+                    .requests
+                    .with_label_values(&[&route.name, outcome.word()])
+            })
             .inc();
         if outcome.is_forwarded() {
             route
@@ -198,18 +220,24 @@ impl Recorder {
 
     /// How many attempts on the route at `index` were judged so, since the process started.
     pub fn logins(&self, index: usize, judgement: Judgement) -> u64 {
-        self.routes[index].logins.as_ref().map_or(0, |counters| counters[judgement as usize].get())
+        self.routes[index]
+            .logins
+            .as_ref()
+            .map_or(0, |counters| counters[judgement as usize].get())
     }
 }
 
 impl RouteCounters {
     fn count_login(&self, judgement: Judgement) {
-        self.logins.iter().for_each(|counters| counters[judgement as usize].inc());
+        self.logins
+            .iter()
+            .for_each(|counters| counters[judgement as usize].inc());
         let [successes, failures] = &self.judged;
         let name = &self.name;
         match judgement {
             Judgement::Success
-                if successes.fetch_add(1, Relaxed) + 1 == SUSPECT_SUCCESSES && failures.load(Relaxed) == 0 =>
+                if successes.fetch_add(1, Relaxed) + 1 == SUSPECT_SUCCESSES
+                    && failures.load(Relaxed) == 0 =>
             {
                 warn!(
                     "all {SUSPECT_SUCCESSES} logins on the route `{name}` matched `success`. If a wrong password gets the same \
@@ -217,7 +245,8 @@ impl RouteCounters {
                 )
             }
             Judgement::Failure
-                if failures.fetch_add(1, Relaxed) + 1 == SUSPECT_FAILURES && successes.load(Relaxed) == 0 =>
+                if failures.fetch_add(1, Relaxed) + 1 == SUSPECT_FAILURES
+                    && successes.load(Relaxed) == 0 =>
             {
                 warn!(
                     "none of {SUSPECT_FAILURES} logins on the route `{name}` matched `success`. If some had the right \

@@ -1,7 +1,8 @@
 //! The busiest and the most refused clients of the last minute, in fixed memory.
 //!
-//! Each bucket runs the Misra-Gries algorithm: a newcomer to a full bucket wears every count in it down by one. A
-//! client that has more than a fifth of its bucket's traffic is sure to be there, and counts are never too high.
+//! Each bucket runs the Misra-Gries algorithm: a newcomer to a full bucket wears every count in it
+//! down by one. A client that has more than a fifth of its bucket's traffic is sure to be there,
+//! and counts are never too high.
 
 use std::hash::BuildHasher;
 
@@ -68,22 +69,42 @@ pub struct Report {
 impl Top {
     pub(super) fn new(now: Time) -> Top {
         let buckets = || (0..BUCKETS).map(|_| Mutex::default()).collect();
-        Top { requests: buckets(), refusals: buckets(), hasher: RandomState::default(), started: now }
+        Top {
+            requests: buckets(),
+            refusals: buckets(),
+            hasher: RandomState::default(),
+            started: now,
+        }
     }
 
     /// A request counts for its address, and for its key and its user if it has them.
     pub(super) fn count(&self, request: &Finished<'_, '_>) {
         let identity = request.admission.identity();
-        let address = Client::Ip(request.admission.engine().policy.client_ip.client(request.ip));
+        let address = Client::Ip(
+            request
+                .admission
+                .engine()
+                .policy
+                .client_ip
+                .client(request.ip),
+        );
         let window = (request.started + request.duration).as_micros() / WINDOW;
-        for client in [Some(address), identity.api_key().map(Client::ApiKey), identity.user().map(Client::User)]
-            .into_iter()
-            .flatten()
+        for client in [
+            Some(address),
+            identity.api_key().map(Client::ApiKey),
+            identity.user().map(Client::User),
+        ]
+        .into_iter()
+        .flatten()
         {
             let hash = self.hasher.hash_one(client);
-            self.requests[hash as usize % BUCKETS].lock().count(hash, client, window);
+            self.requests[hash as usize % BUCKETS]
+                .lock()
+                .count(hash, client, window);
             if matches!(request.outcome, Outcome::Refused | Outcome::Blocked) {
-                self.refusals[hash as usize % BUCKETS].lock().count(hash, client, window);
+                self.refusals[hash as usize % BUCKETS]
+                    .lock()
+                    .count(hash, client, window);
             }
         }
     }
@@ -94,11 +115,20 @@ impl Top {
         for (buckets, refused) in [(&self.requests, false), (&self.refusals, true)] {
             for bucket in buckets {
                 let bucket = bucket.lock();
-                let current =
-                    bucket.windows.iter().filter(|(number, _)| number + 1 >= window).flat_map(|(_, counters)| counters);
-                for (counter, client) in current.filter_map(|counter| Some((counter, counter.client.as_ref()?))) {
+                let current = bucket
+                    .windows
+                    .iter()
+                    .filter(|(number, _)| number + 1 >= window)
+                    .flat_map(|(_, counters)| counters);
+                for (counter, client) in
+                    current.filter_map(|counter| Some((counter, counter.client.as_ref()?)))
+                {
                     let row = rows.entry(counter.hash).or_insert_with(|| client.row());
-                    *(if refused { &mut row.refused } else { &mut row.requests }) += counter.count;
+                    *(if refused {
+                        &mut row.refused
+                    } else {
+                        &mut row.requests
+                    }) += counter.count;
                     row.requests = row.requests.max(row.refused);
                 }
             }
@@ -108,7 +138,9 @@ impl Top {
             leaders.sort_by_key(|row| (std::cmp::Reverse(measure(row)), &row.kind, &row.client));
             leaders.into_iter().take(most).cloned().collect()
         };
-        let since = self.started.max(Time::from_micros(window.saturating_sub(1) * WINDOW));
+        let since = self
+            .started
+            .max(Time::from_micros(window.saturating_sub(1) * WINDOW));
         Report {
             seconds: now.since(since).as_secs_f64(),
             busiest: leaders(|row| row.requests),
@@ -132,7 +164,11 @@ impl Bucket {
                 Client::ApiKey(id) => Client::ApiKey(name(id)),
                 Client::User(id) => Client::User(name(id)),
             };
-            *free = Counter { hash, count: 1, client: Some(client) };
+            *free = Counter {
+                hash,
+                count: 1,
+                client: Some(client),
+            };
         } else {
             counters.iter_mut().for_each(|counter| counter.count -= 1);
         }
@@ -146,6 +182,11 @@ impl Client<String> {
             Client::ApiKey(id) => ("api_key", id.clone()),
             Client::User(id) => ("user", id.clone()),
         };
-        Row { kind: kind.to_owned(), client, requests: 0, refused: 0 }
+        Row {
+            kind: kind.to_owned(),
+            client,
+            requests: 0,
+            refused: 0,
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! One exchange with a server, the same over HTTP/1 and HTTP/2. Pingora does the parsing and framing.
+//! One exchange with a server, the same over HTTP/1 and HTTP/2. Pingora does the parsing and
+//! framing.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -36,7 +37,8 @@ struct Outflow {
 
 /// The next part of an answer. `true` means that nothing follows it.
 pub enum Event {
-    /// [`Connection::head`] has the rest of it. There may be informational heads before the final one.
+    /// [`Connection::head`] has the rest of it. There may be informational heads before the final
+    /// one.
     Head(StatusCode, bool),
     Body(Bytes, bool),
     Trailers(HeaderMap),
@@ -53,25 +55,45 @@ pub enum Sending {
 
 impl Connection {
     pub(super) fn http1(stream: Stream) -> Connection {
-        Connection { session: Session::Http1(Box::new(HttpSession::new(stream))), has_final_head: false }
+        Connection {
+            session: Session::Http1(Box::new(HttpSession::new(stream))),
+            has_final_head: false,
+        }
     }
 
     pub(super) fn http2(session: Http2Session, is_tls: bool) -> Connection {
-        let outflow = Box::new(Outflow { is_tls, stream: None, rest: Default::default() });
-        Connection { session: Session::Http2(Box::new(session), outflow), has_final_head: false }
+        let outflow = Box::new(Outflow {
+            is_tls,
+            stream: None,
+            rest: Default::default(),
+        });
+        Connection {
+            session: Session::Http2(Box::new(session), outflow),
+            has_final_head: false,
+        }
     }
 
     pub fn is_http2(&self) -> bool {
         matches!(self.session, Session::Http2(..))
     }
 
-    /// `head` has only the request line, and `fields` are as HTTP/1.1 has them. Does not wait for the server.
-    pub async fn send_head(&mut self, mut head: Box<RequestHeader>, fields: Fields, is_last: bool) -> Result<()> {
+    /// `head` has only the request line, and `fields` are as HTTP/1.1 has them. Does not wait for
+    /// the server.
+    pub async fn send_head(
+        &mut self,
+        mut head: Box<RequestHeader>,
+        fields: Fields,
+        is_last: bool,
+    ) -> Result<()> {
         let mut fill = |headers: &HeaderMap| {
             headers.iter().try_for_each(|(name, value)| {
                 // Pingora would write it in lower case, which some small servers miss.
-                if name == UPGRADE { head.append_header("Upgrade", value) } else { head.append_header(name, value) }
-                    .map(drop)
+                if name == UPGRADE {
+                    head.append_header("Upgrade", value)
+                } else {
+                    head.append_header(name, value)
+                }
+                .map(drop)
             })
         };
         match &mut self.session {
@@ -81,13 +103,17 @@ impl Connection {
             }
             Session::Http2(session, outflow) => {
                 let mut headers = fields.for_http2()?;
-                let authority = headers.remove(HOST).unwrap_or(http::HeaderValue::from_static("localhost"));
+                let authority = headers
+                    .remove(HOST)
+                    .unwrap_or(http::HeaderValue::from_static("localhost"));
                 fill(&headers)?;
                 let uri = Uri::builder()
                     .scheme(if outflow.is_tls { "https" } else { "http" })
                     .authority(authority.as_bytes());
-                let uri =
-                    uri.path_and_query(head.raw_path()).build().or_err(ErrorType::InvalidHTTPHeader, "the target")?;
+                let uri = uri
+                    .path_and_query(head.raw_path())
+                    .build()
+                    .or_err(ErrorType::InvalidHTTPHeader, "the target")?;
                 head.set_uri(uri);
                 session.write_request_header(head, is_last)?;
                 outflow.stream = session.take_request_body_writer();
@@ -96,7 +122,8 @@ impl Connection {
         }
     }
 
-    /// Does not wait for the server. [`Connection::until_sent`] must then see the piece off before the next is given.
+    /// Does not wait for the server. [`Connection::until_sent`] must then see the piece off before
+    /// the next is given.
     pub async fn send_body(&mut self, bytes: Bytes, is_last: bool) -> Result<()> {
         match &mut self.session {
             Session::Http1(session) => {
@@ -130,7 +157,8 @@ impl Connection {
             {
                 return Poll::Ready(event.map(Sending::Answer));
             }
-            is_sent(self, task).map(|is_sent| Ok(if is_sent { Sending::Sent } else { Sending::Cut }))
+            is_sent(self, task)
+                .map(|is_sent| Ok(if is_sent { Sending::Sent } else { Sending::Cut }))
         })
         .await
     }
@@ -150,12 +178,20 @@ impl Connection {
                     return Err(Error::new(ErrorType::InvalidHTTPHeader));
                 }
                 self.has_final_head = !status.is_informational() || session.was_upgraded();
-                Ok(Event::Head(status, self.has_final_head && session.is_body_done()))
+                Ok(Event::Head(
+                    status,
+                    self.has_final_head && session.is_body_done(),
+                ))
             }
-            Session::Http2(session, _) if self.has_final_head => Ok(match session.read_response_body().await? {
-                Some(bytes) => Event::Body(bytes, false),
-                None => session.read_trailers().await?.map_or(Event::Body(Bytes::new(), true), Event::Trailers),
-            }),
+            Session::Http2(session, _) if self.has_final_head => {
+                Ok(match session.read_response_body().await? {
+                    Some(bytes) => Event::Body(bytes, false),
+                    None => session
+                        .read_trailers()
+                        .await?
+                        .map_or(Event::Body(Bytes::new(), true), Event::Trailers),
+                })
+            }
             Session::Http2(session, _) => {
                 session.read_response_header().await?;
                 self.has_final_head = true;
@@ -181,7 +217,9 @@ impl Connection {
     }
 
     pub(super) async fn into_reusable(self) -> Option<Stream> {
-        let Session::Http1(mut session) = self.session else { return None };
+        let Session::Http1(mut session) = self.session else {
+            return None;
+        };
         session.respect_keepalive();
         if session.will_keepalive() && wire::backlog(session.stream()) == Backlog::Clear {
             session.reuse().await
@@ -194,14 +232,21 @@ impl Connection {
 impl Outflow {
     /// `None` if the stream is closed.
     fn poll_send(&mut self, task: &mut Context<'_>) -> Poll<Option<()>> {
-        let (Some(stream), (bytes, is_last)) = (&mut self.stream, &mut self.rest) else { return Poll::Ready(None) };
+        let (Some(stream), (bytes, is_last)) = (&mut self.stream, &mut self.rest) else {
+            return Poll::Ready(None);
+        };
         while !bytes.is_empty() || *is_last {
             stream.reserve_capacity(bytes.len());
             while !bytes.is_empty() && stream.capacity() == 0 {
-                let Some(Ok(_)) = ready!(stream.poll_capacity(task)) else { return Poll::Ready(None) };
+                let Some(Ok(_)) = ready!(stream.poll_capacity(task)) else {
+                    return Poll::Ready(None);
+                };
             }
             let piece = bytes.split_to(stream.capacity().min(bytes.len()));
-            if stream.send_data(piece, bytes.is_empty() && std::mem::take(is_last)).is_err() {
+            if stream
+                .send_data(piece, bytes.is_empty() && std::mem::take(is_last))
+                .is_err()
+            {
                 self.stream = None;
                 return Poll::Ready(None);
             }
@@ -212,7 +257,10 @@ impl Outflow {
 
 /// Whether an HTTP/2 server has said that it did nothing with the request (RFC 9113, section 8.7).
 pub fn is_declined(error: &Error) -> bool {
-    let cause = error.root_cause().downcast_ref::<h2::Error>().filter(|cause| cause.is_remote());
+    let cause = error
+        .root_cause()
+        .downcast_ref::<h2::Error>()
+        .filter(|cause| cause.is_remote());
     // Only streams after the last one that a GOAWAY names end with it as their error.
     cause.is_some_and(|cause| cause.is_go_away() || cause.reason() == Some(Reason::REFUSED_STREAM))
 }
@@ -221,10 +269,15 @@ fn headless() -> Box<Error> {
     Error::explain(ErrorType::InternalError, "no head")
 }
 
-/// An error's kind and root cause. Pingora's own description can quote the bytes of a request or an answer.
+/// An error's kind and root cause. Pingora's own description can quote the bytes of a request or an
+/// answer.
 pub fn describe(error: &Error) -> String {
     let cause = error.root_cause();
-    match (cause.downcast_ref::<std::io::Error>(), cause.downcast_ref::<h2::Error>(), error.etype()) {
+    match (
+        cause.downcast_ref::<std::io::Error>(),
+        cause.downcast_ref::<h2::Error>(),
+        error.etype(),
+    ) {
         (Some(cause), ..) => cause.to_string(),
         (_, Some(cause), _) => cause.to_string(),
         (.., ErrorType::ConnectionClosed) => "the connection was closed".to_owned(),

@@ -20,7 +20,8 @@ pub struct Fetched {
     pub body: Vec<u8>,
 }
 
-/// One whole exchange within `within`, trying each of the host's addresses. The error is the cause, in words.
+/// One whole exchange within `within`, trying each of the host's addresses. The error is the cause,
+/// in words.
 pub async fn fetch(
     method: Method,
     url: &str,
@@ -29,12 +30,17 @@ pub async fn fetch(
     within: Duration,
 ) -> Result<Fetched, String> {
     let (endpoint, target) = parse_url(url)?;
-    let tls = (endpoint.scheme == Scheme::Https).then(|| Tls::new(&UpstreamTls::default())).transpose()?.map(Arc::new);
+    let tls = (endpoint.scheme == Scheme::Https)
+        .then(|| Tls::new(&UpstreamTls::default()))
+        .transpose()?
+        .map(Arc::new);
     let mut cause = "its name has no address".to_owned();
     for address in addresses(&endpoint).await? {
         let server = Server::new(endpoint.clone(), address, tls.clone());
         match server.connect(false, within, within).await {
-            Ok(connection) => return exchange(&server, connection, method, &target, headers, body, within).await,
+            Ok(connection) => {
+                return exchange(&server, connection, method, &target, headers, body, within).await;
+            }
             Err(error) => cause = error.to_string(),
         }
     }
@@ -54,15 +60,26 @@ pub(super) async fn exchange(
         let mut fields = Fields::default();
         fields.add("Host", &server.authority);
         fields.add("user-agent", "weir");
-        headers.iter().for_each(|(name, value)| fields.set(name, value));
-        fields.framing.extend((method != Method::GET).then(|| (CONTENT_LENGTH, body.len().into())));
-        let head = Box::new(RequestHeader::build_no_case(method, target.as_bytes(), None)?);
+        headers
+            .iter()
+            .for_each(|(name, value)| fields.set(name, value));
+        fields
+            .framing
+            .extend((method != Method::GET).then(|| (CONTENT_LENGTH, body.len().into())));
+        let head = Box::new(RequestHeader::build_no_case(
+            method,
+            target.as_bytes(),
+            None,
+        )?);
         connection.send_head(head, fields, body.is_empty()).await?;
         // A body is sent only over HTTP/1, where it goes out as the answer is awaited.
         if !body.is_empty() {
             connection.send_body(body, true).await?;
         }
-        let mut fetched = Fetched { status: 0, body: Vec::new() };
+        let mut fetched = Fetched {
+            status: 0,
+            body: Vec::new(),
+        };
         while fetched.body.len() <= MAX_ANSWER {
             let is_last = match connection.receive().await? {
                 Event::Head(status, is_last) => {
@@ -81,6 +98,8 @@ pub(super) async fn exchange(
         }
         Err(pingora::Error::new_str("the answer is over 16 MiB"))
     };
-    let outcome = tokio::time::timeout(within, exchange).await.map_err(|_| format!("no answer within {within:?}"))?;
+    let outcome = tokio::time::timeout(within, exchange)
+        .await
+        .map_err(|_| format!("no answer within {within:?}"))?;
     outcome.map_err(|error| describe(&error))
 }

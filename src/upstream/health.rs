@@ -13,7 +13,9 @@ use crate::config::{HealthCheck, HostHeader};
 
 /// Checks every server until it is dropped. Returns at once if the upstream has no `health_check`.
 pub async fn watch(upstream: &Upstream) {
-    let Some(settings) = &upstream.settings.health_check else { return };
+    let Some(settings) = &upstream.settings.health_check else {
+        return;
+    };
     let name = &upstream.settings.name;
     loop {
         let servers = upstream.servers();
@@ -32,13 +34,28 @@ pub async fn watch(upstream: &Upstream) {
 /// On a new connection, since a server that takes no more of them is not well.
 async fn check(upstream: &Upstream, server: &Server, settings: &HealthCheck) -> Result<(), String> {
     let upstream = &upstream.settings;
-    let within = settings.every.clamp(Duration::from_secs(1), Duration::from_secs(10));
+    let within = settings
+        .every
+        .clamp(Duration::from_secs(1), Duration::from_secs(10));
     let mut headers = upstream.set_headers.clone();
     if let HostHeader::Literal(host) = &upstream.host {
         headers.push((HOST, host.clone()));
     }
-    let connection = server.connect(false, within, upstream.idle_timeout).await.map_err(|error| error.to_string())?;
-    match fetch::exchange(server, connection, Method::GET, &settings.path, &headers, Bytes::new(), within).await?.status
+    let connection = server
+        .connect(false, within, upstream.idle_timeout)
+        .await
+        .map_err(|error| error.to_string())?;
+    match fetch::exchange(
+        server,
+        connection,
+        Method::GET,
+        &settings.path,
+        &headers,
+        Bytes::new(),
+        within,
+    )
+    .await?
+    .status
     {
         200..400 => Ok(()),
         status => Err(format!("{} answered {status}", settings.path)),

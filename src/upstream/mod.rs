@@ -46,20 +46,42 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    /// Takes over the servers, with their connections and health, that `previous` has in common with `settings`.
-    pub fn new(settings: config::Upstream, previous: Option<&Upstream>) -> Result<Upstream, String> {
+    /// Takes over the servers, with their connections and health, that `previous` has in common
+    /// with `settings`.
+    pub fn new(
+        settings: config::Upstream,
+        previous: Option<&Upstream>,
+    ) -> Result<Upstream, String> {
         let previous = previous.filter(|previous| previous.settings.tls == settings.tls);
         let tls = match previous.and_then(|previous| previous.tls.clone()) {
-            _ if settings.servers.iter().all(|endpoint| endpoint.scheme != Scheme::Https) => None,
+            _ if settings
+                .servers
+                .iter()
+                .all(|endpoint| endpoint.scheme != Scheme::Https) =>
+            {
+                None
+            }
             Some(tls) => Some(tls),
-            None => Some(Arc::new(
-                Tls::new(&settings.tls).map_err(|cause| format!("upstream `{}`: {cause}", settings.name))?,
-            )),
+            None => {
+                Some(Arc::new(Tls::new(&settings.tls).map_err(|cause| {
+                    format!("upstream `{}`: {cause}", settings.name)
+                })?))
+            }
         };
-        let mut servers = previous.map(|previous| previous.servers().to_vec()).unwrap_or_default();
+        let mut servers = previous
+            .map(|previous| previous.servers().to_vec())
+            .unwrap_or_default();
         servers.retain(|server| settings.servers.contains(&server.endpoint));
         let (turn, trouble, unresolved, errors) = Default::default();
-        Ok(Upstream { settings, tls, servers: ArcSwap::from_pointee(servers), turn, trouble, unresolved, errors })
+        Ok(Upstream {
+            settings,
+            tls,
+            servers: ArcSwap::from_pointee(servers),
+            turn,
+            trouble,
+            unresolved,
+            errors,
+        })
     }
 
     pub fn servers(&self) -> Arc<Vec<Arc<Server>>> {
@@ -70,12 +92,13 @@ impl Upstream {
         self.settings.health_check.is_none() || server.passes_checks()
     }
 
-    /// The next healthy server in turn that is not among `tried`. One that has lately failed is a last resort.
+    /// The next healthy server in turn that is not among `tried`. One that has lately failed is a
+    /// last resort.
     pub fn pick(&self, tried: &[Arc<Server>], now: Time) -> Option<Arc<Server>> {
         let servers = self.servers.load();
-        let healthy = servers
-            .iter()
-            .filter(|server| self.is_healthy(server) && !tried.iter().any(|other| Arc::ptr_eq(other, server)));
+        let healthy = servers.iter().filter(|server| {
+            self.is_healthy(server) && !tried.iter().any(|other| Arc::ptr_eq(other, server))
+        });
         let mut good = healthy.clone().filter(|server| !server.is_ejected(now));
         let choice = match good.clone().count() {
             0 => healthy.min_by_key(|server| server.failures()),
@@ -102,11 +125,16 @@ impl Upstream {
         }
     }
 
-    /// Looks up the names, or unless `all` only those with no address yet. A name that fails keeps its addresses.
+    /// Looks up the names, or unless `all` only those with no address yet. A name that fails keeps
+    /// its addresses.
     pub async fn resolve(&self, all: bool) {
         let known = self.servers();
         let of = |endpoint: &Endpoint| {
-            known.iter().filter(|server| server.endpoint == *endpoint).cloned().collect::<Vec<_>>()
+            known
+                .iter()
+                .filter(|server| server.endpoint == *endpoint)
+                .cloned()
+                .collect::<Vec<_>>()
         };
         let lookups = self.settings.servers.iter().map(async |endpoint| {
             let known = of(endpoint);
@@ -114,20 +142,29 @@ impl Upstream {
                 return known;
             }
             let server = |address| {
-                let same = known.iter().find(|server| server.address == address).cloned();
-                same.unwrap_or_else(|| Arc::new(Server::new(endpoint.clone(), address, self.tls.clone())))
+                let same = known
+                    .iter()
+                    .find(|server| server.address == address)
+                    .cloned();
+                same.unwrap_or_else(|| {
+                    Arc::new(Server::new(endpoint.clone(), address, self.tls.clone()))
+                })
             };
             match addresses(endpoint).await {
                 Ok(addresses) => addresses.into_iter().map(server).collect(),
                 Err(cause) => {
-                    if self.unresolved.allows(Duration::from_secs(60), clock::now()) {
+                    if self
+                        .unresolved
+                        .allows(Duration::from_secs(60), clock::now())
+                    {
                         warn!("upstream `{}`: {cause}", self.settings.name);
                     }
                     known
                 }
             }
         });
-        self.servers.store(Arc::new(join_all(lookups).await.concat()));
+        self.servers
+            .store(Arc::new(join_all(lookups).await.concat()));
     }
 
     /// Keeps names resolved, health known and stale connections closed, until it is dropped.
@@ -139,7 +176,9 @@ impl Upstream {
                     let _ = timeout(RESOLVE_EVERY, self.trouble.notified()).await;
                 }
                 self.resolve(true).await;
-                self.servers().iter().for_each(|server| server.close_stale(clock::now()));
+                self.servers()
+                    .iter()
+                    .for_each(|server| server.close_stale(clock::now()));
             }
         };
         tokio::join!(resolving, health::watch(&self));
@@ -153,8 +192,11 @@ async fn addresses(endpoint: &Endpoint) -> Result<Vec<Address>, String> {
     if let Ok(ip) = endpoint.host.parse::<IpAddr>() {
         return Ok(vec![Address::Tcp(SocketAddr::new(ip, endpoint.port))]);
     }
-    let lookup =
-        timeout(Duration::from_secs(2), tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port))).await;
+    let lookup = timeout(
+        Duration::from_secs(2),
+        tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port)),
+    )
+    .await;
     let found = lookup
         .map_err(std::io::Error::from)
         .flatten()

@@ -55,7 +55,10 @@ pub struct Server {
 impl Server {
     pub(super) fn new(endpoint: Endpoint, address: Address, tls: Option<Arc<Tls>>) -> Server {
         Server {
-            authority: endpoint.authority().parse().unwrap_or(http::HeaderValue::from_static("localhost")),
+            authority: endpoint
+                .authority()
+                .parse()
+                .unwrap_or(http::HeaderValue::from_static("localhost")),
             tls: tls.filter(|_| endpoint.scheme == Scheme::Https),
             endpoint,
             address,
@@ -86,14 +89,27 @@ impl Server {
     }
 
     async fn reuse_h2(&self) -> Option<Connection> {
-        let usable = |connection: &&ConnectionRef| !connection.is_closed() && connection.more_streams_allowed();
+        let usable = |connection: &&ConnectionRef| {
+            !connection.is_closed() && connection.more_streams_allowed()
+        };
         let connection = self.multiplexed.lock().iter().find(usable).cloned()?;
-        let session = connection.spawn_stream().await.inspect_err(|_| connection.mark_shutdown());
-        session.ok().flatten().map(|session| Connection::http2(session, self.tls.is_some()))
+        let session = connection
+            .spawn_stream()
+            .await
+            .inspect_err(|_| connection.mark_shutdown());
+        session
+            .ok()
+            .flatten()
+            .map(|session| Connection::http2(session, self.tls.is_some()))
     }
 
     /// A new connection. One that is shared, over HTTP/2, fails if a write stalls for `patience`.
-    pub async fn connect(&self, is_grpc: bool, within: Duration, patience: Duration) -> io::Result<Connection> {
+    pub async fn connect(
+        &self,
+        is_grpc: bool,
+        within: Duration,
+        patience: Duration,
+    ) -> io::Result<Connection> {
         let h2 = self.speaks_h2(is_grpc);
         let connecting = async {
             let stream = self.open(h2, patience).await?;
@@ -104,10 +120,18 @@ impl Server {
             (settings.max_streams, settings.stream_window_size) = (100, Some(1 << 20));
             // Each stream's unread window must fit, or one slow client would hold up the others.
             settings.connection_window_size = Some(128 << 20);
-            let connection = handshake(stream, settings).await.map_err(|error| io::Error::other(describe(&error)))?;
-            let session = connection.spawn_stream().await.map_err(|error| io::Error::other(describe(&error)))?;
+            let connection = handshake(stream, settings)
+                .await
+                .map_err(|error| io::Error::other(describe(&error)))?;
+            let session = connection
+                .spawn_stream()
+                .await
+                .map_err(|error| io::Error::other(describe(&error)))?;
             self.multiplexed.lock().push(connection);
-            Ok(Connection::http2(session.ok_or(io::ErrorKind::ConnectionAborted)?, self.tls.is_some()))
+            Ok(Connection::http2(
+                session.ok_or(io::ErrorKind::ConnectionAborted)?,
+                self.tls.is_some(),
+            ))
         };
         tokio::time::timeout(within, connecting).await?
     }
@@ -116,13 +140,21 @@ impl Server {
         let patience = h2.then_some(patience);
         let socket = match &self.address {
             Address::Unix(path) => {
-                return Ok(wire::wrap(UnixStream::connect(path).await?, Bytes::new(), patience));
+                return Ok(wire::wrap(
+                    UnixStream::connect(path).await?,
+                    Bytes::new(),
+                    patience,
+                ));
             }
             Address::Tcp(address) => TcpStream::connect(address).await?,
         };
         socket.set_nodelay(true)?;
         Ok(match &self.tls {
-            Some(tls) => wire::wrap(tls.connect(&self.endpoint.host, h2, socket).await?, Bytes::new(), patience),
+            Some(tls) => wire::wrap(
+                tls.connect(&self.endpoint.host, h2, socket).await?,
+                Bytes::new(),
+                patience,
+            ),
             None => wire::wrap(socket, Bytes::new(), patience),
         })
     }
@@ -138,11 +170,15 @@ impl Server {
     }
 
     pub(super) fn close_stale(&self, now: Time) {
-        self.idle.lock().retain_mut(|(stream, since)| now < *since + KEEP_IDLE && is_quiet(stream));
+        self.idle
+            .lock()
+            .retain_mut(|(stream, since)| now < *since + KEEP_IDLE && is_quiet(stream));
         let mut spare = 0;
         self.multiplexed.lock().retain(|connection| {
             spare += usize::from(connection.is_idle());
-            !connection.is_closed() && !connection.is_shutting_down() && (spare <= 1 || !connection.is_idle())
+            !connection.is_closed()
+                && !connection.is_shutting_down()
+                && (spare <= 1 || !connection.is_idle())
         });
     }
 
@@ -162,10 +198,13 @@ impl Server {
     /// Returns whether this failure is the one that ejects a server that was working.
     pub(super) fn failed(&self, unreachable: bool, now: Time) -> bool {
         let weight = if unreachable { EJECT_AFTER } else { 1 };
-        let before =
-            self.failures.fetch_update(Relaxed, Relaxed, |count| Some(count.saturating_add(weight))).unwrap_or(0);
+        let before = self
+            .failures
+            .fetch_update(Relaxed, Relaxed, |count| Some(count.saturating_add(weight)))
+            .unwrap_or(0);
         if self.is_failing() {
-            self.ejected_until.store((now + EJECT_FOR).as_micros(), Relaxed);
+            self.ejected_until
+                .store((now + EJECT_FOR).as_micros(), Relaxed);
         }
         before < EJECT_AFTER && self.is_failing()
     }
@@ -186,14 +225,26 @@ impl Server {
     /// Returns whether this check changes the server's health.
     pub(super) fn checked(&self, passed: bool) -> bool {
         let before = self.passes_checks();
-        self.failed_checks.store(if passed { 0 } else { self.failed_checks.load(Relaxed).saturating_add(1) }, Relaxed);
+        self.failed_checks.store(
+            if passed {
+                0
+            } else {
+                self.failed_checks.load(Relaxed).saturating_add(1)
+            },
+            Relaxed,
+        );
         before != self.passes_checks()
     }
 }
 
 /// An idle connection with something to read has been closed, or is out of step.
 fn is_quiet(stream: &mut Stream) -> bool {
-    Pin::new(stream).poll_read(&mut Context::from_waker(Waker::noop()), &mut ReadBuf::new(&mut [0])).is_pending()
+    Pin::new(stream)
+        .poll_read(
+            &mut Context::from_waker(Waker::noop()),
+            &mut ReadBuf::new(&mut [0]),
+        )
+        .is_pending()
 }
 
 impl fmt::Display for Server {

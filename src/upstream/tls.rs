@@ -22,10 +22,14 @@ pub struct Tls {
 impl Tls {
     pub fn new(settings: &UpstreamTls) -> Result<Tls, String> {
         let builder = ClientConfig::builder_with_provider(Arc::new(cryptography()));
-        let builder = builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())?;
+        let builder = builder
+            .with_safe_default_protocol_versions()
+            .map_err(|error| error.to_string())?;
         let builder = if settings.skip_verify {
             let algorithms = builder.crypto_provider().signature_verification_algorithms;
-            builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))
+            builder
+                .dangerous()
+                .with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))
         } else {
             let system = || rustls_native_certs::load_native_certs().certs;
             let mut roots = RootCertStore::empty();
@@ -47,13 +51,26 @@ impl Tls {
             config.alpn_protocols = vec![protocol.to_vec()];
             TlsConnector::from(Arc::new(config))
         };
-        Ok(Tls { http1: offering(b"http/1.1"), http2: offering(b"h2"), name: settings.name.clone() })
+        Ok(Tls {
+            http1: offering(b"http/1.1"),
+            http2: offering(b"h2"),
+            name: settings.name.clone(),
+        })
     }
 
-    pub async fn connect(&self, host: &str, h2: bool, socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-        let name =
-            self.name.clone().map_or_else(|| ServerName::try_from(host.to_owned()).map_err(io::Error::other), Ok)?;
-        if h2 { &self.http2 } else { &self.http1 }.connect(name, socket).await
+    pub async fn connect(
+        &self,
+        host: &str,
+        h2: bool,
+        socket: TcpStream,
+    ) -> io::Result<TlsStream<TcpStream>> {
+        let name = self.name.clone().map_or_else(
+            || ServerName::try_from(host.to_owned()).map_err(io::Error::other),
+            Ok,
+        )?;
+        if h2 { &self.http2 } else { &self.http1 }
+            .connect(name, socket)
+            .await
     }
 }
 

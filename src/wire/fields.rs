@@ -1,8 +1,9 @@
 //! The header fields of a message on its way out.
 //!
-//! Pingora keeps a head in two hash maps, and copying and adding to them takes about a third of the instructions of a
-//! forwarded request. Yet it reads only the fields that frame the body. So it is given those, and the others are kept
-//! as the lines that HTTP/1 sends, which the stream writes into the head.
+//! Pingora keeps a head in two hash maps, and copying and adding to them takes about a third of the
+//! instructions of a forwarded request. Yet it reads only the fields that frame the body. So it is
+//! given those, and the others are kept as the lines that HTTP/1 sends, which the stream writes
+//! into the head.
 
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -13,7 +14,8 @@ use pingora::{ErrorType, OrErr, Result};
 use super::stream::Wire;
 
 pub struct Fields {
-    /// Those that Pingora must see: `Content-Length`, `Transfer-Encoding`, and a request's `Upgrade`.
+    /// Those that Pingora must see: `Content-Length`, `Transfer-Encoding`, and a request's
+    /// `Upgrade`.
     pub framing: HeaderMap,
     /// Each is `Name: value` and CRLF.
     lines: Vec<u8>,
@@ -21,12 +23,16 @@ pub struct Fields {
 
 impl Default for Fields {
     fn default() -> Fields {
-        Fields { framing: HeaderMap::new(), lines: Vec::with_capacity(768) }
+        Fields {
+            framing: HeaderMap::new(),
+            lines: Vec::with_capacity(768),
+        }
     }
 }
 
 impl Fields {
-    /// Adds those of `headers` that are `wanted`. `spellings` are their names as they came, if that was over HTTP/1.
+    /// Adds those of `headers` that are `wanted`. `spellings` are their names as they came, if that
+    /// was over HTTP/1.
     pub fn copy<'a>(
         &mut self,
         headers: &HeaderMap,
@@ -60,7 +66,10 @@ impl Fields {
     }
 
     pub fn add_number(&mut self, name: &'static str, value: u64) {
-        self.line(name.as_bytes(), &[itoa::Buffer::new().format(value).as_bytes()]);
+        self.line(
+            name.as_bytes(),
+            &[itoa::Buffer::new().format(value).as_bytes()],
+        );
     }
 
     /// One value, in which a line break becomes a space.
@@ -78,7 +87,9 @@ impl Fields {
     fn line(&mut self, name: &[u8], pieces: &[&[u8]]) {
         self.lines.extend_from_slice(name);
         self.lines.extend_from_slice(b": ");
-        pieces.iter().for_each(|piece| self.lines.extend_from_slice(piece));
+        pieces
+            .iter()
+            .for_each(|piece| self.lines.extend_from_slice(piece));
         self.lines.extend_from_slice(b"\r\n");
     }
 
@@ -95,12 +106,19 @@ impl Fields {
     /// In any letter case.
     pub fn remove(&mut self, names: &[&str]) {
         let mut kept = Fields::default();
-        let is_kept = |name: &[u8]| !names.iter().any(|other| name.eq_ignore_ascii_case(other.as_bytes()));
-        self.iter().filter(|(name, _)| is_kept(name)).for_each(|(name, value)| kept.line(name, &[value]));
+        let is_kept = |name: &[u8]| {
+            !names
+                .iter()
+                .any(|other| name.eq_ignore_ascii_case(other.as_bytes()))
+        };
+        self.iter()
+            .filter(|(name, _)| is_kept(name))
+            .for_each(|(name, value)| kept.line(name, &[value]));
         self.lines = kept.lines;
     }
 
-    /// The fields for Pingora's head, which must be the next thing written to `stream`. That adds the others.
+    /// The fields for Pingora's head, which must be the next thing written to `stream`. That adds
+    /// the others.
     pub fn for_http1(self, stream: &Stream) -> HeaderMap {
         Wire::of(stream).add_to_next_head(self.lines);
         self.framing
@@ -109,10 +127,18 @@ impl Fields {
     pub fn for_http2(self) -> Result<HeaderMap> {
         let mut headers = HeaderMap::with_capacity(self.framing.len() + 8);
         for (name, value) in self.iter() {
-            let name = HeaderName::from_bytes(name).or_err(ErrorType::InvalidHTTPHeader, "a name")?;
-            headers.append(name, HeaderValue::from_bytes(value).or_err(ErrorType::InvalidHTTPHeader, "a value")?);
+            let name =
+                HeaderName::from_bytes(name).or_err(ErrorType::InvalidHTTPHeader, "a name")?;
+            headers.append(
+                name,
+                HeaderValue::from_bytes(value).or_err(ErrorType::InvalidHTTPHeader, "a value")?,
+            );
         }
-        headers.extend(self.framing.get(CONTENT_LENGTH).map(|length| (CONTENT_LENGTH, length.clone())));
+        headers.extend(
+            self.framing
+                .get(CONTENT_LENGTH)
+                .map(|length| (CONTENT_LENGTH, length.clone())),
+        );
         Ok(headers)
     }
 }
@@ -129,8 +155,14 @@ mod tests {
         fields.add("x-gone", "");
         fields.add_number("X-Gone-Not", 2);
         fields.remove(&["X-GONE"]);
-        assert_eq!(fields.lines, b"X-Text: a  X-Forged: b \r\nX-Gone-Not: 2\r\n");
+        assert_eq!(
+            fields.lines,
+            b"X-Text: a  X-Forged: b \r\nX-Gone-Not: 2\r\n"
+        );
         let headers = fields.for_http2().unwrap();
-        assert_eq!((headers.len(), headers["x-text"].to_str().unwrap()), (2, "a  X-Forged: b "));
+        assert_eq!(
+            (headers.len(), headers["x-text"].to_str().unwrap()),
+            (2, "a  X-Forged: b ")
+        );
     }
 }

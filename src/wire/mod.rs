@@ -1,4 +1,5 @@
-//! What Pingora's sessions are given, toward clients and servers alike: a stream, and the fields of a head.
+//! What Pingora's sessions are given, toward clients and servers alike: a stream, and the fields of
+//! a head.
 
 mod fields;
 mod stream;

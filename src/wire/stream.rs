@@ -1,10 +1,11 @@
 //! A socket or TLS stream, in the form that Pingora's sessions take.
 //!
-//! Pingora's own stream has a 64 KiB read buffer, and no timeout on headers or flushes. This one has no read buffer,
-//! joins a head with the start of its body in one write, and gives up on a peer that stops reading.
+//! Pingora's own stream has a 64 KiB read buffer, and no timeout on headers or flushes. This one
+//! has no read buffer, joins a head with the start of its body in one write, and gives up on a peer
+//! that stops reading.
 //!
-//! A session cannot read while it waits to write. So a stream can instead take every write at once, and send it on as
-//! it is read from. Whoever writes must then wait for the [`Backlog`] to clear.
+//! A session cannot read while it waits to write. So a stream can instead take every write at once,
+//! and send it on as it is read from. Whoever writes must then wait for the [`Backlog`] to clear.
 
 use std::fmt;
 use std::io::{self, IoSlice};
@@ -18,7 +19,8 @@ use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
 use pingora::protocols::raw_connect::ProxyDigest;
 use pingora::protocols::{
-    GetProxyDigest, GetSocketDigest, GetTimingDigest, Peek, Shutdown, SocketDigest, Ssl, Stream, TimingDigest, UniqueID,
+    GetProxyDigest, GetSocketDigest, GetTimingDigest, Peek, Shutdown, SocketDigest, Ssl, Stream,
+    TimingDigest, UniqueID,
 };
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::Sleep;
@@ -38,7 +40,8 @@ pub(super) struct Wire {
     unread: Bytes,
     /// Accepted for writing. It goes out with the next write, flush or read.
     held: Vec<u8>,
-    /// Header lines for the head that is written next. A session lends its stream only by a shared reference.
+    /// Header lines for the head that is written next. A session lends its stream only by a shared
+    /// reference.
     lines: Mutex<Vec<u8>>,
     /// Whether the next write is the first since a flush.
     is_first_write: bool,
@@ -59,11 +62,22 @@ pub enum Backlog {
     Failed,
 }
 
-/// Reads start with `unread`. A write that makes no progress for `patience` fails; with none, no write waits.
+/// Reads start with `unread`. A write that makes no progress for `patience` fails; with none, no
+/// write waits.
 pub fn wrap(inner: impl Transport, unread: Bytes, patience: Option<Duration>) -> Stream {
     let (held, lines, stalled) = Default::default();
     let (inner, backlog) = (Box::new(inner), Backlog::Clear);
-    Box::new(Wire { inner, unread, held, lines, is_first_write: true, patience, stalled, backlog, owes_turn: false })
+    Box::new(Wire {
+        inner,
+        unread,
+        held,
+        lines,
+        is_first_write: true,
+        patience,
+        stalled,
+        backlog,
+        owes_turn: false,
+    })
 }
 
 /// As of the stream's last read or flush.
@@ -73,7 +87,10 @@ pub fn backlog(stream: &Stream) -> Backlog {
 
 impl Wire {
     pub(super) fn of(stream: &Stream) -> &Wire {
-        (**stream).as_any().downcast_ref().expect("every stream is made by `wrap`")
+        (**stream)
+            .as_any()
+            .downcast_ref()
+            .expect("every stream is made by `wrap`")
     }
 
     /// Pingora writes a head whole, so `lines` can go after the first line of the next write.
@@ -81,12 +98,21 @@ impl Wire {
         *self.lines.lock() = lines;
     }
 
-    fn timed<R>(&mut self, task: &mut Context<'_>, progress: Poll<io::Result<R>>) -> Poll<io::Result<R>> {
+    fn timed<R>(
+        &mut self,
+        task: &mut Context<'_>,
+        progress: Poll<io::Result<R>>,
+    ) -> Poll<io::Result<R>> {
         let Some(patience) = self.patience.filter(|_| progress.is_pending()) else {
             self.stalled = None;
             return progress;
         };
-        ready!(self.stalled.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience))).as_mut().poll(task));
+        ready!(
+            self.stalled
+                .get_or_insert_with(|| Box::pin(tokio::time::sleep(patience)))
+                .as_mut()
+                .poll(task)
+        );
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 
@@ -105,7 +131,11 @@ impl Wire {
             failed => Poll::Ready(failed),
         };
         let cleared = ready!(self.timed(task, progress));
-        self.backlog = if cleared.is_ok() { Backlog::Clear } else { Backlog::Failed };
+        self.backlog = if cleared.is_ok() {
+            Backlog::Clear
+        } else {
+            Backlog::Failed
+        };
         Poll::Ready(cleared)
     }
 
@@ -124,7 +154,11 @@ impl Wire {
 }
 
 impl AsyncRead for Wire {
-    fn poll_read(mut self: Pin<&mut Self>, task: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        task: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         // The peer may be waiting for what is held. If it cannot be sent, the next write says so.
         let _ = match self.patience {
             None if self.backlog == Backlog::Waiting => self.poll_clear(task),
@@ -144,7 +178,11 @@ impl AsyncRead for Wire {
 }
 
 impl AsyncWrite for Wire {
-    fn poll_write(mut self: Pin<&mut Self>, task: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        task: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         if self.lines.get_mut().is_empty() {
             return self.poll_write_vectored(task, &[IoSlice::new(bytes)]);
         }
@@ -152,8 +190,11 @@ impl AsyncWrite for Wire {
         let lines = std::mem::take(self.lines.get_mut());
         // With room for a small body.
         self.held.reserve((bytes.len() + lines.len()).max(1_024));
-        [first, &lines, rest].iter().for_each(|piece| self.held.extend_from_slice(piece));
-        (self.is_first_write, self.backlog, self.owes_turn) = (false, Backlog::Waiting, turn::is_busy());
+        [first, &lines, rest]
+            .iter()
+            .for_each(|piece| self.held.extend_from_slice(piece));
+        (self.is_first_write, self.backlog, self.owes_turn) =
+            (false, Backlog::Waiting, turn::is_busy());
         Poll::Ready(Ok(bytes.len()))
     }
 
@@ -176,7 +217,9 @@ impl AsyncWrite for Wire {
                 return self.timed(task, progress);
             }
         }
-        slices.iter().for_each(|slice| self.held.extend_from_slice(slice));
+        slices
+            .iter()
+            .for_each(|slice| self.held.extend_from_slice(slice));
         if joins && !is_first {
             let _ = self.poll_send_held(task)?;
         }
@@ -191,7 +234,11 @@ impl AsyncWrite for Wire {
         ready!(self.poll_turn(task));
         let progress = self.poll_clear(task);
         self.is_first_write = progress.is_ready();
-        if progress.is_pending() && self.patience.is_none() { Poll::Ready(Ok(())) } else { progress }
+        if progress.is_pending() && self.patience.is_none() {
+            Poll::Ready(Ok(()))
+        } else {
+            progress
+        }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -1,8 +1,9 @@
 //! Has a busy thread send its heads in runs.
 //!
-//! Taken in turn with the work on each request, every send wakes the peer anew and sweeps our code out of the
-//! processor's caches. So a task that has a head to send first lets the other ready tasks get as far. A thread with
-//! little to do sends at once, since yielding would only wake another.
+//! Taken in turn with the work on each request, every send wakes the peer anew and sweeps our code
+//! out of the processor's caches. So a task that has a head to send first lets the other ready
+//! tasks get as far. A thread with little to do sends at once, since yielding would only wake
+//! another.
 
 use std::cell::Cell;
 

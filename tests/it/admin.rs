@@ -23,7 +23,10 @@ limits:
 /// Traffic goes to `front`, and the operator works at `desk`.
 fn incident(front: &Weir, desk: &Weir) {
     let (customer, rival) = (get("/").key("raw"), get("/").key("other").client(9));
-    assert_eq!([get("/here").key("raw"), customer.clone()].map(|request| front.admitted(&request, 5)), [1, 2]);
+    assert_eq!(
+        [get("/here").key("raw"), customer.clone()].map(|request| front.admitted(&request, 5)),
+        [1, 2]
+    );
     assert_has!(front.ctl("top").ok().out, "acme-ci");
     let why = desk.ctl("why --api-key acme-ci --json").ok().json();
     assert_eq!(
@@ -34,15 +37,22 @@ fn incident(front: &Weir, desk: &Weir) {
     assert_has!(front.ctl("blocks").ok().out, "LOCKED OUT", "acme-ci");
 
     desk.ctl("reset --api-key acme-ci").ok();
-    until("the customer is served", || front.status(&get("/here").key("raw")) == 200);
+    until("the customer is served", || {
+        front.status(&get("/here").key("raw")) == 200
+    });
     let budget = || desk.ctl("why --tenant acme --json").ok().json()["limits"][0]["used"].clone();
     assert_eq!(budget(), 4, "the tenant's budget is not the key's to lose");
     desk.ctl("reset --api-key acme-ci --limit budget").ok();
     assert_eq!(budget(), 0);
 
-    assert_eq!([(); 2].map(|()| front.status(&attempt("Pat", "wrong"))), [401, 429]);
+    assert_eq!(
+        [(); 2].map(|()| front.status(&attempt("Pat", "wrong"))),
+        [401, 429]
+    );
     desk.ctl("reset --account pat").ok();
-    until("the account is served", || front.status(&attempt("Pat", "right")) == 200);
+    until("the account is served", || {
+        front.status(&attempt("Pat", "right")) == 200
+    });
 
     for (who, request) in [
         ("--ip 10.0.0.0/16", get("/").client(9)),
@@ -50,13 +60,18 @@ fn incident(front: &Weir, desk: &Weir) {
         ("--tenant rival", rival),
         ("--account SAM", attempt("sam", "right")),
     ] {
-        desk.ctl(&format!("block {who} --for 1h --reason scraping")).ok();
+        desk.ctl(&format!("block {who} --for 1h --reason scraping"))
+            .ok();
         until("the block holds", || front.status(&request) == 403);
         assert_has!(front.ctl("blocks").ok().out, "scraping");
         front.ctl(&format!("unblock {who}")).ok();
         until("the block is lifted", || desk.status(&request) != 403);
     }
-    assert_has!(desk.log(), "reset \"api_key acme-ci\"", "blocked \"ip 10.0.0.0/16\"");
+    assert_has!(
+        desk.log(),
+        "reset \"api_key acme-ci\"",
+        "blocked \"ip 10.0.0.0/16\""
+    );
     assert_has!(front.log(), "unblocked \"tenant rival\"");
 }
 
@@ -64,7 +79,12 @@ fn incident(front: &Weir, desk: &Weir) {
 fn an_incident_is_handled_on_one_instance() {
     let (weir, _) = serve(&customers());
     incident(&weir, &weir);
-    assert_has!(weir.ctl("status").ok().out, "login: 2 succeeded, 1 failed", "is up", "memory");
+    assert_has!(
+        weir.ctl("status").ok().out,
+        "login: 2 succeeded, 1 failed",
+        "is up",
+        "memory"
+    );
 }
 
 #[test]
@@ -87,8 +107,14 @@ fn blocks_outlive_a_reload_and_expire() {
 
 #[test]
 fn commands_find_the_gateway_by_its_file_and_name_what_is_wrong() {
-    let admin = format!("admin: {{ listen: '127.0.0.1:{}', token: '${{TOKEN}}' }}\n{}", free_port(), customers());
-    let weir = Scratch::new().variable("TOKEN", "open sesame").serve(&Backend::start(), &admin);
+    let admin = format!(
+        "admin: {{ listen: '127.0.0.1:{}', token: '${{TOKEN}}' }}\n{}",
+        free_port(),
+        customers()
+    );
+    let weir = Scratch::new()
+        .variable("TOKEN", "open sesame")
+        .serve(&Backend::start(), &admin);
     assert_has!(weir.files.run("reload").ok().out, "reloaded");
     for (words, cause) in [
         ("why --api-key raw", "give the id"),
@@ -97,56 +123,107 @@ fn commands_find_the_gateway_by_its_file_and_name_what_is_wrong() {
         ("reset --ip ::1 --limit none", "no limit is named"),
         ("block --ip ::1 --for 10", "add a unit"),
         ("unblock --ip ::1", "no block"),
-        (&format!("status --admin {}", weir.admin()), "WEIR_ADMIN_TOKEN"),
-        (&format!("status --admin 127.0.0.1:{}", free_port()), "cannot reach the gateway"),
+        (
+            &format!("status --admin {}", weir.admin()),
+            "WEIR_ADMIN_TOKEN",
+        ),
+        (
+            &format!("status --admin 127.0.0.1:{}", free_port()),
+            "cannot reach the gateway",
+        ),
     ] {
         let output = weir.files.run(words);
         assert_eq!(output.code, 1, "{words}");
         assert_has!(output.err, cause);
     }
-    weir.files.write("weir.yaml", weir.config(&admin.replace("lockout", "lokout")));
+    weir.files.write(
+        "weir.yaml",
+        weir.config(&admin.replace("lockout", "lokout")),
+    );
     let refused = weir.files.run("reload");
     assert_eq!(refused.code, 1);
     assert_has!(refused.err, "weir.yaml:4:", "did you mean `lockout`?");
-    assert_has!(weir.files.run("status").ok().out, "FAILED", "did you mean `lockout`?");
+    assert_has!(
+        weir.files.run("status").ok().out,
+        "FAILED",
+        "did you mean `lockout`?"
+    );
 }
 
 /// A request for each route of the API's own description, with the schema of its answer.
 fn described_requests() -> Vec<(Request, String)> {
-    let description: Value = serde_json::from_str(include_str!("../../src/admin/openapi.json")).unwrap();
+    let description: Value =
+        serde_json::from_str(include_str!("../../src/admin/openapi.json")).unwrap();
     let request = |(path, methods): (&String, &Value)| {
         let method = methods.as_object().unwrap().keys().next().unwrap();
-        let body = if path.ends_with("/block") { r#"{"ip":"10.0.1.1","for":"1h"}"# } else { r#"{"ip":"10.0.1.1"}"# };
-        let request = if method == "get" { get(&format!("{path}?ip=127.0.0.1")) } else { post(path, body) };
-        (request, format!("/paths/{}/{method}/responses/200/content/application~1json/schema", path.replace('/', "~1")))
+        let body = if path.ends_with("/block") {
+            r#"{"ip":"10.0.1.1","for":"1h"}"#
+        } else {
+            r#"{"ip":"10.0.1.1"}"#
+        };
+        let request = if method == "get" {
+            get(&format!("{path}?ip=127.0.0.1"))
+        } else {
+            post(path, body)
+        };
+        (
+            request,
+            format!(
+                "/paths/{}/{method}/responses/200/content/application~1json/schema",
+                path.replace('/', "~1")
+            ),
+        )
     };
-    description["paths"].as_object().unwrap().iter().map(request).collect()
+    description["paths"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(request)
+        .collect()
 }
 
 #[test]
 fn every_route_needs_the_token_matches_its_description_and_is_not_on_the_proxy() {
-    let (weir, backend) = serve(&format!("admin: {{ listen: '127.0.0.1:0', token: sesame }}\n{}", customers()));
+    let (weir, backend) = serve(&format!(
+        "admin: {{ listen: '127.0.0.1:0', token: sesame }}\n{}",
+        customers()
+    ));
     weir.admitted(&get("/").key("raw"), 5);
     let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
     compiler
         .add_resource(
             "urn:api",
-            get("/v1/openapi.json").header("Authorization", "Bearer sesame").to(weir.admin()).json(),
+            get("/v1/openapi.json")
+                .header("Authorization", "Bearer sesame")
+                .to(weir.admin())
+                .json(),
         )
         .unwrap();
     for (request, schema) in described_requests() {
         let with = |credentials| request.clone().header("Authorization", credentials);
         assert_eq!(
-            [request.clone(), with("Bearer sesam"), with("Bearer "), with("Basic sesame")]
-                .map(|request| request.to(weir.admin()).status),
+            [
+                request.clone(),
+                with("Bearer sesam"),
+                with("Bearer "),
+                with("Basic sesame")
+            ]
+            .map(|request| request.to(weir.admin()).status),
             [401; 4]
         );
         let (answer, schema) = (
             with("bearer sesame").to(weir.admin()),
-            compiler.compile(&format!("urn:api#{schema}"), &mut schemas).unwrap(),
+            compiler
+                .compile(&format!("urn:api#{schema}"), &mut schemas)
+                .unwrap(),
         );
         assert_eq!(
-            (answer.status, schemas.validate(&answer.json(), schema).map_err(|error| format!("{error:#}"))),
+            (
+                answer.status,
+                schemas
+                    .validate(&answer.json(), schema)
+                    .map_err(|error| format!("{error:#}"))
+            ),
             (200, Ok(())),
             "{}",
             request.target
@@ -155,7 +232,8 @@ fn every_route_needs_the_token_matches_its_description_and_is_not_on_the_proxy()
         assert_eq!(backend.last().target(), request.target);
     }
     assert_eq!(
-        ["/healthz", "/readyz", "/metrics", "/", "/v1/none"].map(|path| get(path).to(weir.admin()).status),
+        ["/healthz", "/readyz", "/metrics", "/", "/v1/none"]
+            .map(|path| get(path).to(weir.admin()).status),
         [200, 200, 200, 200, 401]
     );
 }
@@ -179,23 +257,34 @@ fn without_a_token_other_origins_and_hosts_are_refused() {
 
 #[test]
 fn a_hundred_thousand_clients_add_no_series_and_hide_no_heavy_one() {
-    let (weir, _) =
-        serve("log: { access: off }\nlimits: { all: { key: global, rate: 1/day }, per-ip: { key: ip, rate: 1/day } }");
+    let (weir, _) = serve(
+        "log: { access: off }\nlimits: { all: { key: global, rate: 1/day }, per-ip: { key: ip, rate: 1/day } }",
+    );
     let series = || get("/metrics").to(weir.admin()).text().lines().count();
     weir.admitted(&get("/"), 2);
     let (before, mut connection) = (series(), Connection::open(weir.address));
     for batch in 0..1_000 {
         let client = |number: u32| {
             get(&format!("/{number}"))
-                .header("X-Forwarded-For", std::net::Ipv4Addr::from_bits((10 << 24) + number))
+                .header(
+                    "X-Forwarded-For",
+                    std::net::Ipv4Addr::from_bits((10 << 24) + number),
+                )
                 .bytes()
         };
         connection.write(
-            (0..100).map(|number| client(batch * 100 + number)).chain([client(999_999)]).collect::<Vec<_>>().concat(),
+            (0..100)
+                .map(|number| client(batch * 100 + number))
+                .chain([client(999_999)])
+                .collect::<Vec<_>>()
+                .concat(),
         );
         (0..101).for_each(|_| assert_eq!(connection.message().unwrap().status, 429));
     }
-    assert_eq!((series(), &weir.api("top")["most_refused"][0]["client"]), (before, &json!("10.15.66.63")));
+    assert_eq!(
+        (series(), &weir.api("top")["most_refused"][0]["client"]),
+        (before, &json!("10.15.66.63"))
+    );
 }
 
 #[test]
@@ -205,20 +294,24 @@ fn promtool_accepts_the_metrics_and_the_rules_which_name_only_real_metrics() {
     weir.send(&get("/").header("X-Do", "drop"));
     let metrics = get("/metrics").to(weir.admin()).text();
     weir.files.write("metrics", &metrics);
-    Scratch::output(
-        &mut weir
-            .files
-            .shell(&format!("promtool check metrics < metrics && promtool check rules {ROOT}/config/alerts.yaml")),
-    )
+    Scratch::output(&mut weir.files.shell(&format!(
+        "promtool check metrics < metrics && promtool check rules {ROOT}/config/alerts.yaml"
+    )))
     .ok();
-    for file in ["config/alerts.yaml", "config/grafana.json", "docs/monitoring.md"] {
+    for file in [
+        "config/alerts.yaml",
+        "config/grafana.json",
+        "docs/monitoring.md",
+    ] {
         let text = std::fs::read_to_string(format!("{ROOT}/{file}")).unwrap();
         let names: Vec<_> = text
             .split(|letter: char| !letter.is_alphanumeric() && letter != '_')
             .filter(|word| word.len() > 5 && word.starts_with("weir_"))
             .collect();
         assert!(names.len() > 5);
-        names.into_iter().for_each(|name| assert_has!(metrics, name));
+        names
+            .into_iter()
+            .for_each(|name| assert_has!(metrics, name));
     }
     let documented = std::fs::read_to_string(format!("{ROOT}/docs/monitoring.md")).unwrap();
     metrics
@@ -229,17 +322,27 @@ fn promtool_accepts_the_metrics_and_the_rules_which_name_only_real_metrics() {
 
 #[test]
 fn commands_say_what_they_could_not_do() {
-    let keys = format!("api_keys: {{ keys: {{ k: {{ sha256: '{}', tenant: t }} }} }}", sha256("k"));
+    let keys = format!(
+        "api_keys: {{ keys: {{ k: {{ sha256: '{}', tenant: t }} }} }}",
+        sha256("k")
+    );
     let (weir, _) = serve(&format!(
         "{keys}\nlimits: {{ all: {{ key: tenant, rate: 1/h }}, pair: {{ key: [ip, route], rate: 9/h }} }}"
     ));
     assert_eq!(weir.admitted(&get("/").key("k"), 2), 1);
-    assert_has!(weir.ctl("reset --api-key k").ok().err, "`all` still refuses, counted as t; `--limit all` resets it");
+    assert_has!(
+        weir.ctl("reset --api-key k").ok().err,
+        "`all` still refuses, counted as t; `--limit all` resets it"
+    );
     assert_eq!(weir.ctl("reset --api-key k --limit all").ok().err, "");
-    assert!(!weir.ctl("why --ip 127.0.0.1").out.contains("pair"), "an allowance that is never used is not shown");
+    assert!(
+        !weir.ctl("why --ip 127.0.0.1").out.contains("pair"),
+        "an allowance that is never used is not shown"
+    );
 
     assert_eq!(
-        [get("/v1/reset"), post("/metrics", "")].map(|wrong| wrong.to(weir.admin()).all("allow").concat()),
+        [get("/v1/reset"), post("/metrics", "")]
+            .map(|wrong| wrong.to(weir.admin()).all("allow").concat()),
         ["POST", "GET"]
     );
     weir.files.write("weir.yaml", "limits: { oops");

@@ -7,18 +7,36 @@ use crate::support::*;
 
 #[test]
 fn a_refusal_is_a_problem_document_on_a_connection_that_stays_open() {
-    let (weir, _) = serve("limits: { per-key: { key: api_key, rate: 5/h }, daily: { key: api_key, rate: 50000/day } }");
+    let (weir, _) = serve(
+        "limits: { per-key: { key: api_key, rate: 5/h }, daily: { key: api_key, rate: 50000/day } }",
+    );
     let mut connection = Connection::open(weir.address);
-    assert_eq!(connection.send(&get("/")).header("ratelimit"), Some("\"per-key\";r=4;t=720;a=4;w=720"));
+    assert_eq!(
+        connection.send(&get("/")).header("ratelimit"),
+        Some("\"per-key\";r=4;t=720;a=4;w=720")
+    );
     assert_eq!(weir.admitted(&get("/"), 9), 4);
 
     let refusal = connection.send(&post("/", "x".repeat(20_000)));
     let wait = refusal.retry_after();
     assert!((660..=720).contains(&wait));
     let state = format!("\"per-key\";r=0;t={wait};a=0;w={wait}");
-    let headers =
-        ["cache-control", "ratelimit-policy", "ratelimit", "content-type"].map(|name| refusal.header(name).unwrap());
-    assert_eq!(headers, ["no-store", "\"per-key\";q=5;w=3600", &state, "application/problem+json"]);
+    let headers = [
+        "cache-control",
+        "ratelimit-policy",
+        "ratelimit",
+        "content-type",
+    ]
+    .map(|name| refusal.header(name).unwrap());
+    assert_eq!(
+        headers,
+        [
+            "no-store",
+            "\"per-key\";q=5;w=3600",
+            &state,
+            "application/problem+json"
+        ]
+    );
     let document = refusal.json();
     let expected = json!({
         "type": "https://iana.org/assignments/http-problem-types#quota-exceeded", "title": "Quota Exceeded", "status": 429,
@@ -26,7 +44,10 @@ fn a_refusal_is_a_problem_document_on_a_connection_that_stays_open() {
         "request_id": document["request_id"].as_str().filter(|id| id.len() == 32),
     });
     assert_eq!(document, expected);
-    assert_eq!([get("/").method("HEAD"), get("/")].map(|request| connection.send(&request).status), [429, 429]);
+    assert_eq!(
+        [get("/").method("HEAD"), get("/")].map(|request| connection.send(&request).status),
+        [429, 429]
+    );
 }
 
 #[test]
@@ -34,8 +55,9 @@ fn the_wait_is_the_longest_rounded_up_and_jitter_only_adds() {
     let (weir, _) = serve("limits: { quick: { key: ip, rate: 5/s, burst: 1 } }");
     let mut connection = Connection::open(weir.address);
     assert_eq!(
-        eventually("one is refused", || Some(connection.send(&get("/"))).filter(|answer| answer.status == 429))
-            .retry_after(),
+        eventually("one is refused", || Some(connection.send(&get("/")))
+            .filter(|answer| answer.status == 429))
+        .retry_after(),
         1
     );
 
@@ -45,26 +67,55 @@ fn the_wait_is_the_longest_rounded_up_and_jitter_only_adds() {
     weir.send(&get("/"));
     let refusals: Vec<_> = (0..20).map(|_| weir.send(&get("/"))).collect();
     assert_eq!(refusals[0].json()["violated-policies"], json!(["a", "b"]));
-    assert!(refusals.iter().all(|refusal| (7_100..=10_800).contains(&refusal.retry_after())));
+    assert!(
+        refusals
+            .iter()
+            .all(|refusal| (7_100..=10_800).contains(&refusal.retry_after()))
+    );
     assert!(refusals.iter().any(|refusal| refusal.retry_after() > 7_300));
 }
 
 #[test]
 fn each_dialect_is_spoken_and_the_stricter_side_wins() {
     let limits = "limits: { all: { key: global, rate: 6/day }, trial: { key: ip, rate: 1/h, mode: shadow }, per-ip: { key: ip, rate: 10/10h, warn_at: 30% } }";
-    let (weir, _) = serve(&format!("{limits}\nresponse: {{ headers: [IETF, legacy, x-ratelimit] }}"));
+    let (weir, _) = serve(&format!(
+        "{limits}\nresponse: {{ headers: [IETF, legacy, x-ratelimit] }}"
+    ));
     let first = weir.send(
-        &get("/").header("X-Reply", "RateLimit: \"app\";r=50;t=1").header("X-Reply", "X-RateLimit-Remaining: 50"),
+        &get("/")
+            .header("X-Reply", "RateLimit: \"app\";r=50;t=1")
+            .header("X-Reply", "X-RateLimit-Remaining: 50"),
     );
-    let legacy =
-        ["ratelimit-limit", "ratelimit-remaining", "ratelimit-reset", "x-ratelimit-limit", "x-ratelimit-remaining"];
-    assert_eq!(legacy.map(|name| first.all(name).join(",")), ["10", "9", "3600", "10", "9"]);
+    let legacy = [
+        "ratelimit-limit",
+        "ratelimit-remaining",
+        "ratelimit-reset",
+        "x-ratelimit-limit",
+        "x-ratelimit-remaining",
+    ];
+    assert_eq!(
+        legacy.map(|name| first.all(name).join(",")),
+        ["10", "9", "3600", "10", "9"]
+    );
     assert_eq!(first.all("ratelimit"), ["\"per-ip\";r=9;t=3600;a=9;w=3600"]);
-    assert!(first.header("x-ratelimit-reset").unwrap().parse::<u64>().unwrap() > 1_700_000_000);
+    assert!(
+        first
+            .header("x-ratelimit-reset")
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+            > 1_700_000_000
+    );
 
-    let second = weir
-        .send(&get("/").header("X-Reply", "RateLimit: \"app\";r=2;t=1").header("X-Reply", "X-RateLimit-Remaining: 2"));
-    assert_eq!([second.all("ratelimit"), second.all("x-ratelimit-remaining")], [["\"app\";r=2;t=1"], ["2"]]);
+    let second = weir.send(
+        &get("/")
+            .header("X-Reply", "RateLimit: \"app\";r=2;t=1")
+            .header("X-Reply", "X-RateLimit-Remaining: 2"),
+    );
+    assert_eq!(
+        [second.all("ratelimit"), second.all("x-ratelimit-remaining")],
+        [["\"app\";r=2;t=1"], ["2"]]
+    );
     assert_eq!(
         [second, weir.send(&get("/"))].map(|answer| answer.all("x-ratelimit-warning").join(",")),
         ["", "\"per-ip\""]
@@ -79,15 +130,25 @@ fn each_dialect_is_spoken_and_the_stricter_side_wins() {
 
 #[test]
 fn a_browser_gets_a_page() {
-    let (limits, browser) =
-        ("limits: { per-ip: { key: ip, rate: 1/h } }", get("/").header("Accept", "text/html,*/*;q=0.8"));
+    let (limits, browser) = (
+        "limits: { per-ip: { key: ip, rate: 1/h } }",
+        get("/").header("Accept", "text/html,*/*;q=0.8"),
+    );
     let (weir, _) = serve(limits);
     weir.send(&browser);
     let page = weir.send(&browser);
-    assert_eq!(page.header("content-type"), Some("text/html; charset=utf-8"));
-    assert_has!(page.text(), "<h1>Too Many Requests</h1>", "try again in 60 minutes");
+    assert_eq!(
+        page.header("content-type"),
+        Some("text/html; charset=utf-8")
+    );
+    assert_has!(
+        page.text(),
+        "<h1>Too Many Requests</h1>",
+        "try again in 60 minutes"
+    );
 
-    weir.files.write("slow.html", "<p>Back in {{retry_after}} s");
+    weir.files
+        .write("slow.html", "<p>Back in {{retry_after}} s");
     weir.reload(&format!("{limits}\nresponse: {{ html: slow.html }}"));
     let own = weir.send(&browser);
     assert_eq!(own.text(), format!("<p>Back in {} s", own.retry_after()));
@@ -102,11 +163,19 @@ limits: {{ per-ip: {{ key: ip, rate: 4/h }}, per-key: {{ key: api_key, rate: 1/h
 routes: [{{ require_auth: true }}]",
         sha256("a")
     ));
-    let preflight =
-        |origin| get("/").method("OPTIONS").header("Origin", origin).header("Access-Control-Request-Method", "PUT");
+    let preflight = |origin| {
+        get("/")
+            .method("OPTIONS")
+            .header("Origin", origin)
+            .header("Access-Control-Request-Method", "PUT")
+    };
     let stranger = weir.send(&preflight("https://evil.test"));
     assert_eq!(
-        (stranger.status, stranger.header("access-control-allow-origin"), stranger.header("www-authenticate")),
+        (
+            stranger.status,
+            stranger.header("access-control-allow-origin"),
+            stranger.header("www-authenticate")
+        ),
         (401, None, Some("Bearer"))
     );
     assert_eq!(weir.admitted(&preflight("https://app.example.test"), 9), 3);
@@ -121,7 +190,13 @@ fn weirs_other_answers_are_problem_documents_too() {
 routes: [{{ path: /old, deny: 410 }}, {{ path: /down, upstream: down }}, {{ path: /slow, upstream: app }}]",
         free_port()
     ));
-    for (target, status) in [("/old", 410), ("/down", 502), ("/slow", 504), ("/none", 404), ("/a/%2e%2e/b", 400)] {
+    for (target, status) in [
+        ("/old", 410),
+        ("/down", 502),
+        ("/slow", 504),
+        ("/none", 404),
+        ("/a/%2e%2e/b", 400),
+    ] {
         let answer = weir.send(&get(target).header("X-Hold", 1));
         assert_eq!(
             (answer.status, answer.header("content-type")),
@@ -137,7 +212,15 @@ routes: [{{ path: /old, deny: 410 }}, {{ path: /down, upstream: down }}, {{ path
 fn curl_finishes_a_batch_by_honouring_retry_after() {
     let (weir, backend) = serve("limits: { per-ip: { key: ip, rate: 2/s } }");
     let url = format!("http://{}/[1-5]", weir.address);
-    Scratch::output(weir.files.command("curl").args(["--noproxy", "*", "-fsS", "--retry", "1", &url])).ok();
+    Scratch::output(weir.files.command("curl").args([
+        "--noproxy",
+        "*",
+        "-fsS",
+        "--retry",
+        "1",
+        &url,
+    ]))
+    .ok();
     assert_eq!(backend.count(), 5);
 }
 

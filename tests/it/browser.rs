@@ -8,8 +8,10 @@ use crate::support::*;
 #[test]
 fn a_page_on_an_allowed_origin_can_read_a_refusal() {
     let (allowed, stranger) = (Backend::start(), Backend::start());
-    let (weir, _) =
-        serve(&format!("response: {{ cors_origins: '{}' }}\nlimits: {{ l: {{ key: ip, rate: 1/h }} }}", allowed.url()));
+    let (weir, _) = serve(&format!(
+        "response: {{ cors_origins: '{}' }}\nlimits: {{ l: {{ key: ip, rate: 1/h }} }}",
+        allowed.url()
+    ));
     weir.send(&get("/"));
     let browser = Browser::start();
     let fetch = format!(
@@ -30,9 +32,12 @@ fn the_status_page_shows_traffic_resets_and_blocks_and_keeps_names_as_text() {
         "admin: {{ listen: '127.0.0.1:0', token: sesame }}\njwt: {{ secret: {secret} }}\nlimits: {{ per-user: {{ key: user, rate: 2/h }} }}"
     ));
     let key = jsonwebtoken::EncodingKey::from_secret(secret.as_bytes()).unwrap();
-    let token =
-        jsonwebtoken::encode(&jsonwebtoken::Header::default(), &json!({ "sub": NAME, "exp": 4_000_000_000_u64 }), &key)
-            .unwrap();
+    let token = jsonwebtoken::encode(
+        &jsonwebtoken::Header::default(),
+        &json!({ "sub": NAME, "exp": 4_000_000_000_u64 }),
+        &key,
+    )
+    .unwrap();
     let request = get("/").header("Authorization", format!("Bearer {token}"));
 
     let browser = Browser::start();
@@ -58,15 +63,17 @@ fn the_status_page_shows_traffic_resets_and_blocks_and_keeps_names_as_text() {
     browser.click("#block");
     browser.await_text("#blocks", "<b>why</b>");
     assert_eq!(weir.status(&request), 403);
-    assert_eq!(browser.evaluate("[document.title, document.querySelectorAll('img, b').length]"), json!(["Weir", 0]));
+    assert_eq!(
+        browser.evaluate("[document.title, document.querySelectorAll('img, b').length]"),
+        json!(["Weir", 0])
+    );
 
-    let terminal =
-        Scratch::output(&mut weir.files.shell(&format!(
-            "for c in top blocks; do WEIR_ADMIN_TOKEN=sesame \"$0\" $c --admin {}; done",
-            weir.admin()
-        )))
-        .ok()
-        .out;
+    let terminal = Scratch::output(&mut weir.files.shell(&format!(
+        "for c in top blocks; do WEIR_ADMIN_TOKEN=sesame \"$0\" $c --admin {}; done",
+        weir.admin()
+    )))
+    .ok()
+    .out;
     assert_has!(terminal, "\\u{1b}[2J");
     browser.click("#blocks button");
     browser.await_text("#blocks", "Nobody is blocked");

@@ -13,8 +13,10 @@ fn flags_alone_give_one_per_ip_limit() {
         "--upstream: ",
         "--limit: this is not a rate"
     );
-    let command =
-        files.shell(&format!("exec \"$0\" run --upstream {} --listen 127.0.0.1:0 --limit 3/h", backend.url()));
+    let command = files.shell(&format!(
+        "exec \"$0\" run --upstream {} --listen 127.0.0.1:0 --limit 3/h",
+        backend.url()
+    ));
     assert_eq!(files.launch(command).admitted(&get("/"), 9), 3);
 }
 
@@ -23,19 +25,40 @@ fn a_taken_port_or_a_missing_file_is_one_line_and_exit_1() {
     let taken = Backend::start().address;
     let files = Scratch::with(&format!("listen: '{taken}'"));
     for (words, cause) in [
-        ("run", format!("cannot listen on {taken}: the port is already in use")),
+        (
+            "run",
+            format!("cannot listen on {taken}: the port is already in use"),
+        ),
         ("run -c none.yaml", "cannot read none.yaml".into()),
     ] {
         let output = files.run(words);
-        assert_eq!((output.code, output.err.trim().lines().count(), output.out.as_str()), (1, 1, ""), "{}", output.err);
+        assert_eq!(
+            (
+                output.code,
+                output.err.trim().lines().count(),
+                output.out.as_str()
+            ),
+            (1, 1, ""),
+            "{}",
+            output.err
+        );
         assert_has!(output.err, cause);
     }
     assert_eq!(
-        ["run --limit 1/s", "frobnicate", "why", "why --ip ::1 --user a", "block --ip ::1"]
-            .map(|words| files.run(words).code),
+        [
+            "run --limit 1/s",
+            "frobnicate",
+            "why",
+            "why --ip ::1 --user a",
+            "block --ip ::1"
+        ]
+        .map(|words| files.run(words).code),
         [2; 5]
     );
-    assert_has!(files.variable("WEIR_CONFIG", "named.yaml").run("check").err, "named.yaml");
+    assert_has!(
+        files.variable("WEIR_CONFIG", "named.yaml").run("check").err,
+        "named.yaml"
+    );
 }
 
 #[test]
@@ -43,10 +66,13 @@ fn the_demos_own_curl_lines_show_each_layer() {
     let files = Scratch::new().variable("no_proxy", "*");
     let command = files.shell("TMPDIR=. exec \"$0\" demo --listen 127.0.0.1:0");
     let weir = files.launch(command);
-    let guide =
-        eventually("the guide is printed", || Some(weir.files.read("stdout")).filter(|guide| guide.contains("Ctrl-C")));
+    let guide = eventually("the guide is printed", || {
+        Some(weir.files.read("stdout")).filter(|guide| guide.contains("Ctrl-C"))
+    });
     let lines = guide.lines().filter(|line| line.starts_with("  curl"));
-    let printed: Vec<String> = lines.map(|line| Scratch::output(&mut weir.files.shell(line)).out).collect();
+    let printed: Vec<String> = lines
+        .map(|line| Scratch::output(&mut weir.files.shell(line)).out)
+        .collect();
     let expected = [
         "HTTP/1.1 200",
         "[\"per-ip\"]",
@@ -58,21 +84,47 @@ fn the_demos_own_curl_lines_show_each_layer() {
         "[\"everyone\"]",
     ];
     assert_eq!(printed.len(), expected.len());
-    printed.iter().zip(expected).for_each(|(printed, expected)| assert_has!(printed, expected));
+    printed
+        .iter()
+        .zip(expected)
+        .for_each(|(printed, expected)| assert_has!(printed, expected));
 
-    let file = guide.lines().find_map(|line| line.strip_prefix("Edit and save:")).unwrap().trim();
-    weir.files.write(file, weir.files.read(file).replace("rate: 5/min", "rate: 500/min"));
+    let file = guide
+        .lines()
+        .find_map(|line| line.strip_prefix("Edit and save:"))
+        .unwrap()
+        .trim();
+    weir.files.write(
+        file,
+        weir.files
+            .read(file)
+            .replace("rate: 5/min", "rate: 500/min"),
+    );
     weir.await_log("reloaded", 1);
-    assert_eq!(weir.stop(Signal::SIGINT).read(file), "", "the demo cleans up");
+    assert_eq!(
+        weir.stop(Signal::SIGINT).read(file),
+        "",
+        "the demo cleans up"
+    );
 }
 
 #[test]
 fn a_new_key_works_once_its_line_is_pasted() {
     let printed = Scratch::new().run("keygen acme-ci --plan pro").ok().out;
-    let line = |start: &str| printed.lines().find(|line| line.starts_with(start)).unwrap();
-    let (weir, backend) =
-        serve(&format!("api_keys:\n  keys:\n    {}\nroutes: [{{ require_auth: true }}]", line("acme-ci:")));
-    assert_eq!([line("weir_"), "weir_0"].map(|key| weir.status(&get("/").key(key))), [200, 401]);
+    let line = |start: &str| {
+        printed
+            .lines()
+            .find(|line| line.starts_with(start))
+            .unwrap()
+    };
+    let (weir, backend) = serve(&format!(
+        "api_keys:\n  keys:\n    {}\nroutes: [{{ require_auth: true }}]",
+        line("acme-ci:")
+    ));
+    assert_eq!(
+        [line("weir_"), "weir_0"].map(|key| weir.status(&get("/").key(key))),
+        [200, 401]
+    );
     assert_eq!(backend.last().header("x-api-plan"), Some("pro"));
     assert_eq!(weir.files.run_with(&["keygen", "a: b"]).code, 1);
 }
@@ -90,9 +142,23 @@ routes:
   - {{ name: login, path: /login, methods: POST, login: {{ account: json.email, success: {{ status: 200 }} }} }}",
         sha256("raw")
     ));
-    let explain = |words: &[&str]| files.run_with(&[&["explain", "--json"], words].concat()).ok().json();
-    let plan = explain(&["-H", "X-API-Key: raw", "-H", "X-Forwarded-For: 2001:db8::7", "https://API.test/search/?q=1"]);
-    assert_eq!([&plan["client"], &plan["route"], &plan["plan"]], ["2001:db8::/64", "search", "pro"]);
+    let explain = |words: &[&str]| {
+        files
+            .run_with(&[&["explain", "--json"], words].concat())
+            .ok()
+            .json()
+    };
+    let plan = explain(&[
+        "-H",
+        "X-API-Key: raw",
+        "-H",
+        "X-Forwarded-For: 2001:db8::7",
+        "https://API.test/search/?q=1",
+    ]);
+    assert_eq!(
+        [&plan["client"], &plan["route"], &plan["plan"]],
+        ["2001:db8::/64", "search", "pro"]
+    );
     assert_has!(plan["client_reason"].as_str().unwrap(), "trusted proxy");
     assert_eq!(
         plan["limits"],
@@ -103,22 +169,43 @@ routes:
         ])
     );
     assert_eq!(
-        [&["/search"][..], &["/a/../b"], &["-d", "{}", "/login"]].map(|words| explain(words)["status"].clone()),
+        [&["/search"][..], &["/a/../b"], &["-d", "{}", "/login"]]
+            .map(|words| explain(words)["status"].clone()),
         [404, 400, 400]
     );
     assert_has!(
-        files.run_with(&["explain", "-H", "X-API-Key: typo", "/"]).out,
+        files
+            .run_with(&["explain", "-H", "X-API-Key: typo", "/"])
+            .out,
         "in header.x-api-key is not listed",
         "No limit applies"
     );
-    let text = files.run_with(&["explain", "--ip", "192.0.2.1", "-d", r#"{"email":"P\u001bat"}"#, "/login"]).ok().out;
-    assert_has!(text, "login.per_account_ip", "pat + 192.0.2.1", "by address, since the request lacks the key");
+    let text = files
+        .run_with(&[
+            "explain",
+            "--ip",
+            "192.0.2.1",
+            "-d",
+            r#"{"email":"P\u001bat"}"#,
+            "/login",
+        ])
+        .ok()
+        .out;
+    assert_has!(
+        text,
+        "login.per_account_ip",
+        "pat + 192.0.2.1",
+        "by address, since the request lacks the key"
+    );
 }
 
 #[test]
 fn every_command_has_help_and_completions() {
     let files = Scratch::new();
-    let (help, completions) = (files.run("--help").ok().out, files.run("completions bash").ok().out);
+    let (help, completions) = (
+        files.run("--help").ok().out,
+        files.run("completions bash").ok().out,
+    );
     for command in
         "demo run check explain replay keygen status top reload blocks why reset block unblock schema completions"
             .split(' ')
@@ -132,12 +219,27 @@ fn every_command_has_help_and_completions() {
 #[test]
 fn a_terminal_gets_colour_unless_no_color_is_set_and_replay_shows_its_progress_there() {
     let line = "{\"time\":1767607200,\"ip\":\"192.0.2.1\"}\n";
-    let files = Scratch::with("").file("bad.yaml", "brust: 1").file("access.log", line.repeat(20_000));
+    let files = Scratch::with("")
+        .file("bad.yaml", "brust: 1")
+        .file("access.log", line.repeat(20_000));
     let on_terminal = |no_color: &str, words: &str| {
-        let terminal =
-            nix::pty::openpty(&nix::pty::Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
+        let terminal = nix::pty::openpty(
+            &nix::pty::Winsize {
+                ws_row: 24,
+                ws_col: 80,
+                ws_xpixel: 0,
+                ws_ypixel: 0,
+            },
+            None,
+        )
+        .unwrap();
         let mut command = files.shell(&format!("exec \"$0\" {words} >out"));
-        let _running = Process::spawn(command.env("NO_COLOR", no_color).env("TERM", "xterm").stderr(terminal.slave));
+        let _running = Process::spawn(
+            command
+                .env("NO_COLOR", no_color)
+                .env("TERM", "xterm")
+                .stderr(terminal.slave),
+        );
         drop(command);
         // The read fails when the other end is closed.
         let mut shown = Vec::new();
@@ -145,7 +247,10 @@ fn a_terminal_gets_colour_unless_no_color_is_set_and_replay_shows_its_progress_t
         String::from_utf8_lossy(&shown).into_owned()
     };
     let errors = ["", "1"].map(|no_color| on_terminal(no_color, "check -c bad.yaml"));
-    assert_eq!(errors.map(|text| (text.contains("brust"), text.contains('\x1b'))), [(true, true), (true, false)]);
+    assert_eq!(
+        errors.map(|text| (text.contains("brust"), text.contains('\x1b'))),
+        [(true, true), (true, false)]
+    );
     assert_has!(on_terminal("", "replay access.log"), " left");
     assert_eq!(files.run("replay access.log").ok().err, "");
 }

@@ -28,7 +28,9 @@ fn sigterm_finishes_requests_in_flight_and_exits_once_idle() {
     busy.write(get("/").header("X-Hold", 1).bytes());
     backend.await_count(2);
     weir.process.signal(Signal::SIGTERM);
-    until("it is no longer ready", || get("/readyz").to(weir.admin()).status == 503);
+    until("it is no longer ready", || {
+        get("/readyz").to(weir.admin()).status == 503
+    });
     assert!(idle.head().is_none() && std::net::TcpStream::connect(weir.address).is_err());
     backend.release();
     assert_eq!(busy.message().unwrap().status, 200);
@@ -41,14 +43,20 @@ fn the_drain_has_a_deadline() {
     let mut stream = Connection::open(weir.address);
     stream.write(get("/").header("X-Do", "stream").bytes());
     backend.await_count(1);
-    assert_has!(weir.stop(Signal::SIGTERM).read("stderr"), "open connections are cut");
+    assert_has!(
+        weir.stop(Signal::SIGTERM).read("stderr"),
+        "open connections are cut"
+    );
 }
 
 #[test]
 fn counts_lockouts_blocks_and_known_clients_survive_a_restart_and_a_crash() {
     let (weir, _) = serve(&stateful());
     let cookie = device_cookie(&weir.send(&attempt("pat", "right").client(1)));
-    assert_eq!([(); 6].map(|()| weir.status(&attempt("pat", "wrong").client(2))), [401, 401, 401, 401, 401, 429]);
+    assert_eq!(
+        [(); 6].map(|()| weir.status(&attempt("pat", "wrong").client(2))),
+        [401, 401, 401, 401, 401, 429]
+    );
     weir.ctl("block --ip 10.0.3.0/24 --for 1h").ok();
     assert_eq!(weir.admitted(&get("/few"), 1), 1);
 
@@ -60,16 +68,38 @@ fn counts_lockouts_blocks_and_known_clients_survive_a_restart_and_a_crash() {
         owner.header("Cookie", cookie).client(5),
         get("/").client(3),
     ];
-    assert_eq!(requests.each_ref().map(|request| weir.status(request)), [429, 200, 200, 403]);
+    assert_eq!(
+        requests.each_ref().map(|request| weir.status(request)),
+        [429, 200, 200, 403]
+    );
     assert_has!(weir.ctl("why --account pat").out, "login.per_account ");
-    let mode = |name| weir.files.path(name).metadata().unwrap().permissions().mode() & 0o777;
-    assert_eq!(["state", "state/state", "state/secret"].map(mode), [0o700, 0o600, 0o600]);
+    let mode = |name| {
+        weir.files
+            .path(name)
+            .metadata()
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777
+    };
+    assert_eq!(
+        ["state", "state/state", "state/secret"].map(mode),
+        [0o700, 0o600, 0o600]
+    );
 
     assert_eq!(weir.admitted(&get("/few"), 1), 1);
     fs::remove_file(weir.files.path("state/state")).unwrap();
-    until("a periodic save", || weir.files.path("state/state").exists());
+    until("a periodic save", || {
+        weir.files.path("state/state").exists()
+    });
     let weir = weir.stop(Signal::SIGKILL).start();
-    assert_eq!((weir.admitted(&get("/few"), 9), weir.status(&attempt("pat", "right").client(2))), (1, 429));
+    assert_eq!(
+        (
+            weir.admitted(&get("/few"), 9),
+            weir.status(&attempt("pat", "right").client(2))
+        ),
+        (1, 429)
+    );
 }
 
 #[test]
@@ -80,31 +110,55 @@ fn a_kill_during_a_save_leaves_a_file_that_opens() {
     // A pipe in the draft's place holds the save in its first write, for as long as nobody reads.
     let draft = weir.files.path("state/state.new");
     nix::unistd::mkfifo(&draft, nix::sys::stat::Mode::S_IRWXU).unwrap();
-    let threads =
-        || fs::read_dir(format!("/proc/{}/task", weir.process.0.id())).unwrap().map(|thread| thread.unwrap().path());
+    let threads = || {
+        fs::read_dir(format!("/proc/{}/task", weir.process.0.id()))
+            .unwrap()
+            .map(|thread| thread.unwrap().path())
+    };
     let is_saving = |thread: std::path::PathBuf| {
         fs::read_to_string(thread.join("syscall"))
             .is_ok_and(|call| call.starts_with(&format!("{} ", nix::libc::SYS_openat)))
     };
     until("a save is under way", || {
         threads()
-            .filter(|thread| fs::read_to_string(thread.join("comm")).is_ok_and(|name| name == "save\n"))
+            .filter(|thread| {
+                fs::read_to_string(thread.join("comm")).is_ok_and(|name| name == "save\n")
+            })
             .any(is_saving)
     });
-    assert_eq!(weir.status(&get("/")), 200, "a stalled disk does not stall traffic");
-    let files = weir.stop(Signal::SIGKILL).file("state/state.new", "WEIRSTAT\x01half");
+    assert_eq!(
+        weir.status(&get("/")),
+        200,
+        "a stalled disk does not stall traffic"
+    );
+    let files = weir
+        .stop(Signal::SIGKILL)
+        .file("state/state.new", "WEIRSTAT\x01half");
     assert_eq!(files.start().admitted(&get("/few"), 9), 0);
 }
 
 #[test]
 fn a_damaged_file_is_set_aside_a_newer_one_spared_and_a_full_disk_survived() {
     let backend = Backend::start();
-    let weir = Scratch::new().file("state/state", "WEIRSTAT\x01garbage").serve(&backend, &stateful());
+    let weir = Scratch::new()
+        .file("state/state", "WEIRSTAT\x01garbage")
+        .serve(&backend, &stateful());
     assert_has!(weir.log(), "is damaged");
-    let aside = weir.log().split("set aside as ").nth(1).unwrap().lines().next().unwrap().to_owned();
+    let aside = weir
+        .log()
+        .split("set aside as ")
+        .nth(1)
+        .unwrap()
+        .lines()
+        .next()
+        .unwrap()
+        .to_owned();
     assert_eq!(weir.files.read(&aside), "WEIRSTAT\x01garbage");
 
-    let weir = weir.stop(Signal::SIGTERM).file("state/state", "WEIRSTAT\x02future").start();
+    let weir = weir
+        .stop(Signal::SIGTERM)
+        .file("state/state", "WEIRSTAT\x02future")
+        .start();
     assert_has!(weir.log(), "format 2");
     let files = weir.stop(Signal::SIGTERM);
     assert_eq!(files.read("state/state"), "WEIRSTAT\x02future");
@@ -113,7 +167,13 @@ fn a_damaged_file_is_set_aside_a_newer_one_spared_and_a_full_disk_survived() {
     symlink("/dev/full", files.path("state/state.new")).unwrap();
     let weir = files.start();
     weir.await_log("cannot save counts in state: No space left", 1);
-    assert_eq!((weir.status(&get("/")), weir.metric("weir_state_save_errors_total")), (200, 1));
+    assert_eq!(
+        (
+            weir.status(&get("/")),
+            weir.metric("weir_state_save_errors_total")
+        ),
+        (200, 1)
+    );
     weir.await_log("counts are saved in state again", 1);
 }
 
@@ -132,10 +192,15 @@ fn an_upgrade_under_traffic_loses_no_request_and_no_count() {
     let policy = stateful().replace("state_dir: state", "");
     let files = Scratch::new().file("weir.yaml", Scratch::config(&backend.url(), &policy));
     let systemd = UnixDatagram::bind(files.path("notify")).unwrap();
-    systemd.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    systemd
+        .set_read_timeout(Some(std::time::Duration::from_secs(60)))
+        .unwrap();
     let notices = || {
         std::iter::repeat_with(|| [0; 256]).map(|mut notice| {
-            systemd.recv(&mut notice).map(|length| String::from_utf8_lossy(&notice[..length]).into_owned()).unwrap()
+            systemd
+                .recv(&mut notice)
+                .map(|length| String::from_utf8_lossy(&notice[..length]).into_owned())
+                .unwrap()
         })
     };
     let command = files.shell("ln -s \"$0\" weir; NOTIFY_SOCKET=$PWD/notify exec ./weir run");
@@ -147,7 +212,9 @@ fn an_upgrade_under_traffic_loses_no_request_and_no_count() {
     let mut long = Connection::open(weir.address);
     long.write(get("/").header("X-Do", "stream").bytes());
     let keeping_alive = |kept: &mut Option<Connection>| {
-        let answer = kept.get_or_insert_with(|| Connection::open(weir.address)).send(&post("/few", "x"));
+        let answer = kept
+            .get_or_insert_with(|| Connection::open(weir.address))
+            .send(&post("/few", "x"));
         kept.take_if(|_| answer.header("connection") == Some("close"));
         answer.status
     };
@@ -156,35 +223,58 @@ fn an_upgrade_under_traffic_loses_no_request_and_no_count() {
         weir.files.write("weir.yaml", "broken");
         weir.process.signal(Signal::SIGUSR2);
         weir.await_log("the upgrade failed", 1);
-        weir.files.write("weir.yaml", Scratch::config(&backend.url(), &policy));
+        weir.files
+            .write("weir.yaml", Scratch::config(&backend.url(), &policy));
         weir.process.signal(Signal::SIGUSR2);
-        let pid = notices().find_map(|notice| notice.strip_prefix("MAINPID=")?.trim().parse().ok()).unwrap();
+        let pid = notices()
+            .find_map(|notice| notice.strip_prefix("MAINPID=")?.trim().parse().ok())
+            .unwrap();
         successor = Some(Successor(Pid::from_raw(pid)));
         until("the new process has the traffic", || {
             weir.metric("weir_decisions_total{limit=\"per-ip\",outcome=\"refused\"}") > 20
         });
     });
-    assert_eq!((count(&statuses, 200), count(&statuses, 429)), (3, statuses.len() - 3));
+    assert_eq!(
+        (count(&statuses, 200), count(&statuses, 429)),
+        (3, statuses.len() - 3)
+    );
     backend.release();
-    assert_eq!(long.message().unwrap().text(), "data: first\n\ndata: last\n\n");
+    assert_eq!(
+        long.message().unwrap().text(),
+        "data: first\n\ndata: last\n\n"
+    );
     assert!(weir.exit().success() && successor.is_some());
     assert_eq!(
-        [attempt("pat", "right"), attempt("pat", "right").header("Cookie", cookie)]
-            .map(|request| weir.status(&request)),
+        [
+            attempt("pat", "right"),
+            attempt("pat", "right").header("Cookie", cookie)
+        ]
+        .map(|request| weir.status(&request)),
         [429, 200]
     );
 }
 
 #[test]
 fn an_activated_socket_keeps_connections_waiting_across_a_restart() {
-    let (socket, backend) = (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), Backend::start());
+    let (socket, backend) = (
+        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
+        Backend::start(),
+    );
     let address = socket.local_addr().unwrap();
-    let mut files = Scratch::new().file("weir.yaml", Scratch::config(&backend.url(), &format!("listen: '{address}'")));
+    let mut files = Scratch::new().file(
+        "weir.yaml",
+        Scratch::config(&backend.url(), &format!("listen: '{address}'")),
+    );
     for _ in 0..2 {
         let mut early = Connection::open(address);
         early.write(get("/").header("Connection", "close").bytes());
         let mut command = files.shell("LISTEN_PID=$$ LISTEN_FDS=1 exec \"$0\" run");
-        command.fd_mappings(vec![FdMapping { parent_fd: socket.try_clone().unwrap().into(), child_fd: 3 }]).unwrap();
+        command
+            .fd_mappings(vec![FdMapping {
+                parent_fd: socket.try_clone().unwrap().into(),
+                child_fd: 3,
+            }])
+            .unwrap();
         let weir = files.launch(command);
         assert_eq!(early.message().unwrap().status, 200);
         files = weir.stop(Signal::SIGTERM);

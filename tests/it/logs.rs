@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn lines(text: &str) -> Vec<Value> {
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 #[test]
@@ -14,10 +16,15 @@ fn by_default_only_refusals_are_logged_and_without_secrets() {
         "api_keys: {{ keys: {{ acme: {{ sha256: '{}' }} }} }}\nlimits: {{ per-key: {{ key: api_key, rate: 1/h }} }}",
         sha256("hunter2")
     ));
-    let request = get("/a\"b\u{9b}?password=hunter2").key("hunter2").header("Host", "api.test:80").client(1);
+    let request = get("/a\"b\u{9b}?password=hunter2")
+        .key("hunter2")
+        .header("Host", "api.test:80")
+        .client(1);
     let id = [(); 2].map(|()| weir.send(&request))[1].json()["request_id"].clone();
     let text = weir.stop(Signal::SIGTERM).read("stdout");
-    let [line] = &lines(&text)[..] else { panic!("{text}") };
+    let [line] = &lines(&text)[..] else {
+        panic!("{text}")
+    };
     assert_eq!(
         *line,
         json!({
@@ -40,7 +47,13 @@ fn a_flood_is_sampled_and_the_lines_say_how_many_are_missing() {
     connection.send(&get("/").header("Connection", "close"));
     let lines = lines(&weir.stop(Signal::SIGTERM).read("stdout"));
     assert!(lines.len() < 2_000);
-    assert_eq!(lines.iter().map(|line| 1 + line["unlogged"].as_u64().unwrap_or(0)).sum::<u64>(), 2_000);
+    assert_eq!(
+        lines
+            .iter()
+            .map(|line| 1 + line["unlogged"].as_u64().unwrap_or(0))
+            .sum::<u64>(),
+        2_000
+    );
 }
 
 #[test]
@@ -48,7 +61,9 @@ fn the_file_can_be_rotated() {
     let (weir, _) = serve("log: { access: all, file: access.log }");
     for (path, rotated) in [("/old", "access.log.1"), ("/new", "access.log.2")] {
         weir.send(&get(path));
-        until("the line is written", || weir.files.read("access.log").ends_with('\n'));
+        until("the line is written", || {
+            weir.files.read("access.log").ends_with('\n')
+        });
         std::fs::rename(weir.files.path("access.log"), weir.files.path(rotated)).unwrap();
         assert_eq!(lines(&weir.files.read(rotated))[0]["path"], path);
     }

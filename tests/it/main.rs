@@ -1,6 +1,10 @@
-//! The product, through the real binary. Each test starts what it needs, on loopback and free ports.
+//! The product, through the real binary. Each test starts what it needs, on loopback and free
+//! ports.
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
-#![allow(clippy::disallowed_methods, reason = "the real binary runs on the real clock")]
+#![allow(
+    clippy::disallowed_methods,
+    reason = "the real binary runs on the real clock"
+)]
 
 mod admin;
 mod answers;

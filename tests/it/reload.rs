@@ -18,7 +18,9 @@ fn marked(status: u16) -> String {
 
 #[track_caller]
 fn await_marker(weir: &Weir, status: u16) {
-    until("the new config serves", || weir.status(&get("/marker")) == status);
+    until("the new config serves", || {
+        weir.status(&get("/marker")) == status
+    });
 }
 
 #[test]
@@ -32,13 +34,17 @@ fn each_kind_of_save_is_one_reload_and_keeps_the_counts() {
     fs::write(weir.files.path("weir.yaml"), weir.config(&marked(404))).unwrap();
     await_marker(&weir, 404);
 
-    // As Kubernetes updates a ConfigMap: the file is a link through a link to a folder, and the second is replaced.
+    // As Kubernetes updates a ConfigMap: the file is a link through a link to a folder, and the
+    // second is replaced.
     let link = |target: &str, name| {
         symlink(target, weir.files.path("link"))
             .and_then(|()| fs::rename(weir.files.path("link"), weir.files.path(name)))
     };
     for status in [405, 406] {
-        weir.files.write(&format!("..{status}/weir.yaml"), weir.config(&marked(status)));
+        weir.files.write(
+            &format!("..{status}/weir.yaml"),
+            weir.config(&marked(status)),
+        );
         link(&format!("..{status}"), "..data").unwrap();
         if status == 405 {
             link("..data/weir.yaml", "weir.yaml").unwrap();
@@ -68,7 +74,12 @@ fn a_broken_empty_or_half_written_file_changes_nothing() {
         },
     );
     assert_eq!(count(&statuses, 400), statuses.len());
-    assert_has!(weir.log(), "weir.yaml is empty", "weir.yaml:1:15:", "cannot read weir.yaml");
+    assert_has!(
+        weir.log(),
+        "weir.yaml is empty",
+        "weir.yaml:1:15:",
+        "cannot read weir.yaml"
+    );
     assert_eq!(weir.metric("weir_config_valid"), 0);
 
     weir.files.write("weir.yaml", weir.config(&marked(401)));
@@ -93,23 +104,33 @@ fn a_hundred_reloads_under_traffic_lose_no_request_connection_or_count() {
         connection.send(&get("/")).status
     };
     let mut statuses = under_traffic(request, || {
-        (0..100).for_each(|round| weir.reload(&marked(401 + round).replace("5/h", ["5/h", "5/2h"][round as usize % 2])))
+        (0..100).for_each(|round| {
+            weir.reload(&marked(401 + round).replace("5/h", ["5/h", "5/2h"][round as usize % 2]))
+        })
     });
     statuses.extend((0..5).map(|_| weir.status(&get("/"))));
-    assert_eq!((count(&statuses, 200), count(&statuses, 429)), (5, statuses.len() - 5));
+    assert_eq!(
+        (count(&statuses, 200), count(&statuses, 429)),
+        (5, statuses.len() - 5)
+    );
 }
 
 #[test]
 fn files_that_the_config_names_are_watched_too() {
     let key = |name: &str| format!("{name}: {{ sha256: '{}' }}", sha256(name));
-    let files = Scratch::new().file("lists/keys.yaml", key("old")).file("lists/bad.txt", "# nobody yet\n");
+    let files = Scratch::new()
+        .file("lists/keys.yaml", key("old"))
+        .file("lists/bad.txt", "# nobody yet\n");
     let policy = "api_keys: { file: lists/keys.yaml }\nroutes: [{ name: bad, when: { ip: { file: lists/bad.txt } }, deny: 403 }, { require_auth: true }]";
     let weir = files.serve(&Backend::start(), policy);
     weir.files.write("lists/keys.yaml", key("new"));
     until("the key works", || weir.status(&get("/").key("new")) == 200);
     assert_eq!(weir.status(&get("/").key("old")), 401);
-    weir.files.write("lists/bad.txt", "10.0.0.0/16 # a scraper\r\n");
-    until("the network is denied", || weir.status(&get("/").key("new").client(7)) == 403);
+    weir.files
+        .write("lists/bad.txt", "10.0.0.0/16 # a scraper\r\n");
+    until("the network is denied", || {
+        weir.status(&get("/").key("new").client(7)) == 403
+    });
 }
 
 #[test]
@@ -118,7 +139,10 @@ fn the_log_names_what_starts_afresh_and_what_needs_a_restart() {
     assert_eq!(weir.admitted(&get("/"), 9), 2);
     weir.reload("limits: { a: { key: ip, rate: 3/h } }\nlisten: '[::1]:0'\nthreads: 3");
     assert_eq!(weir.admitted(&get("/"), 9), 1);
-    assert_has!(weir.log(), "need a restart, and are not in force: listen, threads");
+    assert_has!(
+        weir.log(),
+        "need a restart, and are not in force: listen, threads"
+    );
     assert_has!(weir.ctl("status").out, "needs restart  listen, threads");
 
     weir.reload("limits: { a: { key: network, rate: 3/h } }");
@@ -128,15 +152,21 @@ fn the_log_names_what_starts_afresh_and_what_needs_a_restart() {
 
 #[test]
 fn a_slow_writer_is_waited_for_in_a_folder_that_was_made_anew() {
-    let files = Scratch::new().file("etc/weir.yaml", Scratch::config("http://127.0.0.1:1", &marked(400)));
+    let files = Scratch::new().file(
+        "etc/weir.yaml",
+        Scratch::config("http://127.0.0.1:1", &marked(400)),
+    );
     let command = files.shell("exec \"$0\" run -c etc/weir.yaml");
     let weir = files.launch(command);
     weir.process.signal(Signal::SIGSTOP);
-    fs::remove_dir_all(weir.files.path("etc")).and_then(|()| fs::create_dir(weir.files.path("etc"))).unwrap();
+    fs::remove_dir_all(weir.files.path("etc"))
+        .and_then(|()| fs::create_dir(weir.files.path("etc")))
+        .unwrap();
     weir.process.signal(Signal::SIGCONT);
     weir.await_log("reload failed", 1);
     let mut slow = fs::File::create(weir.files.path("etc/weir.yaml")).unwrap();
-    slow.write_all(Scratch::config("http://127.0.0.1:1", "").as_bytes()).unwrap();
+    slow.write_all(Scratch::config("http://127.0.0.1:1", "").as_bytes())
+        .unwrap();
     std::thread::sleep(std::time::Duration::from_millis(1_500));
     assert_eq!(weir.status(&get("/marker")), 400);
     slow.write_all(marked(401).as_bytes()).unwrap();
@@ -156,7 +186,9 @@ limits: {{ l: {{ key: api_key, rate: 5/h, algorithm: sliding_log, plans: {{ more
     let (weir, _) = serve(&policy("free"));
     let told = ["more", "daily", "daily"].map(|plan| {
         weir.reload(&policy(plan));
-        weir.log().matches("limit `l` starts afresh for the clients").count()
+        weir.log()
+            .matches("limit `l` starts afresh for the clients")
+            .count()
     });
     assert_eq!(told, [0, 1, 1]);
 }

@@ -10,19 +10,32 @@ use crate::support::*;
 /// JSON lines from one address, unless a line has its own.
 fn log(lines: impl IntoIterator<Item = Value>) -> String {
     let with_address = |mut line: Value| {
-        line.as_object_mut().unwrap().entry("ip").or_insert("192.0.2.1".into());
+        line.as_object_mut()
+            .unwrap()
+            .entry("ip")
+            .or_insert("192.0.2.1".into());
         format!("{line}\n")
     };
     lines.into_iter().map(with_address).collect()
 }
 
 fn decisions(policy: &str, log: &str) -> Vec<Value> {
-    let printed = Scratch::with(policy).file("log", log).run("replay --decisions log").ok().out;
-    printed.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    let printed = Scratch::with(policy)
+        .file("log", log)
+        .run("replay --decisions log")
+        .ok()
+        .out;
+    printed
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 fn column(decisions: &[Value], name: &str) -> Value {
-    decisions.iter().map(|decision| decision[name].clone()).collect()
+    decisions
+        .iter()
+        .map(|decision| decision[name].clone())
+        .collect()
 }
 
 #[test]
@@ -34,7 +47,10 @@ fn decisions_are_made_in_order_of_time_and_printed_in_order_of_line() {
         json!({ "time": 99, "cost": 2 }),
     ]);
     assert_eq!(
-        decisions("limits: { one: { key: ip, rate: 1/10s, unit: cost } }", &lines),
+        decisions(
+            "limits: { one: { key: ip, rate: 1/10s, unit: cost } }",
+            &lines
+        ),
         [
             json!({ "line": 1, "outcome": "allowed", "limit": null, "retry_after_ms": 0, "delay_ms": 0, "remaining": 0 }),
             json!({ "line": 2, "outcome": "allowed", "limit": null, "retry_after_ms": 0, "delay_ms": 0, "remaining": 0 }),
@@ -46,20 +62,34 @@ fn decisions_are_made_in_order_of_time_and_printed_in_order_of_line() {
 
 #[test]
 fn waits_slots_and_answers_run_on_the_logs_clock() {
-    let paced =
-        decisions("limits: { pace: { key: ip, rate: 2/s, burst: 1, wait: 1s } }", &log(vec![json!({ "time": 0 }); 4]));
-    assert_eq!(column(&paced, "outcome"), json!(["allowed", "delayed", "delayed", "refused"]));
-    assert_eq!((column(&paced, "delay_ms"), &paced[3]["retry_after_ms"]), (json!([0, 500, 1_000, 0]), &json!(1_500)));
+    let paced = decisions(
+        "limits: { pace: { key: ip, rate: 2/s, burst: 1, wait: 1s } }",
+        &log(vec![json!({ "time": 0 }); 4]),
+    );
+    assert_eq!(
+        column(&paced, "outcome"),
+        json!(["allowed", "delayed", "delayed", "refused"])
+    );
+    assert_eq!(
+        (column(&paced, "delay_ms"), &paced[3]["retry_after_ms"]),
+        (json!([0, 500, 1_000, 0]), &json!(1_500))
+    );
 
     let slots = decisions(
         "limits: { slots: { key: ip, concurrency: 1, wait: 500ms } }",
         &log(vec![json!({ "time": 0, "duration_ms": 300 }); 3]),
     );
-    assert_eq!((column(&slots, "delay_ms"), &slots[2]["outcome"]), (json!([0, 300, 500]), &json!("refused")));
+    assert_eq!(
+        (column(&slots, "delay_ms"), &slots[2]["outcome"]),
+        (json!([0, 300, 500]), &json!("refused"))
+    );
 
     let attempts = [200, 401, 401, 401].into_iter().zip(0..).map(|(status, time)| json!({ "time": time, "method": "POST", "account": "Pat", "status": status, "ip": format!("192.0.2.{time}") }));
     let login = "routes: [{ name: in, methods: POST, login: { account: form.user, success: { status: 200 }, per_account: 2/h } }]";
-    assert_eq!(column(&decisions(login, &log(attempts)), "limit"), json!([null, null, null, "in.per_account"]));
+    assert_eq!(
+        column(&decisions(login, &log(attempts)), "limit"),
+        json!([null, null, null, "in.per_account"])
+    );
 }
 
 #[test]
@@ -72,16 +102,28 @@ example.test:443 192.0.2.2 - - [05/Jan/2026:10:00:02 +0000] "GET /a/../b HTTP/2.
 192.0.2.1 - - [05/Jan/2026:10:00:03 +0000] "GET /cut"#;
     let caddy = json!({ "ts": 1_767_607_204.5, "duration": 0.5, "status": 200, "request": { "remote_ip": "10.0.0.1", "client_ip": "192.0.2.1", "method": "POST", "uri": "/XMLRPC.php" } });
     let mut zipped = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    zipped.write_all(format!("\u{feff}{}", combined.replace('\n', "\r\n")).as_bytes()).unwrap();
+    zipped
+        .write_all(format!("\u{feff}{}", combined.replace('\n', "\r\n")).as_bytes())
+        .unwrap();
     let policy = "limits:
   xmlrpc: { key: ip, rate: 1/h, routes: xmlrpc }
   sessions: { key: cookie.sid, rate: 1/h }
   bots: { key: global, rate: 1/h, when: { header.User-Agent: '*\"quoted\" bot' } }
 routes: [{ name: xmlrpc, path: /xmlrpc.php }, { name: rest }]";
-    let files = Scratch::with(policy).file("old.gz", zipped.finish().unwrap()).file("caddy", caddy.to_string());
-    let report = Scratch::output(&mut files.shell("\"$0\" replay --json - old.gz < caddy")).ok().json();
-    assert_eq!(["requests", "allowed", "refused", "skipped"].map(|name| report[name].clone()), [4, 1, 3, 3]);
-    assert_eq!((&report["turned_away"], &report["limits"][0]["requests"]), (&json!({ "invalid": 1 }), &json!(1)));
+    let files = Scratch::with(policy)
+        .file("old.gz", zipped.finish().unwrap())
+        .file("caddy", caddy.to_string());
+    let report = Scratch::output(&mut files.shell("\"$0\" replay --json - old.gz < caddy"))
+        .ok()
+        .json();
+    assert_eq!(
+        ["requests", "allowed", "refused", "skipped"].map(|name| report[name].clone()),
+        [4, 1, 3, 3]
+    );
+    assert_eq!(
+        (&report["turned_away"], &report["limits"][0]["requests"]),
+        (&json!({ "invalid": 1 }), &json!(1))
+    );
     assert_eq!(
         report["limits"][1]["hardest_hit"],
         json!([{ "client": "192.0.2.1", "requests": 3, "refused": 2, "peak_per_second": 1, "peak_per_period": 3 }])
@@ -101,10 +143,15 @@ routes: [{ name: xmlrpc, path: /xmlrpc.php }, { name: rest }]";
 
 #[test]
 fn against_shows_who_fares_differently() {
-    let lines = (0..10).map(|time| json!({ "time": time, "api_key": if time < 6 { "busy\u{1b}[2J" } else { "calm" } }));
+    let lines = (0..10).map(
+        |time| json!({ "time": time, "api_key": if time < 6 { "busy\u{1b}[2J" } else { "calm" } }),
+    );
     let files = Scratch::with("limits: { a: { key: api_key, rate: 5/h } }").file("log", log(lines));
     files.write("next.yaml", files.read("weir.yaml").replace("5/h", "3/h"));
-    let against = &files.run("replay --json --against next.yaml log").ok().json()["against"];
+    let against = &files
+        .run("replay --json --against next.yaml log")
+        .ok()
+        .json()["against"];
     assert_eq!(
         [
             &against["refused"],
@@ -114,7 +161,11 @@ fn against_shows_who_fares_differently() {
         ],
         [4, 3, 0, 1]
     );
-    assert_has!(files.run("replay --against next.yaml log").ok().out, "4 refused instead of 1", "busy\\u{1b}[2J");
+    assert_has!(
+        files.run("replay --against next.yaml log").ok().out,
+        "4 refused instead of 1",
+        "busy\\u{1b}[2J"
+    );
 }
 
 #[test]
@@ -153,12 +204,26 @@ routes: [{{ path: /dear, cost: 3 }}, {{ path: /* }}]",
         std::thread::sleep(std::time::Duration::from_millis(5));
     }
     let files = weir.stop(Signal::SIGTERM);
-    let lines = |text: String| text.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>();
-    let (logged, replayed) =
-        (lines(files.read("access.log")), lines(files.run("replay --decisions access.log").ok().out));
+    let lines = |text: String| {
+        text.lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect::<Vec<Value>>()
+    };
+    let (logged, replayed) = (
+        lines(files.read("access.log")),
+        lines(files.run("replay --decisions access.log").ok().out),
+    );
     assert_eq!(
-        (logged.len(), column(&logged, "outcome"), column(&logged, "limit")),
-        (150, column(&replayed, "outcome"), column(&replayed, "limit"))
+        (
+            logged.len(),
+            column(&logged, "outcome"),
+            column(&logged, "limit")
+        ),
+        (
+            150,
+            column(&replayed, "outcome"),
+            column(&replayed, "limit")
+        )
     );
     assert!(logged.iter().any(|line| line["outcome"] == "refused"));
 }

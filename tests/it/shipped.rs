@@ -19,13 +19,25 @@ fn shipped(folder: &str, ending: &str) -> Vec<PathBuf> {
 fn furnished() -> Scratch {
     let authority = Authority::new();
     let identity = authority.issue("example.com");
-    let variables = ["WEIR_SECRET", "WEIR_ADMIN_TOKEN", "JWT_SECRET", "REDIS_PASSWORD", "VENDOR_TOKEN"];
-    let files = variables
-        .into_iter()
-        .fold(Scratch::new(), |files, name| files.variable(name, "0123456789abcdef0123456789abcdef"));
-    let files = files.file("site.pem", identity.cert).file("site.key", identity.key).file("ca.pem", authority.pem());
+    let variables = [
+        "WEIR_SECRET",
+        "WEIR_ADMIN_TOKEN",
+        "JWT_SECRET",
+        "REDIS_PASSWORD",
+        "VENDOR_TOKEN",
+    ];
+    let files = variables.into_iter().fold(Scratch::new(), |files, name| {
+        files.variable(name, "0123456789abcdef0123456789abcdef")
+    });
+    let files = files
+        .file("site.pem", identity.cert)
+        .file("site.key", identity.key)
+        .file("ca.pem", authority.pem());
     files
-        .file("keys.yaml", format!("listed: {{ sha256: '{}', plan: pro }}", sha256("listed")))
+        .file(
+            "keys.yaml",
+            format!("listed: {{ sha256: '{}', plan: pro }}", sha256("listed")),
+        )
         .file("proxies.txt", "192.0.2.0/24")
         .file("429.html", "Wait.")
 }
@@ -35,12 +47,27 @@ fn assert_valid(files: &Scratch, name: &str) {
     let output = files.run("check");
     assert_eq!((output.code, output.err.as_str()), (0, ""), "{name}");
     let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
-    let schema = compiler.compile(&format!("{ROOT}/config/weir.schema.json"), &mut schemas).unwrap();
+    let schema = compiler
+        .compile(&format!("{ROOT}/config/weir.schema.json"), &mut schemas)
+        .unwrap();
     let mut config: serde_yaml::Value = serde_yaml::from_str(&files.read("weir.yaml")).unwrap();
     config.apply_merge().unwrap();
     let config: Value = serde_json::to_value(config).unwrap();
-    assert_eq!(schemas.validate(&config, schema).map_err(|error| format!("{error:#}")), Ok(()), "{name}");
-    assert!(schemas.validate(&serde_json::json!({ "listen": "a", "upstreams": {}, "limit": {} }), schema).is_err());
+    assert_eq!(
+        schemas
+            .validate(&config, schema)
+            .map_err(|error| format!("{error:#}")),
+        Ok(()),
+        "{name}"
+    );
+    assert!(
+        schemas
+            .validate(
+                &serde_json::json!({ "listen": "a", "upstreams": {}, "limit": {} }),
+                schema
+            )
+            .is_err()
+    );
 }
 
 #[test]
@@ -55,10 +82,15 @@ fn every_shipped_config_passes_check_without_a_warning_and_passes_the_schema() {
     assert!(configs.len() > 10);
     for config in configs {
         let files = furnished();
-        for file in
-            fs::read_dir(config.parent().unwrap()).unwrap().map(Result::unwrap).filter(|file| file.path().is_file())
+        for file in fs::read_dir(config.parent().unwrap())
+            .unwrap()
+            .map(Result::unwrap)
+            .filter(|file| file.path().is_file())
         {
-            files.write(file.file_name().to_str().unwrap(), fs::read(file.path()).unwrap());
+            files.write(
+                file.file_name().to_str().unwrap(),
+                fs::read(file.path()).unwrap(),
+            );
         }
         assert_valid(&files, config.to_str().unwrap());
     }
@@ -68,10 +100,26 @@ fn every_shipped_config_passes_check_without_a_warning_and_passes_the_schema() {
 #[test]
 fn every_yaml_block_in_the_docs_is_a_valid_config() {
     let (files, mut blocks) = (furnished(), 0);
-    for page in [shipped("docs", ".md"), shipped("examples", ".md"), shipped("README.md", "")].concat() {
-        for block in fs::read_to_string(&page).unwrap().split("```yaml\n").skip(1) {
-            files.write("weir.yaml", Scratch::config("http://127.0.0.1:3000", block.split("```").next().unwrap()));
-            assert_valid(&files, &format!("{}:\n{}", page.display(), files.read("weir.yaml")));
+    for page in [
+        shipped("docs", ".md"),
+        shipped("examples", ".md"),
+        shipped("README.md", ""),
+    ]
+    .concat()
+    {
+        for block in fs::read_to_string(&page)
+            .unwrap()
+            .split("```yaml\n")
+            .skip(1)
+        {
+            files.write(
+                "weir.yaml",
+                Scratch::config("http://127.0.0.1:3000", block.split("```").next().unwrap()),
+            );
+            assert_valid(
+                &files,
+                &format!("{}:\n{}", page.display(), files.read("weir.yaml")),
+            );
             blocks += 1;
         }
     }
@@ -81,7 +129,12 @@ fn every_yaml_block_in_the_docs_is_a_valid_config() {
 #[test]
 fn the_shipped_schema_is_current_and_each_field_is_documented_and_in_a_fixture() {
     fn fields(schema: &Value, found: &mut Vec<String>) {
-        found.extend(schema["properties"].as_object().into_iter().flat_map(|properties| properties.keys().cloned()));
+        found.extend(
+            schema["properties"]
+                .as_object()
+                .into_iter()
+                .flat_map(|properties| properties.keys().cloned()),
+        );
         schema
             .as_object()
             .into_iter()
@@ -95,12 +148,26 @@ fn the_shipped_schema_is_current_and_each_field_is_documented_and_in_a_fixture()
         fs::read_to_string(format!("{ROOT}/config/weir.schema.json")).unwrap(),
         "run `weir schema > config/weir.schema.json`"
     );
-    let read = |paths: Vec<PathBuf>| paths.iter().map(|path| fs::read_to_string(path).unwrap()).collect::<String>();
-    let (docs, fixtures, mut names) =
-        (read(shipped("docs", ".md")), read(shipped("tests/fixtures", "weir.yaml")), Vec::new());
+    let read = |paths: Vec<PathBuf>| {
+        paths
+            .iter()
+            .map(|path| fs::read_to_string(path).unwrap())
+            .collect::<String>()
+    };
+    let (docs, fixtures, mut names) = (
+        read(shipped("docs", ".md")),
+        read(shipped("tests/fixtures", "weir.yaml")),
+        Vec::new(),
+    );
     fields(&printed.json(), &mut names);
     for name in names {
-        assert!(docs.contains(&format!("{name}`")) || docs.contains(&format!("{name}:")), "the docs lack `{name}`");
-        assert!(fixtures.contains(&format!("{name}:")), "no fixture has `{name}`");
+        assert!(
+            docs.contains(&format!("{name}`")) || docs.contains(&format!("{name}:")),
+            "the docs lack `{name}`"
+        );
+        assert!(
+            fixtures.contains(&format!("{name}:")),
+            "no fixture has `{name}`"
+        );
     }
 }

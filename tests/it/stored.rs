@@ -1,4 +1,5 @@
-//! What the first release stored still opens. `tests/fixtures/stored/weir.yaml` says what the samples hold.
+//! What the first release stored still opens. `tests/fixtures/stored/weir.yaml` says what the
+//! samples hold.
 
 use std::fs;
 
@@ -19,7 +20,11 @@ fn shift() -> i64 {
 
 fn start(files: Scratch, more: &str) -> Weir {
     let config = [&sample("weir.yaml"), more.as_bytes()].concat();
-    files.with_clock_ahead(shift()).variable("UPSTREAM", Backend::start().url()).file("weir.yaml", config).start()
+    files
+        .with_clock_ahead(shift())
+        .variable("UPSTREAM", Backend::start().url())
+        .file("weir.yaml", config)
+        .start()
 }
 
 fn assert_whole(weir: &Weir) {
@@ -28,28 +33,75 @@ fn assert_whole(weir: &Weir) {
         .as_array()
         .unwrap()
         .iter()
-        .map(|usage| (usage["limit"].as_str().unwrap(), usage["left"].as_u64().unwrap()))
+        .map(|usage| {
+            (
+                usage["limit"].as_str().unwrap(),
+                usage["left"].as_u64().unwrap(),
+            )
+        })
         .collect();
-    assert_eq!(left, [("bucket", 7), ("fixed", 3), ("log", 3), ("monthly", 3), ("sliding", 3)]);
-    until("the block is in force", || weir.status(&get("/").client(9)) == 403);
-    let (owner, cookie) = (attempt("pat", "right"), String::from_utf8(sample("cookie")).unwrap());
-    assert!(weir.send(&owner.clone().client(2)).retry_after() > 19 * 3_600, "the lockout");
-    let requests = [owner.clone().client(3), owner.clone().client(1), owner.client(4).header("Cookie", cookie.trim())];
-    assert_eq!(requests.map(|request| weir.status(&request)), [429, 200, 200]);
+    assert_eq!(
+        left,
+        [
+            ("bucket", 7),
+            ("fixed", 3),
+            ("log", 3),
+            ("monthly", 3),
+            ("sliding", 3)
+        ]
+    );
+    until("the block is in force", || {
+        weir.status(&get("/").client(9)) == 403
+    });
+    let (owner, cookie) = (
+        attempt("pat", "right"),
+        String::from_utf8(sample("cookie")).unwrap(),
+    );
+    assert!(
+        weir.send(&owner.clone().client(2)).retry_after() > 19 * 3_600,
+        "the lockout"
+    );
+    let requests = [
+        owner.clone().client(3),
+        owner.clone().client(1),
+        owner.client(4).header("Cookie", cookie.trim()),
+    ];
+    assert_eq!(
+        requests.map(|request| weir.status(&request)),
+        [429, 200, 200]
+    );
 }
 
 #[test]
 fn the_state_file_opens_whole() {
-    assert_whole(&start(Scratch::new().file("state/state", sample("state")), "state_dir: state"));
+    assert_whole(&start(
+        Scratch::new().file("state/state", sample("state")),
+        "state_dir: state",
+    ));
 }
 
 #[test]
 fn the_redis_data_opens_whole() {
     let clock = Scratch::new().with_clock_ahead(shift());
     let redis = Redis::preloading(&clock.path("clock.so"));
-    let mut connection = redis::Client::open(redis.url()).unwrap().get_connection().unwrap();
-    for (key, dump) in String::from_utf8(sample("redis.txt")).unwrap().lines().filter_map(|line| line.split_once(' ')) {
-        redis::cmd("RESTORE").arg(key).arg(0).arg(hex::decode(dump).unwrap()).exec(&mut connection).unwrap();
+    let mut connection = redis::Client::open(redis.url())
+        .unwrap()
+        .get_connection()
+        .unwrap();
+    for (key, dump) in String::from_utf8(sample("redis.txt"))
+        .unwrap()
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+    {
+        redis::cmd("RESTORE")
+            .arg(key)
+            .arg(0)
+            .arg(hex::decode(dump).unwrap())
+            .exec(&mut connection)
+            .unwrap();
     }
-    assert_whole(&start(Scratch::new(), &format!("redis: {{ url: '{}', timeout: 10s }}", redis.url())));
+    assert_whole(&start(
+        Scratch::new(),
+        &format!("redis: {{ url: '{}', timeout: 10s }}", redis.url()),
+    ));
 }

@@ -38,11 +38,24 @@ fn the_earliest_route_under_any_reading_wins() {
         (call("HEAD /reports/a%2Fb/export"), "report"),
         (call("GET /reports/7%5Cexport"), "report"),
         (call("GET /reports/7/export.json"), "rest"),
-        (call("GET /").header("user-agent", "a").header("user-agent", "BingBot"), "bots"),
+        (
+            call("GET /")
+                .header("user-agent", "a")
+                .header("user-agent", "BingBot"),
+            "bots",
+        ),
         (call("GET /?token=ok").header("user-agent", "bot"), "rest"),
-        (call("GET /?token=ok&token=decoy").header("user-agent", "bot"), "bots"),
+        (
+            call("GET /?token=ok&token=decoy").header("user-agent", "bot"),
+            "bots",
+        ),
     ] {
-        assert_eq!(request.start(&engine, START).0.route().unwrap().name, expected, "{}", request.target);
+        assert_eq!(
+            request.start(&engine, START).0.route().unwrap().name,
+            expected,
+            "{}",
+            request.target
+        );
     }
 }
 
@@ -51,9 +64,22 @@ fn each_kind_of_key_tells_clients_apart_and_respellings_together() {
     let get = || call("GET /a/1");
     let basic = |encoded: &str| get().header("authorization", &format!("basic {encoded}"));
     for (key, first, same, other) in [
-        ("network", get(), super::Call { ip: "10.0.1.99".parse().unwrap(), ..get() }, get().from(2)),
+        (
+            "network",
+            get(),
+            super::Call {
+                ip: "10.0.1.99".parse().unwrap(),
+                ..get()
+            },
+            get().from(2),
+        ),
         ("route", get(), get().from(2), call("GET /b")),
-        ("host", get().header("host", "a.test"), get().header("host", "A.test.:80"), get().header("host", "b.test")),
+        (
+            "host",
+            get().header("host", "a.test"),
+            get().header("host", "A.test.:80"),
+            get().header("host", "b.test"),
+        ),
         ("method", get(), call("get /a/2"), call("PUT /a/1")),
         (
             "header.X-Org",
@@ -61,15 +87,30 @@ fn each_kind_of_key_tells_clients_apart_and_respellings_together() {
             get().from(2).header("x-org", "1").header("x-org", "1"),
             get().header("x-org", "2"),
         ),
-        ("query.org", call("GET /b?org=a+b"), call("GET /b?x&%6Frg=a%20b").from(2), call("GET /b?org=a")),
+        (
+            "query.org",
+            call("GET /b?org=a+b"),
+            call("GET /b?x&%6Frg=a%20b").from(2),
+            call("GET /b?org=a"),
+        ),
         (
             "cookie.sid",
             get().header("cookie", "a=1; sid=x"),
             get().from(2).header("cookie", "sid=\"%78\""),
             get().header("cookie", "sid=y"),
         ),
-        ("param.id", call("GET /a/x"), call("GET /A/%58;v=2/").from(2), call("GET /a/y")),
-        ("basic_auth", basic("cGF0OjE="), basic("cGF0OjI").from(2), basic("c2FtOjE=")),
+        (
+            "param.id",
+            call("GET /a/x"),
+            call("GET /A/%58;v=2/").from(2),
+            call("GET /a/y"),
+        ),
+        (
+            "basic_auth",
+            basic("cGF0OjE="),
+            basic("cGF0OjI").from(2),
+            basic("c2FtOjE="),
+        ),
         ("[ip, route]", get(), call("GET /a/2"), call("GET /b")),
         (
             "{ any: [header.X-Org, query.org] }",
@@ -84,18 +125,29 @@ fn each_kind_of_key_tells_clients_apart_and_respellings_together() {
             get().body("to=sam"),
         ),
         // Leaving the key out, or empty, buys one allowance per address.
-        ("header.X-Org", get(), get().header("x-org", ""), get().from(2)),
+        (
+            "header.X-Org",
+            get(),
+            get().header("x-org", ""),
+            get().from(2),
+        ),
     ] {
         let engine = engine(&format!(
             "limits: {{ one: {{ key: {key}, rate: 1/h }} }}\nroutes: [{{ path: '/a/{{id}}' }}, {{ path: /b }}]"
         ));
-        assert_eq!([first, same, other].map(|request| request.status(&engine)), [200, 429, 200], "{key}");
+        assert_eq!(
+            [first, same, other].map(|request| request.status(&engine)),
+            [200, 429, 200],
+            "{key}"
+        );
     }
 }
 
 #[test]
 fn a_key_given_twice_is_refused_and_a_missing_one_can_be_skipped() {
-    let engine = engine("limits: { one: { key: { any: [query.org, header.X-Org] }, rate: 1/h, missing: skip } }");
+    let engine = engine(
+        "limits: { one: { key: { any: [query.org, header.X-Org] }, rate: 1/h, missing: skip } }",
+    );
     let requests = [
         call("GET /?org=1&org=2"),
         call("GET /?org=&org=2"),
@@ -103,7 +155,10 @@ fn a_key_given_twice_is_refused_and_a_missing_one_can_be_skipped() {
         call("GET /"),
         call("GET /"),
     ];
-    assert_eq!(requests.map(|request| request.status(&engine)), [400, 400, 400, 200, 200]);
+    assert_eq!(
+        requests.map(|request| request.status(&engine)),
+        [400, 400, 400, 200, 200]
+    );
 }
 
 fn keyed(plan_of_a: &str) -> String {
@@ -124,20 +179,50 @@ routes: [{{ name: dear, path: /dear, cost: 4 }}, {{ name: private, path: /privat
 }
 
 fn admitted(engine: &super::Engine, target: &str, key: &str) -> usize {
-    (0..9).filter(|_| call(&format!("GET {target}")).header("x-api-key", key).status(engine) == 200).count()
+    (0..9)
+        .filter(|_| {
+            call(&format!("GET {target}"))
+                .header("x-api-key", key)
+                .status(engine)
+                == 200
+        })
+        .count()
 }
 
 #[test]
 fn listed_keys_count_by_id_under_their_own_or_their_plans_numbers() {
     let engine = engine(&keyed("pro"));
     assert_eq!(call("GET /?key=a").status(&engine), 200);
-    assert_eq!(call("GET /").header("authorization", "Bearer a2").header("x-api-key", "made-up").status(&engine), 200);
-    assert_eq!(["a", "b", "c"].map(|key| admitted(&engine, "/", key)), [2, 1, 9]);
-    assert_eq!(["c", "d"].map(|key| admitted(&engine, "/dear", key)), [2, 0]);
-    assert_eq!(["x", "y"].map(|made_up| admitted(&engine, "/", made_up)), [2, 0]);
+    assert_eq!(
+        call("GET /")
+            .header("authorization", "Bearer a2")
+            .header("x-api-key", "made-up")
+            .status(&engine),
+        200
+    );
+    assert_eq!(
+        ["a", "b", "c"].map(|key| admitted(&engine, "/", key)),
+        [2, 1, 9]
+    );
+    assert_eq!(
+        ["c", "d"].map(|key| admitted(&engine, "/dear", key)),
+        [2, 0]
+    );
+    assert_eq!(
+        ["x", "y"].map(|made_up| admitted(&engine, "/", made_up)),
+        [2, 0]
+    );
     assert_eq!(call("GET /").status(&engine), 429);
-    assert_eq!(call("GET /?key=c").header("x-api-key", "d").status(&engine), 400);
-    assert_eq!(["x", "c"].map(|key| call("GET /private").header("x-api-key", key).status(&engine)), [401, 200]);
+    assert_eq!(
+        call("GET /?key=c").header("x-api-key", "d").status(&engine),
+        400
+    );
+    assert_eq!(
+        ["x", "c"].map(|key| call("GET /private")
+            .header("x-api-key", key)
+            .status(&engine)),
+        [401, 200]
+    );
 }
 
 #[test]
@@ -166,13 +251,25 @@ limits:
 routes: [{{ name: private, path: /private, require_auth: true }}, {{ name: reset, path: /reset }}, {{ name: rest }}]",
         sha256("a")
     ));
-    assert_eq!([(); 4].map(|()| call("GET /private").status(&engine)), [401, 401, 401, 429]);
+    assert_eq!(
+        [(); 4].map(|()| call("GET /private").status(&engine)),
+        [401, 401, 401, 429]
+    );
     let reset = |body| call("POST /reset").from(2).body(body).status(&engine);
     assert_eq!(
-        [r#"{"email":"a"}"#, r#"{"email":"a"}"#, r#"{"email":[]}"#, r#"{"email":"b"}"#].map(reset),
+        [
+            r#"{"email":"a"}"#,
+            r#"{"email":"a"}"#,
+            r#"{"email":[]}"#,
+            r#"{"email":"b"}"#
+        ]
+        .map(reset),
         [200, 429, 400, 429]
     );
-    assert_eq!([3, 4, 5].map(|client| call("GET /").from(client).status(&engine)), [200, 200, 429]);
+    assert_eq!(
+        [3, 4, 5].map(|client| call("GET /").from(client).status(&engine)),
+        [200, 200, 429]
+    );
 }
 
 #[test]
@@ -181,20 +278,29 @@ fn a_shadow_limit_counts_as_if_enforcing_and_never_refuses() {
     let would_refuse = |millis| {
         let (admission, step) = call("GET /").start(&engine, at(millis));
         assert_eq!(step, super::Step::Forward);
-        admission.verdicts().any(|verdict| verdict.reading.refused.is_some())
+        admission
+            .verdicts()
+            .any(|verdict| verdict.reading.refused.is_some())
     };
-    assert_eq!([0, 0, 0, 0, 1_000, 1_000].map(would_refuse), [false, false, true, true, false, true]);
+    assert_eq!(
+        [0, 0, 0, 0, 1_000, 1_000].map(would_refuse),
+        [false, false, true, true, false, true]
+    );
 }
 
 #[test]
 fn count_if_counts_only_the_answers_that_it_names() {
-    let engine =
-        engine("limits: { scanners: { key: ip, rate: 2/h, count_if: { status: [401, 404] }, lockout: { for: 2h } } }");
+    let engine = engine(
+        "limits: { scanners: { key: ip, rate: 2/h, count_if: { status: [401, 404] }, lockout: { for: 2h } } }",
+    );
     assert_eq!(
         [200, 404, 500, 200, 401, 200].map(|status| call("GET /").answered(&engine, status, START)),
         [200, 404, 500, 200, 401, 429]
     );
-    assert_eq!([7_199_999, 7_200_000].map(|millis| call("GET /").answered(&engine, 200, at(millis))), [429, 200]);
+    assert_eq!(
+        [7_199_999, 7_200_000].map(|millis| call("GET /").answered(&engine, 200, at(millis))),
+        [429, 200]
+    );
 }
 
 #[test]
@@ -207,11 +313,15 @@ routes: [{ path: /low, priority: low }, { path: /normal }, { path: /critical, pr
     let mut in_flight = Vec::new();
     for (path, level) in [("low", 7), ("normal", 9), ("critical", 10)] {
         let started = (0..20).map(|_| call(&format!("GET /{path}")).start(&engine, START));
-        in_flight.extend(started.filter(|(_, step)| *step != super::Step::Refuse(super::Refusal::Shed)));
+        in_flight
+            .extend(started.filter(|(_, step)| *step != super::Step::Refuse(super::Refusal::Shed)));
         assert_eq!(in_flight.len(), level, "{path}");
     }
     drop(in_flight);
-    assert_eq!([(); 2].map(|()| call("GET /low").status(&engine)), [200, 429]);
+    assert_eq!(
+        [(); 2].map(|()| call("GET /low").status(&engine)),
+        [200, 429]
+    );
 }
 
 #[test]
@@ -224,20 +334,36 @@ fn a_slow_body_occupies_no_allowance_but_its_own_addresss() {
 routes: [{ name: reset, path: /reset }, { name: rest }]",
     );
     let slow = [1, 2, 3].map(|client| call("POST /reset").from(client).without_body(&engine));
-    assert!(slow.iter().all(|(_, step)| matches!(step, super::Step::NeedBody(_))));
-    assert_eq!([1, 4, 5].map(|client| call("GET /").from(client).status(&engine)), [429, 200, 200]);
+    assert!(
+        slow.iter()
+            .all(|(_, step)| matches!(step, super::Step::NeedBody(_)))
+    );
+    assert_eq!(
+        [1, 4, 5].map(|client| call("GET /").from(client).status(&engine)),
+        [429, 200, 200]
+    );
     let [(mut first, _), ..] = slow;
-    assert!(matches!(call("POST /reset").body("{}").step(&mut first, START), super::Step::Refuse(_)));
+    assert!(matches!(
+        call("POST /reset").body("{}").step(&mut first, START),
+        super::Step::Refuse(_)
+    ));
 }
 
 #[test]
 fn a_decoy_buys_nothing() {
-    let login =
-        "routes: [{ path: '/u/{id}/login', methods: POST, login: { account: query.u, success: { status: 200 } } }]";
-    let preflight = call("OPTIONS /").header("origin", "https://a.test").header("access-control-request-method", "GET");
+    let login = "routes: [{ path: '/u/{id}/login', methods: POST, login: { account: query.u, success: { status: 200 } } }]";
+    let preflight = call("OPTIONS /")
+        .header("origin", "https://a.test")
+        .header("access-control-request-method", "GET");
     let bearer = call("GET /").header("authorization", "Bearer real");
     for (limit, more, honest, decoy, status) in [
-        ("key: api_key", "", bearer.clone(), bearer.header("x-api-key", "decoy"), 400),
+        (
+            "key: api_key",
+            "",
+            bearer.clone(),
+            bearer.header("x-api-key", "decoy"),
+            400,
+        ),
         (
             "key: api_key",
             "response: { cors_origins: '*' }",
@@ -245,9 +371,29 @@ fn a_decoy_buys_nothing() {
             preflight.header("x-api-key", "a"),
             429,
         ),
-        ("key: header.X-Org", "", call("GET /").header("x-org", "a"), call("GET /").from(2).header("x_org", "a"), 429),
-        ("key: header.X-Org", "", call("GET /"), call("GET /").header("x-org", "b").header("connection", "X-Org"), 400),
-        ("key: ip, except: { json.dry: 'true' }", "", call("POST /"), call("POST /?dry=true").body("{}"), 429),
+        (
+            "key: header.X-Org",
+            "",
+            call("GET /").header("x-org", "a"),
+            call("GET /").from(2).header("x_org", "a"),
+            429,
+        ),
+        (
+            "key: header.X-Org",
+            "",
+            call("GET /"),
+            call("GET /")
+                .header("x-org", "b")
+                .header("connection", "X-Org"),
+            400,
+        ),
+        (
+            "key: ip, except: { json.dry: 'true' }",
+            "",
+            call("POST /"),
+            call("POST /?dry=true").body("{}"),
+            429,
+        ),
         (
             "key: param.id, when: { path: '/u/{id}/login' }",
             login,
@@ -256,8 +402,14 @@ fn a_decoy_buys_nothing() {
             429,
         ),
     ] {
-        let engine = engine(&format!("limits: {{ one: {{ {limit}, rate: 1/h }} }}\n{more}"));
-        assert_eq!([honest, decoy].map(|request| request.status(&engine)), [200, status], "{limit}");
+        let engine = engine(&format!(
+            "limits: {{ one: {{ {limit}, rate: 1/h }} }}\n{more}"
+        ));
+        assert_eq!(
+            [honest, decoy].map(|request| request.status(&engine)),
+            [200, status],
+            "{limit}"
+        );
     }
 }
 
@@ -269,15 +421,37 @@ fn past_the_cap_on_log_entries_only_sliding_logs_answer_503_until_some_expire() 
   trial: { key: ip, rate: 1/h, algorithm: sliding_log, mode: shadow }
   bucket: { key: ip, rate: 3/h }",
     );
-    let (limit, table) = engine.tables().find(|(limit, _)| limit.name == "log").unwrap();
+    let (limit, table) = engine
+        .tables()
+        .find(|(limit, _)| limit.name == "log")
+        .unwrap();
     let used = 10_000_000 - 2;
-    let meter = Meter { at: START, used, rest: 0, log: vec![(START, 1); used as usize].into() };
-    table.import(u64::MAX, table.adopt("", *limit.quota(), START), Cell { meter, ..Cell::default() }, START);
+    let meter = Meter {
+        at: START,
+        used,
+        rest: 0,
+        log: vec![(START, 1); used as usize].into(),
+    };
+    table.import(
+        u64::MAX,
+        table.adopt("", *limit.quota(), START),
+        Cell {
+            meter,
+            ..Cell::default()
+        },
+        START,
+    );
 
     let (log, other) = (call("GET /log"), call("GET /"));
     assert_eq!(log.status(&engine), 200);
-    assert_eq!(log.start(&engine, START).1, Step::Refuse(Refusal::Full("sliding-log entries")));
-    assert_eq!([&log, &other, &other, &other].map(|call| call.status(&engine)), [503, 200, 200, 429]);
+    assert_eq!(
+        log.start(&engine, START).1,
+        Step::Refuse(Refusal::Full("sliding-log entries"))
+    );
+    assert_eq!(
+        [&log, &other, &other, &other].map(|call| call.status(&engine)),
+        [503, 200, 200, 429]
+    );
     (0..32).for_each(|_| engine.sweep(START + HOUR));
     assert_eq!(log.answered(&engine, 200, START + HOUR), 200);
 }

@@ -27,10 +27,24 @@ fn engine(policy: &str) -> Engine {
 }
 
 fn build(policy: &str, lasting: Arc<Lasting>, shared: Option<Arc<Shared>>, now: Time) -> Engine {
-    let upstreams = if policy.contains("upstreams:") { "" } else { "upstreams: { app: 'http://127.0.0.1:1' }" };
-    let config = crate::config::parse("test", &format!("listen: 127.0.0.1:0\n{upstreams}\n{policy}"))
-        .unwrap_or_else(|errors| panic!("{errors}"));
-    Engine::new(config.policy, &config.settings.upstreams, Secret::new("test"), lasting, shared, now)
+    let upstreams = if policy.contains("upstreams:") {
+        ""
+    } else {
+        "upstreams: { app: 'http://127.0.0.1:1' }"
+    };
+    let config = crate::config::parse(
+        "test",
+        &format!("listen: 127.0.0.1:0\n{upstreams}\n{policy}"),
+    )
+    .unwrap_or_else(|errors| panic!("{errors}"));
+    Engine::new(
+        config.policy,
+        &config.settings.upstreams,
+        Secret::new("test"),
+        lasting,
+        shared,
+        now,
+    )
 }
 
 #[derive(Clone)]
@@ -45,7 +59,13 @@ struct Call {
 /// From `METHOD TARGET`.
 fn call(line: &str) -> Call {
     let (method, target) = line.split_once(' ').unwrap();
-    Call { method: method.into(), target: target.into(), ip: address(1), headers: HeaderMap::new(), body: Bytes::new() }
+    Call {
+        method: method.into(),
+        target: target.into(),
+        ip: address(1),
+        headers: HeaderMap::new(),
+        body: Bytes::new(),
+    }
 }
 
 /// Each number is in a /24 of its own.
@@ -55,29 +75,62 @@ fn address(number: u32) -> IpAddr {
 
 impl Call {
     fn from(self, number: u32) -> Call {
-        Call { ip: address(number), ..self }
+        Call {
+            ip: address(number),
+            ..self
+        }
     }
 
     fn header(mut self, name: &str, value: &str) -> Call {
-        self.headers.append(name.parse::<HeaderName>().unwrap(), value.parse().unwrap());
+        self.headers
+            .append(name.parse::<HeaderName>().unwrap(), value.parse().unwrap());
         self
     }
 
     fn body(self, body: impl AsRef<[u8]>) -> Call {
-        Call { body: Bytes::copy_from_slice(body.as_ref()), ..self }
+        Call {
+            body: Bytes::copy_from_slice(body.as_ref()),
+            ..self
+        }
     }
 
     fn head(&self) -> Head<'_> {
-        let authority = self.headers.get("host").map_or(&b"example.test"[..], HeaderValue::as_bytes);
-        Head { method: &self.method, target: self.target.as_bytes(), authority, headers: &self.headers }
+        let authority = self
+            .headers
+            .get("host")
+            .map_or(&b"example.test"[..], HeaderValue::as_bytes);
+        Head {
+            method: &self.method,
+            target: self.target.as_bytes(),
+            authority,
+            headers: &self.headers,
+        }
     }
 
     /// One step, or two if the engine asks for the body.
     async fn drive(&self, admission: &mut Admission<'_>, now: Time) -> Step {
         let target = Target::parse(self.head().path()).unwrap();
-        let request = Request { head: self.head(), ip: self.ip, target: &target, body: None };
-        match (admission.step(&request, now).await, Body::parse(&self.headers, self.body.clone())) {
-            (Step::NeedBody(_), Ok(body)) => admission.step(&Request { body: Some(&body), ..request }, now).await,
+        let request = Request {
+            head: self.head(),
+            ip: self.ip,
+            target: &target,
+            body: None,
+        };
+        match (
+            admission.step(&request, now).await,
+            Body::parse(&self.headers, self.body.clone()),
+        ) {
+            (Step::NeedBody(_), Ok(body)) => {
+                admission
+                    .step(
+                        &Request {
+                            body: Some(&body),
+                            ..request
+                        },
+                        now,
+                    )
+                    .await
+            }
             (Step::NeedBody(_), Err(invalid)) => {
                 admission.refuse(invalid.status, now).await;
                 Step::Refuse(invalid.into())
@@ -88,9 +141,20 @@ impl Call {
 
     /// The first step alone, as when the body has not come.
     fn without_body<'e>(&self, engine: &'e Engine) -> (Admission<'e>, Step) {
-        let (mut admission, target) = (Admission::new(engine, START), Target::parse(self.head().path()).unwrap());
+        let (mut admission, target) = (
+            Admission::new(engine, START),
+            Target::parse(self.head().path()).unwrap(),
+        );
         let step = admission
-            .step(&Request { head: self.head(), ip: self.ip, target: &target, body: None }, START)
+            .step(
+                &Request {
+                    head: self.head(),
+                    ip: self.ip,
+                    target: &target,
+                    body: None,
+                },
+                START,
+            )
             .now_or_never();
         (admission, step.unwrap())
     }
@@ -122,11 +186,20 @@ impl Call {
     }
 }
 
-/// Ends a forwarded request, and returns the cookie that it is given, as the client would send it back.
+/// Ends a forwarded request, and returns the cookie that it is given, as the client would send it
+/// back.
 fn answer(admission: &mut Admission<'_>, status: u16, now: Time) -> Option<String> {
     admission.sent();
     let cookie = admission
-        .answered(&Answer { status, headers: &HeaderMap::new(), judgement: None }, false, now)
+        .answered(
+            &Answer {
+                status,
+                headers: &HeaderMap::new(),
+                judgement: None,
+            },
+            false,
+            now,
+        )
         .now_or_never()
         .unwrap();
     admission.finish(now).now_or_never().unwrap();
@@ -134,9 +207,13 @@ fn answer(admission: &mut Admission<'_>, status: u16, now: Time) -> Option<Strin
 }
 
 fn is_woken(admission: &Admission<'_>) -> bool {
-    admission.poll_woken(&mut Context::from_waker(Waker::noop())).is_ready()
+    admission
+        .poll_woken(&mut Context::from_waker(Waker::noop()))
+        .is_ready()
 }
 
 fn limited(wait: Duration) -> Step {
-    Step::Refuse(Refusal::Limited { retry_after: Some(wait) })
+    Step::Refuse(Refusal::Limited {
+        retry_after: Some(wait),
+    })
 }

@@ -29,13 +29,24 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// The table with this identity, made if there is none. `one_key` must follow from the identity.
+    /// The table with this identity, made if there is none. `one_key` must follow from the
+    /// identity.
     pub fn table(&self, identity: &str, max_keys: usize, one_key: bool) -> Arc<Table> {
         let mut tables = self.tables.lock();
-        let make = || Arc::new(Table::new(identity, max_keys, one_key, self.log_entries.clone()));
+        let make = || {
+            Arc::new(Table::new(
+                identity,
+                max_keys,
+                one_key,
+                self.log_entries.clone(),
+            ))
+        };
         let table = tables.entry(identity.to_owned()).or_insert_with(make);
         // Plans with windows of different lengths give even a global limit several cells.
-        table.max_keys.store(if one_key { usize::MAX } else { max_keys }, Ordering::Relaxed);
+        table.max_keys.store(
+            if one_key { usize::MAX } else { max_keys },
+            Ordering::Relaxed,
+        );
         table.clone()
     }
 
@@ -43,14 +54,15 @@ impl Memory {
         self.tables.lock().values().cloned().collect()
     }
 
-    /// Lets go of the tables that `keep` does not want. Requests in flight can still settle in them.
+    /// Lets go of the tables that `keep` does not want. Requests in flight can still settle in
+    /// them.
     pub fn retain(&self, keep: impl Fn(&str) -> bool) {
         self.tables.lock().retain(|identity, _| keep(identity));
     }
 }
 
-/// Use under windows of different lengths cannot be added up, so each length has its own cell. Part of the state
-/// file's format.
+/// Use under windows of different lengths cannot be added up, so each length has its own cell. Part
+/// of the state file's format.
 pub(super) fn cell_key(subject: u64, quota: &Quota) -> u64 {
     (subject ^ quota.shape().wrapping_mul(0x9e37_79b9_7f4a_7c15)) | shard::OWN
 }

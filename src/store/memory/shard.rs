@@ -18,8 +18,8 @@ pub struct Shard {
     slots: Slots,
     /// What only some cells have, so that the others need no room for it.
     aside: HashMap<u64, Aside>,
-    /// The latest time at which an idle cell was forgotten. New cells start no earlier, so that a caller whose clock
-    /// is behind cannot spend again what had already come back.
+    /// The latest time at which an idle cell was forgotten. New cells start no earlier, so that a
+    /// caller whose clock is behind cannot spend again what had already come back.
     forgotten: Time,
     /// Changes in the numbers of keys and log entries that the table has not yet been told of.
     pub new_keys: isize,
@@ -33,8 +33,9 @@ struct Aside {
     log: VecDeque<(Time, u64)>,
 }
 
-/// A cell that is out of its shard, and must be put back with [`Shard::store`]. It is filled and read where it stands:
-/// moving it just after its fields were written stalls the processor for longer than the arithmetic takes.
+/// A cell that is out of its shard, and must be put back with [`Shard::store`]. It is filled and
+/// read where it stands: moving it just after its fields were written stalls the processor for
+/// longer than the arithmetic takes.
 #[derive(Clone)]
 pub struct Loaded {
     pub key: u64,
@@ -56,16 +57,28 @@ pub struct Victim {
 impl Loaded {
     /// With nothing used, until [`Shard::load`] finds the key.
     pub fn new(key: u64, tier: u32) -> Loaded {
-        Loaded { key, cell: Cell::default(), tier, index: None, log_entries: 0 }
+        Loaded {
+            key,
+            cell: Cell::default(),
+            tier,
+            index: None,
+            log_entries: 0,
+        }
     }
 
     fn unpack(&mut self, slot: &Slot) {
         let meter = &mut self.cell.meter;
-        (meter.at, meter.used, meter.rest, self.tier) = (slot.at, slot.used(), slot.rest(), slot.tier());
+        (meter.at, meter.used, meter.rest, self.tier) =
+            (slot.at, slot.used(), slot.rest(), slot.tier());
     }
 
     fn join(&mut self, Aside { held, lock, log }: Aside) {
-        (self.log_entries, self.cell.held, self.cell.lock, self.cell.meter.log) = (log.len(), held, lock, log);
+        (
+            self.log_entries,
+            self.cell.held,
+            self.cell.lock,
+            self.cell.meter.log,
+        ) = (log.len(), held, lock, log);
     }
 
     /// Brings the cell up to `now` under the latest numbers of its own tier.
@@ -112,10 +125,17 @@ impl Shard {
         self.slots.fit(1);
     }
 
-    /// Puts a cell back, or forgets it if it is idle. No key may have come or gone since it was loaded.
+    /// Puts a cell back, or forgets it if it is idle. No key may have come or gone since it was
+    /// loaded.
     #[inline(always)]
     pub fn store(&mut self, loaded: &mut Loaded) {
-        let Loaded { key, ref mut cell, tier, index, log_entries } = *loaded;
+        let Loaded {
+            key,
+            ref mut cell,
+            tier,
+            index,
+            log_entries,
+        } = *loaded;
         self.new_log_entries += cell.meter.log.len() as isize - log_entries as isize;
         let own = isize::from(key & OWN != 0);
         if cell.is_idle() {
@@ -126,13 +146,30 @@ impl Shard {
             }
             return;
         }
-        let Cell { meter: Meter { at, used, rest, ref mut log }, held, lock } = *cell;
+        let Cell {
+            meter:
+                Meter {
+                    at,
+                    used,
+                    rest,
+                    ref mut log,
+                },
+            held,
+            lock,
+        } = *cell;
         let has_aside = held > 0 || lock.strikes > 0 || !log.is_empty();
         if has_aside {
             if log.capacity() > 4 * log.len() + 4 {
                 log.shrink_to(2 * log.len());
             }
-            self.aside.insert(key, Aside { held, lock, log: std::mem::take(log) });
+            self.aside.insert(
+                key,
+                Aside {
+                    held,
+                    lock,
+                    log: std::mem::take(log),
+                },
+            );
         }
         let slot = || Slot::new(key, at, used, rest, tier, has_aside);
         match index {
@@ -148,14 +185,23 @@ impl Shard {
     pub fn clear(&mut self, key: u64) {
         let loaded = &mut Loaded::new(key, 0);
         if self.load(loaded) {
-            loaded.cell = Cell { held: loaded.cell.held, ..Cell::default() };
+            loaded.cell = Cell {
+                held: loaded.cell.held,
+                ..Cell::default()
+            };
             self.store(loaded);
         }
     }
 
     pub fn sweep(&mut self, tiers: &Tiers, now: Time) {
         let due = |slot: &Slot| slot.has_aside() || self.copy(*slot, tiers, now).cell.is_idle();
-        for key in self.slots.starting_near(0).filter(due).map(|slot| slot.key).collect::<Vec<_>>() {
+        for key in self
+            .slots
+            .starting_near(0)
+            .filter(due)
+            .map(|slot| slot.key)
+            .collect::<Vec<_>>()
+        {
             let loaded = &mut Loaded::new(key, 0);
             if self.load(loaded) {
                 loaded.advance(tiers, now);
@@ -173,14 +219,23 @@ impl Shard {
     /// An idle key near `near`, or else the least used one that is not locked, held or exhausted.
     pub fn victim(&self, near: u64, tiers: &Tiers, now: Time) -> Option<Victim> {
         let mut least: Option<(u128, u64)> = None;
-        for slot in self.slots.starting_near(near).filter(|slot| slot.key & OWN != 0).take(EVICTION_SAMPLE) {
+        for slot in self
+            .slots
+            .starting_near(near)
+            .filter(|slot| slot.key & OWN != 0)
+            .take(EVICTION_SAMPLE)
+        {
             let Loaded { cell, tier, .. } = self.copy(slot, tiers, now);
             if cell.is_idle() {
-                return Some(Victim { key: slot.key, in_use: false });
+                return Some(Victim {
+                    key: slot.key,
+                    in_use: false,
+                });
             }
             let quota = tiers.quota(tier);
             if cell.held == 0 && !cell.is_locked() && cell.remaining(quota) > 0 {
-                let share = (u128::from(cell.meter.occupied(quota)) << 64) / u128::from(quota.capacity);
+                let share =
+                    (u128::from(cell.meter.occupied(quota)) << 64) / u128::from(quota.capacity);
                 least = Some(least.map_or((share, slot.key), |least| least.min((share, slot.key))));
             }
         }
@@ -189,7 +244,10 @@ impl Shard {
 
     /// Every client's cell as of `now`.
     pub fn copies(&self, tiers: &Tiers, now: Time) -> impl Iterator<Item = Loaded> {
-        self.slots.starting_near(0).filter(|slot| slot.key & OWN != 0).map(move |slot| self.copy(slot, tiers, now))
+        self.slots
+            .starting_near(0)
+            .filter(|slot| slot.key & OWN != 0)
+            .map(move |slot| self.copy(slot, tiers, now))
     }
 
     pub fn log_entries(&self) -> usize {

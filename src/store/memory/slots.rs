@@ -1,10 +1,11 @@
 //! A hash table of 32-byte slots.
 //!
-//! A table that doubles is on average a third empty, and would cost up to 75 bytes a key. This one can have any size,
-//! so it grows by a sixth. Its slots stay sorted by hash, which ends a failed search early even when it is 7/8 full.
+//! A table that doubles is on average a third empty, and would cost up to 75 bytes a key. This one
+//! can have any size, so it grows by a sixth. Its slots stay sorted by hash, which ends a failed
+//! search early even when it is 7/8 full.
 //!
-//! The slots are in chunks of one size. What one table frees then fits the next that grows, where arrays of every size
-//! would leave the allocator with gaps that add half as much again.
+//! The slots are in chunks of one size. What one table frees then fits the next that grows, where
+//! arrays of every size would leave the allocator with gaps that add half as much again.
 
 use crate::limit::Time;
 
@@ -14,14 +15,22 @@ pub struct Slot {
     /// Zero marks an empty slot.
     pub key: u64,
     pub at: Time,
-    /// From the low end: `used` (44 bits), `rest` (52), the tier (31), and whether more is kept aside (1).
+    /// From the low end: `used` (44 bits), `rest` (52), the tier (31), and whether more is kept
+    /// aside (1).
     packed: [u64; 2],
 }
 
 impl Slot {
     pub fn new(key: u64, at: Time, used: u64, rest: u64, tier: u32, has_aside: bool) -> Slot {
         let used = used.min((1 << 44) - 1);
-        Slot { key, at, packed: [used | rest << 44, rest >> 20 | u64::from(tier) << 32 | u64::from(has_aside) << 63] }
+        Slot {
+            key,
+            at,
+            packed: [
+                used | rest << 44,
+                rest >> 20 | u64::from(tier) << 32 | u64::from(has_aside) << 63,
+            ],
+        }
     }
 
     pub fn used(&self) -> u64 {
@@ -41,22 +50,32 @@ impl Slot {
     }
 }
 
-/// Fewer would push the list of chunks out of the cache, and more would waste room in a small table.
+/// Fewer would push the list of chunks out of the cache, and more would waste room in a small
+/// table.
 const CHUNK: usize = 64;
 
 pub struct Slots {
     /// A run at the end spills past `homes` instead of wrapping round.
-    #[expect(clippy::vec_box, reason = "each chunk is to be an allocation of its own")]
+    #[expect(
+        clippy::vec_box,
+        reason = "each chunk is to be an allocation of its own"
+    )]
     chunks: Vec<Box<[Slot; CHUNK]>>,
     homes: usize,
     len: usize,
-    /// Odd and random. Digests are the same everywhere, so a client could otherwise choose keys that crowd together.
+    /// Odd and random. Digests are the same everywhere, so a client could otherwise choose keys
+    /// that crowd together.
     salt: u64,
 }
 
 impl Slots {
     pub fn new(salt: u64) -> Slots {
-        Slots { chunks: Vec::new(), homes: 0, len: 0, salt: salt | 1 }
+        Slots {
+            chunks: Vec::new(),
+            homes: 0,
+            len: 0,
+            salt: salt | 1,
+        }
     }
 
     fn hash(&self, key: u64) -> u64 {
@@ -125,7 +144,10 @@ impl Slots {
     }
 
     pub fn remove(&mut self, mut index: usize) {
-        while let Some(&next) = self.get(index + 1).filter(|next| self.home(next.key) <= index) {
+        while let Some(&next) = self
+            .get(index + 1)
+            .filter(|next| self.home(next.key) <= index)
+        {
             self.set(index, next);
             index += 1;
         }
@@ -135,8 +157,15 @@ impl Slots {
 
     /// Rebuilds the table three quarters full, counting `more` keys that are about to come.
     pub fn fit(&mut self, more: usize) {
-        self.homes = if self.len + more == 0 { 0 } else { ((self.len + more) * 4 / 3 + 2).max(CHUNK * 3 / 4) };
-        let old = std::mem::replace(&mut self.chunks, Vec::with_capacity(self.homes.div_ceil(CHUNK)));
+        self.homes = if self.len + more == 0 {
+            0
+        } else {
+            ((self.len + more) * 4 / 3 + 2).max(CHUNK * 3 / 4)
+        };
+        let old = std::mem::replace(
+            &mut self.chunks,
+            Vec::with_capacity(self.homes.div_ceil(CHUNK)),
+        );
         let mut free = 0;
         for chunk in old {
             for slot in chunk.iter().filter(|slot| slot.key != 0) {
@@ -149,8 +178,14 @@ impl Slots {
 
     /// The occupied slots, starting from the chunk where `key` would be and wrapping round.
     pub fn starting_near(&self, key: u64) -> impl Iterator<Item = Slot> {
-        let (before, after) = self.chunks.split_at((self.home(key) / CHUNK).min(self.chunks.len()));
-        after.iter().chain(before).flat_map(|chunk| chunk.iter().copied()).filter(|slot| slot.key != 0)
+        let (before, after) = self
+            .chunks
+            .split_at((self.home(key) / CHUNK).min(self.chunks.len()));
+        after
+            .iter()
+            .chain(before)
+            .flat_map(|chunk| chunk.iter().copied())
+            .filter(|slot| slot.key != 0)
     }
 }
 
@@ -161,9 +196,21 @@ mod tests {
     #[test]
     fn a_slot_is_32_bytes_and_keeps_its_fields() {
         assert_eq!(size_of::<Slot>(), 32);
-        let slot = Slot::new(9, Time::EPOCH, (1 << 44) - 2, (1 << 52) - 3, (1 << 31) - 4, true);
-        assert_eq!((slot.used(), slot.rest(), slot.tier()), ((1 << 44) - 2, (1 << 52) - 3, (1 << 31) - 4));
-        assert!(slot.has_aside() && !Slot::new(9, Time::EPOCH, 1, 1, (1 << 31) - 1, false).has_aside());
+        let slot = Slot::new(
+            9,
+            Time::EPOCH,
+            (1 << 44) - 2,
+            (1 << 52) - 3,
+            (1 << 31) - 4,
+            true,
+        );
+        assert_eq!(
+            (slot.used(), slot.rest(), slot.tier()),
+            ((1 << 44) - 2, (1 << 52) - 3, (1 << 31) - 4)
+        );
+        assert!(
+            slot.has_aside() && !Slot::new(9, Time::EPOCH, 1, 1, (1 << 31) - 1, false).has_aside()
+        );
     }
 
     #[test]
@@ -183,7 +230,10 @@ mod tests {
                     if slots.is_full() {
                         slots.fit(1);
                     }
-                    slots.insert(Slot { key, ..Slot::default() });
+                    slots.insert(Slot {
+                        key,
+                        ..Slot::default()
+                    });
                     model.insert(key);
                 }
             }

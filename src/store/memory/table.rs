@@ -14,8 +14,8 @@ use super::tiers::Tiers;
 use crate::limit::{Cell, Quota, Time};
 use crate::store::Numbers;
 
-/// Keys in a shard when the table is at `max_keys`. Growing, sweeping and saving lock one shard at a time, so this
-/// bounds every pause.
+/// Keys in a shard when the table is at `max_keys`. Growing, sweeping and saving lock one shard at
+/// a time, so this bounds every pause.
 const SHARD_KEYS: usize = 2_048;
 /// Calls of [`Table::sweep`] that together visit every shard.
 const SWEEPS_PER_PASS: usize = 32;
@@ -44,8 +44,17 @@ pub struct Table {
 struct Padded(Mutex<Shard>);
 
 impl Table {
-    pub(super) fn new(identity: &str, max_keys: usize, one_key: bool, log_entries: Arc<AtomicIsize>) -> Table {
-        let shards = if one_key { 1 } else { max_keys.div_ceil(SHARD_KEYS).min(1 << 16) };
+    pub(super) fn new(
+        identity: &str,
+        max_keys: usize,
+        one_key: bool,
+        log_entries: Arc<AtomicIsize>,
+    ) -> Table {
+        let shards = if one_key {
+            1
+        } else {
+            max_keys.div_ceil(SHARD_KEYS).min(1 << 16)
+        };
         let mut id = SipHasher13::new_with_key(b"weir limit id v1");
         id.write(identity.as_bytes());
         let random = || getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)) | 1;
@@ -53,7 +62,9 @@ impl Table {
         Table {
             identity: identity.to_owned(),
             id: id.finish(),
-            shards: (0..shards).map(|_| Padded(Mutex::new(Shard::new(slot_salt)))).collect(),
+            shards: (0..shards)
+                .map(|_| Padded(Mutex::new(Shard::new(slot_salt))))
+                .collect(),
             salt: random(),
             tiers: RwLock::default(),
             max_keys: AtomicUsize::new(max_keys),
@@ -79,7 +90,8 @@ impl Table {
         self.keys.load(Relaxed).max(0) as usize
     }
 
-    /// Puts `quota` in force for the tier called `name`. Use under its earlier numbers carries over.
+    /// Puts `quota` in force for the tier called `name`. Use under its earlier numbers carries
+    /// over.
     pub fn declare(&self, name: &str, quota: Quota, now: Time) -> Numbers {
         self.tiers.write().declare(name, quota, now)
     }
@@ -89,7 +101,10 @@ impl Table {
     }
 
     pub(super) fn lock(&self, key: u64) -> MutexGuard<'_, Shard> {
-        self.shards[((u128::from(key.wrapping_mul(self.salt)) * self.shards.len() as u128) >> 64) as usize].0.lock()
+        self.shards
+            [((u128::from(key.wrapping_mul(self.salt)) * self.shards.len() as u128) >> 64) as usize]
+            .0
+            .lock()
     }
 
     /// Puts a cell back into the shard that it came from.
@@ -103,7 +118,10 @@ impl Table {
     }
 
     fn tally(&self, shard: &mut Shard) {
-        for (change, total) in [(&mut shard.new_keys, &self.keys), (&mut shard.new_log_entries, &*self.log_entries)] {
+        for (change, total) in [
+            (&mut shard.new_keys, &self.keys),
+            (&mut shard.new_log_entries, &*self.log_entries),
+        ] {
             if *change != 0 {
                 total.fetch_add(std::mem::take(change), Relaxed);
             }
@@ -111,7 +129,11 @@ impl Table {
     }
 
     pub(super) fn reopen(&self) {
-        if let Some(closed) = self.closed.as_ref().filter(|closed| closed.load(Relaxed) != 0) {
+        if let Some(closed) = self
+            .closed
+            .as_ref()
+            .filter(|closed| closed.load(Relaxed) != 0)
+        {
             closed.store(0, Relaxed);
         }
     }
@@ -128,7 +150,9 @@ impl Table {
     /// Sheds the idle keys of the next few shards.
     pub fn sweep(&self, now: Time) {
         for _ in 0..self.shards.len().div_ceil(SWEEPS_PER_PASS) {
-            let mut shard = self.shards[self.next_sweep.fetch_add(1, Relaxed) % self.shards.len()].0.lock();
+            let mut shard = self.shards[self.next_sweep.fetch_add(1, Relaxed) % self.shards.len()]
+                .0
+                .lock();
             shard.sweep(&self.tiers.read(), now);
             self.tally(&mut shard);
         }
@@ -138,7 +162,10 @@ impl Table {
     pub fn export(&self, now: Time) -> impl Iterator<Item = (u64, u32, Cell)> {
         self.shards.iter().flat_map(move |shard| {
             let shard = shard.0.lock();
-            shard.copies(&self.tiers.read(), now).map(|copy| (copy.key, copy.tier, copy.cell)).collect::<Vec<_>>()
+            shard
+                .copies(&self.tiers.read(), now)
+                .map(|copy| (copy.key, copy.tier, copy.cell))
+                .collect::<Vec<_>>()
         })
     }
 
@@ -164,7 +191,11 @@ impl Table {
 
 impl Drop for Table {
     fn drop(&mut self) {
-        let entries: usize = self.shards.iter_mut().map(|shard| shard.0.get_mut().log_entries()).sum();
+        let entries: usize = self
+            .shards
+            .iter_mut()
+            .map(|shard| shard.0.get_mut().log_entries())
+            .sum();
         self.log_entries.fetch_sub(entries as isize, Relaxed);
     }
 }

@@ -13,7 +13,8 @@ use crate::store::{Charge, Hold, Mode, Taken};
 const MAX_LOG_ENTRIES: isize = 10_000_000;
 /// About how many allowances new keys share when no key can make room for them.
 const OVERFLOW_CELLS: u64 = 1_024;
-/// A table's `closed` holds a time above this many low bits of the id of the numbers that refuse until then.
+/// A table's `closed` holds a time above this many low bits of the id of the numbers that refuse
+/// until then.
 const TIER_BITS: u32 = 11;
 
 /// One charge's cell, with its shard locked.
@@ -28,8 +29,8 @@ struct Open<'a> {
 impl Memory {
     /// `charges` must be in the order of their limits, one for each.
     ///
-    /// One shard of each limit is locked, last limit first, so that the global limit's lock is held the shortest.
-    /// Every charge is then judged, and only if none refuses are all committed.
+    /// One shard of each limit is locked, last limit first, so that the global limit's lock is held
+    /// the shortest. Every charge is then judged, and only if none refuses are all committed.
     pub fn take(charges: &mut [Charge<'_>], now: Time) -> Taken {
         take_after(charges, Taken::All, now)
     }
@@ -44,25 +45,42 @@ impl Memory {
         }
         let tiers = table.tiers.read();
         loaded.advance(&tiers, now);
-        loaded.cell.settle(tiers.quota(loaded.tier), charge.ask.units, actual);
+        loaded
+            .cell
+            .settle(tiers.quota(loaded.tier), charge.ask.units, actual);
         drop(tiers);
         table.store(&mut shard, loaded, now);
         table.reopen();
     }
 }
 
-/// Judges the last charge, takes the others, and then commits the last or not. `taken` is the outcome so far. Each
-/// cell stays in its own frame meanwhile, since moving it into a list and back costs as much as the arithmetic. A
-/// config's cap on limits bounds the depth.
+/// Judges the last charge, takes the others, and then commits the last or not. `taken` is the
+/// outcome so far. Each cell stays in its own frame meanwhile, since moving it into a list and back
+/// costs as much as the arithmetic. A config's cap on limits bounds the depth.
 fn take_after(charges: &mut [Charge<'_>], mut taken: Taken, now: Time) -> Taken {
-    let Some((charge, others)) = charges.split_last_mut() else { return taken };
+    let Some((charge, others)) = charges.split_last_mut() else {
+        return taken;
+    };
     if let Some(refusal) = known_refusal(charge, now) {
         charge.reading = refusal;
-        return take_after(others, if charge.refuses() { Taken::Refused } else { taken }, now);
+        return take_after(
+            others,
+            if charge.refuses() {
+                Taken::Refused
+            } else {
+                taken
+            },
+            now,
+        );
     }
     let key = cell_key(charge.subject, &charge.numbers.quota);
     let (shard, loaded) = (charge.table.lock(key), Loaded::new(key, charge.numbers.id));
-    let mut open = Open { shard, loaded, quota: charge.numbers.quota, victim: None };
+    let mut open = Open {
+        shard,
+        loaded,
+        quota: charge.numbers.quota,
+        victim: None,
+    };
     open.load(charge, now);
     charge.reading = open.judge(charge, now);
     if charge.refuses() {
@@ -86,7 +104,8 @@ fn is_plain(ask: &Ask) -> bool {
 fn known_refusal(charge: &Charge<'_>, now: Time) -> Option<Reading> {
     let closed = charge.table.closed.as_ref()?.load(Relaxed);
     let until = Time::from_micros(closed >> TIER_BITS);
-    let applies = until > now && (closed ^ u64::from(charge.numbers.id)).trailing_zeros() >= TIER_BITS;
+    let applies =
+        until > now && (closed ^ u64::from(charge.numbers.id)).trailing_zeros() >= TIER_BITS;
     (applies && is_plain(&charge.ask)).then(|| Reading {
         refused: Some(Cause::Used),
         remaining: 0,
@@ -97,7 +116,9 @@ fn known_refusal(charge: &Charge<'_>, now: Time) -> Option<Reading> {
 impl Open<'_> {
     /// Brings the cell up to `now`, under the charge's numbers.
     fn load(&mut self, charge: &Charge<'_>, now: Time) {
-        if !self.shard.load(&mut self.loaded) && charge.table.keys() >= charge.table.max_keys.load(Relaxed) {
+        if !self.shard.load(&mut self.loaded)
+            && charge.table.keys() >= charge.table.max_keys.load(Relaxed)
+        {
             self.find_room(charge, now);
         }
         if charge.mode == Mode::Peek {
@@ -111,7 +132,16 @@ impl Open<'_> {
 
     /// For a new key in a full table: picks the key to evict, or else turns to an overflow cell.
     #[cold]
-    fn find_room(&mut self, &Charge { table, numbers, subject, .. }: &Charge<'_>, now: Time) {
+    fn find_room(
+        &mut self,
+        &Charge {
+            table,
+            numbers,
+            subject,
+            ..
+        }: &Charge<'_>,
+        now: Time,
+    ) {
         self.victim = self.shard.victim(self.loaded.key, &table.tiers.read(), now);
         if self.victim.is_none() {
             let choice = subject % OVERFLOW_CELLS.div_ceil(table.shard_count() as u64);
@@ -125,8 +155,13 @@ impl Open<'_> {
         let (tiers, Loaded { cell, tier, .. }) = (table.tiers.read(), &mut self.loaded);
         let (from, to) = (tiers.catch_up(cell, *tier), tiers.latest(numbers.id));
         if from != to {
-            // The key has changed plans: at the last reload if there was one since its last request, or else now.
-            let at = if numbers.since > cell.meter.at { numbers.since } else { now };
+            // The key has changed plans: at the last reload if there was one since its last
+            // request, or else now.
+            let at = if numbers.since > cell.meter.at {
+                numbers.since
+            } else {
+                now
+            };
             tiers.switch(cell, from, to, at);
             table.reopen();
         }
@@ -139,8 +174,15 @@ impl Open<'_> {
 
     fn judge(&mut self, charge: &Charge<'_>, now: Time) -> Reading {
         // An overflow allowance is shared by strangers, so none of them may lock it.
-        let ask = Ask { lockout: charge.ask.lockout.filter(|_| !self.is_overflow()), ..charge.ask };
-        let reading = self.loaded.cell.refusal(&self.quota, &ask, now).unwrap_or_default();
+        let ask = Ask {
+            lockout: charge.ask.lockout.filter(|_| !self.is_overflow()),
+            ..charge.ask
+        };
+        let reading = self
+            .loaded
+            .cell
+            .refusal(&self.quota, &ask, now)
+            .unwrap_or_default();
         if charge.mode == Mode::Peek {
             return reading;
         }
@@ -149,9 +191,14 @@ impl Open<'_> {
         }
         if let (Some(closed), Some(Cause::Used)) = (&charge.table.closed, reading.refused)
             && is_plain(&ask)
-            && let Some(until) = (now + reading.after).as_micros().checked_mul(1 << TIER_BITS)
+            && let Some(until) = (now + reading.after)
+                .as_micros()
+                .checked_mul(1 << TIER_BITS)
         {
-            closed.store(until | u64::from(self.loaded.tier % (1 << TIER_BITS)), Relaxed);
+            closed.store(
+                until | u64::from(self.loaded.tier % (1 << TIER_BITS)),
+                Relaxed,
+            );
         }
         reading
     }
@@ -184,7 +231,10 @@ impl Open<'_> {
         }
         if let Some(victim) = self.victim.filter(|_| !cell.is_idle()) {
             self.shard.clear(victim.key);
-            charge.table.evictions.fetch_add(u64::from(victim.in_use), Relaxed);
+            charge
+                .table
+                .evictions
+                .fetch_add(u64::from(victim.in_use), Relaxed);
         }
         charge.table.store(&mut self.shard, &mut self.loaded, now);
     }

@@ -1,7 +1,7 @@
 //! The history of a limit's numbers.
 //!
-//! A reload touches no key. Each cell names the numbers that it was last counted under, and catches up when it is next
-//! looked at: by the old numbers until the reload, and by the new ones since.
+//! A reload touches no key. Each cell names the numbers that it was last counted under, and catches
+//! up when it is next looked at: by the old numbers until the reload, and by the new ones since.
 
 use crate::limit::{Cell, Meter, Quota, Time};
 use crate::store::Numbers;
@@ -24,27 +24,39 @@ impl Tiers {
     /// Makes `quota` the numbers of the tier called `name`.
     pub fn declare(&mut self, name: &str, quota: Quota, now: Time) -> Numbers {
         let earlier = self.current.get(name).copied();
-        let id = earlier.filter(|&id| *self.quota(id) == quota).unwrap_or_else(|| {
-            let id = self.add(name, quota);
-            self.current.insert(name.to_owned(), id);
-            earlier.inspect(|&earlier| self.link(earlier, id, now));
-            id
-        });
-        Numbers { id, quota, since: now }
+        let id = earlier
+            .filter(|&id| *self.quota(id) == quota)
+            .unwrap_or_else(|| {
+                let id = self.add(name, quota);
+                self.current.insert(name.to_owned(), id);
+                earlier.inspect(|&earlier| self.link(earlier, id, now));
+                id
+            });
+        Numbers {
+            id,
+            quota,
+            since: now,
+        }
     }
 
     /// The id for cells that were saved under these numbers by an earlier process.
     pub fn adopt(&mut self, name: &str, quota: Quota, now: Time) -> u32 {
         let current = self.current.get(name).copied();
-        current.filter(|&id| *self.quota(id) == quota).unwrap_or_else(|| {
-            let id = self.add(name, quota);
-            current.inspect(|&current| self.link(id, current, now));
-            id
-        })
+        current
+            .filter(|&id| *self.quota(id) == quota)
+            .unwrap_or_else(|| {
+                let id = self.add(name, quota);
+                current.inspect(|&current| self.link(id, current, now));
+                id
+            })
     }
 
     fn add(&mut self, name: &str, quota: Quota) -> u32 {
-        self.all.push(Tier { name: name.to_owned(), quota, next: None });
+        self.all.push(Tier {
+            name: name.to_owned(),
+            quota,
+            next: None,
+        });
         self.all.len() as u32 - 1
     }
 
@@ -85,7 +97,10 @@ impl Tiers {
         if self.quota(from).shape() == self.quota(to).shape() {
             cell.meter.convert(self.quota(from), self.quota(to));
         } else {
-            cell.meter = Meter { at: cell.meter.at, ..Meter::default() };
+            cell.meter = Meter {
+                at: cell.meter.at,
+                ..Meter::default()
+            };
         }
     }
 }

@@ -1,4 +1,5 @@
-//! How operators' blocks and resets reach every instance: a hash in Redis, with a version that each instance polls.
+//! How operators' blocks and resets reach every instance: a hash in Redis, with a version that each
+//! instance polls.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -50,7 +51,14 @@ impl Shared {
         let field = format!("{:x}", self.new_id());
         let mut seen = self.seen.lock().await;
         seen.notices.insert(field.clone());
-        self.write(vec![(field, Record::Notice { body, until: (now + NOTICE_LASTS).as_micros() })]).await
+        self.write(vec![(
+            field,
+            Record::Notice {
+                body,
+                until: (now + NOTICE_LASTS).as_micros(),
+            },
+        )])
+        .await
     }
 
     /// Makes the next [`Shared::sync`] compare the blocks even if the board has not changed.
@@ -59,16 +67,26 @@ impl Shared {
     }
 
     /// Merges `blocks` with the board, in both directions, and returns the notices that are new.
-    pub async fn sync(&self, blocks: &Blocks, now: Time) -> Result<Vec<serde_json::Value>, Unavailable> {
+    pub async fn sync(
+        &self,
+        blocks: &Blocks,
+        now: Time,
+    ) -> Result<Vec<serde_json::Value>, Unavailable> {
         let mut seen = self.seen.lock().await;
-        let version: Option<String> = self.link.command(cmd("GET").arg(self.board_key("version"))).await?;
+        let version: Option<String> = self
+            .link
+            .command(cmd("GET").arg(self.board_key("version")))
+            .await?;
         if seen.version.as_ref() == Some(&version) && !self.unpublished.swap(false, Relaxed) {
             return Ok(Vec::new());
         }
         let exchange = async {
-            let stored: Vec<(String, String)> =
-                self.link.command(cmd("HGETALL").arg(self.board_key("records"))).await?;
-            let (mut theirs, mut notices, mut over) = (HashMap::default(), HashMap::default(), Vec::new());
+            let stored: Vec<(String, String)> = self
+                .link
+                .command(cmd("HGETALL").arg(self.board_key("records")))
+                .await?;
+            let (mut theirs, mut notices, mut over) =
+                (HashMap::default(), HashMap::default(), Vec::new());
             for (field, text) in stored {
                 match serde_json::from_str(&text) {
                     Ok(Record::Block(Block { until, .. }) | Record::Notice { until, .. })
@@ -84,16 +102,26 @@ impl Shared {
             }
             blocks.merge(theirs.values().cloned(), now);
             if !over.is_empty() {
-                self.link.command::<()>(cmd("HDEL").arg(self.board_key("records")).arg(over)).await?;
+                self.link
+                    .command::<()>(cmd("HDEL").arg(self.board_key("records")).arg(over))
+                    .await?;
             }
-            let newer = blocks
-                .records()
-                .into_iter()
-                .filter(|ours| theirs.get(&ours.target).is_none_or(|block| block.stamp < ours.stamp));
-            self.write(newer.map(|block| (field(&block), Record::Block(block))).collect()).await?;
+            let newer = blocks.records().into_iter().filter(|ours| {
+                theirs
+                    .get(&ours.target)
+                    .is_none_or(|block| block.stamp < ours.stamp)
+            });
+            self.write(
+                newer
+                    .map(|block| (field(&block), Record::Block(block)))
+                    .collect(),
+            )
+            .await?;
             Ok(notices)
         };
-        let notices = exchange.await.inspect_err(|Unavailable| self.blocks_changed())?;
+        let notices = exchange
+            .await
+            .inspect_err(|Unavailable| self.blocks_changed())?;
         // What was posted before this instance started is not for it.
         let is_first = seen.version.replace(version).is_none();
         let earlier = std::mem::replace(&mut seen.notices, notices.keys().cloned().collect());
@@ -109,10 +137,24 @@ impl Shared {
             return Ok(());
         }
         let (key, lasts) = (self.board_key("records"), micros(BOARD_LASTS) / 1_000);
-        let pairs: Vec<_> =
-            records.iter().map(|(field, record)| (field, serde_json::to_string(record).unwrap_or_default())).collect();
-        self.link.command::<()>(cmd("HSET").arg(&key).arg(pairs)).await?;
-        self.link.command::<()>(cmd("PEXPIRE").arg(&key).arg(lasts)).await?;
-        self.link.command(cmd("SET").arg(self.board_key("version")).arg(self.new_id()).arg("PX").arg(lasts)).await
+        let pairs: Vec<_> = records
+            .iter()
+            .map(|(field, record)| (field, serde_json::to_string(record).unwrap_or_default()))
+            .collect();
+        self.link
+            .command::<()>(cmd("HSET").arg(&key).arg(pairs))
+            .await?;
+        self.link
+            .command::<()>(cmd("PEXPIRE").arg(&key).arg(lasts))
+            .await?;
+        self.link
+            .command(
+                cmd("SET")
+                    .arg(self.board_key("version"))
+                    .arg(self.new_id())
+                    .arg("PX")
+                    .arg(lasts),
+            )
+            .await
     }
 }

@@ -29,7 +29,8 @@ struct Lease {
     /// Units asked for in the second that ends at `second_ends`, and in the one before.
     demand: (u64, u64),
     second_ends: Time,
-    /// Until when a checkout is taken to be under way. A request that is dropped never reports back.
+    /// Until when a checkout is taken to be under way. A request that is dropped never reports
+    /// back.
     checking_out: Time,
 }
 
@@ -56,31 +57,53 @@ impl Leases {
     pub fn draw(&self, charge: &mut Charge<'_>, new_id: impl FnOnce() -> u64, now: Time) -> Source {
         let (quota, units) = (&charge.numbers.quota, charge.ask.units);
         let mut shard = self.shard(charge);
-        if units == 0 || charge.ask.ahead > 0 || (shard.len() >= MAX_PER_SHARD && !shard.contains_key(&charge.cell())) {
+        if units == 0
+            || charge.ask.ahead > 0
+            || (shard.len() >= MAX_PER_SHARD && !shard.contains_key(&charge.cell()))
+        {
             return Source::Redis;
         }
-        let lease = shard.entry(charge.cell()).or_insert_with(|| Lease { id: new_id(), ..Lease::default() });
+        let lease = shard.entry(charge.cell()).or_insert_with(|| Lease {
+            id: new_id(),
+            ..Lease::default()
+        });
         if now >= lease.second_ends {
-            let previous = if now < lease.second_ends + GOOD_FOR { lease.demand.0 } else { 0 };
+            let previous = if now < lease.second_ends + GOOD_FOR {
+                lease.demand.0
+            } else {
+                0
+            };
             (lease.demand, lease.second_ends) = ((0, previous), now + GOOD_FOR);
         }
         let recent = lease.demand.0.max(lease.demand.1);
         lease.demand.0 += units;
         if now < lease.expires && lease.left >= units && lease.numbers == charge.numbers.id {
             lease.left -= units;
-            charge.reading = Reading { remaining: lease.reading.remaining + lease.left, ..lease.reading };
+            charge.reading = Reading {
+                remaining: lease.reading.remaining + lease.left,
+                ..lease.reading
+            };
             return Source::Batch;
         }
         let refills = u128::from(quota.count) * GOOD_FOR.as_micros() / u128::from(quota.period);
-        let want = recent.min(u64::try_from(refills).unwrap_or(u64::MAX).saturating_sub(units));
+        let want = recent.min(
+            u64::try_from(refills)
+                .unwrap_or(u64::MAX)
+                .saturating_sub(units),
+        );
         if now < lease.checking_out || (want < units && lease.receipt.is_none()) {
             return Source::Redis;
         }
         (lease.checking_out, lease.receipt) = (now + GOOD_FOR, None);
-        Source::Checkout { id: lease.id, want, back: std::mem::take(&mut lease.left) }
+        Source::Checkout {
+            id: lease.id,
+            want,
+            back: std::mem::take(&mut lease.left),
+        }
     }
 
-    /// Undoes [`Source::Batch`], for a request that another limit refused. The units are lost if the batch has ended.
+    /// Undoes [`Source::Batch`], for a request that another limit refused. The units are lost if
+    /// the batch has ended.
     pub fn put_back(&self, charge: &Charge<'_>, drawn: Time) {
         if let Some(lease) = self.shard(charge).get_mut(&charge.cell())
             && lease.receipt.is_some()
@@ -94,7 +117,13 @@ impl Leases {
     pub fn checked_out(&self, charge: &Charge<'_>, receipt: &Item, batch: u64, sent: Time) {
         if let Some(lease) = self.shard(charge).get_mut(&charge.cell()) {
             (lease.left, lease.expires, lease.checking_out) = (batch, sent + GOOD_FOR, Time::EPOCH);
-            (lease.numbers, lease.reading) = (charge.numbers.id, Reading { refused: None, ..charge.reading });
+            (lease.numbers, lease.reading) = (
+                charge.numbers.id,
+                Reading {
+                    refused: None,
+                    ..charge.reading
+                },
+            );
             lease.receipt = (batch > 0).then(|| receipt.clone());
         }
     }
@@ -109,7 +138,9 @@ impl Leases {
                     // The return must not end a later batch that overtakes it.
                     lease.id = new_id();
                 }
-                lease.receipt.is_some() || now < lease.checking_out || now < lease.second_ends + GOOD_FOR
+                lease.receipt.is_some()
+                    || now < lease.checking_out
+                    || now < lease.second_ends + GOOD_FOR
             });
         }
         returns

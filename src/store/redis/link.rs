@@ -12,8 +12,8 @@ use redis::cluster::ClusterClientBuilder;
 use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ErrorKind, FromRedisValue, IntoConnectionInfo, RedisError,
-    RedisResult, ServerErrorKind,
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ErrorKind, FromRedisValue,
+    IntoConnectionInfo, RedisError, RedisResult, ServerErrorKind,
 };
 use tokio::time::timeout;
 use tracing::{info, warn};
@@ -40,8 +40,8 @@ pub struct Link {
     connection: ArcSwapOption<Connection>,
     /// Held while connecting, so that one attempt serves everyone who waits.
     sentinels: tokio::sync::Mutex<Sentinels>,
-    /// In a row. They are counted apart, since a Redis that is full, or a Cluster that has lost a node, fails scripts
-    /// while plain commands go on working.
+    /// In a row. They are counted apart, since a Redis that is full, or a Cluster that has lost a
+    /// node, fails scripts while plain commands go on working.
     failed_calls: AtomicU32,
     failed_commands: AtomicU32,
     is_down: AtomicBool,
@@ -73,16 +73,30 @@ impl Link {
     }
 
     /// Runs the script, unless Redis is known to be down.
-    pub async fn call(self: &Arc<Self>, call: &Call<'_>, deadline: Duration) -> Result<Vec<i64>, Unavailable> {
-        self.guarded(&self.failed_calls, deadline, self.run(call)).await
+    pub async fn call(
+        self: &Arc<Self>,
+        call: &Call<'_>,
+        deadline: Duration,
+    ) -> Result<Vec<i64>, Unavailable> {
+        self.guarded(&self.failed_calls, deadline, self.run(call))
+            .await
     }
 
     /// Sends a plain command, unless Redis is known to be down.
-    pub async fn command<T: FromRedisValue>(self: &Arc<Self>, command: &Cmd) -> Result<T, Unavailable> {
-        self.guarded(&self.failed_commands, PATIENT.max(self.settings.timeout), self.send(command)).await
+    pub async fn command<T: FromRedisValue>(
+        self: &Arc<Self>,
+        command: &Cmd,
+    ) -> Result<T, Unavailable> {
+        self.guarded(
+            &self.failed_commands,
+            PATIENT.max(self.settings.timeout),
+            self.send(command),
+        )
+        .await
     }
 
-    /// Ends an outage if `call` succeeds as quickly as a request needs it to, and starts one if it does not.
+    /// Ends an outage if `call` succeeds as quickly as a request needs it to, and starts one if it
+    /// does not.
     pub async fn probe(self: &Arc<Self>, call: &Call<'_>) {
         let attempt = async {
             self.connection().await.map_err(|error| describe(&error))?;
@@ -90,7 +104,9 @@ impl Link {
         };
         match attempt.await {
             Ok(_) => {
-                [&self.failed_calls, &self.failed_commands].iter().for_each(|failures| failures.store(0, Relaxed));
+                [&self.failed_calls, &self.failed_commands]
+                    .iter()
+                    .for_each(|failures| failures.store(0, Relaxed));
                 self.is_down.store(false, Relaxed);
                 if self.outage.lock().take().is_some() {
                     info!("Redis is back: limits are shared again");
@@ -100,16 +116,21 @@ impl Link {
         }
     }
 
-    /// Follows a failover that Sentinel has made. The old primary takes writes for a while yet, so no error would tell.
+    /// Follows a failover that Sentinel has made. The old primary takes writes for a while yet, so
+    /// no error would tell.
     pub async fn follow_sentinel(&self) {
         let topology = &self.settings.topology;
-        if let (Some(current), Ok(mut sentinels)) = (self.connection.load_full(), self.sentinels.try_lock())
+        if let (Some(current), Ok(mut sentinels)) =
+            (self.connection.load_full(), self.sentinels.try_lock())
             && let Connection::One(_, address) = &*current
             && !sentinels.still_names(topology, address).await
             && let Ok(client) = sentinels.primary(topology).await
             && client.get_connection_info().addr() != address
         {
-            info!("Redis has a new primary: {}", client.get_connection_info().addr());
+            info!(
+                "Redis has a new primary: {}",
+                client.get_connection_info().addr()
+            );
             self.connection.store(None);
         }
     }
@@ -142,7 +163,10 @@ impl Link {
         self.is_down.store(true, Relaxed);
         self.connection.store(None);
         if self.outage.lock().replace(cause.clone()).is_none() {
-            warn!("Redis is unavailable at {}: {cause}. Each limit follows its `on_store_error`", self.settings);
+            warn!(
+                "Redis is unavailable at {}: {cause}. Each limit follows its `on_store_error`",
+                self.settings
+            );
         }
     }
 
@@ -155,13 +179,15 @@ impl Link {
         }
     }
 
-    /// A connection that was closed, or whose server has become a replica, is replaced, and the command sent once more.
-    /// If it had run just before the close, a spend counts twice; a hold does not.
+    /// A connection that was closed, or whose server has become a replica, is replaced, and the
+    /// command sent once more. If it had run just before the close, a spend counts twice; a hold
+    /// does not.
     async fn send<T: FromRedisValue>(self: &Arc<Self>, command: &Cmd) -> RedisResult<T> {
         let connection = self.connection().await?;
         match connection.query(command).await {
             Err(error)
-                if error.is_unrecoverable_error() || error.kind() == ErrorKind::Server(ServerErrorKind::ReadOnly) =>
+                if error.is_unrecoverable_error()
+                    || error.kind() == ErrorKind::Server(ServerErrorKind::ReadOnly) =>
             {
                 self.connection.compare_and_swap(&Some(connection), None);
                 self.connection().await?.query(command).await
@@ -174,7 +200,8 @@ impl Link {
         if let Some(connection) = self.connection.load_full() {
             return Ok(connection);
         }
-        // A task of its own, so that a handshake can take longer than the request that began it may wait.
+        // A task of its own, so that a handshake can take longer than the request that began it may
+        // wait.
         let link = self.clone();
         let connecting = tokio::spawn(timeout(2 * PATIENT, async move {
             let mut sentinels = link.sentinels.lock().await;
@@ -185,26 +212,45 @@ impl Link {
             link.connection.store(Some(connection.clone()));
             Ok(connection)
         }));
-        connecting.await.map_err(std::io::Error::other)?.map_err(std::io::Error::from)?
+        connecting
+            .await
+            .map_err(std::io::Error::other)?
+            .map_err(std::io::Error::from)?
     }
 
     async fn connect(&self, sentinels: &mut Sentinels) -> RedisResult<Connection> {
         let tcp = TcpSettings::default().set_nodelay(true);
         let server = match &self.settings.topology {
             Topology::Single(url) => url.as_str().into_connection_info()?,
-            topology @ Topology::Sentinel { .. } => sentinels.primary(topology).await?.get_connection_info().clone(),
+            topology @ Topology::Sentinel { .. } => sentinels
+                .primary(topology)
+                .await?
+                .get_connection_info()
+                .clone(),
             Topology::Cluster(urls) => {
-                let builder = ClusterClientBuilder::new(urls.iter().map(String::as_str)).tcp_settings(tcp);
+                let builder =
+                    ClusterClientBuilder::new(urls.iter().map(String::as_str)).tcp_settings(tcp);
                 // Enough to follow a slot that is moving, within a request's deadline.
-                let builder = builder.connection_timeout(PATIENT).retries(4).min_retry_wait(1).max_retry_wait(10);
-                return builder.build()?.get_async_connection().await.map(Connection::Cluster);
+                let builder = builder
+                    .connection_timeout(PATIENT)
+                    .retries(4)
+                    .min_retry_wait(1)
+                    .max_retry_wait(10);
+                return builder
+                    .build()?
+                    .get_async_connection()
+                    .await
+                    .map(Connection::Cluster);
             }
         };
         let address = server.addr().clone();
-        let config = AsyncConnectionConfig::new().set_connection_timeout(Some(PATIENT)).set_response_timeout(None);
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(PATIENT))
+            .set_response_timeout(None);
         let client = Client::open(server.set_tcp_settings(tcp))?;
-        let connection =
-            client.get_multiplexed_async_connection_with_config(&config.set_pipeline_buffer_size(1_024)).await?;
+        let connection = client
+            .get_multiplexed_async_connection_with_config(&config.set_pipeline_buffer_size(1_024))
+            .await?;
         Ok(Connection::One(connection, address))
     }
 }
@@ -218,7 +264,10 @@ impl Connection {
     }
 }
 
-async fn within<T>(deadline: Duration, work: impl Future<Output = RedisResult<T>>) -> Result<T, String> {
+async fn within<T>(
+    deadline: Duration,
+    work: impl Future<Output = RedisResult<T>>,
+) -> Result<T, String> {
     match timeout(deadline, work).await {
         Ok(outcome) => outcome.map_err(|error| describe(&error)),
         Err(_) => Err(format!("no answer within {deadline:?}")),

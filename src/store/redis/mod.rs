@@ -32,7 +32,8 @@ const MAX_IN_FLIGHT: usize = 4_096;
 /// A hold is renewed three times within this, so the holds of a killed instance last no longer.
 const HOLD_LASTS: Duration = Duration::from_secs(24);
 
-/// Redis did not answer in time, or answered with an error. The cause is logged when an outage starts.
+/// Redis did not answer in time, or answered with an error. The cause is logged when an outage
+/// starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unavailable;
 
@@ -56,8 +57,12 @@ pub struct Shared {
 impl Shared {
     /// Does no I/O. [`Shared::probe`] connects, as does the first call.
     pub fn new(settings: Redis) -> Shared {
-        let buckets = vec![0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25];
-        let options = HistogramOpts::new("weir_store_call_seconds", "Time that calls to Redis took.").buckets(buckets);
+        let buckets = vec![
+            0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
+        ];
+        let options =
+            HistogramOpts::new("weir_store_call_seconds", "Time that calls to Redis took.")
+                .buckets(buckets);
         Shared {
             link: Arc::new(Link::new(settings)),
             refusals: refusals::Refusals::default(),
@@ -77,7 +82,11 @@ impl Shared {
     /// On the time that callers pass in, with holds that last `hold_lasts` of it.
     #[cfg(test)]
     pub fn simulated(settings: Redis, hold_lasts: Duration) -> Shared {
-        Shared { simulated: true, hold_lasts, ..Shared::new(settings) }
+        Shared {
+            simulated: true,
+            hold_lasts,
+            ..Shared::new(settings)
+        }
     }
 
     pub fn settings(&self) -> &Redis {
@@ -106,12 +115,18 @@ impl Shared {
 
     fn release(&self, holds: &[(u64, u64)]) -> Vec<Item> {
         let mut live = self.holds.lock();
-        holds.iter().filter_map(|(id, actual)| Some(live.remove(id)?.amount(*actual))).collect()
+        holds
+            .iter()
+            .filter_map(|(id, actual)| Some(live.remove(id)?.amount(*actual)))
+            .collect()
     }
 
     /// Forgets the use and lockouts of the charges' cells.
     pub async fn reset(&self, charges: &[Charge<'_>], now: Time) -> Result<(), Unavailable> {
-        let items: Vec<_> = charges.iter().map(|charge| Item::new(&self.link.settings.prefix, charge, now)).collect();
+        let items: Vec<_> = charges
+            .iter()
+            .map(|charge| Item::new(&self.link.settings.prefix, charge, now))
+            .collect();
         let outcome = self.run_each("reset", &items, now).await;
         self.refusals.clear();
         outcome
@@ -133,20 +148,32 @@ impl Shared {
     }
 
     async fn on_account(&self, operation: &'static str, pair: KnownAddress, now: Time) -> bool {
-        let Ok(_place) = self.in_flight.try_acquire() else { return false };
-        let key = script::key(&self.link.settings.prefix, format_args!("{:016x}", pair.account), "known");
+        let Ok(_place) = self.in_flight.try_acquire() else {
+            return false;
+        };
+        let key = script::key(
+            &self.link.settings.prefix,
+            format_args!("{:016x}", pair.account),
+            "known",
+        );
         let arguments = [pair.address, micros(KNOWN_FOR), PER_ACCOUNT as u64];
         let call = self.call(operation, Subject::Key(&key, &arguments), now);
-        self.link.call(&call, self.link.settings.timeout).await.is_ok_and(|reply| reply == [1])
+        self.link
+            .call(&call, self.link.settings.timeout)
+            .await
+            .is_ok_and(|reply| reply == [1])
     }
 
     /// Finds out whether Redis can be used, connecting if need be.
     pub async fn probe(&self, now: Time) {
         let key = script::key(&self.link.settings.prefix, "board", "probe");
-        self.link.probe(&self.call("probe", Subject::Key(&key, &[]), now)).await;
+        self.link
+            .probe(&self.call("probe", Subject::Key(&key, &[]), now))
+            .await;
     }
 
-    /// To be called a few times a second: probes during an outage, renews holds and returns stale batches.
+    /// To be called a few times a second: probes during an outage, renews holds and returns stale
+    /// batches.
     pub async fn maintain(&self, now: Time) {
         self.refusals.sweep(now);
         if self.link.is_down() {
@@ -164,7 +191,9 @@ impl Shared {
 
     /// Returns what is left of the batches that end by `time`.
     pub async fn return_leases(&self, time: Time, now: Time) {
-        let _ = self.run_each("return", &self.leases.expire(|| self.new_id(), time), now).await;
+        let _ = self
+            .run_each("return", &self.leases.expire(|| self.new_id(), time), now)
+            .await;
     }
 
     fn is_cluster(&self) -> bool {
@@ -177,7 +206,12 @@ impl Shared {
     }
 
     fn call<'a>(&self, operation: &'static str, subject: Subject<'a>, now: Time) -> Call<'a> {
-        Call { operation, clock: self.simulated.then_some(now), hold_lasts: self.hold_lasts, subject }
+        Call {
+            operation,
+            clock: self.simulated.then_some(now),
+            hold_lasts: self.hold_lasts,
+            subject,
+        }
     }
 
     /// On Cluster, the items must share a slot.
@@ -188,18 +222,32 @@ impl Shared {
         now: Time,
     ) -> Result<Vec<i64>, Unavailable> {
         let started = clock::now();
-        let reply =
-            self.link.call(&self.call(operation, Subject::Cells(&items), now), self.link.settings.timeout).await?;
-        self.latency.observe(clock::now().since(started).as_secs_f64());
+        let reply = self
+            .link
+            .call(
+                &self.call(operation, Subject::Cells(&items), now),
+                self.link.settings.timeout,
+            )
+            .await?;
+        self.latency
+            .observe(clock::now().since(started).as_secs_f64());
         Ok(reply)
     }
 
     /// For items that do not depend on each other.
-    async fn run_each(&self, operation: &'static str, items: &[Item], now: Time) -> Result<(), Unavailable> {
+    async fn run_each(
+        &self,
+        operation: &'static str,
+        items: &[Item],
+        now: Time,
+    ) -> Result<(), Unavailable> {
         let calls = items
             .chunks(if self.is_cluster() { 1 } else { 32 })
             .map(|chunk| self.run(operation, chunk.iter().collect(), now));
-        let replies: Vec<_> = futures_util::stream::iter(calls.collect::<Vec<_>>()).buffer_unordered(8).collect().await;
+        let replies: Vec<_> = futures_util::stream::iter(calls.collect::<Vec<_>>())
+            .buffer_unordered(8)
+            .collect()
+            .await;
         replies.into_iter().try_for_each(|reply| reply.map(drop))
     }
 

@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use crate::limit::{Cause, Reading, Time};
 use crate::store::{Charge, KnownAddress, Mode};
 
-/// How long a refusal is believed before Redis is asked again, so that a reset takes effect everywhere.
+/// How long a refusal is believed before Redis is asked again, so that a reset takes effect
+/// everywhere.
 const RECHECK: Duration = Duration::from_secs(1);
 /// An exhausted leased limit is left alone this long, or each unit that refills would cost a call.
 const LEASED_PAUSE: Duration = Duration::from_millis(25);
@@ -38,18 +39,27 @@ fn key(charge: &Charge<'_>) -> Option<Key> {
 }
 
 impl Refusals {
-    /// Fills in the readings of the charges that are known to refuse, and says whether there are any.
+    /// Fills in the readings of the charges that are known to refuse, and says whether there are
+    /// any.
     pub fn repeat(&self, charges: &mut [Charge<'_>], now: Time) -> bool {
         let (mut any, mut due) = (false, false);
         for charge in charges.iter_mut() {
             let Some(key) = key(charge) else { continue };
             let mut shard = self.shards[charge.subject as usize % SHARDS].lock();
-            let Some(refusal) = shard.get_mut(&key).filter(|refusal| now < refusal.until) else { continue };
+            let Some(refusal) = shard.get_mut(&key).filter(|refusal| now < refusal.until) else {
+                continue;
+            };
             // This request asks on behalf of all, which go on being refused meanwhile.
             if now >= refusal.recheck {
                 (refusal.recheck, due) = (now + RECHECK, true);
             }
-            (charge.reading, any) = (Reading { after: refusal.until.since(now), ..refusal.reading }, true);
+            (charge.reading, any) = (
+                Reading {
+                    after: refusal.until.since(now),
+                    ..refusal.reading
+                },
+                true,
+            );
         }
         any && !due
     }
@@ -62,13 +72,28 @@ impl Refusals {
             shard.remove(&key);
         } else if shard.len() < MAX_PER_SHARD || shard.contains_key(&key) {
             let may_pause = charge.mode == Mode::Lease && charge.ask.patience.is_zero();
-            let until = sent + charge.reading.after.max(if may_pause { LEASED_PAUSE } else { Duration::ZERO });
-            shard.insert(key, Refusal { reading: charge.reading, until, recheck: sent + RECHECK });
+            let until = sent
+                + charge.reading.after.max(if may_pause {
+                    LEASED_PAUSE
+                } else {
+                    Duration::ZERO
+                });
+            shard.insert(
+                key,
+                Refusal {
+                    reading: charge.reading,
+                    until,
+                    recheck: sent + RECHECK,
+                },
+            );
         }
     }
 
     pub fn is_stranger(&self, pair: KnownAddress, now: Time) -> bool {
-        self.strangers.lock().get(&pair).is_some_and(|&until| now < until)
+        self.strangers
+            .lock()
+            .get(&pair)
+            .is_some_and(|&until| now < until)
     }
 
     pub fn learn_stranger(&self, pair: KnownAddress, now: Time) {
@@ -80,7 +105,9 @@ impl Refusals {
 
     pub fn sweep(&self, now: Time) {
         for shard in &self.shards {
-            shard.lock().retain(|_, refusal| now < refusal.until.min(refusal.recheck + RECHECK));
+            shard
+                .lock()
+                .retain(|_, refusal| now < refusal.until.min(refusal.recheck + RECHECK));
         }
         self.strangers.lock().retain(|_, until| now < *until);
     }

@@ -36,10 +36,16 @@ impl Item {
     pub fn new(prefix: &str, charge: &Charge<'_>, now: Time) -> Item {
         let Charge { numbers, ask, .. } = charge;
         let quota = &numbers.quota;
-        let (term, longest) = ask.lockout.map_or((0, 0), |lockout| (micros(lockout.term), micros(lockout.max)));
+        let (term, longest) = ask.lockout.map_or((0, 0), |lockout| {
+            (micros(lockout.term), micros(lockout.max))
+        });
         let limit = charge.table.id() ^ quota.shape();
         Item {
-            key: key(prefix, format_args!("{:016x}", charge.subject), format_args!("{limit:016x}")),
+            key: key(
+                prefix,
+                format_args!("{:016x}", charge.subject),
+                format_args!("{limit:016x}"),
+            ),
             fields: [
                 quota.algorithm as u64,
                 quota.count,
@@ -83,8 +89,8 @@ impl Item {
         self
     }
 
-    /// The cell and its log. A cell that has none is named twice, since Cluster refuses a call to a slot that is moving
-    /// if only some of its keys exist.
+    /// The cell and its log. A cell that has none is named twice, since Cluster refuses a call to a
+    /// slot that is moving if only some of its keys exist.
     fn add_keys<'a>(&self, command: &'a mut Cmd) -> &'a mut Cmd {
         let has_log = self.fields[0] == Algorithm::SlidingLog as u64;
         if has_log {
@@ -121,7 +127,11 @@ pub enum Subject<'a> {
 impl Call<'_> {
     /// `with_source` is for a Redis that does not have the script yet.
     pub fn command(&self, with_source: bool) -> Cmd {
-        let cells = if let Subject::Cells(items) = self.subject { items.len() } else { 1 };
+        let cells = if let Subject::Cells(items) = self.subject {
+            items.len()
+        } else {
+            1
+        };
         let mut command = Cmd::with_capacity(8 + 3 * cells, 128 + 256 * cells);
         if with_source {
             command.arg("EVAL").arg(SOURCE)
@@ -129,13 +139,23 @@ impl Call<'_> {
             command.arg("EVALSHA").arg(&*SHA1)
         };
         match self.subject {
-            Subject::Cells(items) => items.iter().fold(command.arg(2 * cells), |command, item| item.add_keys(command)),
+            Subject::Cells(items) => items.iter().fold(command.arg(2 * cells), |command, item| {
+                item.add_keys(command)
+            }),
             Subject::Key(key, _) => command.arg(1).arg(key),
         };
-        let clock = self.clock.map(|now| now.as_micros().to_string()).unwrap_or_default();
-        command.arg(self.operation).arg(clock).arg(micros(self.hold_lasts));
+        let clock = self
+            .clock
+            .map(|now| now.as_micros().to_string())
+            .unwrap_or_default();
+        command
+            .arg(self.operation)
+            .arg(clock)
+            .arg(micros(self.hold_lasts));
         match self.subject {
-            Subject::Cells(items) => items.iter().fold(&mut command, |command, item| command.arg(&item.packed()[..])),
+            Subject::Cells(items) => items.iter().fold(&mut command, |command, item| {
+                command.arg(&item.packed()[..])
+            }),
             Subject::Key(_, arguments) => command.arg(arguments),
         };
         command
@@ -144,8 +164,21 @@ impl Call<'_> {
 
 /// One charge's part of the reply to `take`: its reading, and a batch's size or a refund's mark.
 pub fn reading([cause, remaining, after, extra]: [i64; 4]) -> (Reading, u64) {
-    let causes = [Cause::Used, Cause::Held, Cause::Locked, Cause::Queued, Cause::Never];
+    let causes = [
+        Cause::Used,
+        Cause::Held,
+        Cause::Locked,
+        Cause::Queued,
+        Cause::Never,
+    ];
     let refused = causes.into_iter().find(|known| *known as i64 == cause);
     let after = u64::try_from(after).map_or(Duration::MAX, Duration::from_micros);
-    (Reading { refused, remaining: remaining as u64, after }, extra as u64)
+    (
+        Reading {
+            refused,
+            remaining: remaining as u64,
+            after,
+        },
+        extra as u64,
+    )
 }

@@ -8,8 +8,8 @@ use tokio::time::timeout;
 use super::link::PATIENT;
 use crate::config::Topology;
 
-/// What is kept between questions. Each part is taken out while in use, so that a failure or a timeout leaves none
-/// with a half-read connection.
+/// What is kept between questions. Each part is taken out while in use, so that a failure or a
+/// timeout leaves none with a half-read connection.
 #[derive(Default)]
 pub struct Sentinels {
     all: Option<Sentinel>,
@@ -21,33 +21,59 @@ pub struct Sentinels {
 impl Sentinels {
     /// Opens a connection to the primary for each sentinel, to check its role.
     pub async fn primary(&mut self, topology: &Topology) -> RedisResult<Client> {
-        let Topology::Sentinel { master, urls, username, password } = topology else {
+        let Topology::Sentinel {
+            master,
+            urls,
+            username,
+            password,
+        } = topology
+        else {
             return Err((ErrorKind::InvalidClientConfig, "no sentinels").into());
         };
-        let login = username.iter().fold(redis::RedisConnectionInfo::default(), |login, name| login.set_username(name));
-        let login = password.iter().fold(login, |login, password| login.set_password(password));
+        let login = username
+            .iter()
+            .fold(redis::RedisConnectionInfo::default(), |login, name| {
+                login.set_username(name)
+            });
+        let login = password
+            .iter()
+            .fold(login, |login, password| login.set_password(password));
         let mut node = SentinelNodeConnectionInfo::default().set_redis_connection_info(login);
         if urls.iter().any(|url| url.starts_with("rediss:")) {
             node = node.set_tls_mode(TlsMode::Secure);
         }
-        let mut all = self.all.take().map_or_else(|| Sentinel::build(urls.clone()), Ok)?;
-        let client =
-            timeout(2 * PATIENT, all.async_master_for(master, Some(&node))).await.map_err(std::io::Error::from)??;
+        let mut all = self
+            .all
+            .take()
+            .map_or_else(|| Sentinel::build(urls.clone()), Ok)?;
+        let client = timeout(2 * PATIENT, all.async_master_for(master, Some(&node)))
+            .await
+            .map_err(std::io::Error::from)??;
         self.all = Some(all);
         Ok(client)
     }
 
-    /// Whether one sentinel still names `address`. It is asked on a kept connection, so this is cheap to repeat.
+    /// Whether one sentinel still names `address`. It is asked on a kept connection, so this is
+    /// cheap to repeat.
     pub async fn still_names(&mut self, topology: &Topology, address: &ConnectionAddr) -> bool {
-        let Topology::Sentinel { master, urls, .. } = topology else { return true };
+        let Topology::Sentinel { master, urls, .. } = topology else {
+            return true;
+        };
         let (kept, url) = (self.one.take(), &urls[self.turn % urls.len()]);
         let asking = async {
             let mut one = match kept {
                 Some(one) => one,
-                None => Client::open(url.as_str())?.get_multiplexed_async_connection().await?,
+                None => {
+                    Client::open(url.as_str())?
+                        .get_multiplexed_async_connection()
+                        .await?
+                }
             };
-            let named: (String, u16) =
-                cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(master).query_async(&mut one).await?;
+            let named: (String, u16) = cmd("SENTINEL")
+                .arg("GET-MASTER-ADDR-BY-NAME")
+                .arg(master)
+                .query_async(&mut one)
+                .await?;
             RedisResult::Ok((one, named))
         };
         let Ok(Ok((one, named))) = timeout(PATIENT, asking).await else {

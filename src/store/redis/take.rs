@@ -24,7 +24,8 @@ struct Sent {
     committed: Option<u64>,
 }
 
-/// Holds whose call has not been answered. If it never is, or the request goes away, they are released.
+/// Holds whose call has not been answered. If it never is, or the request goes away, they are
+/// released.
 struct Pending<'a> {
     shared: &'a Arc<Shared>,
     holds: Vec<Item>,
@@ -33,13 +34,19 @@ struct Pending<'a> {
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        self.shared.run_later("settle", std::mem::take(&mut self.holds), self.now);
+        self.shared
+            .run_later("settle", std::mem::take(&mut self.holds), self.now);
     }
 }
 
 impl Shared {
-    /// One call, or on Cluster one for each subject. `now` is used only for what this instance remembers.
-    pub async fn take(self: &Arc<Self>, charges: &mut [Charge<'_>], now: Time) -> Result<Taken, Unavailable> {
+    /// One call, or on Cluster one for each subject. `now` is used only for what this instance
+    /// remembers.
+    pub async fn take(
+        self: &Arc<Self>,
+        charges: &mut [Charge<'_>],
+        now: Time,
+    ) -> Result<Taken, Unavailable> {
         if self.link.is_down() {
             return Err(Unavailable);
         }
@@ -61,9 +68,15 @@ impl Shared {
                 sent.push(self.prepare(charges, position, source, now));
             }
         }
-        let outcome = if sent.is_empty() { Ok(Taken::All) } else { Box::pin(self.exchange(charges, sent, now)).await };
+        let outcome = if sent.is_empty() {
+            Ok(Taken::All)
+        } else {
+            Box::pin(self.exchange(charges, sent, now)).await
+        };
         if outcome != Ok(Taken::All) {
-            from_batch.into_iter().for_each(|position| self.leases.put_back(&charges[position], now));
+            from_batch
+                .into_iter()
+                .for_each(|position| self.leases.put_back(&charges[position], now));
         }
         outcome
     }
@@ -79,7 +92,14 @@ impl Shared {
         };
         let same_slot = |other: &Charge<'_>| !self.is_cluster() || other.subject == charge.subject;
         let group = charges.iter().position(same_slot).unwrap_or(position);
-        Sent { position, item, group, hold, is_checkout: matches!(source, Source::Checkout { .. }), committed: None }
+        Sent {
+            position,
+            item,
+            group,
+            hold,
+            is_checkout: matches!(source, Source::Checkout { .. }),
+            committed: None,
+        }
     }
 
     async fn exchange(
@@ -88,9 +108,19 @@ impl Shared {
         mut sent: Vec<Sent>,
         now: Time,
     ) -> Result<Taken, Unavailable> {
-        let Ok(_place) = self.in_flight.try_acquire() else { return Ok(Taken::Full("calls in flight to Redis")) };
-        let holds = sent.iter().filter(|one| one.hold.is_some()).map(|one| one.item.clone()).collect();
-        let mut pending = Pending { shared: self, holds, now };
+        let Ok(_place) = self.in_flight.try_acquire() else {
+            return Ok(Taken::Full("calls in flight to Redis"));
+        };
+        let holds = sent
+            .iter()
+            .filter(|one| one.hold.is_some())
+            .map(|one| one.item.clone())
+            .collect();
+        let mut pending = Pending {
+            shared: self,
+            holds,
+            now,
+        };
 
         sent.sort_by_key(|one| one.group);
         let calls = sent
@@ -105,9 +135,11 @@ impl Shared {
                 continue;
             };
             for (one, numbers) in group.iter_mut().zip(reply.as_chunks().0) {
-                let (charge, (reading, extra)) = (&mut charges[one.position], script::reading(*numbers));
+                let (charge, (reading, extra)) =
+                    (&mut charges[one.position], script::reading(*numbers));
                 charge.reading = reading;
-                one.committed = (reading.refused.is_none() && charge.mode != Mode::Peek).then_some(extra);
+                one.committed =
+                    (reading.refused.is_none() && charge.mode != Mode::Peek).then_some(extra);
                 self.refusals.learn(charge, now);
             }
             if group.iter().any(|one| charges[one.position].refuses()) {
@@ -121,9 +153,15 @@ impl Shared {
             let charge = &mut charges[one.position];
             match (one.committed, one.hold) {
                 (batch, _) if one.is_checkout => {
-                    // Units that were spent for a request which another slot refused join the batch.
+                    // Units that were spent for a request which another slot refused join the
+                    // batch.
                     let unused = if admitted { 0 } else { charge.ask.units };
-                    self.leases.checked_out(charge, &one.item, batch.map_or(0, |batch| batch + unused), now);
+                    self.leases.checked_out(
+                        charge,
+                        &one.item,
+                        batch.map_or(0, |batch| batch + unused),
+                        now,
+                    );
                     charge.reading.remaining += batch.unwrap_or(0);
                 }
                 (Some(_), Some(id)) if admitted => {
@@ -138,11 +176,18 @@ impl Shared {
             }
         }
         if failed {
-            refunds.into_iter().for_each(|(operation, item)| self.run_later(operation, vec![item], now));
+            refunds
+                .into_iter()
+                .for_each(|(operation, item)| self.run_later(operation, vec![item], now));
             return Err(Unavailable);
         }
         pending.holds.clear();
-        join_all(refunds.iter().map(|(operation, item)| self.run(operation, smallvec::smallvec![item], now))).await;
+        join_all(
+            refunds
+                .iter()
+                .map(|(operation, item)| self.run(operation, smallvec::smallvec![item], now)),
+        )
+        .await;
         Ok(if admitted { Taken::All } else { Taken::Refused })
     }
 }

@@ -45,12 +45,19 @@ macro_rules! on_both_stores {
 use on_both_stores;
 
 pub fn runtime() -> tokio::runtime::Runtime {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap()
 }
 
 /// On the callers' clock, where holds last for `hold_lasts`.
 pub fn simulated(server: &process::Redis, hold_lasts: Duration) -> Arc<Shared> {
-    let settings = Redis { topology: Topology::Single(server.url()), prefix: "weir".into(), timeout: MINUTE };
+    let settings = Redis {
+        topology: Topology::Single(server.url()),
+        prefix: "weir".into(),
+        timeout: MINUTE,
+    };
     Arc::new(Shared::simulated(settings, hold_lasts))
 }
 
@@ -67,22 +74,41 @@ struct Limit {
 
 impl Limit {
     fn charge(&self, subject: u64, units: u64, mode: Mode) -> Charge<'_> {
-        Charge::new(&self.table, &self.numbers, subject, Ask { units, ..Ask::default() }, mode)
+        Charge::new(
+            &self.table,
+            &self.numbers,
+            subject,
+            Ask {
+                units,
+                ..Ask::default()
+            },
+            mode,
+        )
     }
 
     fn reloaded(&self, quota: Quota, now: Time) -> Limit {
-        Limit { table: self.table.clone(), numbers: self.table.declare("", quota, now) }
+        Limit {
+            table: self.table.clone(),
+            numbers: self.table.declare("", quota, now),
+        }
     }
 }
 
 impl Rig {
     fn memory() -> Rig {
-        Rig { memory: Memory::default(), redis: None, runtime: runtime() }
+        Rig {
+            memory: Memory::default(),
+            redis: None,
+            runtime: runtime(),
+        }
     }
 
     fn redis() -> Rig {
         let server = process::Redis::start("save ''", &[]);
-        Rig { redis: Some((simulated(&server, 1_000_000 * HOUR), server)), ..Rig::memory() }
+        Rig {
+            redis: Some((simulated(&server, 1_000_000 * HOUR), server)),
+            ..Rig::memory()
+        }
     }
 
     fn limit(&self, quota: Quota) -> Limit {
@@ -90,14 +116,30 @@ impl Rig {
     }
 
     fn limit_of(&self, quota: Quota, max_keys: usize) -> Limit {
-        let table = self.memory.table(&format!("limit {}", self.memory.tables().len()), max_keys, false);
-        Limit { numbers: table.declare("", quota, Time::EPOCH), table }
+        let table = self.memory.table(
+            &format!("limit {}", self.memory.tables().len()),
+            max_keys,
+            false,
+        );
+        Limit {
+            numbers: table.declare("", quota, Time::EPOCH),
+            table,
+        }
     }
 
     /// Redis is always asked: refusals are not repeated from memory.
     fn take(&self, charges: &mut [Charge<'_>], now: Time) -> Taken {
-        let Some((shared, _)) = &self.redis else { return Memory::take(charges, now) };
-        self.runtime.block_on(async { shared.reset(&[], now).await.and(shared.take(charges, now).await) }).unwrap()
+        let Some((shared, _)) = &self.redis else {
+            return Memory::take(charges, now);
+        };
+        self.runtime
+            .block_on(async {
+                shared
+                    .reset(&[], now)
+                    .await
+                    .and(shared.take(charges, now).await)
+            })
+            .unwrap()
     }
 
     fn one<'a>(&self, charge: Charge<'a>, now: Time) -> Charge<'a> {
@@ -112,13 +154,17 @@ impl Rig {
 
     /// How many of `requests` at one moment are admitted.
     fn admitted(&self, limit: &Limit, requests: u32, now: Time) -> usize {
-        (0..requests).filter(|_| self.spend(limit, 1, now).refused.is_none()).count()
+        (0..requests)
+            .filter(|_| self.spend(limit, 1, now).refused.is_none())
+            .count()
     }
 
     fn settle(&self, charge: &Charge<'_>, actual: u64, now: Time) {
         match (charge.hold.unwrap(), &self.redis) {
             (Hold::Memory(key), _) => Memory::settle(charge, key, actual, now),
-            (Hold::Redis(id), redis) => self.runtime.block_on(redis.as_ref().unwrap().0.settle(&[(id, actual)], now)),
+            (Hold::Redis(id), redis) => self
+                .runtime
+                .block_on(redis.as_ref().unwrap().0.settle(&[(id, actual)], now)),
         }
     }
 }

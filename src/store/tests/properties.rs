@@ -7,31 +7,60 @@ use super::{Rig, START, on_both_stores};
 use crate::limit::{Algorithm, Ask, Cause, Lockout, MAX_COUNT, Quota, Time};
 use crate::store::{Charge, Mode};
 
-on_both_stores!(decisions_and_retry_times_match_the_definition, a_clock_that_steps_back_mints_nothing);
+on_both_stores!(
+    decisions_and_retry_times_match_the_definition,
+    a_clock_that_steps_back_mints_nothing
+);
 
-const RATES: [Algorithm; 4] =
-    [Algorithm::TokenBucket, Algorithm::SlidingWindow, Algorithm::SlidingLog, Algorithm::FixedWindow];
+const RATES: [Algorithm; 4] = [
+    Algorithm::TokenBucket,
+    Algorithm::SlidingWindow,
+    Algorithm::SlidingLog,
+    Algorithm::FixedWindow,
+];
 
 /// Small numbers, where edges are met often, or huge ones, whose products overflow a double.
 fn any_quota(algorithm: Algorithm, random: &mut Rng) -> Quota {
     let most = if random.u8(..4) == 0 { MAX_COUNT } else { 12 };
     let longest = [7, 1_000_000, 86_400_000_000][random.usize(..3)];
     let count = random.u64(most / 12..=most);
-    let capacity = if algorithm == Algorithm::TokenBucket { random.u64(most / 12..=most) } else { count };
-    Quota::new(algorithm, count, Duration::from_micros(random.u64(1..=longest)), capacity).unwrap()
+    let capacity = if algorithm == Algorithm::TokenBucket {
+        random.u64(most / 12..=most)
+    } else {
+        count
+    };
+    Quota::new(
+        algorithm,
+        count,
+        Duration::from_micros(random.u64(1..=longest)),
+        capacity,
+    )
+    .unwrap()
 }
 
 fn any_units(quota: &Quota, random: &mut Rng) -> u64 {
-    if random.bool() { 1 } else { random.u64(1..=quota.capacity) }
+    if random.bool() {
+        1
+    } else {
+        random.u64(1..=quota.capacity)
+    }
 }
 
 fn any_pause(quota: &Quota, random: &mut Rng) -> Duration {
     Duration::from_micros(
-        [0, 0, 1, quota.period, random.u64(..=quota.period / 3), random.u64(..=quota.period)][random.usize(..6)],
+        [
+            0,
+            0,
+            1,
+            quota.period,
+            random.u64(..=quota.period / 3),
+            random.u64(..=quota.period),
+        ][random.usize(..6)],
     )
 }
 
-/// The model hears only of what was admitted, so a refusal that changed a count would show as a difference.
+/// The model hears only of what was admitted, so a refusal that changed a count would show as a
+/// difference.
 fn decisions_and_retry_times_match_the_definition(rig: &Rig) {
     let mut refusals = 0;
     for seed in 0..120 {
@@ -41,19 +70,32 @@ fn decisions_and_retry_times_match_the_definition(rig: &Rig) {
         for _ in 0..60 {
             let units = any_units(&quota, random);
             let reading = rig.spend(&limit, units, now);
-            assert_eq!(reading.refused.is_none(), model.fits(&quota, units, now), "seed {seed}");
+            assert_eq!(
+                reading.refused.is_none(),
+                model.fits(&quota, units, now),
+                "seed {seed}"
+            );
             if reading.refused.is_some() {
                 refusals += 1;
-                assert_eq!(now + reading.after, model.free_at(&quota, units, now), "seed {seed}");
+                assert_eq!(
+                    now + reading.after,
+                    model.free_at(&quota, units, now),
+                    "seed {seed}"
+                );
             } else {
                 model.0.push((now, units));
             }
             assert!(
-                model.fits(&quota, reading.remaining, now) && !model.fits(&quota, reading.remaining + 1, now),
+                model.fits(&quota, reading.remaining, now)
+                    && !model.fits(&quota, reading.remaining + 1, now),
                 "seed {seed}"
             );
             now = now
-                + if reading.refused.is_some() && random.bool() { reading.after } else { any_pause(&quota, random) };
+                + if reading.refused.is_some() && random.bool() {
+                    reading.after
+                } else {
+                    any_pause(&quota, random)
+                };
         }
     }
     assert!(refusals > 1_000, "only {refusals} refusals were tried");
@@ -91,9 +133,14 @@ fn redis_and_memory_agree_on_holds_queues_lockouts_and_shadows() {
             any_quota(RATES[random.usize(..4)], random),
             Quota::concurrency(3).unwrap(),
         ];
-        let lockout = random.bool().then(|| Lockout { term: quotas[0].period(), max: 5 * quotas[0].period() });
+        let lockout = random.bool().then(|| Lockout {
+            term: quotas[0].period(),
+            max: 5 * quotas[0].period(),
+        });
         let shadow = random.bool();
-        let limits = rigs.each_ref().map(|rig| quotas.map(|quota| rig.limit(quota)));
+        let limits = rigs
+            .each_ref()
+            .map(|rig| quotas.map(|quota| rig.limit(quota)));
         let (mut held, mut now) = (Vec::new(), START);
         for _ in 0..60 {
             now = now + any_pause(&quotas[0], random);
@@ -109,7 +156,14 @@ fn redis_and_memory_agree_on_holds_queues_lockouts_and_shadows() {
                     patience: any_pause(&quotas[index], random),
                     lockout: lockout.filter(|_| index == 0),
                 };
-                (ask, if index == 2 || random.bool() { Mode::Hold } else { Mode::Spend })
+                (
+                    ask,
+                    if index == 2 || random.bool() {
+                        Mode::Hold
+                    } else {
+                        Mode::Spend
+                    },
+                )
             });
             let [ours, theirs] = [0, 1].map(|side| {
                 let mut charges = [0, 1, 2].map(|index| Charge {
@@ -125,7 +179,12 @@ fn redis_and_memory_agree_on_holds_queues_lockouts_and_shadows() {
                 "seed {seed}"
             );
             causes.extend(ours.1.iter().filter_map(|charge| charge.reading.refused));
-            held.extend(ours.1.into_iter().zip(theirs.1).filter(|(charge, _)| charge.hold.is_some()));
+            held.extend(
+                ours.1
+                    .into_iter()
+                    .zip(theirs.1)
+                    .filter(|(charge, _)| charge.hold.is_some()),
+            );
             while !held.is_empty() && random.u8(..3) > 0 {
                 let (ours, theirs) = held.swap_remove(random.usize(..held.len()));
                 let actual = [0, ours.ask.units, 3 * ours.ask.units][random.usize(..3)];
@@ -134,5 +193,9 @@ fn redis_and_memory_agree_on_holds_queues_lockouts_and_shadows() {
             }
         }
     }
-    assert!([Cause::Used, Cause::Held, Cause::Locked, Cause::Queued].iter().all(|cause| causes.contains(cause)));
+    assert!(
+        [Cause::Used, Cause::Held, Cause::Locked, Cause::Queued]
+            .iter()
+            .all(|cause| causes.contains(cause))
+    );
 }

@@ -1,9 +1,11 @@
 //! A backend that does what each request's headers ask.
 //!
-//! - `X-Status` and `X-Reply: Name: value` shape the answer, whose body is the request's own or else `ok`.
+//! - `X-Status` and `X-Reply: Name: value` shape the answer, whose body is the request's own or
+//!   else `ok`.
 //! - `X-Hold` waits for [`Backend::release`], and `X-Sleep` for some milliseconds.
-//! - `X-Do` is `drop` (close unanswered), `close` (close after answering), `stream` (one event, and the last when
-//!   released), `echo` (each chunk as it comes) or `unframed` (a body that ends with the connection).
+//! - `X-Do` is `drop` (close unanswered), `close` (close after answering), `stream` (one event, and
+//!   the last when released), `echo` (each chunk as it comes) or `unframed` (a body that ends with
+//!   the connection).
 //! - A path with `login` gets 401, unless the body has `right`. A WebSocket echoes its bytes.
 
 use std::io::Read;
@@ -35,11 +37,20 @@ impl Backend {
         Backend::at("127.0.0.1:0", Connection::over)
     }
 
-    pub fn at(address: &str, wrap: impl Fn(std::net::TcpStream) -> Connection + Send + 'static) -> Backend {
+    pub fn at(
+        address: &str,
+        wrap: impl Fn(std::net::TcpStream) -> Connection + Send + 'static,
+    ) -> Backend {
         let listener = TcpListener::bind(address).unwrap();
-        let backend = Backend { address: listener.local_addr().unwrap(), state: Arc::default() };
+        let backend = Backend {
+            address: listener.local_addr().unwrap(),
+            state: Arc::default(),
+        };
         backend.accept(move || {
-            listener.accept().ok().map(|(socket, _)| wrap(socket.set_nodelay(true).map(|()| socket).unwrap()))
+            listener
+                .accept()
+                .ok()
+                .map(|(socket, _)| wrap(socket.set_nodelay(true).map(|()| socket).unwrap()))
         });
         backend
     }
@@ -90,7 +101,11 @@ impl Backend {
     }
 
     fn hold(&self) {
-        self.state.1.wait_while_for(&mut self.state.0.lock(), |state| !state.is_released, Duration::from_secs(120));
+        self.state.1.wait_while_for(
+            &mut self.state.0.lock(),
+            |state| !state.is_released,
+            Duration::from_secs(120),
+        );
     }
 
     fn serve(&self, connection: &mut Connection) -> Option<()> {
@@ -107,7 +122,9 @@ impl Backend {
         let request = connection.body(head)?;
         self.state.0.lock().requests.push(request.clone());
         request.header("x-hold").inspect(|_| self.hold());
-        request.header("x-sleep").inspect(|millis| std::thread::sleep(Duration::from_millis(millis.parse().unwrap())));
+        request
+            .header("x-sleep")
+            .inspect(|millis| std::thread::sleep(Duration::from_millis(millis.parse().unwrap())));
         match request.header("x-do").or(request.header("upgrade")) {
             Some("drop") => None,
             Some("unframed") => {
@@ -125,7 +142,11 @@ impl Backend {
                     .write("HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n");
                 let mut bytes = [0; 4_096];
                 loop {
-                    let read = connection.0.read(&mut bytes).ok().filter(|read| *read > 0)?;
+                    let read = connection
+                        .0
+                        .read(&mut bytes)
+                        .ok()
+                        .filter(|read| *read > 0)?;
                     connection.write(&bytes[..read]);
                 }
             }
@@ -138,13 +159,43 @@ impl Backend {
 
     fn answer(&self, request: &Message) -> Vec<u8> {
         let is_wrong = request.target().contains("login") && !request.text().contains("right");
-        let status =
-            request.header("x-status").map_or(if is_wrong { 401 } else { 200 }, |status| status.parse().unwrap());
-        let own = (status, if request.body.is_empty() { b"ok".to_vec() } else { request.body.clone() });
-        let (status, body) =
-            self.state.0.lock().fixed.clone().map_or(own, |(status, body)| (status, body.into_bytes()));
-        let headers: String = request.all("x-reply").iter().map(|line| format!("{line}\r\n")).collect();
-        let head = format!("HTTP/1.1 {status} Fine\r\nContent-Length: {}\r\n{headers}\r\n", body.len());
-        [head.as_bytes(), if request.line.starts_with("HEAD") { &[] } else { &body }].concat()
+        let status = request
+            .header("x-status")
+            .map_or(if is_wrong { 401 } else { 200 }, |status| {
+                status.parse().unwrap()
+            });
+        let own = (
+            status,
+            if request.body.is_empty() {
+                b"ok".to_vec()
+            } else {
+                request.body.clone()
+            },
+        );
+        let (status, body) = self
+            .state
+            .0
+            .lock()
+            .fixed
+            .clone()
+            .map_or(own, |(status, body)| (status, body.into_bytes()));
+        let headers: String = request
+            .all("x-reply")
+            .iter()
+            .map(|line| format!("{line}\r\n"))
+            .collect();
+        let head = format!(
+            "HTTP/1.1 {status} Fine\r\nContent-Length: {}\r\n{headers}\r\n",
+            body.len()
+        );
+        [
+            head.as_bytes(),
+            if request.line.starts_with("HEAD") {
+                &[]
+            } else {
+                &body
+            },
+        ]
+        .concat()
     }
 }

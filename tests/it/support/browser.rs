@@ -19,18 +19,31 @@ impl Browser {
     pub fn start() -> Browser {
         let address = SocketAddr::from(([127, 0, 0, 1], free_port()));
         let driver = Process::spawn(
-            Command::new("chromedriver").arg(format!("--port={}", address.port())).stdout(Stdio::null()),
+            Command::new("chromedriver")
+                .arg(format!("--port={}", address.port()))
+                .stdout(Stdio::null()),
         );
-        until("chromedriver listens", || TcpStream::connect(address).is_ok());
-        let mut browser =
-            Browser { _driver: driver, profile: tempfile::tempdir().unwrap(), address, session: String::new() };
+        until("chromedriver listens", || {
+            TcpStream::connect(address).is_ok()
+        });
+        let mut browser = Browser {
+            _driver: driver,
+            profile: tempfile::tempdir().unwrap(),
+            address,
+            session: String::new(),
+        };
         let quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
             --disable-component-update --disable-sync --disable-dev-shm-usage --no-proxy-server --window-size=1280,900";
         let mut flags: Vec<String> = quiet.split(' ').map(str::to_owned).collect();
         flags.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
-        flags.push(format!("--user-data-dir={}", browser.profile.path().display()));
+        flags.push(format!(
+            "--user-data-dir={}",
+            browser.profile.path().display()
+        ));
         // Chromium does not start as root with its sandbox on.
-        flags.extend((browser.profile.path().metadata().unwrap().uid() == 0).then(|| "--no-sandbox".into()));
+        flags.extend(
+            (browser.profile.path().metadata().unwrap().uid() == 0).then(|| "--no-sandbox".into()),
+        );
         let session =
             browser.call("", json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": { "args": flags } } } }));
         browser.session = format!("/{}", session["sessionId"].as_str().unwrap());
@@ -39,7 +52,8 @@ impl Browser {
 
     #[track_caller]
     fn call(&self, path: &str, body: Value) -> Value {
-        let answer = post(&format!("/session{}{path}", self.session), body.to_string()).to(self.address);
+        let answer =
+            post(&format!("/session{}{path}", self.session), body.to_string()).to(self.address);
         assert_eq!(answer.status, 200, "{}", answer.text());
         answer.json()["value"].take()
     }
@@ -51,18 +65,40 @@ impl Browser {
     /// The value of a JavaScript expression, awaited.
     #[track_caller]
     pub fn evaluate(&self, expression: &str) -> Value {
-        self.call("/execute/sync", json!({ "script": format!("return {expression}"), "args": [] }))
+        self.call(
+            "/execute/sync",
+            json!({ "script": format!("return {expression}"), "args": [] }),
+        )
     }
 
     #[track_caller]
     pub fn await_text(&self, selector: &str, text: &str) {
-        let shown = || self.evaluate(&format!("document.querySelector({selector:?})?.innerText ?? ''"));
-        until(&format!("{selector} shows {text:?}"), || shown().as_str().unwrap().contains(text));
+        let shown = || {
+            self.evaluate(&format!(
+                "document.querySelector({selector:?})?.innerText ?? ''"
+            ))
+        };
+        until(&format!("{selector} shows {text:?}"), || {
+            shown().as_str().unwrap().contains(text)
+        });
     }
 
     fn element(&self, selector: &str) -> String {
-        let found = self.call("/element", json!({ "using": "css selector", "value": selector }));
-        format!("/element/{}", found.as_object().unwrap().values().next().unwrap().as_str().unwrap())
+        let found = self.call(
+            "/element",
+            json!({ "using": "css selector", "value": selector }),
+        );
+        format!(
+            "/element/{}",
+            found
+                .as_object()
+                .unwrap()
+                .values()
+                .next()
+                .unwrap()
+                .as_str()
+                .unwrap()
+        )
     }
 
     pub fn click(&self, selector: &str) {
@@ -70,7 +106,10 @@ impl Browser {
     }
 
     pub fn type_into(&self, selector: &str, text: &str) {
-        self.call(&format!("{}/value", self.element(selector)), json!({ "text": text }));
+        self.call(
+            &format!("{}/value", self.element(selector)),
+            json!({ "text": text }),
+        );
     }
 }
 
@@ -78,7 +117,11 @@ impl Drop for Browser {
     fn drop(&mut self) {
         if let Ok(socket) = TcpStream::connect(self.address) {
             super::Connection::over(socket)
-                .write(get(&format!("/session{}", self.session)).method("DELETE").bytes())
+                .write(
+                    get(&format!("/session{}", self.session))
+                        .method("DELETE")
+                        .bytes(),
+                )
                 .message();
         }
     }

@@ -24,7 +24,8 @@ pub struct Output {
 impl Output {
     #[track_caller]
     pub fn json(&self) -> serde_json::Value {
-        serde_json::from_str(&self.out).unwrap_or_else(|_| panic!("not JSON: {}{}", self.out, self.err))
+        serde_json::from_str(&self.out)
+            .unwrap_or_else(|_| panic!("not JSON: {}{}", self.out, self.err))
     }
 
     #[track_caller]
@@ -36,7 +37,10 @@ impl Output {
 
 impl Scratch {
     pub fn new() -> Scratch {
-        Scratch { folder: tempfile::tempdir().unwrap(), variables: Vec::new() }
+        Scratch {
+            folder: tempfile::tempdir().unwrap(),
+            variables: Vec::new(),
+        }
     }
 
     /// With `policy` as its config, in front of an upstream that is never called.
@@ -44,7 +48,8 @@ impl Scratch {
         Scratch::new().file("weir.yaml", Scratch::config("http://127.0.0.1:1", policy))
     }
 
-    /// `policy`, and then whichever of the usual sections it lacks. `BACKEND` in it stands for `upstream`.
+    /// `policy`, and then whichever of the usual sections it lacks. `BACKEND` in it stands for
+    /// `upstream`.
     pub fn config(upstream: &str, policy: &str) -> String {
         let usual = [
             "listen: 127.0.0.1:0",
@@ -53,7 +58,11 @@ impl Scratch {
             "client_ip: { trusted_proxies: 127.0.0.1 }",
             "threads: 2",
         ];
-        let lacks = |section: &&str| !policy.lines().any(|line| line.starts_with(section.split(' ').next().unwrap()));
+        let lacks = |section: &&str| {
+            !policy
+                .lines()
+                .any(|line| line.starts_with(section.split(' ').next().unwrap()))
+        };
         [policy]
             .into_iter()
             .chain(usual.into_iter().filter(lacks))
@@ -80,7 +89,9 @@ impl Scratch {
     /// By rename.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
-        fs::write(self.path("draft"), content).and_then(|()| fs::rename(self.path("draft"), self.path(name))).unwrap();
+        fs::write(self.path("draft"), content)
+            .and_then(|()| fs::rename(self.path("draft"), self.path(name)))
+            .unwrap();
     }
 
     pub fn read(&self, name: &str) -> String {
@@ -94,7 +105,9 @@ impl Scratch {
             .env_remove("WEIR_CONFIG")
             .env_remove("WEIR_ADMIN_TOKEN")
             .env_remove("NOTIFY_SOCKET");
-        command.envs(self.variables.iter().cloned()).stdin(Stdio::null());
+        command
+            .envs(self.variables.iter().cloned())
+            .stdin(Stdio::null());
         command
     }
 
@@ -115,12 +128,19 @@ impl Scratch {
     }
 
     pub fn output(command: &mut Command) -> Output {
-        let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        let output = command
+            .output()
+            .unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
         let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
-        Output { code: output.status.code().unwrap_or(-1), out: text(output.stdout), err: text(output.stderr) }
+        Output {
+            code: output.status.code().unwrap_or(-1),
+            out: text(output.stdout),
+            err: text(output.stderr),
+        }
     }
 
-    /// Sets the wall clock of what runs here `seconds` ahead, by a library that stands in for libc's.
+    /// Sets the wall clock of what runs here `seconds` ahead, by a library that stands in for
+    /// libc's.
     pub fn with_clock_ahead(self, seconds: i64) -> Scratch {
         let source = format!(
             "#include <sys/syscall.h>\n#include <sys/time.h>\n#include <time.h>\n#include <unistd.h>
@@ -142,7 +162,12 @@ impl Scratch {
     }
 
     pub fn serve(self, backend: &Backend, policy: &str) -> Weir {
-        Weir { upstream: backend.url(), ..self.file("weir.yaml", Scratch::config(&backend.url(), policy)).start() }
+        Weir {
+            upstream: backend.url(),
+            ..self
+                .file("weir.yaml", Scratch::config(&backend.url(), policy))
+                .start()
+        }
     }
 
     pub fn start(self) -> Weir {
@@ -155,16 +180,34 @@ impl Scratch {
         let output = |name| fs::File::create(self.path(name)).unwrap();
         let mut process = Process::spawn(command.stdout(output("stdout")).stderr(output("stderr")));
         until("weir is ready", || {
-            assert!(process.0.try_wait().unwrap().is_none(), "weir exited:\n{}", self.read("stderr"));
+            assert!(
+                process.0.try_wait().unwrap().is_none(),
+                "weir exited:\n{}",
+                self.read("stderr")
+            );
             self.read("stderr").contains("is ready")
         });
         let log = self.read("stderr");
         let addresses = |marker: &str| -> Vec<SocketAddr> {
-            let rests = log.lines().filter_map(|line| line.split_once(marker)?.1.split_once("://"));
-            rests.map(|(_, rest)| rest.split('"').next().unwrap().parse().unwrap()).collect()
+            let rests = log
+                .lines()
+                .filter_map(|line| line.split_once(marker)?.1.split_once("://"));
+            rests
+                .map(|(_, rest)| rest.split('"').next().unwrap().parse().unwrap())
+                .collect()
         };
-        let (listeners, admin) = (addresses("listening on "), addresses("status page on ").pop());
-        Weir { address: listeners[0], listeners, admin, process, files: self, upstream: String::new() }
+        let (listeners, admin) = (
+            addresses("listening on "),
+            addresses("status page on ").pop(),
+        );
+        Weir {
+            address: listeners[0],
+            listeners,
+            admin,
+            process,
+            files: self,
+            upstream: String::new(),
+        }
     }
 }
 
@@ -195,7 +238,9 @@ impl Weir {
     /// How many of `times` requests, one after another, get 200.
     pub fn admitted(&self, request: &Request, times: usize) -> usize {
         let mut connection = super::Connection::open(self.address);
-        (0..times).filter(|_| connection.send(request).status == 200).count()
+        (0..times)
+            .filter(|_| connection.send(request).status == 200)
+            .count()
     }
 
     pub fn admin(&self) -> SocketAddr {
@@ -214,12 +259,16 @@ impl Weir {
     /// The value of one series, which need not exist yet.
     pub fn metric(&self, series: &str) -> u64 {
         let text = get("/metrics").to(self.admin()).text();
-        text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0)
+        text.lines()
+            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+            .unwrap_or(0)
     }
 
     #[track_caller]
     pub fn await_metric(&self, series: &str, value: u64) {
-        until(&format!("{series} is {value}"), || self.metric(series) == value);
+        until(&format!("{series} is {value}"), || {
+            self.metric(series) == value
+        });
     }
 
     pub fn config(&self, policy: &str) -> String {
@@ -239,7 +288,9 @@ impl Weir {
 
     #[track_caller]
     pub fn await_log(&self, text: &str, times: usize) {
-        until(&format!("the log has {text:?} {times} times"), || self.log().matches(text).count() >= times);
+        until(&format!("the log has {text:?} {times} times"), || {
+            self.log().matches(text).count() >= times
+        });
     }
 
     pub fn exit(&mut self) -> ExitStatus {
@@ -249,7 +300,11 @@ impl Weir {
     /// Leaves its folder, with the logs complete, for another start.
     pub fn stop(mut self, signal: Signal) -> Scratch {
         self.process.signal(signal);
-        assert!(self.exit().success() || signal == Signal::SIGKILL, "{}", self.log());
+        assert!(
+            self.exit().success() || signal == Signal::SIGKILL,
+            "{}",
+            self.log()
+        );
         assert!(!self.log().contains("panicked"), "{}", self.log());
         self.files
     }

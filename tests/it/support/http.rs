@@ -40,7 +40,8 @@ impl Message {
     }
 
     pub fn json(&self) -> serde_json::Value {
-        serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("not JSON: {} {}", self.line, self.text()))
+        serde_json::from_slice(&self.body)
+            .unwrap_or_else(|_| panic!("not JSON: {} {}", self.line, self.text()))
     }
 
     pub fn retry_after(&self) -> u64 {
@@ -57,16 +58,27 @@ pub struct Request {
 }
 
 pub fn get(target: &str) -> Request {
-    Request { method: "GET".into(), target: target.into(), headers: Vec::new(), body: Vec::new() }
+    Request {
+        method: "GET".into(),
+        target: target.into(),
+        headers: Vec::new(),
+        body: Vec::new(),
+    }
 }
 
 pub fn post(target: &str, body: impl AsRef<[u8]>) -> Request {
-    Request { body: body.as_ref().into(), ..get(target).method("POST") }
+    Request {
+        body: body.as_ref().into(),
+        ..get(target).method("POST")
+    }
 }
 
 impl Request {
     pub fn method(self, method: &str) -> Request {
-        Request { method: method.into(), ..self }
+        Request {
+            method: method.into(),
+            ..self
+        }
     }
 
     pub fn header(mut self, name: &str, value: impl ToString) -> Request {
@@ -76,7 +88,10 @@ impl Request {
 
     /// From the client with this number, through a trusted proxy.
     pub fn client(self, number: usize) -> Request {
-        self.header("X-Forwarded-For", format!("10.{}.{}.1", number / 256, number % 256))
+        self.header(
+            "X-Forwarded-For",
+            format!("10.{}.{}.1", number / 256, number % 256),
+        )
     }
 
     pub fn key(self, key: &str) -> Request {
@@ -84,12 +99,21 @@ impl Request {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        let has = |name: &str| self.headers.iter().any(|(found, _)| found.eq_ignore_ascii_case(name));
+        let has = |name: &str| {
+            self.headers
+                .iter()
+                .any(|(found, _)| found.eq_ignore_ascii_case(name))
+        };
         let mut head = format!("{} {} HTTP/1.1\r\n", self.method, self.target);
         head.extend((!has("host")).then_some("Host: localhost\r\n"));
-        let needs_length = !self.body.is_empty() && !has("content-length") && !has("transfer-encoding");
+        let needs_length =
+            !self.body.is_empty() && !has("content-length") && !has("transfer-encoding");
         head.extend(needs_length.then(|| format!("Content-Length: {}\r\n", self.body.len())));
-        head.extend(self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
+        head.extend(
+            self.headers
+                .iter()
+                .map(|(name, value)| format!("{name}: {value}\r\n")),
+        );
         [head.as_bytes(), b"\r\n", &self.body].concat()
     }
 
@@ -104,7 +128,9 @@ pub struct Connection(pub BufReader<Box<dyn Socket>>);
 impl Connection {
     pub fn socket(address: SocketAddr) -> TcpStream {
         let socket = TcpStream::connect(address).unwrap();
-        socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        socket
+            .set_read_timeout(Some(Duration::from_secs(60)))
+            .unwrap();
         socket.set_nodelay(true).unwrap();
         socket
     }
@@ -119,7 +145,11 @@ impl Connection {
 
     /// A failure shows in the next read.
     pub fn write(&mut self, bytes: impl AsRef<[u8]>) -> &mut Connection {
-        let _ = self.0.get_mut().write_all(bytes.as_ref()).and_then(|()| self.0.get_mut().flush());
+        let _ = self
+            .0
+            .get_mut()
+            .write_all(bytes.as_ref())
+            .and_then(|()| self.0.get_mut().flush());
         self
     }
 
@@ -130,24 +160,41 @@ impl Connection {
     #[track_caller]
     pub fn send(&mut self, request: &Request) -> Message {
         self.write(request.bytes());
-        if request.method == "HEAD" { self.head() } else { self.message() }.expect("the connection was closed")
+        if request.method == "HEAD" {
+            self.head()
+        } else {
+            self.message()
+        }
+        .expect("the connection was closed")
     }
 
     fn line(&mut self) -> Option<String> {
         let mut line = Vec::new();
         if let Err(error) = self.0.read_until(b'\n', &mut line) {
-            assert!(error.kind() != std::io::ErrorKind::WouldBlock, "the peer hangs");
+            assert!(
+                error.kind() != std::io::ErrorKind::WouldBlock,
+                "the peer hangs"
+            );
         }
-        line.ends_with(b"\n").then(|| String::from_utf8_lossy(&line).trim_end().to_owned())
+        line.ends_with(b"\n")
+            .then(|| String::from_utf8_lossy(&line).trim_end().to_owned())
     }
 
     /// `None` if the connection ends first.
     pub fn head(&mut self) -> Option<Message> {
         let line = self.line()?;
-        let status = line.strip_prefix("HTTP/1.1 ").map_or(0, |rest| rest[..3].parse().unwrap());
-        let mut message = Message { line, status, ..Message::default() };
+        let status = line
+            .strip_prefix("HTTP/1.1 ")
+            .map_or(0, |rest| rest[..3].parse().unwrap());
+        let mut message = Message {
+            line,
+            status,
+            ..Message::default()
+        };
         while let Some((name, value)) = self.line()?.split_once(':') {
-            message.headers.push((name.to_owned(), value.trim().to_owned()));
+            message
+                .headers
+                .push((name.to_owned(), value.trim().to_owned()));
         }
         Some(message)
     }

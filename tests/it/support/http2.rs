@@ -17,7 +17,11 @@ pub struct Http2 {
 }
 
 fn runtime() -> Runtime {
-    tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()
+        .unwrap()
 }
 
 impl Http2 {
@@ -30,7 +34,10 @@ impl Http2 {
             let mut socket: Box<dyn Io> = Box::new(TcpStream::connect(address).await.unwrap());
             if let Some(authority) = authority {
                 let connector = tokio_rustls::TlsConnector::from(authority.client("h2"));
-                let tls = connector.connect("localhost".try_into().unwrap(), socket).await.unwrap();
+                let tls = connector
+                    .connect("localhost".try_into().unwrap(), socket)
+                    .await
+                    .unwrap();
                 assert_eq!(tls.get_ref().1.alpn_protocol(), Some(&b"h2"[..]));
                 socket = Box::new(tls);
             }
@@ -43,11 +50,25 @@ impl Http2 {
 
     /// Dropping the result resets the stream.
     pub fn start(&self, request: &Request) -> ResponseFuture {
-        let (hosts, headers): (Vec<_>, Vec<_>) =
-            request.headers.iter().partition(|(name, _)| name.eq_ignore_ascii_case("host"));
-        let uri = format!("http://{}{}", hosts.first().map_or("localhost", |(_, host)| host), request.target);
-        let head = headers.into_iter().fold(http::Request::builder(), |head, (name, value)| head.header(name, value));
-        let head = head.method(request.method.as_str()).uri(uri).body(()).unwrap();
+        let (hosts, headers): (Vec<_>, Vec<_>) = request
+            .headers
+            .iter()
+            .partition(|(name, _)| name.eq_ignore_ascii_case("host"));
+        let uri = format!(
+            "http://{}{}",
+            hosts.first().map_or("localhost", |(_, host)| host),
+            request.target
+        );
+        let head = headers
+            .into_iter()
+            .fold(http::Request::builder(), |head, (name, value)| {
+                head.header(name, value)
+            });
+        let head = head
+            .method(request.method.as_str())
+            .uri(uri)
+            .body(())
+            .unwrap();
         let mut sender = self.runtime.block_on(self.sender.clone().ready()).unwrap();
         let (answer, mut body) = sender.send_request(head, request.body.is_empty()).unwrap();
         if !request.body.is_empty() {
@@ -63,23 +84,43 @@ impl Http2 {
             let (head, mut body) = answer.await.unwrap().into_parts();
             let lines = |prefix: &str, map: &HeaderMap| -> Vec<_> {
                 map.iter()
-                    .map(|(name, value)| (format!("{prefix}{name}"), value.to_str().unwrap().to_owned()))
+                    .map(|(name, value)| {
+                        (
+                            format!("{prefix}{name}"),
+                            value.to_str().unwrap().to_owned(),
+                        )
+                    })
                     .collect()
             };
-            let line = if body.is_end_stream() { "headers only" } else { "" }.to_owned();
-            let mut message =
-                Message { line, status: head.status.as_u16(), headers: lines("", &head.headers), body: Vec::new() };
+            let line = if body.is_end_stream() {
+                "headers only"
+            } else {
+                ""
+            }
+            .to_owned();
+            let mut message = Message {
+                line,
+                status: head.status.as_u16(),
+                headers: lines("", &head.headers),
+                body: Vec::new(),
+            };
             while let Some(Ok(data)) = body.data().await {
                 body.flow_control().release_capacity(data.len()).unwrap();
                 message.body.extend(data);
             }
-            message.headers.extend(lines("trailer:", &body.trailers().await.ok().flatten().unwrap_or_default()));
+            message.headers.extend(lines(
+                "trailer:",
+                &body.trailers().await.ok().flatten().unwrap_or_default(),
+            ));
             message
         };
-        self.runtime.block_on(async { tokio::time::timeout(Duration::from_secs(60), exchange).await }).unwrap()
+        self.runtime
+            .block_on(async { tokio::time::timeout(Duration::from_secs(60), exchange).await })
+            .unwrap()
     }
 
-    /// An h2c server that echoes each body, and ends with `grpc-status: 0` and the request's `te` as trailers.
+    /// An h2c server that echoes each body, and ends with `grpc-status: 0` and the request's `te`
+    /// as trailers.
     pub fn echo_server() -> (SocketAddr, Runtime) {
         let runtime = runtime();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
@@ -110,11 +151,20 @@ async fn echo(
     }
     let mut trailers = HeaderMap::new();
     trailers.insert("grpc-status", 0.into());
-    trailers.extend(head.headers.get("te").map(|te| (http::HeaderName::from_static("x-te"), te.clone())));
+    trailers.extend(
+        head.headers
+            .get("te")
+            .map(|te| (http::HeaderName::from_static("x-te"), te.clone())),
+    );
     out.send_trailers(trailers)
 }
 
 /// With a payload of under 256 bytes.
 pub fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-    [&[0, 0, payload.len() as u8, kind, flags], &stream.to_be_bytes()[..], payload].concat()
+    [
+        &[0, 0, payload.len() as u8, kind, flags],
+        &stream.to_be_bytes()[..],
+        payload,
+    ]
+    .concat()
 }

@@ -35,8 +35,13 @@ pub fn serve(policy: &str) -> (Weir, Backend) {
 pub fn at_once<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
         let work = &work;
-        let threads: Vec<_> = (0..count).map(|number| scope.spawn(move || work(number))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        let threads: Vec<_> = (0..count)
+            .map(|number| scope.spawn(move || work(number)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
     })
 }
 
@@ -44,9 +49,12 @@ pub fn count(statuses: &[u16], status: u16) -> usize {
     statuses.iter().filter(|found| **found == status).count()
 }
 
-/// Runs `during` while two threads each call `request` again and again, and returns every status that they saw.
-/// Each thread has a state of its own, which starts as the default.
-pub fn under_traffic<S: Default>(request: impl Fn(&mut S) -> u16 + Sync, during: impl FnOnce()) -> Vec<u16> {
+/// Runs `during` while two threads each call `request` again and again, and returns every status
+/// that they saw. Each thread has a state of its own, which starts as the default.
+pub fn under_traffic<S: Default>(
+    request: impl Fn(&mut S) -> u16 + Sync,
+    during: impl FnOnce(),
+) -> Vec<u16> {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
@@ -56,7 +64,8 @@ pub fn under_traffic<S: Default>(request: impl Fn(&mut S) -> u16 + Sync, during:
     let stopped = AtomicBool::new(false);
     let client = || {
         let (mut state, mut statuses) = (S::default(), Vec::new());
-        while statuses.is_empty() || (!stopped.load(Ordering::Relaxed) && statuses.len() < 100_000) {
+        while statuses.is_empty() || (!stopped.load(Ordering::Relaxed) && statuses.len() < 100_000)
+        {
             statuses.push(request(&mut state));
             std::thread::sleep(std::time::Duration::from_millis(2));
         }
@@ -66,7 +75,10 @@ pub fn under_traffic<S: Default>(request: impl Fn(&mut S) -> u16 + Sync, during:
         let (stop, clients) = (Stop(&stopped), [scope.spawn(client), scope.spawn(client)]);
         during();
         drop(stop);
-        clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
+        clients
+            .into_iter()
+            .flat_map(|client| client.join().unwrap())
+            .collect()
     })
 }
 

@@ -14,11 +14,9 @@ pub struct Process(pub Child);
 impl Process {
     pub fn spawn(command: &mut Command) -> Process {
         let program = command.get_program().to_owned();
-        Process(
-            command
-                .spawn()
-                .unwrap_or_else(|error| panic!("cannot run {program:?}, which scripts/test installs: {error}")),
-        )
+        Process(command.spawn().unwrap_or_else(|error| {
+            panic!("cannot run {program:?}, which scripts/test installs: {error}")
+        }))
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -50,13 +48,18 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     eventually(what, || holds().then_some(()));
 }
 
-/// For a program that cannot be given port 0. It is below the range from which the kernel picks, and not given out
-/// twice, so it stays free.
+/// For a program that cannot be given port 0. It is below the range from which the kernel picks,
+/// and not given out twice, so it stays free.
 pub fn free_port() -> u16 {
     static TAKEN: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
-    let next =
-        || 10_000 + (std::process::id() * 499 + TAKEN.fetch_add(1, std::sync::atomic::Ordering::Relaxed)) % 20_000;
-    std::iter::repeat_with(|| next() as u16).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+    let next = || {
+        10_000
+            + (std::process::id() * 499 + TAKEN.fetch_add(1, std::sync::atomic::Ordering::Relaxed))
+                % 20_000
+    };
+    std::iter::repeat_with(|| next() as u16)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
 }
 
 /// A real Redis, or the server that `WEIR_TEST_REDIS` names.
@@ -81,11 +84,23 @@ impl Redis {
     fn start_with(settings: &str, adjust: impl FnOnce(&mut Command) -> &mut Command) -> Redis {
         let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
         let config = folder.path().join("redis.conf");
-        std::fs::write(&config, format!("bind 127.0.0.1\nport {port}\ndir {}\n{settings}\n", folder.path().display()))
-            .unwrap();
-        let mut command = Command::new(std::env::var("WEIR_TEST_REDIS").unwrap_or("redis-server".into()));
+        std::fs::write(
+            &config,
+            format!(
+                "bind 127.0.0.1\nport {port}\ndir {}\n{settings}\n",
+                folder.path().display()
+            ),
+        )
+        .unwrap();
+        let mut command =
+            Command::new(std::env::var("WEIR_TEST_REDIS").unwrap_or("redis-server".into()));
         adjust(command.arg(config).stdout(Stdio::null()));
-        Redis { port, process: Redis::launch(port, &mut command), _folder: folder, command }
+        Redis {
+            port,
+            process: Redis::launch(port, &mut command),
+            _folder: folder,
+            command,
+        }
     }
 
     /// Kills it if need be, and starts it empty on the same port.
@@ -96,8 +111,16 @@ impl Redis {
 
     fn launch(port: u16, command: &mut Command) -> Process {
         let process = Process::spawn(command);
-        let ping = |mut socket: TcpStream| socket.write_all(b"PING\r\n").and_then(|()| socket.read(&mut [0]));
-        until("Redis answers", || TcpStream::connect(("127.0.0.1", port)).and_then(ping).is_ok_and(|read| read == 1));
+        let ping = |mut socket: TcpStream| {
+            socket
+                .write_all(b"PING\r\n")
+                .and_then(|()| socket.read(&mut [0]))
+        };
+        until("Redis answers", || {
+            TcpStream::connect(("127.0.0.1", port))
+                .and_then(ping)
+                .is_ok_and(|read| read == 1)
+        });
         process
     }
 
@@ -105,13 +128,19 @@ impl Redis {
         format!("redis://127.0.0.1:{}", self.port)
     }
 
-    /// `words` are split at spaces. They are sent again if the connection is closed, as Sentinel does in a failover.
+    /// `words` are split at spaces. They are sent again if the connection is closed, as Sentinel
+    /// does in a failover.
     pub fn query<T: redis::FromRedisValue>(&self, words: &str) -> T {
         let (client, mut command) = (redis::Client::open(self.url()).unwrap(), redis::Cmd::new());
         command.arg(words.split(' ').collect::<Vec<_>>());
-        eventually(words, || match client.get_connection().and_then(|mut connection| command.query(&mut connection)) {
-            Err(error) if error.is_io_error() => None,
-            reply => Some(reply.unwrap_or_else(|error| panic!("{words}: {error}"))),
+        eventually(words, || {
+            match client
+                .get_connection()
+                .and_then(|mut connection| command.query(&mut connection))
+            {
+                Err(error) if error.is_io_error() => None,
+                reply => Some(reply.unwrap_or_else(|error| panic!("{words}: {error}"))),
+            }
         })
     }
 }

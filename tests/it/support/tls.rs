@@ -6,7 +6,9 @@ use std::sync::Arc;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned};
+use rustls::{
+    ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned,
+};
 
 use super::Connection;
 
@@ -27,7 +29,9 @@ impl Authority {
     pub fn new() -> Authority {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, "test authority");
+        params
+            .distinguished_name
+            .push(DnType::CommonName, "test authority");
         Authority(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 
@@ -37,22 +41,36 @@ impl Authority {
 
     pub fn issue(&self, name: &str) -> Identity {
         let key = KeyPair::generate().unwrap();
-        let cert = CertificateParams::new([name.to_owned()]).unwrap().signed_by(&key, &self.0).unwrap();
-        Identity { cert: cert.pem(), key: key.serialize_pem() }
+        let cert = CertificateParams::new([name.to_owned()])
+            .unwrap()
+            .signed_by(&key, &self.0)
+            .unwrap();
+        Identity {
+            cert: cert.pem(),
+            key: key.serialize_pem(),
+        }
     }
 
     pub fn client(&self, protocol: &str) -> Arc<ClientConfig> {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).unwrap();
-        let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .unwrap();
         let mut config = builder.with_root_certificates(roots).with_no_client_auth();
         config.alpn_protocols = vec![protocol.into()];
         Arc::new(config)
     }
 
     /// An HTTP/1.1 connection that is verified for `name`, and the certificate that it showed.
-    pub fn connect(&self, address: SocketAddr, name: &str) -> (Connection, CertificateDer<'static>) {
-        let mut tls = ClientConnection::new(self.client("http/1.1"), name.to_owned().try_into().unwrap()).unwrap();
+    pub fn connect(
+        &self,
+        address: SocketAddr,
+        name: &str,
+    ) -> (Connection, CertificateDer<'static>) {
+        let mut tls =
+            ClientConnection::new(self.client("http/1.1"), name.to_owned().try_into().unwrap())
+                .unwrap();
         let mut socket = Connection::socket(address);
         tls.complete_io(&mut socket).unwrap();
         let shown = tls.peer_certificates().unwrap()[0].clone();
@@ -67,9 +85,21 @@ impl Identity {
 
     /// Wraps the sockets of a [`super::Backend`].
     pub fn acceptor(&self) -> impl Fn(TcpStream) -> Connection + Send + use<> {
-        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .unwrap();
         let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes()).unwrap();
-        let config = Arc::new(builder.with_no_client_auth().with_single_cert(vec![self.der()], key).unwrap());
-        move |socket| Connection::over(StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), socket))
+        let config = Arc::new(
+            builder
+                .with_no_client_auth()
+                .with_single_cert(vec![self.der()], key)
+                .unwrap(),
+        );
+        move |socket| {
+            Connection::over(StreamOwned::new(
+                ServerConnection::new(config.clone()).unwrap(),
+                socket,
+            ))
+        }
     }
 }
