@@ -25,7 +25,7 @@ mod wire;
 
 mod upstream;
 
-mod reload;
+mod gateway;
 
 mod proxy;
 

@@ -11,10 +11,10 @@ use super::status;
 use crate::clock;
 use crate::config::parse_duration;
 use crate::engine::{Engine, Usage, Who};
+use crate::gateway::Gateway;
 use crate::limit::{Cause, Time};
 use crate::policy::{Credential, describe_numbers};
 use crate::proxy::Client;
-use crate::reload::Live;
 use crate::request::{Invalid, parse_network, query_pairs};
 use crate::store::{Block, Unavailable};
 
@@ -32,20 +32,23 @@ pub fn method(command: &[u8]) -> Option<Method> {
     }
 }
 
-pub async fn run(live: &Live, command: &str, client: &mut Client) -> Result<String, Invalid> {
+pub async fn run(gateway: &Gateway, command: &str, client: &mut Client) -> Result<String, Invalid> {
     let method =
         method(command.as_bytes()).ok_or_else(|| Invalid::new(404, "there is no such command"))?;
     if client.request().method != method {
         return Err(Invalid::new(405, format!("use {method}")));
     }
-    let gateway = live.gateway();
-    let (engine, now) = (&gateway.engine, clock::now());
+    let snapshot = gateway.snapshot();
+    let (engine, now) = (&snapshot.engine, clock::now());
     match command {
-        "status" => json(&status::status(live)),
-        "top" => json(&live.process.telemetry.top.report(TOP_ROWS, now)),
+        "status" => json(&status::status(gateway)),
+        "top" => json(&gateway.process.telemetry.top.report(TOP_ROWS, now)),
         "blocks" => json(&blocks(engine, now).await),
         "why" => json(&why(engine, &from_query(client.head().query())?, now).await?),
-        "reload" => json(&status::reloaded(&live.reload().await, &live.gateway())),
+        "reload" => json(&status::reloaded(
+            &gateway.reload().await,
+            &gateway.snapshot(),
+        )),
         "reset" => json(&reset(engine, &from_body(client).await?).await?),
         "block" => json(&block(engine, from_body(client).await?).await?),
         "unblock" => json(&unblock(engine, &from_body(client).await?).await?),
@@ -182,7 +185,7 @@ async fn why(engine: &Engine, order: &Order, now: Time) -> Result<shapes::Why, I
             .into_iter()
             .map(|usage| show_usage(usage, now))
             .collect(),
-        store_error: engine.shared.as_ref().and_then(|shared| shared.outage()),
+        store_error: engine.redis.as_ref().and_then(|redis| redis.outage()),
     })
 }
 
@@ -262,7 +265,7 @@ async fn publish(engine: &Engine) {
 }
 
 async fn blocks(engine: &Engine, now: Time) -> shapes::Blocks {
-    let mut blocks = engine.lasting.memory.blocks.records();
+    let mut blocks = engine.state.memory.blocks.records();
     blocks.retain(|block| block.is_in_force(now));
     blocks.sort_by_key(|block| std::cmp::Reverse(block.stamp));
     let lockouts = engine

@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 use http::{Method, StatusCode};
 
+use crate::gateway::Gateway;
 use crate::proxy::{Client, Handler, Peer};
-use crate::reload::Live;
 use crate::request::Invalid;
 use crate::wire::Fields;
 
@@ -23,7 +23,7 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'sel
     frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
 
 pub struct Admin {
-    pub live: Arc<Live>,
+    pub gateway: Arc<Gateway>,
     /// Set once the gateway has been told to stop.
     pub stopping: Arc<AtomicBool>,
 }
@@ -65,7 +65,7 @@ impl Admin {
         let path = String::from_utf8_lossy(client.head().path()).into_owned();
         if let Some(command) = path.strip_prefix("/v1/") {
             let token = self
-                .live
+                .gateway
                 .peek()
                 .settings
                 .admin
@@ -75,7 +75,7 @@ impl Admin {
             return Ok((
                 200,
                 JSON,
-                api::run(&self.live, command, client).await?.into(),
+                api::run(&self.gateway, command, client).await?.into(),
             ));
         }
         let fixed = |kind, text: &'static str| (200, kind, Bytes::from_static(text.as_bytes()));
@@ -85,7 +85,7 @@ impl Admin {
             "/metrics" => (
                 200,
                 "text/plain; version=0.0.4; charset=utf-8",
-                status::metrics(&self.live).into(),
+                status::metrics(&self.gateway).into(),
             ),
             "/" => fixed("text/html; charset=utf-8", include_str!("page/index.html")),
             "/page.css" => fixed("text/css; charset=utf-8", include_str!("page/page.css")),

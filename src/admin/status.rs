@@ -5,15 +5,15 @@ use super::shapes::{
     UpstreamStatus,
 };
 use crate::clock;
+use crate::gateway::{Gateway, Reload, Snapshot};
 use crate::policy::{Judgement, describe_numbers};
-use crate::reload::{Gateway, Live, Reload};
 use crate::telemetry::{Decision, Sample};
 
-pub fn status(live: &Live) -> Status {
-    let gateway = live.gateway();
-    let Gateway {
+pub fn status(gateway: &Gateway) -> Status {
+    let snapshot = gateway.snapshot();
+    let Snapshot {
         engine, recorder, ..
-    } = &*gateway;
+    } = &*snapshot;
     let limits = engine.tables().enumerate().map(|(index, (limit, table))| {
         let count = |decisions: [Decision; 2]| {
             decisions
@@ -45,54 +45,56 @@ pub fn status(live: &Live) -> Status {
         });
     Status {
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        started: clock::format(live.process.started, 0),
-        connections: live.process.telemetry.metrics.connections.get(),
+        started: clock::format(gateway.process.started, 0),
+        connections: gateway.process.telemetry.metrics.connections.get(),
         config: ConfigStatus {
-            version: gateway.version.clone(),
-            file: live.path.as_ref().map(|path| path.display().to_string()),
-            loaded: clock::format(gateway.loaded, 0),
-            needs_restart: needs_restart(&gateway),
-            last_reload: live.last_reload().map(|reload| reloaded(&reload, &gateway)),
+            version: snapshot.version.clone(),
+            file: gateway.path.as_ref().map(|path| path.display().to_string()),
+            loaded: clock::format(snapshot.loaded, 0),
+            needs_restart: needs_restart(&snapshot),
+            last_reload: gateway
+                .last_reload()
+                .map(|reload| reloaded(&reload, &snapshot)),
         },
         store: StoreStatus {
-            kind: if engine.shared.is_some() {
+            kind: if engine.redis.is_some() {
                 "redis"
             } else {
                 "memory"
             }
             .to_owned(),
             address: engine
-                .shared
+                .redis
                 .as_ref()
-                .map(|shared| shared.settings().to_string()),
-            error: engine.shared.as_ref().and_then(|shared| shared.outage()),
+                .map(|redis| redis.settings().to_string()),
+            error: engine.redis.as_ref().and_then(|redis| redis.outage()),
         },
-        upstreams: upstreams(&gateway),
+        upstreams: upstreams(&snapshot),
         limits: limits.collect(),
         logins: logins.collect(),
     }
 }
 
-pub fn reloaded(reload: &Reload, gateway: &Gateway) -> Reloaded {
+pub fn reloaded(reload: &Reload, snapshot: &Snapshot) -> Reloaded {
     Reloaded {
         ok: !reload.diagnostics.has_errors(),
         at: clock::format(reload.at, 0),
-        version: gateway.version.clone(),
-        needs_restart: needs_restart(gateway),
+        version: snapshot.version.clone(),
+        needs_restart: needs_restart(snapshot),
         diagnostics: reload.diagnostics.to_string(),
     }
 }
 
-fn needs_restart(gateway: &Gateway) -> Vec<String> {
-    gateway
+fn needs_restart(snapshot: &Snapshot) -> Vec<String> {
+    snapshot
         .needs_restart
         .iter()
         .map(ToString::to_string)
         .collect()
 }
 
-fn upstreams(gateway: &Gateway) -> Vec<UpstreamStatus> {
-    let all = gateway.upstreams.iter().map(|upstream| {
+fn upstreams(snapshot: &Snapshot) -> Vec<UpstreamStatus> {
+    let all = snapshot.upstreams.iter().map(|upstream| {
         let servers = upstream.servers();
         let resolved = servers.iter().map(|server| {
             (
@@ -116,14 +118,14 @@ fn upstreams(gateway: &Gateway) -> Vec<UpstreamStatus> {
     all.collect()
 }
 
-pub fn metrics(live: &Live) -> String {
-    let gateway = live.gateway();
-    let is_valid = live
+pub fn metrics(gateway: &Gateway) -> String {
+    let snapshot = gateway.snapshot();
+    let is_valid = gateway
         .last_reload()
         .is_none_or(|reload| !reload.diagnostics.has_errors());
-    let blocks = gateway
+    let blocks = snapshot
         .engine
-        .lasting
+        .state
         .memory
         .blocks
         .records()
@@ -144,7 +146,7 @@ pub fn metrics(live: &Live) -> String {
             value: blocks as u64,
         },
     ];
-    for UpstreamStatus { name, servers } in upstreams(&gateway) {
+    for UpstreamStatus { name, servers } in upstreams(&snapshot) {
         samples.extend(
             servers
                 .into_iter()
@@ -156,8 +158,9 @@ pub fn metrics(live: &Live) -> String {
                 }),
         );
     }
-    live.process
+    gateway
+        .process
         .telemetry
         .metrics
-        .render(&gateway.engine, samples)
+        .render(&snapshot.engine, samples)
 }

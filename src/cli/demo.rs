@@ -62,7 +62,7 @@ fn serve(path: &Path, backend: TcpListener) -> Outcome {
     Ok(daemon::run(start, |ready| {
         match tokio::net::TcpListener::from_std(backend) {
             Ok(backend) => drop(tokio::spawn(
-                Service::new(Sample, ready.live.clone(), Some(10_000)).accept(backend, None),
+                Service::new(Sample, ready.gateway.clone(), Some(10_000)).accept(backend, None),
             )),
             Err(error) => complain(&format!("error: the sample backend cannot start: {error}")),
         }
@@ -86,7 +86,7 @@ fn guide(ready: &Ready<'_>, path: &Path) -> String {
     let path = path.display();
     format!(
         "
-Weir is on {url}, in front of a sample backend. Try these in another terminal.
+Weir is on {url}, in acceptor of a sample backend. Try these in another terminal.
 
 A request that passes, with its quota headers:
   curl -i {url}/

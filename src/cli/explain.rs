@@ -13,8 +13,8 @@ use super::{Failure, File, Outcome, block_on, load, print, print_json};
 use crate::clock;
 use crate::config::Config;
 use crate::engine::Refusal;
+use crate::gateway::fetch_keys;
 use crate::policy::{Context, Identity, Jwt, Limit, Value, describe_numbers};
-use crate::reload::fetch_keys;
 use crate::request::{
     Body, Head, Invalid, MAX_BODY, Request, Source, Target, Via, parse_address, split_absolute,
 };

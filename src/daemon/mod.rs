@@ -17,10 +17,10 @@ use tracing::{error, info, warn};
 use crate::admin::Admin;
 use crate::clock;
 use crate::config::{Config, Input};
+use crate::gateway::{Gateway, Process, StateDir};
 use crate::limit::Time;
 use crate::policy::Secret;
 use crate::proxy::{Proxy, Service};
-use crate::reload::{Live, Process, StateDir};
 use crate::telemetry::{Telemetry, log};
 use sockets::Sockets;
 use takeover::Predecessor;
@@ -38,13 +38,13 @@ pub struct Start {
 
 /// A gateway that has just begun to serve.
 pub struct Ready<'a> {
-    pub live: &'a Arc<Live>,
+    pub gateway: &'a Arc<Gateway>,
     pub listeners: Vec<SocketAddr>,
     pub admin: Option<SocketAddr>,
 }
 
 struct Daemon {
-    live: Arc<Live>,
+    gateway: Arc<Gateway>,
     sockets: Sockets,
     proxy: Arc<Service<Proxy>>,
     admin: Arc<Service<Admin>>,
@@ -137,7 +137,7 @@ impl Daemon {
             |old| old.secret.clone(),
         );
         let process = Process {
-            lasting: Arc::default(),
+            state: Arc::default(),
             telemetry: Arc::new(Telemetry::start().map_err(cannot_start)?),
             generated_secret: state_dir
                 .iter()
@@ -145,8 +145,9 @@ impl Daemon {
             started: clock::now(),
         };
         let (path, inputs) = source.unzip();
-        let live = Arc::new(Live::new(process, config, path, inputs.unwrap_or_default()).await?);
-        let memory = &live.process.lasting.memory;
+        let gateway =
+            Arc::new(Gateway::new(process, config, path, inputs.unwrap_or_default()).await?);
+        let memory = &gateway.process.state.memory;
         match &mut predecessor {
             Some(predecessor) => {
                 state_dir
@@ -158,24 +159,24 @@ impl Daemon {
                 .iter()
                 .try_for_each(|folder| folder.restore(memory))?,
         }
-        live.start().await.map_err(cannot_start)?;
+        gateway.start().await.map_err(cannot_start)?;
         state_dir
             .iter()
-            .try_for_each(|folder| folder.clone().save_regularly(live.clone()))
+            .try_for_each(|folder| folder.clone().save_regularly(gateway.clone()))
             .map_err(cannot_start)?;
 
         let stopping = Arc::<AtomicBool>::default();
         let admin = Service::new(
             Admin {
-                live: live.clone(),
+                gateway: gateway.clone(),
                 stopping: stopping.clone(),
             },
-            live.clone(),
+            gateway.clone(),
             Some(MAX_ADMIN_CONNECTIONS),
         );
-        let proxy = Service::new(Proxy::new(live.clone()), live.clone(), None);
+        let proxy = Service::new(Proxy::new(gateway.clone()), gateway.clone(), None);
         let daemon = Daemon {
-            live,
+            gateway,
             sockets,
             proxy,
             admin,
@@ -210,11 +211,15 @@ impl Daemon {
             .map(address)
             .collect::<Result<Vec<_>, _>>()?;
         let admin = self.sockets.admin.as_ref().map(address).transpose()?;
-        let gateway = self.live.gateway();
-        for (address, front) in listeners.iter().zip(&gateway.fronts) {
+        let snapshot = self.gateway.snapshot();
+        for (address, acceptor) in listeners.iter().zip(&snapshot.acceptors) {
             info!(
                 "listening on {}://{address}",
-                if front.tls.is_some() { "https" } else { "http" }
+                if acceptor.tls.is_some() {
+                    "https"
+                } else {
+                    "http"
+                }
             );
         }
         admin.inspect(|address| info!("status page on http://{address}"));
@@ -222,11 +227,11 @@ impl Daemon {
             "weir {} is ready: process {}, config {}",
             env!("CARGO_PKG_VERSION"),
             std::process::id(),
-            gateway.version
+            snapshot.version
         );
         notify(&[NotifyState::Ready]);
         Ok(Ready {
-            live: &self.live,
+            gateway: &self.gateway,
             listeners,
             admin,
         })
@@ -238,8 +243,8 @@ impl Daemon {
                 _ = signals.terminate.recv() => break notify(&[NotifyState::Stopping]),
                 _ = signals.interrupt.recv() => break notify(&[NotifyState::Stopping]),
                 _ = signals.hang_up.recv() => {
-                    let live = self.live.clone();
-                    tokio::spawn(async move { live.reload().await });
+                    let gateway = self.gateway.clone();
+                    tokio::spawn(async move { gateway.reload().await });
                 }
                 _ = signals.upgrade.recv() => match if can_upgrade { self.hand_over().await } else { Err("this gateway cannot be upgraded".into()) } {
                     Ok(successor) => {
@@ -260,21 +265,21 @@ impl Daemon {
     /// last.
     async fn finish(&self, signals: &mut Signals) {
         info!("draining");
-        let gateway = self.live.gateway();
+        let snapshot = self.gateway.snapshot();
         tokio::select! {
             () = self.proxy.idle() => {}
-            () = tokio::time::sleep(gateway.settings.timeouts.drain) => warn!("`timeouts.drain` is over, so open connections are cut"),
+            () = tokio::time::sleep(snapshot.settings.timeouts.drain) => warn!("`timeouts.drain` is over, so open connections are cut"),
             _ = signals.terminate.recv() => {}
             _ = signals.interrupt.recv() => {}
         }
-        if let Some(shared) = &gateway.engine.shared {
-            shared.return_leases(Time::NEVER, clock::now()).await;
+        if let Some(redis) = &snapshot.engine.redis {
+            redis.return_leases(Time::NEVER, clock::now()).await;
         }
         if let Some(folder) = &self.state_dir {
-            folder.save(&self.live);
+            folder.save(&self.gateway);
             folder.stop_saving();
         }
-        self.live.process.telemetry.access.flush();
+        self.gateway.process.telemetry.access.flush();
         info!("stopped");
     }
 }

@@ -100,7 +100,7 @@ impl Daemon {
         let (mut ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(PATIENCE))?;
         ours.set_write_timeout(Some(PATIENCE))?;
-        writeln!(ours, "{}", self.live.process.generated_secret.expose())?;
+        writeln!(ours, "{}", self.gateway.process.generated_secret.expose())?;
         let sockets = self
             .sockets
             .listeners
@@ -140,12 +140,12 @@ impl Daemon {
         self.proxy.drain();
         self.admin.drain();
         let _ = timeout(LAST_REQUESTS, self.proxy.idle()).await;
-        let (live, folder) = (self.live.clone(), self.state_dir.clone());
+        let (gateway, folder) = (self.gateway.clone(), self.state_dir.clone());
         let handed = spawn_blocking(move || {
             let was_saving = folder.filter(|folder| folder.stop_saving());
-            let sent = live
+            let sent = gateway
                 .process
-                .lasting
+                .state
                 .memory
                 .save(BufWriter::new(&*channel), clock::now());
             let served = sent

@@ -261,7 +261,7 @@ impl<'e> Admission<'e> {
     /// Finds who sent the request and its route, and turns away clients that are blocked.
     fn identify(&mut self, request: &Request<'_>, now: Time) -> Result<(), Stop> {
         let policy = &self.engine.policy;
-        let blocks = &self.engine.lasting.memory.blocks;
+        let blocks = &self.engine.state.memory.blocks;
         let any_blocks = !blocks.is_empty();
         self.progress.identified = true;
         if any_blocks && blocks.find_address(request.ip, now).is_some() {
@@ -354,7 +354,7 @@ impl Engine {
     }
 
     pub(super) fn block_on(&self, kind: Kind, name: &str, now: Time) -> Option<Block> {
-        self.lasting
+        self.state
             .memory
             .blocks
             .find(Blocked::Subject(self.digest(kind, name.as_bytes())), now)

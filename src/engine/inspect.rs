@@ -9,7 +9,7 @@ use super::Engine;
 use crate::limit::{Ask, Cause, Quota, Reading, Time};
 use crate::policy::{Credential, Identity, Kind, Limit, Missing, Part, Subject, Value};
 use crate::request::{Source, fold};
-use crate::store::{Block, Blocked, Charge, Memory, Mode, Numbers, Unavailable};
+use crate::store::{Block, Blocked, BoundQuota, Charge, Memory, Mode, Unavailable};
 
 /// Records of blocks, lifted ones included.
 const MAX_BLOCKS: usize = 10_000;
@@ -113,8 +113,8 @@ impl Engine {
             limit: limit.map(str::to_owned),
         };
         self.clear(&reset.allowances, true, now).await?;
-        if let Some(shared) = &self.shared {
-            shared
+        if let Some(redis) = &self.redis {
+            redis
                 .post(serde_json::to_value(&reset).unwrap_or_default(), now)
                 .await?;
         }
@@ -125,10 +125,10 @@ impl Engine {
 
     /// Exchanges blocks and resets with the other instances.
     pub async fn sync(&self, now: Time) -> Result<(), Unavailable> {
-        let Some(shared) = &self.shared else {
+        let Some(redis) = &self.redis else {
             return Ok(());
         };
-        for notice in shared.sync(&self.lasting.memory.blocks, now).await? {
+        for notice in redis.sync(&self.state.memory.blocks, now).await? {
             let Ok(reset) = serde_json::from_value::<Reset>(notice) else {
                 continue;
             };
@@ -157,7 +157,7 @@ impl Engine {
         reason: Option<String>,
         now: Time,
     ) -> Option<Block> {
-        let (target, records) = (self.block_target(who), self.lasting.memory.blocks.records());
+        let (target, records) = (self.block_target(who), self.state.memory.blocks.records());
         let earlier = records.iter().find(|block| block.target == target);
         if earlier.is_none() && records.len() >= MAX_BLOCKS {
             return None;
@@ -185,11 +185,7 @@ impl Engine {
 
     /// `None` if exactly this client is not blocked.
     pub fn unblock(&self, who: &Who, now: Time) -> Option<Block> {
-        let block = self
-            .lasting
-            .memory
-            .blocks
-            .find(self.block_target(who), now)?;
+        let block = self.state.memory.blocks.find(self.block_target(who), now)?;
         Some(self.record(
             Block {
                 stamp: now.as_micros().max(block.stamp + 1),
@@ -202,7 +198,7 @@ impl Engine {
 
     /// The block that keeps the client out: its own, its network's or its tenant's.
     pub fn block_against(&self, who: &Who, now: Time) -> Option<Block> {
-        let blocks = &self.lasting.memory.blocks;
+        let blocks = &self.state.memory.blocks;
         let wider = || match who {
             Who::Ip(network) => blocks.find_address(network.addr(), now),
             _ => self.block_on(Kind::Tenant, self.identity_of(who).tenant()?, now),
@@ -222,10 +218,8 @@ impl Engine {
     }
 
     fn record(&self, block: Block, now: Time) -> Block {
-        self.lasting.memory.blocks.merge([block.clone()], now);
-        self.shared
-            .iter()
-            .for_each(|shared| shared.blocks_changed());
+        self.state.memory.blocks.merge([block.clone()], now);
+        self.redis.iter().for_each(|redis| redis.blocks_changed());
         block
     }
 
@@ -326,7 +320,7 @@ impl Engine {
     }
 
     fn recent(&self, parts: &[u64]) -> impl DoubleEndedIterator<Item = Found> + use<'_> {
-        self.lasting
+        self.state
             .recent
             .with_parts(parts)
             .into_iter()
@@ -351,23 +345,23 @@ impl Engine {
             })
     }
 
-    fn numbers(&self, limit: usize, tier: usize) -> Option<(&Limit, &Numbers)> {
+    fn numbers(&self, limit: usize, tier: usize) -> Option<(&Limit, &BoundQuota)> {
         Some((
             &self.policy.limits[limit],
-            self.ledgers[limit].tiers[tier].as_ref()?,
+            self.bound[limit].tiers[tier].as_ref()?,
         ))
     }
 
     async fn peek<'e>(
         &'e self,
         limit: usize,
-        numbers: &'e Numbers,
+        numbers: &'e BoundQuota,
         subject: u64,
         now: Time,
     ) -> (&'e Quota, Reading) {
-        let ledger = &self.ledgers[limit];
+        let bound = &self.bound[limit];
         let mut charge = [Charge::new(
-            &ledger.table,
+            &bound.table,
             numbers,
             subject,
             Ask {
@@ -376,11 +370,11 @@ impl Engine {
             },
             Mode::Peek,
         )];
-        if let Some(shared) = self.shared_for(&self.policy.limits[limit]) {
-            if shared.take(&mut charge, now).await.is_ok() {
+        if let Some(redis) = self.redis_for(&self.policy.limits[limit]) {
+            if redis.take(&mut charge, now).await.is_ok() {
                 return (&numbers.quota, charge[0].reading);
             }
-            charge[0].numbers = ledger.fallback.as_ref().unwrap_or(numbers);
+            charge[0].numbers = bound.fallback.as_ref().unwrap_or(numbers);
         }
         Memory::take(&mut charge, now);
         (&charge[0].numbers.quota, charge[0].reading)
@@ -404,28 +398,28 @@ impl Engine {
             else {
                 continue;
             };
-            let ledger = &self.ledgers[index];
-            let mut shapes: Vec<&Numbers> = ledger
+            let bound = &self.bound[index];
+            let mut shapes: Vec<&BoundQuota> = bound
                 .tiers
                 .iter()
-                .chain([&ledger.fallback])
+                .chain([&bound.fallback])
                 .flatten()
                 .collect();
             shapes.sort_by_key(|numbers| numbers.quota.shape());
             shapes.dedup_by_key(|numbers| numbers.quota.shape());
             for numbers in shapes {
                 let charge =
-                    Charge::new(&ledger.table, numbers, *subject, Ask::default(), Mode::Peek);
-                ledger.table.reset(*subject, &numbers.quota);
-                self.lasting.queues.wake(charge.cell(), None);
+                    Charge::new(&bound.table, numbers, *subject, Ask::default(), Mode::Peek);
+                bound.table.reset(*subject, &numbers.quota);
+                self.state.queues.wake(charge.cell(), None);
                 remote.extend(
-                    (in_redis && self.shared_for(&self.policy.limits[index]).is_some())
+                    (in_redis && self.redis_for(&self.policy.limits[index]).is_some())
                         .then_some(charge),
                 );
             }
         }
-        match &self.shared {
-            Some(shared) => shared.reset(&remote, now).await,
+        match &self.redis {
+            Some(redis) => redis.reset(&remote, now).await,
             None => Ok(()),
         }
     }

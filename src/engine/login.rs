@@ -159,10 +159,10 @@ impl<'e> Admission<'e> {
     /// Whether the client has this standing. If so, the attempt is set to draw on it.
     async fn try_as(&mut self, standing: Standing, login: &Login, now: Time) -> bool {
         let engine = self.engine;
-        let shared = login
+        let redis = login
             .budgets
             .first()
-            .and_then(|&index| engine.shared_for(&engine.policy.limits[index]));
+            .and_then(|&index| engine.redis_for(&engine.policy.limits[index]));
         let Some(Progress {
             attempt: Some(attempt),
             cookie,
@@ -178,9 +178,9 @@ impl<'e> Admission<'e> {
                 spelling: &attempt.spelling,
             }),
             Standing::Address => {
-                let known = match shared {
-                    _ if engine.lasting.memory.known.contains(*pair, now) => true,
-                    Some(shared) => shared.is_known(*pair, now).await,
+                let known = match redis {
+                    _ if engine.state.memory.known.contains(*pair, now) => true,
+                    Some(redis) => redis.is_known(*pair, now).await,
                     None => false,
                 };
                 known.then_some(pair.address.to_be_bytes())
@@ -209,13 +209,13 @@ impl<'e> Admission<'e> {
             realm: &login.realm,
             spelling: &attempt.as_ref()?.spelling,
         };
-        engine.lasting.memory.known.remember(*pair, now);
-        if let Some(shared) = login
+        engine.state.memory.known.remember(*pair, now);
+        if let Some(redis) = login
             .budgets
             .first()
-            .and_then(|&index| engine.shared_for(&engine.policy.limits[index]))
+            .and_then(|&index| engine.redis_for(&engine.policy.limits[index]))
         {
-            shared.remember(*pair, now).await;
+            redis.remember(*pair, now).await;
         }
         cookie.renewed(owner, secure, now)
     }

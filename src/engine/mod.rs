@@ -22,11 +22,11 @@ pub use permit::{Answer, Verdict};
 use crate::config::Upstream;
 use crate::limit::Time;
 use crate::policy::{Limit, OnStoreError, Placement, Policy, Secret, Wording};
-use crate::store::{Memory, Numbers, Shared, Table};
+use crate::store::{BoundQuota, Memory, RedisStore, Table};
 
 /// What outlives a reload.
 #[derive(Default)]
-pub struct Lasting {
+pub struct State {
     pub memory: Memory,
     pub queues: queue::Queues,
     recent: recent::Recent,
@@ -36,58 +36,56 @@ pub struct Lasting {
 pub struct Engine {
     pub policy: Policy,
     pub secret: Secret,
-    pub lasting: Arc<Lasting>,
+    pub state: Arc<State>,
     /// Without it, every limit is counted in memory.
-    pub shared: Option<Arc<Shared>>,
+    pub redis: Option<Arc<RedisStore>>,
     pub tokens: tokens::Tokens,
     /// One for each of the policy's limits.
-    ledgers: Vec<Ledger>,
+    bound: Vec<BoundLimit>,
     /// One for each of the policy's routes.
     gates: Vec<Option<shedding::Gate>>,
 }
 
 /// Where one limit's counts are, and its numbers as that table knows them.
-struct Ledger {
+struct BoundLimit {
     table: Arc<Table>,
     /// One for each of the limit's tiers.
-    tiers: Vec<Option<Numbers>>,
+    tiers: Vec<Option<BoundQuota>>,
     /// The numbers of `on_store_error`.
-    fallback: Option<Numbers>,
+    fallback: Option<BoundQuota>,
     /// For each of the above, by its id.
     wordings: foldhash::HashMap<u32, Wording>,
 }
 
 impl Engine {
-    /// Puts the policy's numbers in force in `lasting`, so the engine must then be used.
+    /// Puts the policy's numbers in force in `state`, so the engine must then be used.
     pub fn new(
         policy: Policy,
         upstreams: &[Upstream],
         secret: Secret,
-        lasting: Arc<Lasting>,
-        shared: Option<Arc<Shared>>,
+        state: Arc<State>,
+        redis: Option<Arc<RedisStore>>,
         now: Time,
     ) -> Engine {
-        let ledgers: Vec<_> = policy
+        let bound: Vec<_> = policy
             .limits
             .iter()
-            .map(|limit| Ledger::new(limit, &lasting.memory, now))
+            .map(|limit| BoundLimit::new(limit, &state.memory, now))
             .collect();
-        let identities: foldhash::HashSet<_> = ledgers
-            .iter()
-            .map(|ledger| ledger.table.identity())
-            .collect();
-        lasting
+        let identities: foldhash::HashSet<_> =
+            bound.iter().map(|bound| bound.table.identity()).collect();
+        state
             .memory
             .retain(|identity| identities.contains(identity));
-        let gates = lasting.in_flight.gates(&policy.routes, upstreams);
+        let gates = state.in_flight.gates(&policy.routes, upstreams);
         let tokens = tokens::Tokens::new(policy.jwt.as_ref());
         Engine {
             policy,
             secret,
-            lasting,
-            shared,
+            state,
+            redis,
             tokens,
-            ledgers,
+            bound,
             gates,
         }
     }
@@ -97,31 +95,29 @@ impl Engine {
         self.policy
             .limits
             .iter()
-            .zip(self.ledgers.iter().map(|ledger| &*ledger.table))
+            .zip(self.bound.iter().map(|bound| &*bound.table))
     }
 
     pub fn wording(&self, verdict: &Verdict<'_>) -> &Wording {
-        &self.ledgers[verdict.index].wordings[&verdict.numbers]
+        &self.bound[verdict.index].wordings[&verdict.numbers]
     }
 
     /// Sheds some idle keys. Thirty-two calls visit them all.
     pub fn sweep(&self, now: Time) {
-        self.ledgers
-            .iter()
-            .for_each(|ledger| ledger.table.sweep(now));
-        self.lasting.memory.blocks.sweep(now);
+        self.bound.iter().for_each(|bound| bound.table.sweep(now));
+        self.state.memory.blocks.sweep(now);
     }
 
     /// Redis, if it holds this limit's counts.
-    fn shared_for(&self, limit: &Limit) -> Option<&Arc<Shared>> {
-        self.shared
+    fn redis_for(&self, limit: &Limit) -> Option<&Arc<RedisStore>> {
+        self.redis
             .as_ref()
             .filter(|_| limit.placement != Placement::Local)
     }
 }
 
-impl Ledger {
-    fn new(limit: &Limit, memory: &Memory, now: Time) -> Ledger {
+impl BoundLimit {
+    fn new(limit: &Limit, memory: &Memory, now: Time) -> BoundLimit {
         let table = memory.table(&limit.identity(), limit.max_keys, limit.is_global());
         let tiers: Vec<_> = limit
             .tiers
@@ -136,7 +132,7 @@ impl Ledger {
         let wordings = all
             .map(|numbers| (numbers.id, limit.wording(&numbers.quota)))
             .collect();
-        Ledger {
+        BoundLimit {
             table,
             tiers,
             fallback,

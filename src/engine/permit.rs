@@ -259,7 +259,7 @@ impl<'e> Admission<'e> {
                 Hold::Memory(key) => {
                     Memory::settle(charge, key, actual, now);
                     self.engine
-                        .lasting
+                        .state
                         .queues
                         .wake(charge.cell(), self.waiter.as_ref());
                 }
@@ -274,11 +274,11 @@ impl<'e> Admission<'e> {
     }
 
     async fn settle_remote(&self, holds: &Remote, now: Time) {
-        if let Some(shared) = self.engine.shared.as_ref().filter(|_| !holds.is_empty()) {
-            Box::pin(shared.settle(holds, now)).await;
+        if let Some(redis) = self.engine.redis.as_ref().filter(|_| !holds.is_empty()) {
+            Box::pin(redis.settle(holds, now)).await;
             self.charges.iter().for_each(|charge| {
                 self.engine
-                    .lasting
+                    .state
                     .queues
                     .wake(charge.cell(), self.waiter.as_ref())
             });
@@ -286,8 +286,8 @@ impl<'e> Admission<'e> {
     }
 
     fn settle_remote_later(&self, holds: &Remote, now: Time) {
-        if let Some(shared) = self.engine.shared.as_ref().filter(|_| !holds.is_empty()) {
-            shared.settle_later(holds, now);
+        if let Some(redis) = self.engine.redis.as_ref().filter(|_| !holds.is_empty()) {
+            redis.settle_later(holds, now);
         }
     }
 }

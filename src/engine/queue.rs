@@ -15,7 +15,7 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{Admission, Lasting, Refusal, Verdict};
+use super::{Admission, Refusal, State, Verdict};
 use crate::limit::{Cause, Time};
 
 const MAX_WAITERS: usize = 10_000;
@@ -52,7 +52,7 @@ struct Bell {
 
 /// A request's places, which it gives up when this is dropped.
 pub(super) struct Waiter {
-    lasting: Arc<Lasting>,
+    state: Arc<State>,
     /// Kept when the request moves between queues, so that it is never sent to the back.
     arrival: u64,
     since: Time,
@@ -122,8 +122,8 @@ impl Bell {
 }
 
 impl Waiter {
-    fn new(lasting: &Arc<Lasting>, now: Time) -> Option<Waiter> {
-        let queues = &lasting.queues;
+    fn new(state: &Arc<State>, now: Time) -> Option<Waiter> {
+        let queues = &state.queues;
         queues
             .waiters
             .fetch_update(SeqCst, SeqCst, |count| {
@@ -132,7 +132,7 @@ impl Waiter {
             .ok()?;
         let arrival = queues.arrivals.fetch_add(1, SeqCst);
         Some(Waiter {
-            lasting: lasting.clone(),
+            state: state.clone(),
             arrival,
             since: now,
             bell: Arc::default(),
@@ -152,7 +152,7 @@ impl Waiter {
     /// Stands in the queue for `cell`, and says whether at its front. `None` if `room` others are
     /// there before.
     fn join(&mut self, cell: Cell, units: u64, room: usize) -> Option<bool> {
-        let mut queues = self.lasting.queues.queues.lock();
+        let mut queues = self.state.queues.queues.lock();
         let queue = queues.entry(cell).or_default();
         match queue.binary_search_by_key(&self.arrival, |place| place.arrival) {
             Ok(position) => Some(position == 0),
@@ -179,7 +179,7 @@ impl Waiter {
 
     fn stay_only_in(&mut self, wanted: impl Fn(&Cell) -> bool) {
         for cell in self.cells.iter().filter(|cell| !wanted(cell)) {
-            self.lasting.queues.leave(*cell, self.arrival);
+            self.state.queues.leave(*cell, self.arrival);
         }
         self.cells.retain(|cell| wanted(cell));
     }
@@ -188,7 +188,7 @@ impl Waiter {
 impl Drop for Waiter {
     fn drop(&mut self) {
         self.stay_only_in(|_| false);
-        self.lasting.queues.waiters.fetch_sub(1, SeqCst);
+        self.state.queues.waiters.fetch_sub(1, SeqCst);
     }
 }
 
@@ -244,7 +244,7 @@ impl Admission<'_> {
         let waiter = self
             .waiter
             .take()
-            .or_else(|| Waiter::new(&self.engine.lasting, now));
+            .or_else(|| Waiter::new(&self.engine.state, now));
         let waiter = self
             .waiter
             .insert(waiter.ok_or(Refusal::Full("waiting requests"))?);
@@ -257,7 +257,7 @@ impl Admission<'_> {
                 .ok_or_else(|| refusal.clone())?;
             let after = match verdict.reading.refused {
                 _ if !first => Duration::MAX,
-                Some(Cause::Held) if self.engine.shared_for(verdict.limit).is_some() => {
+                Some(Cause::Held) if self.engine.redis_for(verdict.limit).is_some() => {
                     verdict.reading.after.min(POLL)
                 }
                 _ => verdict.reading.after,

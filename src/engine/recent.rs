@@ -66,7 +66,7 @@ impl Admission<'_> {
             if !worth_noting || self.recorded.is_some() {
                 continue;
             }
-            let mut entries = engine.lasting.recent.0.lock();
+            let mut entries = engine.state.recent.0.lock();
             if entries.by_cell.contains_key(&charge.cell()) {
                 continue;
             }

@@ -70,15 +70,15 @@ impl<'e> Admission<'e> {
         self.draw(
             request,
             limits,
-            |limit| wanted(limit) && engine.shared_for(limit).is_none(),
+            |limit| wanted(limit) && engine.redis_for(limit).is_none(),
             now,
         )?;
         let middle = self.charges.len();
-        if engine.shared.is_some() {
+        if engine.redis.is_some() {
             self.draw(
                 request,
                 limits,
-                |limit| wanted(limit) && engine.shared_for(limit).is_some(),
+                |limit| wanted(limit) && engine.redis_for(limit).is_some(),
                 now,
             )?;
         }
@@ -87,9 +87,9 @@ impl<'e> Admission<'e> {
             self.prepare(start..middle, last && middle == end)?;
             outcome(Memory::take(&mut self.charges[start..middle], now))?;
         }
-        if let Some(shared) = engine.shared.as_ref().filter(|_| middle < end) {
+        if let Some(redis) = engine.redis.as_ref().filter(|_| middle < end) {
             self.prepare(middle..end, last)?;
-            match shared.take(&mut self.charges[middle..], now).await {
+            match redis.take(&mut self.charges[middle..], now).await {
                 Ok(taken) => outcome(taken)?,
                 Err(Unavailable) => self.fall_back(middle, now)?,
             }
@@ -125,8 +125,8 @@ impl<'e> Admission<'e> {
                 Err(invalid) if !limit.shadow => return Err(invalid.into()),
                 _ => continue,
             };
-            let ledger = &engine.ledgers[index];
-            let (Some(numbers), Some(route)) = (&ledger.tiers[tier], self.route()) else {
+            let bound = &engine.bound[index];
+            let (Some(numbers), Some(route)) = (&bound.tiers[tier], self.route()) else {
                 continue;
             };
 
@@ -149,11 +149,11 @@ impl<'e> Admission<'e> {
                 patience,
                 lockout: limit.lockout,
             };
-            let mut charge = Charge::new(&ledger.table, numbers, subject, ask, Mode::Hold);
+            let mut charge = Charge::new(&bound.table, numbers, subject, ask, Mode::Hold);
             charge.shadow = limit.shadow;
             if limit.wait.is_some() && !limit.shadow {
                 charge.ask.ahead = engine
-                    .lasting
+                    .state
                     .queues
                     .ahead(charge.cell(), self.waiter.as_ref());
             }
@@ -210,7 +210,7 @@ impl<'e> Admission<'e> {
             .into_iter()
             .filter(|(_, note)| matches!(policy(note), OnStoreError::Local(_)))
         {
-            let numbers = engine.ledgers[note.limit]
+            let numbers = engine.bound[note.limit]
                 .fallback
                 .as_ref()
                 .unwrap_or(charge.numbers);

@@ -155,13 +155,13 @@ impl<'e> Admission<'e> {
         } else {
             (0..policy.limits.len()).filter(plain).collect()
         } {
-            let ledger = &engine.ledgers[index];
+            let bound = &engine.bound[index];
             if let Some(draw) = policy.draw(index, &context)?
-                && let Some(numbers) = &ledger.tiers[draw.tier]
+                && let Some(numbers) = &bound.tiers[draw.tier]
             {
                 let subject = draw.subject.digest(&engine.secret) ^ FORGERIES;
                 charges.push(Charge::new(
-                    &ledger.table,
+                    &bound.table,
                     numbers,
                     subject,
                     Ask {

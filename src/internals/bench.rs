@@ -7,13 +7,13 @@ use crate::clock;
 use crate::limit::{Ask, Quota};
 use crate::policy::{Secret, Subject, Value};
 use crate::request::mask;
-use crate::store::{Charge, Memory, Mode, Numbers, Table, Taken};
+use crate::store::{BoundQuota, Charge, Memory, Mode, Table, Taken};
 
 /// A per-IP limit, or a global one.
 pub struct Limit {
     memory: Memory,
     table: Arc<Table>,
-    numbers: Numbers,
+    numbers: BoundQuota,
     secret: Secret,
     is_global: bool,
 }

@@ -132,7 +132,7 @@ impl Call<'_> {
     }
 
     fn compose(&self, problem: &Problem<'_>) -> (Fields, Bytes) {
-        let settings = &self.gateway.settings.response;
+        let settings = &self.snapshot.settings.response;
         let jitter = || {
             Duration::from_micros(fastrand::u64(
                 ..=crate::limit::micros(settings.retry_jitter),
@@ -144,7 +144,7 @@ impl Call<'_> {
         let decisive = || {
             self.admission
                 .decisive()
-                .map_or("", |verdict| &self.gateway.engine.wording(&verdict).detail)
+                .map_or("", |verdict| &self.snapshot.engine.wording(&verdict).detail)
         };
         let detail = match &problem.detail {
             Some(detail) => Cow::Borrowed(&**detail),
@@ -220,7 +220,7 @@ impl Call<'_> {
     /// Credentials are allowed too, since the answer holds nothing of the application's.
     fn add_cors(&self, fields: &mut Fields) {
         let Some(origin) = self
-            .gateway
+            .snapshot
             .engine
             .policy
             .allowed_origin(&self.client.request().headers)

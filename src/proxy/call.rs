@@ -12,16 +12,16 @@ use super::answer::Problem;
 use super::{Client, Handler, Peer};
 use crate::clock;
 use crate::engine::{Admission, Refusal, Step};
+use crate::gateway::{Gateway, Snapshot};
 use crate::limit::Time;
 use crate::policy::BodyNeed;
-use crate::reload::{Gateway, Live};
 use crate::request::{Body, Request, Target, Via};
 use crate::telemetry::{Finished, Outcome};
 
 const MAX_BODIES_BEING_READ: usize = 1_024;
 
 pub struct Proxy {
-    pub(super) live: Arc<Live>,
+    pub(super) gateway: Arc<Gateway>,
     bodies: Semaphore,
     has_warned_of_proxy: AtomicBool,
     /// Keeps request ids apart between instances.
@@ -30,7 +30,7 @@ pub struct Proxy {
 
 pub(super) struct Call<'a> {
     pub proxy: &'a Proxy,
-    pub gateway: &'a Gateway,
+    pub snapshot: &'a Snapshot,
     pub client: &'a mut Client,
     pub admission: Admission<'a>,
     pub peer: Peer,
@@ -45,10 +45,10 @@ pub(super) struct Call<'a> {
 }
 
 impl Proxy {
-    pub fn new(live: Arc<Live>) -> Proxy {
+    pub fn new(gateway: Arc<Gateway>) -> Proxy {
         let id_salt = getrandom::u64().unwrap_or_default();
         Proxy {
-            live,
+            gateway,
             bodies: Semaphore::new(MAX_BODIES_BEING_READ),
             has_warned_of_proxy: AtomicBool::new(false),
             id_salt,
@@ -64,7 +64,7 @@ impl Proxy {
     }
 
     /// A proxy that the config does not name makes all its clients look like one.
-    fn warn_of_untrusted_proxy(&self, peer: IpAddr, client: &Client, gateway: &Gateway) {
+    fn warn_of_untrusted_proxy(&self, peer: IpAddr, client: &Client, snapshot: &Snapshot) {
         let is_private = match peer {
             IpAddr::V4(ip) => ip.is_private() || ip.is_loopback() || ip.is_link_local(),
             IpAddr::V6(ip) => {
@@ -72,7 +72,7 @@ impl Proxy {
             }
         };
         let names = [
-            &gateway.engine.policy.client_ip.header,
+            &snapshot.engine.policy.client_ip.header,
             &super::headers::X_FORWARDED_FOR,
             &http::header::FORWARDED,
         ];
@@ -94,21 +94,21 @@ impl Proxy {
 
 impl Handler for Proxy {
     async fn handle(&self, client: &mut Client, peer: Peer) {
-        let gateway = self.live.gateway();
+        let snapshot = self.gateway.snapshot();
         let started = clock::now();
-        let (ip, via) = gateway
+        let (ip, via) = snapshot
             .engine
             .policy
             .client_ip
             .resolve(peer.ip, &client.request().headers);
         if via == Via::Peer {
-            self.warn_of_untrusted_proxy(peer.ip, client, &gateway);
+            self.warn_of_untrusted_proxy(peer.ip, client, &snapshot);
         }
-        let admission = Admission::new(&gateway.engine, started);
+        let admission = Admission::new(&snapshot.engine, started);
         let id = self.new_id();
         let mut call = Call {
             proxy: self,
-            gateway: &gateway,
+            snapshot: &snapshot,
             client,
             admission,
             peer,
@@ -145,7 +145,7 @@ impl Handler for Proxy {
             call.status,
             ended.since(started),
         );
-        gateway.recorder.record(&Finished {
+        snapshot.recorder.record(&Finished {
             id: call.id(),
             ip,
             head,

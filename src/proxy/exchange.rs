@@ -218,7 +218,7 @@ impl Call<'_> {
             (None, Upload::Going) if self.client.is_grpc() => {
                 (upstream.settings.idle_timeout, false)
             }
-            (None, Upload::Going) => (self.gateway.settings.timeouts.body, true),
+            (None, Upload::Going) => (self.snapshot.settings.timeouts.body, true),
             (None, _) => (upstream.settings.response_timeout, false),
         }
     }
@@ -283,7 +283,7 @@ impl Call<'_> {
             fields,
             &head.headers,
             &self.admission,
-            &self.gateway.settings.response.dialects,
+            &self.snapshot.settings.response.dialects,
             self.now,
         );
     }

@@ -23,11 +23,11 @@ const CLOSING_RACE: Duration = Duration::from_millis(500);
 
 impl Call<'_> {
     pub(super) async fn forward(&mut self) {
-        let gateway = self.gateway;
+        let snapshot = self.snapshot;
         let Some(upstream) = self
             .admission
             .route()
-            .and_then(|route| gateway.upstreams.get(route.upstream?))
+            .and_then(|route| snapshot.upstreams.get(route.upstream?))
         else {
             return;
         };
@@ -132,7 +132,7 @@ impl Call<'_> {
         };
         if let Some(cause) = cause {
             self.proxy
-                .live
+                .gateway
                 .process
                 .telemetry
                 .metrics

@@ -109,7 +109,7 @@ pub fn request(
     fields.add("Host", host);
 
     let believes_peer = call.via != Via::Peer && upstream.forwarded_headers;
-    let address_header = &call.gateway.engine.policy.client_ip.header;
+    let address_header = &call.snapshot.engine.policy.client_ip.header;
     let is_forged = |name: &HeaderName| {
         let of_proxies = is_among(name, &PROXIES) || name == FORWARDED || name == address_header;
         let is_kept =

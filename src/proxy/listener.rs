@@ -14,8 +14,8 @@ use tracing::{debug, warn};
 use super::{Client, http1, read_proxy_header};
 use crate::clock;
 use crate::config::Timeouts;
+use crate::gateway::{Acceptor, Gateway};
 use crate::limit::Time;
-use crate::reload::{Front, Live};
 use crate::telemetry::log::Throttle;
 use crate::wire;
 
@@ -35,7 +35,7 @@ pub trait Handler: Send + Sync + 'static {
 /// A handler, and the connections that it serves.
 pub struct Service<H> {
     pub(super) handler: H,
-    live: Arc<Live>,
+    gateway: Arc<Gateway>,
     /// Since when the service has been draining.
     draining: watch::Sender<Option<Time>>,
     connections: watch::Sender<usize>,
@@ -48,11 +48,11 @@ pub struct Service<H> {
 struct Open<H: Handler>(Arc<Service<H>>);
 
 impl<H: Handler> Service<H> {
-    pub fn new(handler: H, live: Arc<Live>, own_cap: Option<usize>) -> Arc<Service<H>> {
+    pub fn new(handler: H, gateway: Arc<Gateway>, own_cap: Option<usize>) -> Arc<Service<H>> {
         let (draining, connections) = (watch::Sender::new(None), watch::Sender::new(0));
         Arc::new(Service {
             handler,
-            live,
+            gateway,
             draining,
             connections,
             own_cap,
@@ -62,7 +62,7 @@ impl<H: Handler> Service<H> {
 
     /// Accepts until the service drains. `front` is the listener's index in the config, if it has
     /// one.
-    pub async fn accept(self: Arc<Self>, listener: TcpListener, front: Option<usize>) {
+    pub async fn accept(self: Arc<Self>, listener: TcpListener, acceptor: Option<usize>) {
         let mut drained = std::pin::pin!(self.drained());
         loop {
             let accepted = tokio::select! {
@@ -75,7 +75,7 @@ impl<H: Handler> Service<H> {
                     if let Some(open) = self.open() {
                         tokio::spawn(async move {
                             open.0
-                                .serve(socket, address.ip().to_canonical(), front)
+                                .serve(socket, address.ip().to_canonical(), acceptor)
                                 .await
                         });
                     }
@@ -122,7 +122,7 @@ impl<H: Handler> Service<H> {
     }
 
     pub(super) fn timeouts(&self) -> Timeouts {
-        self.live.peek().settings.timeouts
+        self.gateway.peek().settings.timeouts
     }
 
     fn complain(&self, complaint: impl FnOnce()) {
@@ -137,8 +137,8 @@ impl<H: Handler> Service<H> {
     fn open(self: &Arc<Self>) -> Option<Open<H>> {
         let cap = self
             .own_cap
-            .unwrap_or_else(|| self.live.peek().settings.max_connections);
-        let metrics = &self.live.process.telemetry.metrics;
+            .unwrap_or_else(|| self.gateway.peek().settings.max_connections);
+        let metrics = &self.gateway.process.telemetry.metrics;
         if !self
             .connections
             .send_if_modified(|open| (*open < cap).then(|| *open += 1).is_some())
@@ -153,14 +153,14 @@ impl<H: Handler> Service<H> {
         Some(Open(self.clone()))
     }
 
-    async fn serve(self: &Arc<Self>, socket: TcpStream, ip: IpAddr, front: Option<usize>) {
+    async fn serve(self: &Arc<Self>, socket: TcpStream, ip: IpAddr, acceptor: Option<usize>) {
         let accepted = clock::now();
-        let front = front
-            .map(|index| self.live.peek().fronts[index].clone())
+        let acceptor = acceptor
+            .map(|index| self.gateway.peek().acceptors[index].clone())
             .unwrap_or_default();
         match timeout(
             self.timeouts().header,
-            Box::pin(self.handshake(socket, ip, front)),
+            Box::pin(self.handshake(socket, ip, acceptor)),
         )
         .await
         {
@@ -174,12 +174,12 @@ impl<H: Handler> Service<H> {
         &self,
         mut socket: TcpStream,
         mut ip: IpAddr,
-        front: Front,
+        acceptor: Acceptor,
     ) -> std::io::Result<(Stream, Peer)> {
         socket.set_nodelay(true)?;
-        if front.proxy_protocol {
+        if acceptor.proxy_protocol {
             if !self
-                .live
+                .gateway
                 .peek()
                 .engine
                 .policy
@@ -197,7 +197,7 @@ impl<H: Handler> Service<H> {
                 .map_or(ip, |client| client.to_canonical());
         }
         let patience = Some(self.timeouts().body);
-        let stream = match &front.tls {
+        let stream = match &acceptor.tls {
             Some(tls) => wire::wrap(tls.accept(socket).await?, Bytes::new(), patience),
             None => wire::wrap(socket, Bytes::new(), patience),
         };
@@ -205,7 +205,7 @@ impl<H: Handler> Service<H> {
             stream,
             Peer {
                 ip,
-                is_tls: front.tls.is_some(),
+                is_tls: acceptor.tls.is_some(),
             },
         ))
     }
@@ -216,7 +216,7 @@ impl<H: Handler> Drop for Open<H> {
         let service = &self.0;
         service.connections.send_modify(|open| *open -= 1);
         service
-            .live
+            .gateway
             .process
             .telemetry
             .metrics

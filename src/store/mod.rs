@@ -10,7 +10,7 @@ mod state_file;
 #[cfg(test)]
 pub mod tests;
 
-pub use self::redis::{Shared, Unavailable};
+pub use self::redis::{RedisStore, Unavailable};
 pub use blocks::{Block, Blocked, Blocks};
 pub use known::KnownAddress;
 pub use memory::{Memory, Table};
@@ -20,7 +20,7 @@ use crate::limit::{Ask, Quota, Reading, Time};
 
 /// A quota, as one [`Table`] knows it.
 #[derive(Clone, Copy, Debug)]
-pub struct Numbers {
+pub struct BoundQuota {
     /// Unique within the table.
     pub id: u32,
     pub quota: Quota,
@@ -45,7 +45,7 @@ pub enum Mode {
 pub struct Charge<'a> {
     /// Names the limit, and holds its counts while they are in memory.
     pub table: &'a Table,
-    pub numbers: &'a Numbers,
+    pub numbers: &'a BoundQuota,
     /// The digest of whose allowance it is.
     pub subject: u64,
     pub ask: Ask,
@@ -78,7 +78,7 @@ pub enum Taken {
 impl<'a> Charge<'a> {
     pub fn new(
         table: &'a Table,
-        numbers: &'a Numbers,
+        numbers: &'a BoundQuota,
         subject: u64,
         ask: Ask,
         mode: Mode,

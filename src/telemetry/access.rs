@@ -30,13 +30,13 @@ const SAMPLE: u64 = 100;
 const MAX_FIELD: usize = 2_048;
 
 pub struct AccessLog {
-    shared: Arc<Shared>,
+    writer: Arc<Writer>,
     /// The current second above 20 bits, and the lines written in it below.
     sampled: AtomicU64,
     unsampled: AtomicU64,
 }
 
-struct Shared {
+struct Writer {
     backlog: Mutex<Backlog>,
     changed: Condvar,
     dropped: IntCounter,
@@ -124,31 +124,31 @@ fn append(path: &Path) -> io::Result<File> {
 
 impl AccessLog {
     pub(super) fn start(dropped: IntCounter) -> io::Result<AccessLog> {
-        let shared = Arc::new(Shared {
+        let writer = Arc::new(Writer {
             backlog: Mutex::default(),
             changed: Condvar::new(),
             dropped,
         });
-        let writer = shared.clone();
+        let in_thread = writer.clone();
         std::thread::Builder::new()
             .name("access-log".into())
-            .spawn(move || writer.write_forever())?;
+            .spawn(move || in_thread.write_forever())?;
         Ok(AccessLog {
-            shared,
+            writer,
             sampled: AtomicU64::new(0),
             unsampled: AtomicU64::new(0),
         })
     }
 
     pub fn send_to(&self, destination: Destination) {
-        self.shared.backlog.lock().next_destination = Some(destination);
+        self.writer.backlog.lock().next_destination = Some(destination);
     }
 
     /// Waits a moment for the backlog to be written.
     pub fn flush(&self) {
         let busy = |backlog: &mut Backlog| backlog.is_writing || !backlog.lines.is_empty();
-        self.shared.changed.wait_while_for(
-            &mut self.shared.backlog.lock(),
+        self.writer.changed.wait_while_for(
+            &mut self.writer.backlog.lock(),
             busy,
             Duration::from_secs(2),
         );
@@ -183,7 +183,7 @@ impl AccessLog {
         )
         .is_err()
         {
-            return self.shared.dropped.inc();
+            return self.writer.dropped.inc();
         }
         // JSON leaves the C1 controls as they are, and some terminals obey them.
         if let Some(unescaped) = std::str::from_utf8(&text)
@@ -204,12 +204,12 @@ impl AccessLog {
                 .into_bytes();
         }
         text.push(b'\n');
-        let mut backlog = self.shared.backlog.lock();
+        let mut backlog = self.writer.backlog.lock();
         if backlog.lines.len() + text.len() > MAX_BACKLOG {
-            return self.shared.dropped.inc();
+            return self.writer.dropped.inc();
         }
         backlog.lines.extend_from_slice(&text);
-        self.shared.changed.notify_all();
+        self.writer.changed.notify_all();
     }
 }
 
@@ -260,7 +260,7 @@ fn line<'a>(request: &Finished<'a, '_>) -> Line<'a> {
     }
 }
 
-impl Shared {
+impl Writer {
     fn write_forever(&self) {
         let (mut destination, mut lines, throttle) =
             (Destination::default(), Vec::new(), Throttle::new());

@@ -114,9 +114,9 @@ impl Metrics {
         let mut families = self.registry.gather();
         families.extend(
             engine
-                .shared
+                .redis
                 .iter()
-                .flat_map(|shared| shared.latency.collect()),
+                .flat_map(|redis| redis.latency.collect()),
         );
         families.extend(
             more.chunk_by(|a, b| a.name == b.name)
@@ -185,13 +185,13 @@ fn samples(engine: &Engine) -> Vec<Sample> {
                 (
                     "weir_queue_depth",
                     "Requests that are waiting.",
-                    engine.lasting.queues.depth(table.id()) as u64,
+                    engine.state.queues.depth(table.id()) as u64,
                 ),
             ]
             .map(labelled),
         );
     }
-    if let Some(shared) = &engine.shared {
+    if let Some(redis) = &engine.redis {
         let plain = |(name, help, value)| Sample {
             name,
             help,
@@ -203,12 +203,12 @@ fn samples(engine: &Engine) -> Vec<Sample> {
                 (
                     "weir_store_errors_total",
                     "Calls to Redis that failed or timed out.",
-                    shared.errors(),
+                    redis.errors(),
                 ),
                 (
                     "weir_store_fallback",
                     "1 while Redis is down and on_store_error is in force.",
-                    shared.outage().is_some().into(),
+                    redis.outage().is_some().into(),
                 ),
             ]
             .map(plain),

@@ -11,7 +11,7 @@ use pingora::http::IntoCaseHeaderName;
 use pingora::protocols::Stream;
 use pingora::{ErrorType, OrErr, Result};
 
-use super::stream::Wire;
+use super::socket::Socket;
 
 pub struct Fields {
     /// Those that Pingora must see: `Content-Length`, `Transfer-Encoding`, and a request's
@@ -120,7 +120,7 @@ impl Fields {
     /// The fields for Pingora's head, which must be the next thing written to `stream`. That adds
     /// the others.
     pub fn for_http1(self, stream: &Stream) -> HeaderMap {
-        Wire::of(stream).add_to_next_head(self.lines);
+        Socket::of(stream).add_to_next_head(self.lines);
         self.framing
     }
 

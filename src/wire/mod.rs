@@ -1,10 +1,10 @@
 //! What Pingora's sessions are given, toward clients and servers alike: a stream, and the fields of
 //! a head.
 
+mod batching;
 mod fields;
-mod stream;
-mod turn;
+mod socket;
 
+pub use batching::thread_rests;
 pub use fields::Fields;
-pub use stream::{Backlog, backlog, wrap};
-pub use turn::thread_rests;
+pub use socket::{Backlog, backlog, wrap};

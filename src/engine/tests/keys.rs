@@ -229,11 +229,11 @@ fn listed_keys_count_by_id_under_their_own_or_their_plans_numbers() {
 fn use_carries_over_a_change_of_plan_but_not_of_algorithm() {
     let free = engine(&keyed("free"));
     assert_eq!(admitted(&free, "/", "a"), 2);
-    let pro = build(&keyed("pro"), free.lasting.clone(), None, START);
+    let pro = build(&keyed("pro"), free.state.clone(), None, START);
     assert_eq!(admitted(&pro, "/", "a"), 2);
     let other = build(
         &keyed("pro").replace("key: api_key,", "key: api_key, algorithm: sliding_log,"),
-        free.lasting.clone(),
+        free.state.clone(),
         None,
         START,
     );

@@ -15,18 +15,18 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::{Admission, Answer, Engine, Lasting, Refusal, Step};
+use super::{Admission, Answer, Engine, Refusal, State, Step};
 use crate::limit::Time;
 use crate::policy::Secret;
 use crate::request::{Body, Head, Request, Target};
-use crate::store::Shared;
+use crate::store::RedisStore;
 use crate::store::tests::START;
 
 fn engine(policy: &str) -> Engine {
     build(policy, Arc::default(), None, Time::EPOCH)
 }
 
-fn build(policy: &str, lasting: Arc<Lasting>, shared: Option<Arc<Shared>>, now: Time) -> Engine {
+fn build(policy: &str, state: Arc<State>, redis: Option<Arc<RedisStore>>, now: Time) -> Engine {
     let upstreams = if policy.contains("upstreams:") {
         ""
     } else {
@@ -41,8 +41,8 @@ fn build(policy: &str, lasting: Arc<Lasting>, shared: Option<Arc<Shared>>, now: 
         config.policy,
         &config.settings.upstreams,
         Secret::new("test"),
-        lasting,
-        shared,
+        state,
+        redis,
         now,
     )
 }

@@ -10,7 +10,7 @@ use http::HeaderMap;
 
 use super::{Admission, Answer, Call, Engine, Refusal, Step, build, call};
 use crate::limit::{Algorithm, Quota, Time};
-use crate::store::Shared;
+use crate::store::RedisStore;
 use crate::store::tests::model::Model;
 use crate::store::tests::{HOUR, SECOND, START, process, runtime, simulated};
 
@@ -242,7 +242,7 @@ fn any_request(random: &mut Rng) -> (Call, u32, Option<u32>, bool) {
     )
 }
 
-async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [usize; 3] {
+async fn simulate(seed: u64, server: &process::Redis, redis: Arc<RedisStore>) -> [usize; 3] {
     let random = &mut Rng::with_seed(seed);
     let rules = (0..random.usize(1..5)).map(|_| any_rule(random)).collect();
     let mut world = World {
@@ -258,7 +258,7 @@ async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [u
         build(
             &config(&world.rules),
             Arc::default(),
-            Some(shared.clone()),
+            Some(redis.clone()),
             START,
         )
     });
@@ -278,11 +278,10 @@ async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [u
                 } else {
                     quota.capacity
                 };
-                shared.reset(&[], now).await.unwrap();
-                let lasting = engine.lasting.clone();
-                engine = slot.get_or_init(|| {
-                    build(&config(&world.rules), lasting, Some(shared.clone()), now)
-                });
+                redis.reset(&[], now).await.unwrap();
+                let state = engine.state.clone();
+                engine = slot
+                    .get_or_init(|| build(&config(&world.rules), state, Some(redis.clone()), now));
             }
             1 => {
                 world.is_down = !world.is_down;
@@ -291,7 +290,7 @@ async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [u
                 } else {
                     "ACL SETUSER default +@scripting"
                 });
-                shared.probe(now).await;
+                redis.probe(now).await;
             }
             2 => engine.sweep(now),
             3..16 if !in_flight.is_empty() => {
@@ -318,7 +317,7 @@ async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [u
                 let (request, client, org, is_dear) = any_request(random);
                 let (mut admission, asks_redis) = (Admission::new(engine, now), random.bool());
                 if asks_redis {
-                    shared.reset(&[], now).await.unwrap();
+                    redis.reset(&[], now).await.unwrap();
                 }
                 match (
                     world.expect(client, org, is_dear),
@@ -377,7 +376,7 @@ async fn simulate(seed: u64, server: &process::Redis, shared: Arc<Shared>) -> [u
     assert!(
         engine
             .tables()
-            .all(|(_, table)| table.keys() == 0 && engine.lasting.queues.depth(table.id()) == 0),
+            .all(|(_, table)| table.keys() == 0 && engine.state.queues.depth(table.id()) == 0),
         "seed {seed}: a leak"
     );
     seen

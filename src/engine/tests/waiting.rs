@@ -45,7 +45,7 @@ fn a_waiter_that_leaves_gives_up_its_place_and_was_charged_nothing() {
     assert_eq!(get.step(&mut next, at(1_000)), Step::Forward);
     assert_eq!(
         engine
-            .lasting
+            .state
             .queues
             .depth(engine.tables().nth(1).unwrap().1.id()),
         0
@@ -72,7 +72,7 @@ fn a_slot_comes_back_on_every_exit() {
     assert_eq!(step, Step::Forward);
     let reloaded = build(
         &policy.replace("1/h", "2/h"),
-        engine.lasting.clone(),
+        engine.state.clone(),
         None,
         START,
     );

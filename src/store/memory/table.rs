@@ -12,7 +12,7 @@ use super::cell_key;
 use super::shard::{Loaded, Shard};
 use super::tiers::Tiers;
 use crate::limit::{Cell, Quota, Time};
-use crate::store::Numbers;
+use crate::store::BoundQuota;
 
 /// Keys in a shard when the table is at `max_keys`. Growing, sweeping and saving lock one shard at
 /// a time, so this bounds every pause.
@@ -92,7 +92,7 @@ impl Table {
 
     /// Puts `quota` in force for the tier called `name`. Use under its earlier numbers carries
     /// over.
-    pub fn declare(&self, name: &str, quota: Quota, now: Time) -> Numbers {
+    pub fn declare(&self, name: &str, quota: Quota, now: Time) -> BoundQuota {
         self.tiers.write().declare(name, quota, now)
     }
 

@@ -4,7 +4,7 @@
 //! up when it is next looked at: by the old numbers until the reload, and by the new ones since.
 
 use crate::limit::{Cell, Meter, Quota, Time};
-use crate::store::Numbers;
+use crate::store::BoundQuota;
 
 #[derive(Default)]
 pub struct Tiers {
@@ -22,7 +22,7 @@ struct Tier {
 
 impl Tiers {
     /// Makes `quota` the numbers of the tier called `name`.
-    pub fn declare(&mut self, name: &str, quota: Quota, now: Time) -> Numbers {
+    pub fn declare(&mut self, name: &str, quota: Quota, now: Time) -> BoundQuota {
         let earlier = self.current.get(name).copied();
         let id = earlier
             .filter(|&id| *self.quota(id) == quota)
@@ -32,7 +32,7 @@ impl Tiers {
                 earlier.inspect(|&earlier| self.link(earlier, id, now));
                 id
             });
-        Numbers {
+        BoundQuota {
             id,
             quota,
             since: now,

@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use redis::cmd;
 use serde::{Deserialize, Serialize};
 
-use super::{Shared, Unavailable, script};
+use super::{RedisStore, Unavailable, script};
 use crate::limit::{Time, micros};
 use crate::store::{Block, Blocks};
 
@@ -41,7 +41,7 @@ fn field(block: &Block) -> String {
     serde_json::to_string(&block.target).unwrap_or_default()
 }
 
-impl Shared {
+impl RedisStore {
     fn board_key(&self, name: &str) -> String {
         script::key(&self.link.settings.prefix, "board", name)
     }
@@ -61,7 +61,7 @@ impl Shared {
         .await
     }
 
-    /// Makes the next [`Shared::sync`] compare the blocks even if the board has not changed.
+    /// Makes the next [`RedisStore::sync`] compare the blocks even if the board has not changed.
     pub fn blocks_changed(&self) {
         self.unpublished.store(true, Relaxed);
     }

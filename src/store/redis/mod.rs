@@ -37,7 +37,7 @@ const HOLD_LASTS: Duration = Duration::from_secs(24);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unavailable;
 
-pub struct Shared {
+pub struct RedisStore {
     link: Arc<Link>,
     refusals: refusals::Refusals,
     leases: leases::Leases,
@@ -54,16 +54,16 @@ pub struct Shared {
     pub latency: Histogram,
 }
 
-impl Shared {
-    /// Does no I/O. [`Shared::probe`] connects, as does the first call.
-    pub fn new(settings: Redis) -> Shared {
+impl RedisStore {
+    /// Does no I/O. [`RedisStore::probe`] connects, as does the first call.
+    pub fn new(settings: Redis) -> RedisStore {
         let buckets = vec![
             0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
         ];
         let options =
             HistogramOpts::new("weir_store_call_seconds", "Time that calls to Redis took.")
                 .buckets(buckets);
-        Shared {
+        RedisStore {
             link: Arc::new(Link::new(settings)),
             refusals: refusals::Refusals::default(),
             leases: leases::Leases::default(),
@@ -81,11 +81,11 @@ impl Shared {
 
     /// On the time that callers pass in, with holds that last `hold_lasts` of it.
     #[cfg(test)]
-    pub fn simulated(settings: Redis, hold_lasts: Duration) -> Shared {
-        Shared {
+    pub fn simulated(settings: Redis, hold_lasts: Duration) -> RedisStore {
+        RedisStore {
             simulated: true,
             hold_lasts,
-            ..Shared::new(settings)
+            ..RedisStore::new(settings)
         }
     }
 
@@ -103,12 +103,12 @@ impl Shared {
         self.link.errors.load(Relaxed)
     }
 
-    /// Ends holds that [`Shared::take`] made, each given as its id and the units to spend.
+    /// Ends holds that [`RedisStore::take`] made, each given as its id and the units to spend.
     pub async fn settle(&self, holds: &[(u64, u64)], now: Time) {
         let _ = self.run_each("settle", &self.release(holds), now).await;
     }
 
-    /// As [`Shared::settle`], without waiting.
+    /// As [`RedisStore::settle`], without waiting.
     pub fn settle_later(self: &Arc<Self>, holds: &[(u64, u64)], now: Time) {
         self.run_later("settle", self.release(holds), now);
     }
@@ -254,10 +254,10 @@ impl Shared {
     /// If this fails, or the cap on calls is reached, a hold lasts until it expires.
     fn run_later(self: &Arc<Self>, operation: &'static str, items: Vec<Item>, now: Time) {
         if let (false, Ok(runtime)) = (items.is_empty(), tokio::runtime::Handle::try_current()) {
-            let shared = self.clone();
+            let redis = self.clone();
             runtime.spawn(async move {
-                let _place = shared.in_flight.try_acquire().map_err(|_| Unavailable)?;
-                shared.run_each(operation, &items, now).await
+                let _place = redis.in_flight.try_acquire().map_err(|_| Unavailable)?;
+                redis.run_each(operation, &items, now).await
             });
         }
     }

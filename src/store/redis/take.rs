@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::leases::Source;
 use super::script::{self, Item};
-use super::{Shared, Unavailable};
+use super::{RedisStore, Unavailable};
 use crate::limit::Time;
 use crate::store::{Charge, Hold, Mode, Taken};
 
@@ -27,19 +27,19 @@ struct Sent {
 /// Holds whose call has not been answered. If it never is, or the request goes away, they are
 /// released.
 struct Pending<'a> {
-    shared: &'a Arc<Shared>,
+    redis: &'a Arc<RedisStore>,
     holds: Vec<Item>,
     now: Time,
 }
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        self.shared
+        self.redis
             .run_later("settle", std::mem::take(&mut self.holds), self.now);
     }
 }
 
-impl Shared {
+impl RedisStore {
     /// One call, or on Cluster one for each subject. `now` is used only for what this instance
     /// remembers.
     pub async fn take(
@@ -117,7 +117,7 @@ impl Shared {
             .map(|one| one.item.clone())
             .collect();
         let mut pending = Pending {
-            shared: self,
+            redis: self,
             holds,
             now,
         };

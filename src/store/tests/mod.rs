@@ -11,7 +11,7 @@ mod timelines;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Charge, Hold, Memory, Mode, Numbers, Shared, Table, Taken};
+use super::{BoundQuota, Charge, Hold, Memory, Mode, RedisStore, Table, Taken};
 use crate::config::{Redis, Topology};
 use crate::limit::{Ask, Quota, Reading, Time};
 
@@ -52,24 +52,24 @@ pub fn runtime() -> tokio::runtime::Runtime {
 }
 
 /// On the callers' clock, where holds last for `hold_lasts`.
-pub fn simulated(server: &process::Redis, hold_lasts: Duration) -> Arc<Shared> {
+pub fn simulated(server: &process::Redis, hold_lasts: Duration) -> Arc<RedisStore> {
     let settings = Redis {
         topology: Topology::Single(server.url()),
         prefix: "weir".into(),
         timeout: MINUTE,
     };
-    Arc::new(Shared::simulated(settings, hold_lasts))
+    Arc::new(RedisStore::simulated(settings, hold_lasts))
 }
 
 struct Rig {
     memory: Memory,
-    redis: Option<(Arc<Shared>, process::Redis)>,
+    redis: Option<(Arc<RedisStore>, process::Redis)>,
     runtime: tokio::runtime::Runtime,
 }
 
 struct Limit {
     table: Arc<Table>,
-    numbers: Numbers,
+    numbers: BoundQuota,
 }
 
 impl Limit {
@@ -129,15 +129,15 @@ impl Rig {
 
     /// Redis is always asked: refusals are not repeated from memory.
     fn take(&self, charges: &mut [Charge<'_>], now: Time) -> Taken {
-        let Some((shared, _)) = &self.redis else {
+        let Some((redis, _)) = &self.redis else {
             return Memory::take(charges, now);
         };
         self.runtime
             .block_on(async {
-                shared
+                redis
                     .reset(&[], now)
                     .await
-                    .and(shared.take(charges, now).await)
+                    .and(redis.take(charges, now).await)
             })
             .unwrap()
     }

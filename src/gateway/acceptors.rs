@@ -12,7 +12,7 @@ use tokio_rustls::TlsAcceptor;
 use crate::config::{Listener, cryptography};
 
 #[derive(Clone, Default)]
-pub struct Front {
+pub struct Acceptor {
     pub tls: Option<TlsAcceptor>,
     pub proxy_protocol: bool,
 }
@@ -45,7 +45,7 @@ impl ResolvesServerCert for ByName {
     }
 }
 
-pub fn build(listener: &Listener) -> Front {
+pub fn build(listener: &Listener) -> Acceptor {
     let tls = (!listener.certificates.is_empty()).then(|| {
         let resolver = Arc::new(ByName(listener.certificates.clone()));
         let builder = ServerConfig::builder_with_provider(Arc::new(cryptography()));
@@ -56,7 +56,7 @@ pub fn build(listener: &Listener) -> Front {
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         TlsAcceptor::from(Arc::new(config))
     });
-    Front {
+    Acceptor {
         tls,
         proxy_protocol: listener.proxy_protocol,
     }

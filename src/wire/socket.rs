@@ -25,7 +25,7 @@ use pingora::protocols::{
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::Sleep;
 
-use super::turn;
+use super::batching;
 
 /// The most that is copied to make one write of two.
 const JOIN_UP_TO: usize = 8 * 1024;
@@ -34,7 +34,7 @@ pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static> Transport for T {}
 
-pub(super) struct Wire {
+pub(super) struct Socket {
     inner: Box<dyn Transport>,
     /// Already read from `inner`, and to be read again.
     unread: Bytes,
@@ -49,7 +49,7 @@ pub(super) struct Wire {
     patience: Option<Duration>,
     stalled: Option<Pin<Box<Sleep>>>,
     backlog: Backlog,
-    /// Whether what is held waits for the [other tasks](turn) once.
+    /// Whether what is held waits for the [other tasks](batching) once.
     owes_turn: bool,
 }
 
@@ -67,7 +67,7 @@ pub enum Backlog {
 pub fn wrap(inner: impl Transport, unread: Bytes, patience: Option<Duration>) -> Stream {
     let (held, lines, stalled) = Default::default();
     let (inner, backlog) = (Box::new(inner), Backlog::Clear);
-    Box::new(Wire {
+    Box::new(Socket {
         inner,
         unread,
         held,
@@ -82,11 +82,11 @@ pub fn wrap(inner: impl Transport, unread: Bytes, patience: Option<Duration>) ->
 
 /// As of the stream's last read or flush.
 pub fn backlog(stream: &Stream) -> Backlog {
-    Wire::of(stream).backlog
+    Socket::of(stream).backlog
 }
 
-impl Wire {
-    pub(super) fn of(stream: &Stream) -> &Wire {
+impl Socket {
+    pub(super) fn of(stream: &Stream) -> &Socket {
         (**stream)
             .as_any()
             .downcast_ref()
@@ -153,7 +153,7 @@ impl Wire {
     }
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for Socket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         task: &mut Context<'_>,
@@ -177,7 +177,7 @@ impl AsyncRead for Wire {
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for Socket {
     fn poll_write(
         mut self: Pin<&mut Self>,
         task: &mut Context<'_>,
@@ -194,7 +194,7 @@ impl AsyncWrite for Wire {
             .iter()
             .for_each(|piece| self.held.extend_from_slice(piece));
         (self.is_first_write, self.backlog, self.owes_turn) =
-            (false, Backlog::Waiting, turn::is_busy());
+            (false, Backlog::Waiting, batching::is_busy());
         Poll::Ready(Ok(bytes.len()))
     }
 
@@ -249,7 +249,7 @@ impl AsyncWrite for Wire {
 }
 
 #[async_trait]
-impl Shutdown for Wire {
+impl Shutdown for Socket {
     async fn shutdown(&mut self) {
         let _ = AsyncWriteExt::shutdown(self).await;
     }
@@ -257,36 +257,36 @@ impl Shutdown for Wire {
 
 // Pingora's pools and digests are not used, so they get nothing.
 
-impl UniqueID for Wire {
+impl UniqueID for Socket {
     fn id(&self) -> i32 {
         0
     }
 }
 
-impl Ssl for Wire {}
+impl Ssl for Socket {}
 
-impl Peek for Wire {}
+impl Peek for Socket {}
 
-impl GetTimingDigest for Wire {
+impl GetTimingDigest for Socket {
     fn get_timing_digest(&self) -> Vec<Option<TimingDigest>> {
         Vec::new()
     }
 }
 
-impl GetProxyDigest for Wire {
+impl GetProxyDigest for Socket {
     fn get_proxy_digest(&self) -> Option<Arc<ProxyDigest>> {
         None
     }
 }
 
-impl GetSocketDigest for Wire {
+impl GetSocketDigest for Socket {
     fn get_socket_digest(&self) -> Option<Arc<SocketDigest>> {
         None
     }
 }
 
-impl fmt::Debug for Wire {
+impl fmt::Debug for Socket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Wire")
+        f.write_str("Socket")
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
-use super::Live;
+use super::Gateway;
 use crate::clock;
 use crate::policy::Secret;
 use crate::store::{Memory, StateError};
@@ -117,15 +117,16 @@ impl StateDir {
     }
 
     /// A failure is logged when it starts and when it ends, and leaves the last good file in place.
-    pub fn save(&self, live: &Live) {
+    pub fn save(&self, gateway: &Gateway) {
         let mut saving = self.saving.lock();
         if *saving == Saving::Off {
             return;
         }
         let saved = self.replace("state", |file| {
-            live.process.lasting.memory.save(file, clock::now())
+            gateway.process.state.memory.save(file, clock::now())
         });
-        live.process
+        gateway
+            .process
             .telemetry
             .metrics
             .state_errors
@@ -145,12 +146,12 @@ impl StateDir {
     }
 
     /// Saves for as long as the process lives, spending at most a twentieth of the time on it.
-    pub fn save_regularly(self: Arc<Self>, live: Arc<Live>) -> io::Result<()> {
+    pub fn save_regularly(self: Arc<Self>, gateway: Arc<Gateway>) -> io::Result<()> {
         let mut pause = SAVE_EVERY;
         let save = move || loop {
             std::thread::sleep(pause);
             let started = clock::now();
-            self.save(&live);
+            self.save(&gateway);
             pause = SAVE_EVERY.max(20 * clock::now().since(started));
         };
         std::thread::Builder::new()

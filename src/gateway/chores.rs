@@ -9,11 +9,11 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::{Gateway, Live};
+use super::{Gateway, Snapshot};
 use crate::clock;
 use crate::config::parse_url;
 use crate::policy::KeySet;
-use crate::store::Shared;
+use crate::store::RedisStore;
 use crate::upstream::fetch;
 
 /// Also keeps the connection to Redis from looking idle.
@@ -23,26 +23,26 @@ const JWKS_EVERY: Duration = Duration::from_secs(300);
 const JWKS_PAUSE: Duration = Duration::from_secs(5);
 
 /// Tasks that end when the set is dropped.
-pub fn of_snapshot(gateway: &Arc<Gateway>) -> JoinSet<()> {
-    let mut tasks: JoinSet<()> = gateway
+pub fn of_snapshot(snapshot: &Arc<Snapshot>) -> JoinSet<()> {
+    let mut tasks: JoinSet<()> = snapshot
         .upstreams
         .iter()
         .map(|upstream| upstream.clone().maintain())
         .collect();
-    if let Some(url) = gateway
+    if let Some(url) = snapshot
         .engine
         .policy
         .jwt
         .as_ref()
         .and_then(|jwt| jwt.url.clone())
     {
-        let gateway = gateway.clone();
+        let snapshot = snapshot.clone();
         tasks.spawn(async move {
             loop {
                 sleep(JWKS_PAUSE).await;
-                let _ = timeout(JWKS_EVERY, gateway.engine.tokens.unknown_key.notified()).await;
+                let _ = timeout(JWKS_EVERY, snapshot.engine.tokens.unknown_key.notified()).await;
                 if let Some(keys) = fetch_keys(&url).await {
-                    gateway.engine.tokens.set_keys(keys);
+                    snapshot.engine.tokens.set_keys(keys);
                 }
             }
         });
@@ -50,19 +50,19 @@ pub fn of_snapshot(gateway: &Arc<Gateway>) -> JoinSet<()> {
     tasks
 }
 
-pub fn of_process(live: &Arc<Live>) -> std::io::Result<()> {
-    let syncing = live.clone();
+pub fn of_process(gateway: &Arc<Gateway>) -> std::io::Result<()> {
+    let syncing = gateway.clone();
     tokio::spawn(async move {
         loop {
             // A failure is the link's to report.
-            let _ = syncing.gateway().engine.sync(clock::now()).await;
+            let _ = syncing.snapshot().engine.sync(clock::now()).await;
             sleep(TICK).await;
         }
     });
-    let sweeping = live.clone();
+    let sweeping = gateway.clone();
     let sweep = move || loop {
         std::thread::sleep(TICK);
-        sweeping.gateway().engine.sweep(clock::now());
+        sweeping.snapshot().engine.sweep(clock::now());
     };
     std::thread::Builder::new()
         .name("sweep".into())
@@ -71,17 +71,17 @@ pub fn of_process(live: &Arc<Live>) -> std::io::Result<()> {
 }
 
 /// Tries Redis once, and then maintains it for as long as any snapshot or request uses it.
-pub async fn connect(shared: Shared) -> Arc<Shared> {
-    let shared = Arc::new(shared);
-    shared.probe(clock::now()).await;
-    let weak = Arc::downgrade(&shared);
+pub async fn connect(redis: RedisStore) -> Arc<RedisStore> {
+    let redis = Arc::new(redis);
+    redis.probe(clock::now()).await;
+    let weak = Arc::downgrade(&redis);
     tokio::spawn(async move {
-        while let Some(shared) = weak.upgrade() {
+        while let Some(redis) = weak.upgrade() {
             sleep(TICK).await;
-            shared.maintain(clock::now()).await;
+            redis.maintain(clock::now()).await;
         }
     });
-    shared
+    redis
 }
 
 pub async fn fetch_keys(url: &str) -> Option<KeySet> {

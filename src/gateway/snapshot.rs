@@ -4,24 +4,24 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::{Front, Process, chores, fronts};
+use super::{Acceptor, Process, acceptors, chores};
 use crate::clock;
 use crate::config::{Config, Settings};
 use crate::engine::Engine;
 use crate::limit::Time;
 use crate::policy::Secret;
-use crate::store::Shared;
+use crate::store::RedisStore;
 use crate::telemetry::{Destination, Recorder, log};
 use crate::upstream::Upstream;
 
-pub struct Gateway {
+pub struct Snapshot {
     pub engine: Engine,
     /// Those in force: a setting that needs a restart keeps its old value.
     pub settings: Settings,
     /// In the order of the settings.
     pub upstreams: Vec<Arc<Upstream>>,
     /// One for each listener.
-    pub fronts: Vec<Front>,
+    pub acceptors: Vec<Acceptor>,
     pub recorder: Recorder,
     pub version: String,
     pub loaded: Time,
@@ -29,13 +29,13 @@ pub struct Gateway {
     pub needs_restart: Vec<&'static str>,
 }
 
-impl Gateway {
+impl Snapshot {
     /// All that can fail comes before anything that changes the running gateway.
     pub(super) async fn build(
         config: Config,
         process: &Process,
-        previous: Option<&Gateway>,
-    ) -> Result<Gateway, String> {
+        previous: Option<&Snapshot>,
+    ) -> Result<Snapshot, String> {
         let Config {
             policy,
             mut settings,
@@ -45,7 +45,7 @@ impl Gateway {
         let needs_restart = previous
             .map(|previous| keep_fixed(&mut settings, &previous.settings))
             .unwrap_or_default();
-        let fronts = settings.listeners.iter().map(fronts::build).collect();
+        let acceptors = settings.listeners.iter().map(acceptors::build).collect();
         let earlier = |name: &str| {
             previous?
                 .upstreams
@@ -61,10 +61,10 @@ impl Gateway {
         let access_log = Destination::open(settings.log.file.as_deref())?;
 
         join_all(upstreams.iter().map(|upstream| upstream.resolve(false))).await;
-        let kept = previous.and_then(|previous| previous.engine.shared.clone());
-        let shared = match (&settings.redis, kept) {
+        let kept = previous.and_then(|previous| previous.engine.redis.clone());
+        let redis = match (&settings.redis, kept) {
             (Some(redis), Some(kept)) if kept.settings() == redis => Some(kept),
-            (Some(redis), _) => Some(chores::connect(Shared::new(redis.clone())).await),
+            (Some(redis), _) => Some(chores::connect(RedisStore::new(redis.clone())).await),
             (None, _) => None,
         };
         let jwks_url = policy.jwt.as_ref().and_then(|jwt| jwt.url.as_ref());
@@ -99,18 +99,18 @@ impl Gateway {
             policy,
             &settings.upstreams,
             secret,
-            process.lasting.clone(),
-            shared,
+            process.state.clone(),
+            redis,
             loaded,
         );
         if let Some(keys) = token_keys {
             engine.tokens.set_keys(keys);
         }
-        Ok(Gateway {
+        Ok(Snapshot {
             engine,
             settings,
             upstreams,
-            fronts,
+            acceptors,
             recorder,
             version,
             loaded,
@@ -123,7 +123,7 @@ impl Gateway {
 fn keep_fixed(new: &mut Settings, running: &Settings) -> Vec<&'static str> {
     let mut changed = Vec::new();
     let (listeners, listen_changed) =
-        fronts::keep_running(std::mem::take(&mut new.listeners), &running.listeners);
+        acceptors::keep_running(std::mem::take(&mut new.listeners), &running.listeners);
     new.listeners = listeners;
     changed.extend(listen_changed.then_some("listen"));
     // The token goes with the address: one that was removed for a move to loopback still guards the

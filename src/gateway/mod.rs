@@ -1,9 +1,9 @@
 //! The running gateway: one snapshot of all that a config decides, swapped whole when the config
 //! changes.
 
+mod acceptors;
 mod chores;
-mod fronts;
-mod gateway;
+mod snapshot;
 mod state_dir;
 mod watch;
 
@@ -16,32 +16,32 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tracing::{error, info, warn};
 
+pub use acceptors::Acceptor;
 pub use chores::fetch_keys;
-pub use fronts::Front;
-pub use gateway::Gateway;
+pub use snapshot::Snapshot;
 pub use state_dir::StateDir;
 
 use crate::clock;
 use crate::config::{self, Config, Diagnostic, Diagnostics, Input};
-use crate::engine::Lasting;
+use crate::engine::State;
 use crate::limit::Time;
 use crate::policy::Secret;
 use crate::telemetry::Telemetry;
 
 /// What lasts as long as the process.
 pub struct Process {
-    pub lasting: Arc<Lasting>,
+    pub state: Arc<State>,
     pub telemetry: Arc<Telemetry>,
     /// Used while the config has no `secret`.
     pub generated_secret: Secret,
     pub started: Time,
 }
 
-pub struct Live {
+pub struct Gateway {
     pub process: Process,
     /// `None` when the config came from flags.
     pub path: Option<PathBuf>,
-    current: ArcSwap<Gateway>,
+    current: ArcSwap<Snapshot>,
     /// The current snapshot's background tasks. Held for the whole of a reload, so that there is
     /// one at a time.
     tasks: tokio::sync::Mutex<JoinSet<()>>,
@@ -58,22 +58,22 @@ pub struct Reload {
     pub diagnostics: Diagnostics,
 }
 
-impl Live {
+impl Gateway {
     /// The error says what could not be opened. Nothing runs in the background until
-    /// [`Live::start`].
+    /// [`Gateway::start`].
     pub async fn new(
         process: Process,
         config: Config,
         path: Option<PathBuf>,
         inputs: Vec<Input>,
-    ) -> Result<Live, String> {
+    ) -> Result<Gateway, String> {
         log_diagnostics(&config.warnings);
-        let gateway = Gateway::build(config, &process, None).await?;
+        let snapshot = Snapshot::build(config, &process, None).await?;
         let (tasks, last_reload) = Default::default();
-        Ok(Live {
+        Ok(Gateway {
             process,
             path,
-            current: ArcSwap::from_pointee(gateway),
+            current: ArcSwap::from_pointee(snapshot),
             tasks,
             inputs: Mutex::new(inputs),
             last_reload,
@@ -82,7 +82,7 @@ impl Live {
 
     /// Starts the chores, and the watch on the config's files.
     pub async fn start(self: &Arc<Self>) -> std::io::Result<()> {
-        *self.tasks.lock().await = chores::of_snapshot(&self.gateway());
+        *self.tasks.lock().await = chores::of_snapshot(&self.snapshot());
         chores::of_process(self)?;
         if self.path.is_some() {
             watch::start(self.clone())
@@ -92,12 +92,12 @@ impl Live {
     }
 
     /// A request keeps the snapshot that it started with.
-    pub fn gateway(&self) -> Arc<Gateway> {
+    pub fn snapshot(&self) -> Arc<Snapshot> {
         self.current.load_full()
     }
 
-    /// As [`Live::gateway`], more cheaply, for a use that does not wait.
-    pub fn peek(&self) -> arc_swap::Guard<Arc<Gateway>> {
+    /// As [`Gateway::snapshot`], more cheaply, for a use that does not wait.
+    pub fn peek(&self) -> arc_swap::Guard<Arc<Snapshot>> {
         self.current.load()
     }
 
@@ -109,11 +109,11 @@ impl Live {
     pub async fn reload(&self) -> Reload {
         let mut tasks = self.tasks.lock().await;
         let diagnostics = match self.build().await {
-            Ok((gateway, warnings)) => {
-                let previous = self.current.swap(Arc::new(gateway));
-                *tasks = chores::of_snapshot(&self.gateway());
+            Ok((snapshot, warnings)) => {
+                let previous = self.current.swap(Arc::new(snapshot));
+                *tasks = chores::of_snapshot(&self.snapshot());
                 log_diagnostics(&warnings);
-                announce(&previous, &self.gateway());
+                announce(&previous, &self.snapshot());
                 // Freeing a large key list or table takes a while, so the last request to finish
                 // should not do it.
                 tokio::spawn(async move {
@@ -126,7 +126,7 @@ impl Live {
                 log_diagnostics(&diagnostics);
                 error!(
                     "reload failed: config {} keeps serving",
-                    self.gateway().version
+                    self.snapshot().version
                 );
                 diagnostics
             }
@@ -151,7 +151,7 @@ impl Live {
             .clone()
     }
 
-    async fn build(&self) -> Result<(Gateway, Diagnostics), Diagnostics> {
+    async fn build(&self) -> Result<(Snapshot, Diagnostics), Diagnostics> {
         let failure = |message: String| Diagnostics(vec![Diagnostic::error(message)]);
         let path = self
             .path
@@ -164,7 +164,7 @@ impl Live {
         let mut config = loaded.config?;
         let warnings = std::mem::take(&mut config.warnings);
         Ok((
-            Gateway::build(config, &self.process, Some(&self.gateway()))
+            Snapshot::build(config, &self.process, Some(&self.snapshot()))
                 .await
                 .map_err(failure)?,
             warnings,
@@ -182,7 +182,7 @@ fn log_diagnostics(diagnostics: &Diagnostics) {
     }
 }
 
-fn announce(previous: &Gateway, current: &Gateway) {
+fn announce(previous: &Snapshot, current: &Snapshot) {
     let before = &previous.engine.policy.limits;
     for (index, limit) in current.engine.policy.limits.iter().enumerate() {
         match before

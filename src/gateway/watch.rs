@@ -16,7 +16,7 @@ use notify::{Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher};
 use parking_lot::Mutex;
 use tracing::warn;
 
-use super::Live;
+use super::Gateway;
 use crate::clock;
 use crate::config::Input;
 use crate::limit::Time;
@@ -36,14 +36,14 @@ type Writers = Arc<Mutex<HashMap<PathBuf, Option<Time>>>>;
 type Fingerprint = Option<(u64, u64, i64, i64)>;
 
 struct Watch {
-    live: Arc<Live>,
+    gateway: Arc<Gateway>,
     /// `None` if the system has no watches to spare. Polling still works.
     watcher: Option<RecommendedWatcher>,
     folders: HashSet<PathBuf>,
     writers: Writers,
 }
 
-pub fn start(live: Arc<Live>) -> std::io::Result<()> {
+pub fn start(gateway: Arc<Gateway>) -> std::io::Result<()> {
     let (hint, hints) = sync_channel(1);
     let writers = Writers::default();
     let (tracked, hint_on_event) = (writers.clone(), hint.clone());
@@ -56,7 +56,7 @@ pub fn start(live: Arc<Live>) -> std::io::Result<()> {
         .inspect_err(|error| warn!("cannot watch files, so the config is only polled: {error}"))
         .ok();
     let mut watch = Watch {
-        live,
+        gateway,
         watcher,
         folders: HashSet::default(),
         writers,
@@ -107,7 +107,7 @@ fn fingerprints(paths: &[PathBuf]) -> Vec<Fingerprint> {
 
 impl Watch {
     fn paths(&self) -> Vec<PathBuf> {
-        self.live
+        self.gateway
             .inputs
             .lock()
             .iter()
@@ -138,12 +138,12 @@ impl Watch {
                 }
             }
             self.follow(&paths);
-            let inputs = self.live.inputs.lock().clone();
+            let inputs = self.gateway.inputs.lock().clone();
             if inputs
                 .iter()
                 .any(|input| Input::read(&input.path) != *input)
             {
-                runtime.block_on(self.live.reload());
+                runtime.block_on(self.gateway.reload());
             }
             compared = latest;
         }
