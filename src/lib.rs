@@ -7,11 +7,11 @@ pub mod limit;
 
 mod text;
 
+mod units;
+
 mod request;
 
 mod policy;
-
-mod config;
 
 mod clock;
 
@@ -25,9 +25,13 @@ mod wire;
 
 mod upstream;
 
-mod gateway;
+mod server;
 
 mod proxy;
+
+mod config;
+
+mod gateway;
 
 mod admin;
 

@@ -1,5 +1,7 @@
 //! Text for a terminal.
 
+use unicode_width::UnicodeWidthStr;
+
 /// Makes control characters visible, so that a name which a client chose cannot command the
 /// terminal or forge a line.
 pub fn printable(text: &str) -> String {
@@ -52,10 +54,7 @@ pub fn table(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Strin
     let layout = |index| {
         let is_numeric = column(index).count() > 1 && column(index).skip(1).all(is_number);
         (
-            column(index)
-                .map(|cell| cell.chars().count())
-                .max()
-                .unwrap_or(0),
+            column(index).map(|cell| cell.width()).max().unwrap_or(0),
             is_numeric,
         )
     };
@@ -63,13 +62,17 @@ pub fn table(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Strin
         .map(layout)
         .collect();
     let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&layouts).map(|(cell, &(width, right))| {
-            if right {
-                format!("{cell:>width$}")
-            } else {
-                format!("{cell:width$}")
-            }
-        });
+        let cells = row
+            .iter()
+            .zip(&layouts)
+            .map(|(cell, &(width, is_numeric))| {
+                let padding = " ".repeat(width - cell.width());
+                if is_numeric {
+                    padding + cell
+                } else {
+                    format!("{cell}{padding}")
+                }
+            });
         format!(
             "{indent}{}\n",
             cells.collect::<Vec<_>>().join("  ").trim_end()
@@ -83,3 +86,12 @@ macro_rules! row {
     ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
 }
 pub(crate) use row;
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn columns_line_up_by_the_width_that_a_terminal_gives() {
+        let rows = [row!["東京", "a"], row!["Mu\u{308}ller", "b"]];
+        assert_eq!(super::table("", rows), "東京    a\nMu\u{308}ller  b\n");
+    }
+}

@@ -9,14 +9,14 @@ use tracing::info;
 use super::shapes::{self, Order};
 use super::status;
 use crate::clock;
-use crate::config::parse_duration;
 use crate::engine::{Engine, Usage, Who};
 use crate::gateway::Gateway;
 use crate::limit::{Cause, Time};
 use crate::policy::{Credential, describe_numbers};
-use crate::proxy::Client;
 use crate::request::{Invalid, parse_network, query_pairs};
+use crate::server::Client;
 use crate::store::{Block, Unavailable};
+use crate::units::parse_duration;
 
 const TOP_ROWS: usize = 20;
 const LOCKOUT_ROWS: usize = 50;
@@ -39,7 +39,8 @@ pub async fn run(gateway: &Gateway, command: &str, client: &mut Client) -> Resul
         return Err(Invalid::new(405, format!("use {method}")));
     }
     let snapshot = gateway.snapshot();
-    let (engine, now) = (&snapshot.engine, clock::now());
+    let engine = &snapshot.proxy.engine;
+    let now = clock::now();
     match command {
         "status" => json(&status::status(gateway)),
         "top" => json(&gateway.process.telemetry.top.report(TOP_ROWS, now)),

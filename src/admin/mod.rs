@@ -9,11 +9,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
-use http::{Method, StatusCode};
+use http::Method;
 
 use crate::gateway::Gateway;
-use crate::proxy::{Client, Handler, Peer};
 use crate::request::Invalid;
+use crate::server::{Client, Handler, Peer, Problem};
 use crate::wire::Fields;
 
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -66,7 +66,7 @@ impl Admin {
         if let Some(command) = path.strip_prefix("/v1/") {
             let token = self
                 .gateway
-                .peek()
+                .snapshot()
                 .settings
                 .admin
                 .as_ref()
@@ -104,13 +104,9 @@ impl Admin {
 }
 
 fn problem(Invalid { status, detail }: Invalid) -> Reply {
-    let title = StatusCode::from_u16(status)
-        .ok()
-        .and_then(|status| status.canonical_reason());
-    let document = serde_json::json!({ "type": "about:blank", "title": title, "status": status, "detail": detail });
     (
         status,
-        "application/problem+json",
-        document.to_string().into(),
+        Problem::CONTENT_TYPE,
+        Problem::new(status, &detail).json().into(),
     )
 }

@@ -7,13 +7,14 @@ use super::shapes::{
 use crate::clock;
 use crate::gateway::{Gateway, Reload, Snapshot};
 use crate::policy::{Judgement, describe_numbers};
+use crate::proxy::Proxy;
 use crate::telemetry::{Decision, Sample};
 
 pub fn status(gateway: &Gateway) -> Status {
     let snapshot = gateway.snapshot();
-    let Snapshot {
+    let Proxy {
         engine, recorder, ..
-    } = &*snapshot;
+    } = &snapshot.proxy;
     let limits = engine.tables().enumerate().map(|(index, (limit, table))| {
         let count = |decisions: [Decision; 2]| {
             decisions
@@ -94,7 +95,7 @@ fn needs_restart(snapshot: &Snapshot) -> Vec<String> {
 }
 
 fn upstreams(snapshot: &Snapshot) -> Vec<UpstreamStatus> {
-    let all = snapshot.upstreams.iter().map(|upstream| {
+    let all = snapshot.proxy.upstreams.iter().map(|upstream| {
         let servers = upstream.servers();
         let resolved = servers.iter().map(|server| {
             (
@@ -124,6 +125,7 @@ pub fn metrics(gateway: &Gateway) -> String {
         .last_reload()
         .is_none_or(|reload| !reload.diagnostics.has_errors());
     let blocks = snapshot
+        .proxy
         .engine
         .state
         .memory
@@ -162,5 +164,5 @@ pub fn metrics(gateway: &Gateway) -> String {
         .process
         .telemetry
         .metrics
-        .render(&snapshot.engine, samples)
+        .render(&snapshot.proxy.engine, samples)
 }

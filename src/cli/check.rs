@@ -7,7 +7,7 @@ use super::{Failure, File, Outcome, print, print_json, show};
 use crate::config::{self, Config, Diagnostics, describe_test};
 use crate::limit::{Algorithm, Quota};
 use crate::policy::{
-    Limit, Missing, OnStoreError, Placement, Priority, Route, Scope, describe_duration,
+    Limit, Missing, OnStoreError, Placement, Policy, Priority, Route, Scope, describe_duration,
     describe_numbers,
 };
 use crate::text::{counted, row, table};
@@ -45,9 +45,9 @@ pub fn run(options: &Options) -> Outcome {
         path.display(),
         keys.unwrap_or_default()
     );
-    for route in &policy.routes {
+    for (index, route) in policy.routes.iter().enumerate() {
         text += &format!("\n{}: {}\n", route.name, describe_route(route, &config));
-        let rows = pipeline(route, &config)
+        let rows = pipeline(policy, index)
             .enumerate()
             .flat_map(|(position, (_, limit))| {
                 let first = row![
@@ -75,32 +75,22 @@ fn as_json(loaded: &Result<Config, Diagnostics>) -> Value {
         .iter()
         .partition(|diagnostic| diagnostic.is_error);
     let routes = loaded.iter().flat_map(|config| {
-        config.policy.routes.iter().map(move |route| {
+        config.policy.routes.iter().enumerate().map(move |(index, route)| {
             let limit = |(_, limit): (usize, &Limit)| {
                 json!({ "name": limit.name, "key": limit.key.to_string(), "numbers": describe_numbers(limit.quota()), "store": limit.placement.word() })
             };
-            json!({ "name": route.name, "limits": pipeline(route, config).map(limit).collect::<Vec<_>>() })
+            json!({ "name": route.name, "limits": pipeline(&config.policy, index).map(limit).collect::<Vec<_>>() })
         })
     });
     json!({ "ok": loaded.is_ok(), "errors": errors, "warnings": warnings, "routes": routes.collect::<Vec<_>>() })
 }
 
-/// The route's limits and their indexes, in the order in which they run.
-pub(super) fn pipeline<'c>(
-    route: &'c Route,
-    config: &'c Config,
-) -> impl Iterator<Item = (usize, &'c Limit)> {
-    let stages = [&route.head_limits, &route.body_limits]
+/// The limits of the route at `route` and their indexes, in the order in which they run.
+pub(super) fn pipeline(policy: &Policy, route: usize) -> impl Iterator<Item = (usize, &Limit)> {
+    let limits = policy.longest_plan(route).limits(policy);
+    limits
         .into_iter()
-        .chain(route.login.as_ref().map(|login| &login.budgets));
-    stages.flat_map(|indexes| {
-        let mut limits: Vec<_> = indexes
-            .iter()
-            .map(|&index| (index, &config.policy.limits[index]))
-            .collect();
-        limits.sort_by_key(|(_, limit)| limit.placement != Placement::Local);
-        limits
-    })
+        .map(|index| (index, &policy.limits[index]))
 }
 
 pub(super) fn describe_route(route: &Route, config: &Config) -> String {
@@ -108,36 +98,33 @@ pub(super) fn describe_route(route: &Route, config: &Config) -> String {
     let mut words = vec![paths.join(" or ")];
     words.extend(route.tests.iter().map(describe_test));
     words.extend(scope(&route.scope));
-    words.extend(route.deny.map(|status| format!("denied with {status}")));
-    words.extend(
-        route
-            .require_auth
-            .then(|| "needs a key or a token".to_owned()),
-    );
-    words.extend(route.exempt.then(|| "exempt from all limits".to_owned()));
-    words.extend(route.login.as_ref().map(|login| {
+    if let Some(status) = route.deny {
+        words.push(format!("denied with {status}"));
+    }
+    if route.require_auth {
+        words.push("needs a key or a token".to_owned());
+    }
+    if route.exempt {
+        words.push("exempt from all limits".to_owned());
+    }
+    if let Some(login) = &route.login {
         let places: Vec<String> = login.account.iter().map(ToString::to_string).collect();
-        [format!("a login by {}", places.join(" or "))]
-            .into_iter()
-            .chain(scope(&login.scope))
-            .collect::<Vec<_>>()
-            .join(" ")
-    }));
-    words.extend(
-        (route.priority != Priority::Normal)
-            .then(|| format!("{:?} priority", route.priority).to_lowercase()),
-    );
-    words.extend(
-        route
-            .strip_prefix
-            .as_ref()
-            .map(|prefix| format!("without {}", String::from_utf8_lossy(prefix.as_bytes()))),
-    );
-    words.extend(
-        route
-            .upstream
-            .map(|index| format!("to {}", config.settings.upstreams[index].name)),
-    );
+        let mut parts = vec![format!("a login by {}", places.join(" or "))];
+        parts.extend(scope(&login.scope));
+        words.push(parts.join(" "));
+    }
+    if route.priority != Priority::Normal {
+        words.push(format!("{:?} priority", route.priority).to_lowercase());
+    }
+    if let Some(prefix) = &route.strip_prefix {
+        words.push(format!(
+            "without {}",
+            String::from_utf8_lossy(prefix.as_bytes())
+        ));
+    }
+    if let Some(index) = route.upstream {
+        words.push(format!("to {}", config.settings.upstreams[index].name));
+    }
     words.join(", ")
 }
 
@@ -192,10 +179,9 @@ fn details(limit: &Limit) -> Vec<String> {
                 .map_or("unlimited".to_owned(), describe_numbers)
         )
     }));
-    lines.extend(
-        (limit.missing == Missing::Skip && limit.budget.is_none())
-            .then(|| "skipped when the request lacks the key".to_owned()),
-    );
+    if limit.missing == Missing::Skip && limit.budget.is_none() {
+        lines.push("skipped when the request lacks the key".to_owned());
+    }
     lines.extend(manners(limit));
     lines
 }
@@ -203,32 +189,26 @@ fn details(limit: &Limit) -> Vec<String> {
 /// What a limit does beyond counting.
 pub(super) fn manners(limit: &Limit) -> Vec<String> {
     let mut lines = Vec::new();
-    lines.extend(
-        limit
-            .shadow
-            .then(|| "in shadow: it never refuses".to_owned()),
-    );
-    lines.extend(limit.wait.map(|wait| {
-        format!(
+    if limit.shadow {
+        lines.push("in shadow: it never refuses".to_owned());
+    }
+    if let Some(wait) = limit.wait {
+        lines.push(format!(
             "up to {} requests wait up to {}",
             wait.queue,
             describe_duration(wait.up_to)
-        )
-    }));
-    lines.extend(limit.warn_at.map(|percent| format!("warns at {percent}%")));
-    lines.extend(
-        limit
-            .count_if
-            .as_ref()
-            .map(|statuses| format!("counts only answers with status {statuses}")),
-    );
-    lines.extend(limit.lockout.map(|lockout| {
-        format!(
-            "locks out for {}, up to {}",
-            describe_duration(lockout.term),
-            describe_duration(lockout.max)
-        )
-    }));
+        ));
+    }
+    if let Some(percent) = limit.warn_at {
+        lines.push(format!("warns at {percent}%"));
+    }
+    if let Some(statuses) = &limit.count_if {
+        lines.push(format!("counts only answers with status {statuses}"));
+    }
+    if let Some(lockout) = limit.lockout {
+        let [term, max] = [lockout.term, lockout.max].map(describe_duration);
+        lines.push(format!("locks out for {term}, up to {max}"));
+    }
     let fallback = match limit.on_store_error {
         OnStoreError::Local(None) => "each instance counts alone".to_owned(),
         OnStoreError::Local(Some(quota)) => {
@@ -237,11 +217,11 @@ pub(super) fn manners(limit: &Limit) -> Vec<String> {
         OnStoreError::Open => "it admits all".to_owned(),
         OnStoreError::Closed => "it answers 503".to_owned(),
     };
-    lines.extend((limit.placement != Placement::Local).then(|| {
-        format!(
+    if limit.placement != Placement::Local {
+        lines.push(format!(
             "{} in Redis; if that fails, {fallback}",
             limit.placement.word()
-        )
-    }));
+        ));
+    }
     lines
 }

@@ -10,8 +10,8 @@ use sha2::{Digest, Sha256};
 use super::{Outcome, complain, print};
 use crate::config::{self, parse_listen};
 use crate::daemon::{self, Ready, Start};
-use crate::proxy::{Client, Handler, Peer, Service};
 use crate::request::query_pairs;
+use crate::server::{self, Client, Handler, Peer, Role};
 use crate::wire::Fields;
 
 const PASSWORD: &str = "sesame";
@@ -61,9 +61,15 @@ fn serve(path: &Path, backend: TcpListener) -> Outcome {
     };
     Ok(daemon::run(start, |ready| {
         match tokio::net::TcpListener::from_std(backend) {
-            Ok(backend) => drop(tokio::spawn(
-                Service::new(Sample, ready.gateway.clone(), Some(10_000)).accept(backend, None),
-            )),
+            Ok(backend) => {
+                let service = ready.gateway.service(
+                    Sample,
+                    Role::Private {
+                        max_connections: 10_000,
+                    },
+                );
+                tokio::spawn(server::accept(service, backend, None));
+            }
             Err(error) => complain(&format!("error: the sample backend cannot start: {error}")),
         }
         let _ = print(&guide(ready, path));

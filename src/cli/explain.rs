@@ -14,7 +14,10 @@ use crate::clock;
 use crate::config::Config;
 use crate::engine::Refusal;
 use crate::gateway::fetch_keys;
-use crate::policy::{Context, Identity, Jwt, Limit, Value, describe_numbers};
+use crate::policy::{
+    BodyNeed, Claim, Claims, Context, Identity, Jwt, Limit, Plan, Policy, Skip, Stage, Treatment,
+    Value, describe_numbers,
+};
 use crate::request::{
     Body, Head, Invalid, MAX_BODY, Request, Source, Target, Via, parse_address, split_absolute,
 };
@@ -44,7 +47,7 @@ pub struct Options {
 }
 
 #[derive(Default, Serialize)]
-struct Plan {
+struct Explanation {
     client: String,
     client_reason: String,
     api_key: Option<String>,
@@ -122,14 +125,15 @@ pub fn run(options: &Options) -> Outcome {
         headers: &headers,
     };
 
-    let mut plan = Plan::default();
-    if let Err(refusal) = plan.make(&config, head, peer, body.into()) {
-        (plan.status, plan.detail) = (Some(refusal.status()), refusal.detail().map(Into::into));
+    let mut explanation = Explanation::default();
+    if let Err(refusal) = explanation.make(&config, head, peer, body.into()) {
+        explanation.status = Some(refusal.status());
+        explanation.detail = refusal.detail().map(Into::into);
     }
     if options.json {
-        print_json(&plan)
+        print_json(&explanation)
     } else {
-        print(&plan.render())
+        print(&explanation.render())
     }
 }
 
@@ -153,15 +157,76 @@ fn headers(options: &Options) -> Result<HeaderMap, Failure> {
     Ok(headers)
 }
 
-impl Plan {
+impl Explanation {
+    /// Fills it in as far as the request gets. The error is what Weir would answer, whatever has
+    /// been used.
     fn make(
         &mut self,
         config: &Config,
         head: Head<'_>,
         peer: IpAddr,
-        body: Bytes,
+        bytes: Bytes,
     ) -> Result<(), Refusal> {
         let policy = &config.policy;
+        let ip = self.find_client(policy, &head, peer);
+        let target = Target::parse(head.path())?;
+        let request = Request {
+            head,
+            ip,
+            target: &target,
+            body: None,
+        };
+        let mut identity = self.identify(policy, &request)?;
+        let plan = policy.plan(&request, &identity)?.ok_or(Refusal::NoRoute)?;
+        self.route = Some(plan.route.name.clone());
+        self.route_words = describe_route(plan.route, config);
+        plan.discard_unused(&mut identity);
+
+        let context = policy.context(&request, &identity, plan.found);
+        let mut body = None;
+        let mut claim = Claim::NoAttempt;
+        let mut end = Ok(());
+        for stage in plan.stages() {
+            match stage {
+                Stage::Limits(_) => {}
+                Stage::ReadBody(need) => body = Some(read_body(&head, bytes.clone(), need)?),
+                Stage::Login(login) => {
+                    let request = Request {
+                        body: body.as_ref(),
+                        ..request
+                    };
+                    claim = login.claim(&Context { request, ..context })?;
+                }
+                Stage::AskForCredentials => end = Err(Refusal::Unauthenticated),
+                Stage::Deny(status) => end = Err(Refusal::Denied(status)),
+            }
+        }
+
+        let attempt = match &claim {
+            Claim::Attempt(attempt) => attempt.as_ref(),
+            Claim::NoAttempt => None,
+        };
+        let request = Request {
+            body: body.as_ref(),
+            ..request
+        };
+        let context = Context {
+            request,
+            attempt,
+            ..context
+        };
+        let met = plan.limits(policy);
+        for (index, limit) in pipeline(policy, plan.found.route) {
+            let step = match excuse(&plan, limit, met.contains(&index), &claim) {
+                Some(excuse) => Step::skipped(limit, excuse),
+                None => Step::new(policy, &plan, index, &context)?,
+            };
+            self.limits.push(step);
+        }
+        end
+    }
+
+    fn find_client(&mut self, policy: &Policy, head: &Head<'_>, peer: IpAddr) -> IpAddr {
         let (ip, via) = policy.client_ip.resolve(peer, head.headers);
         let header = &policy.client_ip.header;
         self.client = Value::Network(policy.client_ip.client(ip)).to_string();
@@ -175,113 +240,38 @@ impl Plan {
             }
             Via::Header => format!("from {header}, since the peer {peer} is a trusted proxy"),
         };
-        let target = Target::parse(head.path())?;
-        let request = Request {
-            head,
-            ip,
-            target: &target,
-            body: None,
-        };
-        let key = policy
-            .api_keys
-            .as_ref()
-            .map(|keys| keys.find(&request))
-            .transpose()?
-            .unwrap_or_default();
-        let claims = policy
-            .jwt
-            .as_ref()
-            .map(|jwt| self.verify(jwt, &request))
-            .transpose()?
-            .flatten();
-        let identity = Identity { key, claims };
-        let mut places = policy
-            .api_keys
-            .iter()
-            .flat_map(|keys| &keys.from)
-            .filter(|_| identity.api_key().is_none() && identity.claims.is_none());
-        self.unlisted_in = places
-            .find(|place| matches!(place.value(&request), Ok(Some(_))))
-            .map(ToString::to_string);
-        [self.api_key, self.user, self.tenant, self.plan] = [
-            identity.api_key(),
-            identity.user(),
-            identity.tenant(),
-            identity.plan(),
-        ]
-        .map(|name| name.map(str::to_owned));
+        ip
+    }
 
-        let found = policy.route(&request, &identity)?.ok_or(Refusal::NoRoute)?;
-        let route = &policy.routes[found.route];
-        (self.route, self.route_words) = (Some(route.name.clone()), describe_route(route, config));
-        route
-            .deny
-            .map_or(Ok(()), |status| Err(Refusal::Denied(status)))?;
-        let context = policy.context(&request, &identity, found);
-        let is_preflight = policy.is_preflight(&head);
-        let is_unauthenticated =
-            route.require_auth && !identity.is_authenticated() && !is_preflight;
-        let reads_body =
-            policy.body_need(route, &context).is_some() && !is_preflight && !is_unauthenticated;
-        if reads_body && body.len() > MAX_BODY {
-            return Err(Body::too_large().into());
+    fn identify<'p>(
+        &mut self,
+        policy: &'p Policy,
+        request: &Request<'_>,
+    ) -> Result<Identity<'p>, Invalid> {
+        let mut identity = Identity::default();
+        if let Some(keys) = &policy.api_keys {
+            identity.key = keys.find(request)?;
         }
-        let body = reads_body
-            .then(|| Body::parse(head.headers, body))
-            .transpose()?;
-        let context = Context {
-            request: Request {
-                body: body.as_ref(),
-                ..request
-            },
-            ..context
-        };
-        let login = route
-            .login
-            .as_ref()
-            .filter(|_| !is_preflight && !is_unauthenticated);
-        let login = login
-            .map(|login| Ok::<_, Invalid>(login.scope.covers(&context)?.then_some(login)))
-            .transpose()?
-            .flatten();
-        let attempt = login
-            .map(|login| login.attempt(&context.request))
-            .transpose()?
-            .flatten();
-        let context = Context {
-            attempt: attempt.as_ref(),
-            ..context
-        };
-
-        for (index, limit) in pipeline(route, config) {
-            let excuse = match limit.budget {
-                Some(budget) if login.is_some() && budget.is_for_known_clients() => {
-                    Some("only for a client that has logged in before")
-                }
-                Some(budget) if login.is_none() || !budget.applies(attempt.is_some(), false) => {
-                    Some("not for this request")
-                }
-                None if is_preflight && !limit.charges_preflights() => Some("not for a preflight"),
-                None if is_unauthenticated && !limit.is_per_address() => {
-                    Some("not for a request that gets 401")
-                }
-                _ => None,
-            };
-            let step = Step::new(config, index, limit, &context, excuse)?;
-            self.limits.push(step);
+        if let Some(jwt) = &policy.jwt {
+            identity.claims = self.verify(jwt, request)?;
         }
-        if is_unauthenticated {
-            Err(Refusal::Unauthenticated)
-        } else {
-            Ok(())
+        if identity.api_key().is_none() && identity.claims.is_none() {
+            let mut places = policy.api_keys.iter().flat_map(|keys| &keys.from);
+            let filled = places.find(|place| matches!(place.value(request), Ok(Some(_))));
+            self.unlisted_in = filled.map(ToString::to_string);
         }
+        self.api_key = identity.api_key().map(str::to_owned);
+        self.user = identity.user().map(str::to_owned);
+        self.tenant = identity.tenant().map(str::to_owned);
+        self.plan = identity.plan().map(str::to_owned);
+        Ok(identity)
     }
 
     fn verify(
         &mut self,
         jwt: &Jwt,
         request: &Request<'_>,
-    ) -> Result<Option<std::sync::Arc<crate::policy::Claims>>, Invalid> {
+    ) -> Result<Option<std::sync::Arc<Claims>>, Invalid> {
         let Some(token) = Source::Bearer.value(request)? else {
             return Ok(None);
         };
@@ -363,58 +353,87 @@ impl Plan {
     }
 }
 
+fn read_body(head: &Head<'_>, bytes: Bytes, need: BodyNeed) -> Result<Body, Invalid> {
+    let body = if bytes.len() > MAX_BODY {
+        Err(Body::too_large())
+    } else {
+        Body::parse(head.headers, bytes)
+    };
+    match need {
+        BodyNeed::Required => body,
+        BodyNeed::IfReadable => Ok(body.unwrap_or_default()),
+    }
+}
+
+/// Why one of the route's limits is not asked at all. `is_met` says whether the plan has it.
+fn excuse(plan: &Plan<'_>, limit: &Limit, is_met: bool, claim: &Claim) -> Option<&'static str> {
+    let is_known = false;
+    match (limit.budget, claim) {
+        (Some(budget), Claim::Attempt(_)) if budget.is_for_known_clients() => {
+            Some("only for a client that has logged in before")
+        }
+        (Some(budget), Claim::Attempt(attempt)) if budget.applies(attempt.is_some(), is_known) => {
+            None
+        }
+        (Some(_), _) => Some("not for this request"),
+        (None, _) if is_met => None,
+        (None, _) => Some(match plan.treatment {
+            Treatment::Preflight => "not for a preflight",
+            Treatment::Unauthenticated => "not for a request that gets 401",
+            Treatment::Ordinary | Treatment::Denied(_) => describe_skip(Skip::OutOfScope),
+        }),
+    }
+}
+
+fn describe_skip(skip: Skip) -> &'static str {
+    match skip {
+        Skip::Unlimited => "unlimited for this client",
+        Skip::OutOfScope => "its conditions leave this request out",
+        Skip::LacksKey => "skipped, since the request lacks its key",
+        Skip::Unreadable => "skipped, since it is in shadow and cannot read the request",
+    }
+}
+
 impl Step {
     fn new(
-        config: &Config,
+        policy: &Policy,
+        plan: &Plan<'_>,
         index: usize,
-        limit: &Limit,
         context: &Context<'_>,
-        excuse: Option<&str>,
     ) -> Result<Step, Invalid> {
-        let policy = &config.policy;
-        let tier = &limit.tiers[policy.tier(index, context.identity)];
-        let drawn = if excuse.is_some() {
-            None
-        } else {
-            policy.draw(index, context)?
+        let limit = &policy.limits[index];
+        let draw = match policy.draw(index, context)? {
+            Ok(draw) => draw,
+            Err(skip) => return Ok(Step::skipped(limit, describe_skip(skip))),
         };
-        let (Some(draw), Some(quota), Some((route, _))) = (drawn, &tier.quota, context.route)
-        else {
-            let words = match excuse {
-                Some(excuse) => excuse,
-                None if tier.quota.is_none() => "unlimited for this client",
-                None if !limit.scope.covers(context)? => "its conditions leave this request out",
-                None => "skipped, since the request lacks its key",
-            };
-            return Ok(Step {
-                name: limit.name.clone(),
-                applies: false,
-                key: None,
-                numbers: None,
-                units: None,
-                words: words.to_owned(),
-            });
-        };
-        let mut words = describe_limit(limit, quota, route);
-        let lacks_key = limit.key.subject(context, &policy.client_ip)?.is_none();
-        let notes = [
-            (!tier.name.is_empty(), tier.name.as_str()),
-            (lacks_key, "by address, since the request lacks the key"),
-        ];
-        notes
-            .iter()
-            .filter(|(holds, _)| *holds)
-            .for_each(|(_, note)| words += &format!("; {note}"));
-        manners(limit)
-            .iter()
-            .for_each(|note| words += &format!("; {note}"));
+        let tier = &limit.tiers[draw.tier];
+        let quota = tier.quota.as_ref().unwrap_or(limit.quota());
+        let mut words = vec![describe_limit(limit, quota, plan.route)];
+        if !tier.name.is_empty() {
+            words.push(tier.name.clone());
+        }
+        if draw.lacks_key {
+            words.push("by address, since the request lacks the key".to_owned());
+        }
+        words.extend(manners(limit));
         Ok(Step {
             name: limit.name.clone(),
             applies: true,
             key: Some(draw.subject.to_string()),
             numbers: Some(describe_numbers(quota)),
-            units: Some(if limit.by_cost { route.cost.units } else { 1 }),
-            words,
+            units: Some(limit.units(plan.route.cost.units)),
+            words: words.join("; "),
         })
+    }
+
+    fn skipped(limit: &Limit, why: &str) -> Step {
+        Step {
+            name: limit.name.clone(),
+            applies: false,
+            key: None,
+            numbers: None,
+            units: None,
+            words: why.to_owned(),
+        }
     }
 }

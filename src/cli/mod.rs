@@ -4,23 +4,21 @@ mod check;
 mod control;
 mod demo;
 mod explain;
+mod file;
 mod gateway;
 mod keygen;
+mod output;
 mod replay;
 mod run;
 mod status;
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
-use serde::Serialize;
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::config::{self, Config, Diagnostics};
-use crate::telemetry::log::has_colour;
-
-const DEFAULT_FILES: [&str; 2] = ["weir.yaml", "/etc/weir/weir.yaml"];
+use crate::{config, wire};
+use file::{File, load};
+use output::{Failure, Outcome, block_on, complain, print, print_json, show};
 
 #[derive(Parser)]
 #[command(
@@ -93,50 +91,10 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-#[derive(Args)]
-struct File {
-    /// The config [default: $WEIR_CONFIG, ./weir.yaml, /etc/weir/weir.yaml]
-    #[arg(short, long, value_name = "FILE")]
-    config: Option<PathBuf>,
-}
-
-/// Why a command exits with 1.
-enum Failure {
-    Message(String),
-    Config(Diagnostics),
-    /// The command has said all that there is to say.
-    Reported,
-}
-
-impl From<String> for Failure {
-    fn from(message: String) -> Failure {
-        Failure::Message(message)
-    }
-}
-
-impl From<Diagnostics> for Failure {
-    fn from(diagnostics: Diagnostics) -> Failure {
-        Failure::Config(diagnostics)
-    }
-}
-
-impl From<std::io::Error> for Failure {
-    /// A reader that has had enough, such as `head`, needs no message.
-    fn from(error: std::io::Error) -> Failure {
-        if error.kind() == std::io::ErrorKind::BrokenPipe {
-            Failure::Reported
-        } else {
-            Failure::Message(error.to_string())
-        }
-    }
-}
-
-type Outcome = Result<(), Failure>;
-
 /// Parses the command line and runs it. Bad usage exits with 2.
 pub fn main() -> ExitCode {
     // The Redis client builds its TLS settings from the process's default.
-    let _ = config::cryptography().install_default();
+    let _ = wire::cryptography().install_default();
     let outcome = match Cli::parse().command {
         Command::Demo(options) => demo::run(options),
         Command::Run(options) => run::run(options),
@@ -166,56 +124,4 @@ pub fn main() -> ExitCode {
         Err(Failure::Reported) => {}
     }
     ExitCode::FAILURE
-}
-
-impl File {
-    fn path(&self) -> Result<PathBuf, Failure> {
-        let named = self.config.clone().or_else(|| {
-            std::env::var_os("WEIR_CONFIG")
-                .filter(|path| !path.is_empty())
-                .map(PathBuf::from)
-        });
-        let usual = || {
-            DEFAULT_FILES
-                .iter()
-                .map(PathBuf::from)
-                .find(|path| path.exists())
-        };
-        let help = "there is no ./weir.yaml or /etc/weir/weir.yaml; name a config with -c FILE, or try `weir demo`";
-        named.or_else(usual).ok_or_else(|| help.to_owned().into())
-    }
-}
-
-/// Loads a config for a command that does not serve it, and shows its warnings.
-fn load(path: &Path) -> Result<Config, Failure> {
-    let config = config::load(path).config?;
-    show(&config.warnings);
-    Ok(config)
-}
-
-fn print(text: &str) -> Outcome {
-    let mut out = std::io::stdout().lock();
-    Ok(out.write_all(text.as_bytes()).and_then(|()| out.flush())?)
-}
-
-fn print_json(value: &impl Serialize) -> Outcome {
-    print(&(serde_json::to_string_pretty(value).map_err(|error| error.to_string())? + "\n"))
-}
-
-fn complain(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{text}");
-}
-
-fn show(diagnostics: &Diagnostics) {
-    if !diagnostics.0.is_empty() {
-        complain(&(diagnostics.render(has_colour(&std::io::stderr())) + "\n"));
-    }
-}
-
-/// For a command that makes a request or two.
-fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
-    Ok(tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?
-        .block_on(work))
 }

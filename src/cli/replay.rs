@@ -6,6 +6,10 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::{Failure, File, Outcome, complain, load, print, print_json};
+use crate::config::Config;
+use crate::engine::Engine;
+use crate::limit::Time;
+use crate::policy::Secret;
 use crate::replay::{self, Error};
 use crate::text::counted;
 
@@ -32,11 +36,16 @@ pub fn run(options: &Options) -> Outcome {
     let against = options.against.as_deref().map(load).transpose()?;
     let mut out = BufWriter::new(std::io::stdout());
     let decisions = options.decisions.then_some(&mut out as &mut dyn Write);
-    let report =
-        replay::run(config, against, &options.logs, decisions).map_err(|error| match error {
-            Error::Input(message) => Failure::from(message),
-            Error::Output(error) => error.into(),
-        })?;
+    let report = replay::run(
+        engine(config),
+        against.map(engine),
+        &options.logs,
+        decisions,
+    )
+    .map_err(|error| match error {
+        Error::Input(message) => Failure::from(message),
+        Error::Output(error) => error.into(),
+    })?;
     out.flush()?;
     if !options.decisions {
         let against = options
@@ -64,4 +73,22 @@ pub fn run(options: &Options) -> Outcome {
         ));
     }
     Ok(())
+}
+
+/// All in memory, whatever the config's stores.
+fn engine(
+    Config {
+        policy, settings, ..
+    }: Config,
+) -> Engine {
+    let upstreams = settings.capacities();
+    let secret = settings.secret.unwrap_or_else(|| Secret::new(""));
+    Engine::new(
+        policy,
+        &upstreams,
+        secret,
+        Default::default(),
+        None,
+        Time::EPOCH,
+    )
 }

@@ -1,15 +1,17 @@
 //! Reads values out of the tree. A method that returns `None` has already reported why.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
 use http::HeaderName;
+use strum::VariantNames;
 
 use super::diagnostic::Diagnostic;
 use super::reader::Reader;
-use super::schema::{Section, Shape};
-use super::units;
+use super::schema::Section;
 use super::yaml::{Node, Span, Value};
+use crate::units;
 
 /// One value in a file.
 #[derive(Clone, Copy)]
@@ -166,19 +168,17 @@ impl<'a> Entry<'a> {
         })
     }
 
-    /// One of `words`, in any letter case.
-    pub fn word(self, words: &[&'static str]) -> Option<&'static str> {
+    /// One of the words of `T`, in any letter case, and with `-` the same as `_`.
+    pub fn word<T: VariantNames + FromStr>(self) -> Option<T> {
         let text = self.text()?.to_ascii_lowercase();
-        let found = words
-            .iter()
-            .copied()
-            .find(|word| word.replace('-', "_") == text.replace('-', "_"));
-        found.or_else(|| {
-            self.error(
-                "this is not one of the choices",
-                suggest(&text, words.iter().copied()),
-            )
-        })
+        let words = T::VARIANTS.iter().copied();
+        match words
+            .clone()
+            .find(|word| word.replace('-', "_") == text.replace('-', "_"))
+        {
+            Some(word) => word.parse().ok(),
+            None => self.error("this is not one of the choices", suggest(&text, words)),
+        }
     }
 
     pub fn header_name(self, name: &str) -> Option<HeaderName> {
@@ -370,18 +370,8 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// The field, as one of the words that the schema gives for it.
-    pub fn word(&self, name: &str) -> Option<&'static str> {
-        let Shape::Word(words) = self
-            .section
-            .fields
-            .iter()
-            .find(|field| field.name == name)?
-            .shape
-        else {
-            return None;
-        };
-        self.get(name)?.word(words)
+    pub fn word<T: VariantNames + FromStr>(&self, name: &str) -> Option<T> {
+        self.get(name)?.word()
     }
 
     pub fn flag(&self, name: &str, default: bool) -> bool {

@@ -2,8 +2,8 @@
 
 use super::entry::Entry;
 use super::schema;
-use super::upstreams::{Scheme, parse_url};
 use crate::policy::{Jwt, KeySet};
+use crate::upstream::{Scheme, parse_url};
 
 /// RFC 7518, section 3.2, asks for a key as long as the hash.
 const MIN_SECRET: usize = 32;

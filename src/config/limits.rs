@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::conditions::{self, Owner};
 use super::entry::{Entry, Fields};
 use super::schema;
-use super::units::{parse_count, parse_rate, parse_statuses};
+use super::words::{AlgorithmWord, Mode, StoreError, Unit};
 use crate::limit::{Algorithm, Lockout, MAX_COUNT, Quota};
 use crate::policy::{Key, Limit, Missing, OnStoreError, Part, Placement, Statuses, Tier, Wait};
+use crate::units::{parse_count, parse_rate, parse_statuses};
 
 const MAX_LIMITS: usize = 1_000;
 const KEYS: [&str; 16] = [
@@ -66,10 +67,11 @@ fn limit<'a>(
         _ if fields.get("concurrency").is_some() && fields.get("rate").is_none() => {
             Some(Algorithm::Concurrency)
         }
-        Some("sliding_window") => Some(Algorithm::SlidingWindow),
-        Some("sliding_log") => Some(Algorithm::SlidingLog),
-        Some("fixed_window") => Some(Algorithm::FixedWindow),
-        stated => stated.map(|_| Algorithm::TokenBucket),
+        Some(AlgorithmWord::TokenBucket) => Some(Algorithm::TokenBucket),
+        Some(AlgorithmWord::SlidingWindow) => Some(Algorithm::SlidingWindow),
+        Some(AlgorithmWord::SlidingLog) => Some(Algorithm::SlidingLog),
+        Some(AlgorithmWord::FixedWindow) => Some(Algorithm::FixedWindow),
+        None => None,
     };
     if algorithm == Some(Algorithm::Concurrency) {
         fields.forbid(&["algorithm", "count_if", "lockout"], "with `concurrency`");
@@ -96,13 +98,9 @@ fn limit<'a>(
         .and_then(|queue| queue.count(1, 10_000))
         .unwrap_or(100) as usize;
     let mut limit = Limit::new(name?, key, quota, Placement::Local);
-    limit.by_cost = fields.word("unit") == Some("cost");
+    limit.by_cost = fields.word("unit") == Some(Unit::Cost);
     limit.scope = conditions::scope(&fields, Owner::Limit);
-    limit.missing = if fields.word("missing") == Some("skip") {
-        Missing::Skip
-    } else {
-        Missing::Ip
-    };
+    limit.missing = fields.word("missing").unwrap_or(Missing::Ip);
     limit.wait = fields
         .get("wait")
         .and_then(Entry::duration)
@@ -144,13 +142,13 @@ pub fn read_enforcement(
     file: &Fields<'_>,
 ) {
     let has_redis = file.mentions("redis");
-    limit.shadow = fields.word("mode") == Some("shadow");
-    limit.placement = match fields.word("store") {
-        Some("local") => Placement::Local,
-        None if !has_redis => Placement::Local,
-        Some("leased") => Placement::Leased,
-        _ => Placement::Shared,
+    limit.shadow = fields.word("mode") == Some(Mode::Shadow);
+    let usual = if has_redis {
+        Placement::Shared
+    } else {
+        Placement::Local
     };
+    limit.placement = fields.word("store").unwrap_or(usual);
     if let Some(store) = fields.get("store") {
         let only_buckets = limit
             .tiers
@@ -175,16 +173,17 @@ pub fn read_enforcement(
             "",
         );
     }
-    limit.on_store_error = match (!entry.is_map()).then(|| entry.word(schema::STORE_ERROR_POLICIES))
-    {
-        None => OnStoreError::Local(
-            entry
-                .fields(&schema::NUMBERS)
-                .and_then(|other| numbers(&other, algorithm)),
-        ),
-        Some(Some("open")) => OnStoreError::Open,
-        Some(Some("closed")) => OnStoreError::Closed,
-        Some(_) => OnStoreError::Local(None),
+    if entry.is_map() {
+        let other = entry
+            .fields(&schema::NUMBERS)
+            .and_then(|other| numbers(&other, algorithm));
+        limit.on_store_error = OnStoreError::Local(other);
+        return;
+    }
+    limit.on_store_error = match entry.word() {
+        Some(StoreError::Open) => OnStoreError::Open,
+        Some(StoreError::Closed) => OnStoreError::Closed,
+        Some(StoreError::Local) | None => OnStoreError::Local(None),
     };
 }
 

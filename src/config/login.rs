@@ -6,10 +6,11 @@ use super::conditions::{self, Owner};
 use super::entry::{Entry, Fields};
 use super::limits::{self, DeclaredLimit};
 use super::schema;
-use super::units::parse_rate;
+use super::words::{Mode, Nameless};
 use crate::limit::{Algorithm, Lockout, Quota};
 use crate::policy::{AnswerTest, Budget, Glob, Limit, Login, Placement, Statuses};
 use crate::request::Source;
+use crate::units::parse_rate;
 
 const PLACES: [&str; 6] = [
     "json.NAME",
@@ -37,7 +38,7 @@ pub fn read<'a>(
     let account = fields
         .get("account")
         .map(|entry| entry.each(|item| conditions::source(item, &item.text()?, &PLACES)));
-    let allow_nameless = fields.word("missing") == Some("ip");
+    let allow_nameless = fields.word("missing") == Some(Nameless::Ip);
     if account
         .as_ref()
         .is_some_and(|places| *places != [Source::BasicAuth])
@@ -89,7 +90,8 @@ pub fn read<'a>(
         };
         let (key, missing) = budget.key();
         let mut limit = Limit::new(format!("{name}.{field}"), key, quota, Placement::Local);
-        (limit.budget, limit.missing) = (Some(budget), missing);
+        limit.budget = Some(budget);
+        limit.missing = missing;
         limit.lockout = lockout.filter(|_| matches!(budget, Budget::Ip | Budget::AccountIp));
         let algorithm = Some(Algorithm::SlidingLog);
         limits::read_enforcement(&mut limit, &fields, algorithm, file);
@@ -130,7 +132,7 @@ pub fn read<'a>(
         ignore,
         scope,
         remember,
-        shadow: fields.word("mode") == Some("shadow"),
+        shadow: fields.word("mode") == Some(Mode::Shadow),
         allow_nameless,
         budgets: Vec::new(),
         realm: realm.to_owned(),

@@ -13,22 +13,19 @@ mod reader;
 mod routes;
 mod schema;
 mod settings;
-mod units;
+
 mod upstreams;
+mod words;
 mod yaml;
 
 use std::path::Path;
 
 pub use conditions::describe as describe_test;
 pub use diagnostic::{Diagnostic, Diagnostics};
-pub use network::{Admin, Listener, Redis, Topology, cryptography, parse_listen};
+pub use network::{Admin, parse_listen};
 pub use reader::Input;
 pub use schema::json_schema;
-pub use settings::{Access, Dialect, Log, Settings, Timeouts};
-pub use units::parse_duration;
-#[cfg(any(test, feature = "internals"))]
-pub use units::parse_rate;
-pub use upstreams::{Endpoint, HealthCheck, HostHeader, Scheme, Upstream, UpstreamTls, parse_url};
+pub use settings::Settings;
 
 use crate::policy::{Limit, Policy, Router};
 use entry::{Entry, Fields};

@@ -13,48 +13,14 @@ use rustls::sign::CertifiedKey;
 use super::entry::Entry;
 use super::schema;
 use crate::request::{AddressSet, ClientIp, parse_network};
-
-#[derive(Clone, Debug)]
-pub struct Listener {
-    pub address: SocketAddr,
-    /// Empty for plain HTTP.
-    pub certificates: Vec<Arc<CertifiedKey>>,
-    pub proxy_protocol: bool,
-}
+use crate::server::Listener;
+use crate::store::{RedisSettings, Topology};
+use crate::wire::cryptography;
 
 #[derive(Clone)]
 pub struct Admin {
     pub listen: SocketAddr,
     pub token: Option<String>,
-}
-
-#[derive(Clone, PartialEq, Eq)]
-pub struct Redis {
-    pub topology: Topology,
-    pub prefix: String,
-    pub timeout: Duration,
-}
-
-/// URLs may hold passwords.
-#[derive(Clone, PartialEq, Eq)]
-pub enum Topology {
-    Single(String),
-    Sentinel {
-        master: String,
-        urls: Vec<String>,
-        username: Option<String>,
-        password: Option<String>,
-    },
-    Cluster(Vec<String>),
-}
-
-/// What all of Weir's TLS runs on.
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but it is what Pingora's rustls build links"
-)]
-pub fn cryptography() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
 }
 
 pub fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
@@ -208,7 +174,7 @@ pub fn addresses(entry: Entry<'_>) -> AddressSet {
     AddressSet::new(networks)
 }
 
-pub fn redis(entry: Entry<'_>) -> Option<Redis> {
+pub fn redis(entry: Entry<'_>) -> Option<RedisSettings> {
     let fields = entry.fields(&schema::REDIS)?;
     let timeout = fields.duration("timeout", Duration::from_millis(50));
     let prefix = fields.get("prefix").and_then(|prefix| {
@@ -252,7 +218,7 @@ pub fn redis(entry: Entry<'_>) -> Option<Redis> {
             );
         }
     };
-    Some(Redis {
+    Some(RedisSettings {
         topology,
         prefix: prefix.unwrap_or_else(|| "weir".to_owned()),
         timeout,
@@ -269,31 +235,5 @@ fn redis_url(entry: Entry<'_>) -> Option<String> {
 impl fmt::Debug for Admin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Admin on {}", self.listen)
-    }
-}
-
-/// Without credentials.
-impl fmt::Display for Redis {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let address = |url: &String| {
-            url.as_str()
-                .into_connection_info()
-                .map(|info| info.addr().to_string())
-                .unwrap_or_default()
-        };
-        let all = |urls: &[String]| urls.iter().map(address).collect::<Vec<_>>().join(", ");
-        match &self.topology {
-            Topology::Single(url) => f.write_str(&address(url)),
-            Topology::Sentinel { master, urls, .. } => {
-                write!(f, "`{master}` through the sentinels {}", all(urls))
-            }
-            Topology::Cluster(urls) => write!(f, "the cluster of {}", all(urls)),
-        }
-    }
-}
-
-impl fmt::Debug for Redis {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }

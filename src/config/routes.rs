@@ -141,11 +141,7 @@ fn route<'a>(
         fields.forbid(&["cost", "login"], "on an exempt route");
     }
     route.require_auth = fields.flag("require_auth", false);
-    route.priority = match fields.word("priority") {
-        Some("low") => Priority::Low,
-        Some("critical") => Priority::Critical,
-        _ => Priority::Normal,
-    };
+    route.priority = fields.word("priority").unwrap_or(Priority::Normal);
     let realm = route
         .upstream
         .and_then(|index| upstreams.names.get(index))

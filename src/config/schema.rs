@@ -3,6 +3,13 @@
 
 use serde_json::{Map, Value, json};
 
+use strum::VariantNames;
+
+use super::words::{
+    AlgorithmWord, LogFormat, LogLevel, Mode, Nameless, QuotaHeaders, StoreError, Unit,
+};
+use crate::policy::{Missing, Placement, Priority};
+use crate::telemetry::Access;
 use Shape::{Either, Fields, Flag, List, Named, Scalar, Word};
 
 pub struct Section {
@@ -41,16 +48,13 @@ macro_rules! section {
     };
 }
 
-pub const DIALECTS: &[&str] = &["ietf", "legacy", "x-ratelimit", "none"];
-pub const STORE_ERROR_POLICIES: &[&str] = &["local", "open", "closed"];
-
 const SCALARS: Shape = List(&Scalar);
 const ADDRESSES: Shape = List(&Either(&Scalar, &Fields(&ADDRESS_FILE)));
 const CONDITION: Shape = List(&Named(&ADDRESSES));
 const PLANS: Shape = Named(&Either(&Scalar, &Fields(&NUMBERS)));
-const MODE: Shape = Word(&["enforce", "shadow"]);
-const STORE: Shape = Word(&["local", "shared", "leased"]);
-const ON_STORE_ERROR: Shape = Either(&Word(STORE_ERROR_POLICIES), &Fields(&NUMBERS));
+const MODE: Shape = Word(Mode::VARIANTS);
+const STORE: Shape = Word(Placement::VARIANTS);
+const ON_STORE_ERROR: Shape = Either(&Word(StoreError::VARIANTS), &Fields(&NUMBERS));
 
 section!(FILE, "the file", ["listen", "upstreams"],
     "listen": List(&Either(&Scalar, &Fields(&LISTENER))), "Where clients connect, as `127.0.0.1:8080`.";
@@ -115,14 +119,14 @@ section!(LIMIT, "a limit", ["key"],
     "fold": Flag, "Fold the key as account names are folded.";
     "rate": Scalar, "A count per period, as `100/min`.";
     "concurrency": Scalar, "Requests in flight.";
-    "algorithm": Word(&["token_bucket", "sliding_window", "sliding_log", "fixed_window"]), "Default `token_bucket`.";
+    "algorithm": Word(AlgorithmWord::VARIANTS), "Default `token_bucket`.";
     "burst": Scalar, "The token bucket's whole capacity. Default: the rate's count.";
-    "unit": Word(&["requests", "cost"]), "`cost` charges the route's cost.";
+    "unit": Word(Unit::VARIANTS), "`cost` charges the route's cost.";
     "routes": SCALARS, "The routes that it covers. Default: all.";
     "when": CONDITION, "Cover only these requests.";
     "except": CONDITION, "Do not cover these requests.";
     "plans": PLANS, "Other numbers by plan, or `unlimited`.";
-    "missing": Word(&["ip", "skip"]), "What to do when the request lacks the key. Default `ip`.";
+    "missing": Word(Missing::VARIANTS), "What to do when the request lacks the key. Default `ip`.";
     "wait": Scalar, "Hold a request up to this long rather than refuse it.";
     "queue": Scalar, "Waiters per key. Default 100.";
     "warn_at": Scalar, "Mark answers from this share of the allowance, as `80%`.";
@@ -166,7 +170,7 @@ section!(ROUTE, "a route", [],
     "exempt": Flag, "No limit applies. Matches its exact spelling only.";
     "deny": Scalar, "Answer with this status instead of forwarding.";
     "require_auth": Flag, "Answer 401 without a listed key or a verified token.";
-    "priority": Word(&["low", "normal", "critical"]), "The order of shedding. Default `normal`.";
+    "priority": Word(Priority::VARIANTS), "The order of shedding. Default `normal`.";
     "login": Fields(&LOGIN), "Protects a login by address and account.";
 );
 
@@ -188,7 +192,7 @@ section!(LOGIN, "`login`", ["account", "success"],
     "per_account_known": Scalar, "Failures of all an account's known clients. Default 50/h.";
     "lockout": Either(&Scalar, &Fields(&LOCKOUT)), "For `per_ip` and `per_account_ip`, or `off`. Default 15min, up to 24h.";
     "remember": Flag, "`false` for a step that does not finish a login.";
-    "missing": Word(&["reject", "ip"]), "What to do with a request that names no account. Default `reject`.";
+    "missing": Word(Nameless::VARIANTS), "What to do with a request that names no account. Default `reject`.";
     "mode": MODE, "`shadow` counts and reports, but never refuses.";
     "store": STORE, "Default `shared` with `redis`, otherwise `local`.";
     "on_store_error": ON_STORE_ERROR, "What to do while Redis fails. Default `local`.";
@@ -240,7 +244,7 @@ section!(CLAIMS, "`claims`", [],
 );
 
 section!(RESPONSE, "`response`", [],
-    "headers": List(&Word(DIALECTS)), "Which quota headers to send. Default `ietf`.";
+    "headers": List(&Word(QuotaHeaders::VARIANTS)), "Which quota headers to send. Default `ietf`.";
     "retry_jitter": Scalar, "Adds up to this much to `Retry-After`, at random.";
     "html": Scalar, "A file to show browsers instead of the built-in 429 page.";
     "cors_origins": SCALARS, "Origins whose scripts may read a refusal. `*` is a wildcard.";
@@ -274,9 +278,9 @@ section!(TIMEOUTS, "`timeouts`", [],
 );
 
 section!(LOG, "`log`", [],
-    "level": Word(&["error", "warn", "info", "debug"]), "Default `info`.";
-    "format": Word(&["text", "json"]), "The format of Weir's own log. Default `text`.";
-    "access": Word(&["off", "refused", "all"]), "Which requests get an access line. Default `refused`.";
+    "level": Word(LogLevel::VARIANTS), "Default `info`.";
+    "format": Word(LogFormat::VARIANTS), "The format of Weir's own log. Default `text`.";
+    "access": Word(Access::VARIANTS), "Which requests get an access line. Default `refused`.";
     "file": Scalar, "The access log's file. Default: standard output.";
 );
 

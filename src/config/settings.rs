@@ -6,64 +6,40 @@ use std::time::Duration;
 use tracing::Level;
 
 use super::entry::{Entry, Fields};
-use super::network::{self, Admin, Listener, Redis};
-use super::schema;
-use super::upstreams::{self, Upstream};
+use super::network::{self, Admin};
+use super::words::{LogFormat, LogLevel, QuotaHeaders};
+use super::{schema, upstreams};
+use crate::engine::Capacity;
 use crate::policy::{Glob, Secret};
+use crate::proxy::{self, Dialect};
 use crate::request::ClientIp;
+use crate::server::{self, Timeouts};
+use crate::store::RedisSettings;
+use crate::telemetry::{self, Access};
+use crate::upstream;
 
+/// Each module's own settings, and those of the process.
 #[derive(Debug)]
 pub struct Settings {
-    pub listeners: Vec<Listener>,
-    pub upstreams: Vec<Upstream>,
+    pub server: server::Settings,
+    pub upstreams: Vec<upstream::Settings>,
+    pub response: proxy::Settings,
+    pub redis: Option<RedisSettings>,
+    pub log: telemetry::Settings,
     pub admin: Option<Admin>,
-    pub redis: Option<Redis>,
     pub secret: Option<Secret>,
     pub state_dir: Option<PathBuf>,
-    pub response: Response,
-    pub timeouts: Timeouts,
-    pub max_connections: usize,
     pub threads: Option<usize>,
-    pub log: Log,
 }
 
-#[derive(Debug)]
-pub struct Response {
-    pub dialects: Vec<Dialect>,
-    pub retry_jitter: Duration,
-    /// The page for a browser that gets 429.
-    pub html: Option<String>,
-}
-
-/// A family of quota headers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
-    Ietf,
-    Legacy,
-    XRateLimit,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Timeouts {
-    pub header: Duration,
-    pub body: Duration,
-    pub idle: Duration,
-    pub drain: Duration,
-}
-
-#[derive(Clone, Debug)]
-pub struct Log {
-    pub level: Level,
-    pub json: bool,
-    pub access: Access,
-    pub file: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Off,
-    Refused,
-    All,
+impl Settings {
+    /// What the engine must know of the upstreams.
+    pub fn capacities(&self) -> Vec<Capacity> {
+        self.upstreams
+            .iter()
+            .map(upstream::Settings::capacity)
+            .collect()
+    }
 }
 
 pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
@@ -78,10 +54,20 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
             .map(|count| count as usize)
     };
     Settings {
-        listeners: file
-            .get("listen")
-            .map(|entry| network::listeners(entry, client_ip))
-            .unwrap_or_default(),
+        server: server::Settings {
+            listeners: file
+                .get("listen")
+                .map(|entry| network::listeners(entry, client_ip))
+                .unwrap_or_default(),
+            timeouts: Timeouts {
+                header: timeout("header", 10),
+                body: timeout("body", 60),
+                idle: timeout("idle", 75),
+                drain: timeout("drain", 30),
+            },
+            max_connections: count("max_connections", 100_000_000).unwrap_or(50_000),
+            trusted_proxies: client_ip.trusted.clone(),
+        },
         upstreams: file
             .get("upstreams")
             .map(upstreams::read)
@@ -91,13 +77,6 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
         secret: file.get("secret").and_then(secret),
         state_dir: file.get("state_dir").and_then(Entry::path),
         response: response(file.section("response", &schema::RESPONSE)),
-        timeouts: Timeouts {
-            header: timeout("header", 10),
-            body: timeout("body", 60),
-            idle: timeout("idle", 75),
-            drain: timeout("drain", 30),
-        },
-        max_connections: count("max_connections", 100_000_000).unwrap_or(50_000),
         threads: count("threads", 1_024),
         log: log(file.section("log", &schema::LOG)),
     }
@@ -114,18 +93,18 @@ fn secret(entry: Entry<'_>) -> Option<Secret> {
     Some(Secret::new(&text))
 }
 
-fn response(fields: Option<Fields<'_>>) -> Response {
+fn response(fields: Option<Fields<'_>>) -> proxy::Settings {
     let get = |name| fields.and_then(|fields| fields.get(name));
-    let dialect = |item: Entry<'_>| match item.word(schema::DIALECTS)? {
-        "ietf" => Some(Dialect::Ietf),
-        "legacy" => Some(Dialect::Legacy),
-        "x-ratelimit" => Some(Dialect::XRateLimit),
-        _ if get("headers")?.list().len() > 1 => {
+    let dialect = |item: Entry<'_>| match item.word()? {
+        QuotaHeaders::Ietf => Some(Dialect::Ietf),
+        QuotaHeaders::Legacy => Some(Dialect::Legacy),
+        QuotaHeaders::XRateLimit => Some(Dialect::XRateLimit),
+        QuotaHeaders::None if get("headers")?.list().len() > 1 => {
             item.error("`none` stands alone", "remove it, or the others")
         }
-        _ => None,
+        QuotaHeaders::None => None,
     };
-    Response {
+    proxy::Settings {
         dialects: get("headers").map_or(vec![Dialect::Ietf], |headers| headers.each(dialect)),
         retry_jitter: get("retry_jitter")
             .filter(|jitter| !jitter.is_one_of(&["0", "0s"]))
@@ -152,21 +131,23 @@ pub fn cors_origins(file: &Fields<'_>) -> Vec<Glob> {
         .collect()
 }
 
-fn log(fields: Option<Fields<'_>>) -> Log {
-    let word = |name| fields.and_then(|fields| fields.word(name));
-    let access = match fields.and_then(|fields| fields.get("access")) {
-        Some(entry) if entry.is_one_of(&["off", "false"]) => Access::Off,
-        _ if word("access") == Some("all") => Access::All,
-        _ => Access::Refused,
+fn log(fields: Option<Fields<'_>>) -> telemetry::Settings {
+    let get = |name| fields.and_then(|fields| fields.get(name));
+    let level = match get("level").and_then(Entry::word) {
+        Some(LogLevel::Error) => Level::ERROR,
+        Some(LogLevel::Warn) => Level::WARN,
+        Some(LogLevel::Info) | None => Level::INFO,
+        Some(LogLevel::Debug) => Level::DEBUG,
     };
-    Log {
-        level: word("level")
-            .and_then(|level| level.parse().ok())
-            .unwrap_or(Level::INFO),
-        json: word("format") == Some("json"),
+    let access = match get("access") {
+        // YAML 1.1 tools write `off` as `false`.
+        Some(entry) if entry.is_one_of(&["false"]) => Access::Off,
+        entry => entry.and_then(Entry::word).unwrap_or(Access::Refused),
+    };
+    telemetry::Settings {
+        level,
+        json: get("format").and_then(Entry::word) == Some(LogFormat::Json),
         access,
-        file: fields
-            .and_then(|fields| fields.get("file"))
-            .and_then(Entry::path),
+        file: get("file").and_then(Entry::path),
     }
 }

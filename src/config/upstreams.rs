@@ -1,146 +1,18 @@
 //! Reads `upstreams`.
 
-use std::fmt;
-use std::net::IpAddr;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderName, HeaderValue, Uri};
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::pki_types::ServerName;
 
 use super::entry::{Entry, Fields};
 use super::{network, schema};
+use crate::upstream::{
+    Endpoint, HealthCheck, HostHeader, Scheme, Settings, UpstreamTls, parse_url,
+};
 
-#[derive(Clone, Debug)]
-pub struct Upstream {
-    pub name: String,
-    pub servers: Vec<Endpoint>,
-    pub health_check: Option<HealthCheck>,
-    pub connect_timeout: Duration,
-    pub response_timeout: Duration,
-    pub idle_timeout: Duration,
-    pub tls: UpstreamTls,
-    pub host: HostHeader,
-    pub set_headers: Vec<(HeaderName, HeaderValue)>,
-    pub forwarded_headers: bool,
-    pub max_in_flight: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint {
-    pub scheme: Scheme,
-    /// A name or an address, without brackets. `localhost` for a Unix socket.
-    pub host: String,
-    pub port: u16,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Scheme {
-    Http,
-    Https,
-    H2c,
-    Unix(PathBuf),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct HealthCheck {
-    pub path: String,
-    pub every: Duration,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct UpstreamTls {
-    /// Empty means the system's authorities.
-    pub authorities: Vec<CertificateDer<'static>>,
-    pub name: Option<ServerName<'static>>,
-    pub skip_verify: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum HostHeader {
-    Client,
-    Upstream,
-    Literal(HeaderValue),
-}
-
-impl Endpoint {
-    pub fn is_loopback(&self) -> bool {
-        self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    }
-
-    /// As in a `Host` header: without the scheme's usual port.
-    pub fn authority(&self) -> String {
-        let host = if self.host.contains(':') {
-            format!("[{}]", self.host)
-        } else {
-            self.host.clone()
-        };
-        if self.port == self.scheme.port() {
-            host
-        } else {
-            format!("{host}:{}", self.port)
-        }
-    }
-}
-
-impl Scheme {
-    fn port(&self) -> u16 {
-        if *self == Scheme::Https { 443 } else { 80 }
-    }
-}
-
-impl fmt::Display for Endpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.scheme {
-            Scheme::Http => write!(f, "http://{}", self.authority()),
-            Scheme::Https => write!(f, "https://{}", self.authority()),
-            Scheme::H2c => write!(f, "h2c://{}", self.authority()),
-            Scheme::Unix(path) => write!(f, "unix:{}", path.display()),
-        }
-    }
-}
-
-/// Splits a URL into its server and its path and query. The error is the likely fix.
-pub fn parse_url(text: &str) -> Result<(Endpoint, String), &'static str> {
-    const FORM: &str =
-        "write `http://HOST:PORT`; the schemes are `http`, `https`, `h2c` and `unix:`";
-    let url: Uri = text.parse().map_err(|_| FORM)?;
-    let scheme = match url.scheme_str().map(str::to_ascii_lowercase).as_deref() {
-        Some("http") => Scheme::Http,
-        Some("https") => Scheme::Https,
-        Some("h2c") => Scheme::H2c,
-        _ => return Err(FORM),
-    };
-    let authority = url
-        .authority()
-        .filter(|authority| !authority.host().is_empty())
-        .ok_or(FORM)?;
-    if authority.as_str().contains('@') {
-        return Err(
-            "a URL here takes no credentials; an upstream can send them with `set_headers`",
-        );
-    }
-    let port = match authority.port_u16() {
-        Some(port @ 1..) => port,
-        None if authority.as_str() == authority.host() => scheme.port(),
-        _ => return Err("a port is from 1 to 65535"),
-    };
-    let host = authority
-        .host()
-        .trim_matches(['[', ']'])
-        .to_ascii_lowercase();
-    let query = url
-        .query()
-        .map(|query| format!("?{query}"))
-        .unwrap_or_default();
-    Ok((
-        Endpoint { scheme, host, port },
-        format!("{}{query}", url.path()),
-    ))
-}
-
-pub fn read(entry: Entry<'_>) -> Vec<Upstream> {
+pub fn read(entry: Entry<'_>) -> Vec<Settings> {
     let pairs = entry.pairs();
     if pairs.is_empty() && entry.is_map() {
         entry.reject(
@@ -154,7 +26,7 @@ pub fn read(entry: Entry<'_>) -> Vec<Upstream> {
         .collect()
 }
 
-fn upstream(name: Option<String>, entry: Entry<'_>) -> Option<Upstream> {
+fn upstream(name: Option<String>, entry: Entry<'_>) -> Option<Settings> {
     let fields = if entry.is_map() {
         entry.fields(&schema::UPSTREAM)
     } else {
@@ -178,7 +50,7 @@ fn upstream(name: Option<String>, entry: Entry<'_>) -> Option<Upstream> {
             "write the servers as `https://…`",
         );
     }
-    Some(Upstream {
+    Some(Settings {
         servers,
         health_check: get("health_check")
             .and_then(|check| health_check(&check.fields(&schema::HEALTH_CHECK)?)),

@@ -21,45 +21,16 @@ pub struct Sockets {
 impl Sockets {
     /// Must run before any thread is started, since it takes variables out of the environment.
     pub fn open(settings: &Settings) -> Result<Sockets, String> {
-        let mut passed = ListenFd::from_env();
-        let inherited =
-            (0..passed.len()).filter_map(|index| passed.take_tcp_listener(index).transpose());
-        let mut inherited: Vec<TcpListener> = inherited
-            .collect::<io::Result<_>>()
+        let mut inherited = inherit()
             .map_err(|error| format!("cannot use a socket that was passed in: {error}"))?;
         let wanted: Vec<SocketAddr> = settings
+            .server
             .listeners
             .iter()
             .map(|listener| listener.address)
             .collect();
-        let mut open = |address: SocketAddr| {
-            let has = |test: &dyn Fn(SocketAddr) -> bool| {
-                inherited
-                    .iter()
-                    .position(|socket| socket.local_addr().is_ok_and(test))
-            };
-            let same = has(&|found| {
-                found.ip() == address.ip()
-                    && (found.port() == address.port() || address.port() == 0)
-            });
-            // systemd's `ListenStream=80` is a socket on `[::]` that takes IPv4 too.
-            let wide = || {
-                has(&|found| {
-                    found.port() == address.port()
-                        && found.ip().is_unspecified()
-                        && address.ip().is_unspecified()
-                })
-            };
-            let beside_ipv4 = wanted
-                .iter()
-                .any(|other| other.is_ipv4() && other.port() == address.port());
-            let socket = same
-                .or_else(wide)
-                .map(|index| inherited.remove(index))
-                .map_or_else(|| bind(address, beside_ipv4), Ok);
-            socket
-                .and_then(|socket| socket.set_nonblocking(true).map(|()| socket))
-                .map_err(|error| describe(address, &error))
+        let mut open = |address| {
+            open(address, &mut inherited, &wanted).map_err(|error| describe(address, &error))
         };
         let listeners = wanted
             .iter()
@@ -73,16 +44,61 @@ impl Sockets {
             .transpose()?;
         // A predecessor's spare socket is one that the config has dropped. systemd's would take
         // connections for no one.
-        match inherited
-            .first()
-            .and_then(|socket| socket.local_addr().ok())
+        if let Some(Ok(spare)) = inherited.first().map(TcpListener::local_addr)
+            && !super::takeover::is_successor()
         {
-            Some(spare) if !super::takeover::is_successor() => Err(format!(
+            return Err(format!(
                 "a socket on {spare} was passed in, but `listen` does not have that address"
-            )),
-            _ => Ok(Sockets { listeners, admin }),
+            ));
         }
+        Ok(Sockets { listeners, admin })
     }
+
+    pub fn all(&self) -> impl Iterator<Item = &TcpListener> {
+        self.listeners.iter().chain(&self.admin)
+    }
+}
+
+fn inherit() -> io::Result<Vec<TcpListener>> {
+    let mut passed = ListenFd::from_env();
+    (0..passed.len())
+        .filter_map(|index| passed.take_tcp_listener(index).transpose())
+        .collect()
+}
+
+/// Takes the socket for `address` out of `inherited`, or else binds one. `wanted` are all the
+/// listeners' addresses.
+fn open(
+    address: SocketAddr,
+    inherited: &mut Vec<TcpListener>,
+    wanted: &[SocketAddr],
+) -> io::Result<TcpListener> {
+    let is_same = |found: SocketAddr| {
+        found.ip() == address.ip() && (found.port() == address.port() || address.port() == 0)
+    };
+    // systemd's `ListenStream=80` is a socket on `[::]` that takes IPv4 too.
+    let is_as_wide = |found: SocketAddr| {
+        found.port() == address.port()
+            && found.ip().is_unspecified()
+            && address.ip().is_unspecified()
+    };
+    let same = inherited
+        .iter()
+        .position(|socket| socket.local_addr().is_ok_and(is_same));
+    let as_wide = inherited
+        .iter()
+        .position(|socket| socket.local_addr().is_ok_and(is_as_wide));
+    let socket = match same.or(as_wide) {
+        Some(index) => inherited.remove(index),
+        None => {
+            let beside_ipv4 = wanted
+                .iter()
+                .any(|other| other.is_ipv4() && other.port() == address.port());
+            bind(address, beside_ipv4)?
+        }
+    };
+    socket.set_nonblocking(true)?;
+    Ok(socket)
 }
 
 /// `[::]` takes IPv4 too, unless IPv4 has a listener of its own on the port.

@@ -13,6 +13,7 @@
 //! If the new process fails at any point, the old one goes on.
 
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::net::{Shutdown, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
@@ -21,19 +22,17 @@ use std::time::Duration;
 
 use command_fds::{CommandFdExt, FdMapping};
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
-use tracing::info;
 
-use super::Daemon;
 use crate::clock;
+use crate::engine::State;
 use crate::policy::Secret;
 use crate::store::Memory;
 
 const VARIABLE: &str = "WEIR_TAKEOVER";
 /// For each step of the new process.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// A little longer than a draining connection waits for its last request.
-const LAST_REQUESTS: Duration = Duration::from_millis(1_100);
+/// The first descriptor on which systemd passes a socket.
+const FIRST_SOCKET: i32 = 3;
 
 pub fn is_successor() -> bool {
     std::env::var_os(VARIABLE).is_some()
@@ -76,89 +75,76 @@ impl Predecessor {
     }
 }
 
-impl Daemon {
-    /// Returns the id of the process that now serves.
-    pub(super) async fn hand_over(&self) -> Result<u32, String> {
-        info!("upgrading: starting a new process");
-        let (mut child, channel) = self
-            .spawn_successor()
-            .map_err(|error| format!("cannot start the new process: {error}"))?;
-        let Err(error) = self.exchange(Arc::new(channel)).await else {
-            return Ok(child.id());
-        };
-        let _ = child.kill();
-        let _ = child.wait();
-        Err(match error.kind() {
-            io::ErrorKind::UnexpectedEof
-            | io::ErrorKind::BrokenPipe
-            | io::ErrorKind::ConnectionReset => "the new process exited".to_owned(),
-            _ => format!("the new process did not take over: {error}"),
-        })
-    }
+/// The new process, as the old one sees it.
+pub struct Successor {
+    child: Child,
+    channel: Arc<UnixStream>,
+}
 
-    fn spawn_successor(&self) -> io::Result<(Child, UnixStream)> {
+impl Successor {
+    /// Step 1.
+    pub fn start<'a>(
+        sockets: impl Iterator<Item = &'a TcpListener>,
+        secret: &Secret,
+    ) -> io::Result<Successor> {
         let (mut ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(PATIENCE))?;
         ours.set_write_timeout(Some(PATIENCE))?;
-        writeln!(ours, "{}", self.gateway.process.generated_secret.expose())?;
-        let sockets = self
-            .sockets
-            .listeners
-            .iter()
-            .chain(&self.sockets.admin)
-            .zip(3..);
-        let mappings = sockets.map(|(socket, child_fd)| {
-            Ok(FdMapping {
+        writeln!(ours, "{}", secret.expose())?;
+        let mut mappings = Vec::new();
+        for (socket, child_fd) in sockets.zip(FIRST_SOCKET..) {
+            mappings.push(FdMapping {
                 parent_fd: socket.try_clone()?.into(),
                 child_fd,
-            })
-        });
-        let mappings = mappings.collect::<io::Result<Vec<_>>>()?;
+            });
+        }
         // By the name that it was started under, not the file that it runs: that is the one that
         // has been replaced.
         let mut words = std::env::args_os();
-        let mut command = Command::new(words.next().ok_or(io::ErrorKind::NotFound)?);
-        command
+        let child = Command::new(words.next().ok_or(io::ErrorKind::NotFound)?)
             .args(words)
             .stdin(OwnedFd::from(theirs))
             .env(VARIABLE, "1")
-            .env("LISTEN_FDS", mappings.len().to_string());
-        Ok((
-            command
-                .env_remove("LISTEN_PID")
-                .fd_mappings(mappings)
-                .map_err(io::Error::other)?
-                .spawn()?,
-            ours,
-        ))
+            .env("LISTEN_FDS", mappings.len().to_string())
+            .env_remove("LISTEN_PID")
+            .fd_mappings(mappings)
+            .map_err(io::Error::other)?
+            .spawn()?;
+        Ok(Successor {
+            child,
+            channel: Arc::new(ours),
+        })
     }
 
-    async fn exchange(&self, channel: Arc<UnixStream>) -> io::Result<()> {
-        let waiting = channel.clone();
-        spawn_blocking(move || (&*waiting).read_exact(&mut [0])).await??;
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
 
-        self.proxy.drain();
-        self.admin.drain();
-        let _ = timeout(LAST_REQUESTS, self.proxy.idle()).await;
-        let (gateway, folder) = (self.gateway.clone(), self.state_dir.clone());
-        let handed = spawn_blocking(move || {
-            let was_saving = folder.filter(|folder| folder.stop_saving());
-            let sent = gateway
-                .process
-                .state
-                .memory
-                .save(BufWriter::new(&*channel), clock::now());
-            let served = sent
-                .and_then(|()| channel.shutdown(std::net::Shutdown::Write))
-                .and_then(|()| (&*channel).read_exact(&mut [0]));
-            served.inspect_err(|_| was_saving.iter().for_each(|folder| folder.resume_saving()))
-        });
-        let outcome = handed.await.map_err(io::Error::other).flatten();
-        if outcome.is_err() {
-            self.proxy.resume();
-            self.admin.resume();
-            self.accept()?;
+    /// Returns at the end of step 2.
+    pub async fn ready(&self) -> io::Result<()> {
+        let channel = self.channel.clone();
+        spawn_blocking(move || (&*channel).read_exact(&mut [0])).await?
+    }
+
+    /// Sends the counts, and returns when the new process serves.
+    pub async fn give_counts(&self, state: Arc<State>) -> io::Result<()> {
+        let channel = self.channel.clone();
+        let give = move || {
+            state.memory.save(BufWriter::new(&*channel), clock::now())?;
+            channel.shutdown(Shutdown::Write)?;
+            (&*channel).read_exact(&mut [0])
+        };
+        spawn_blocking(give).await?
+    }
+
+    /// Ends the new process after `error`, and says what went wrong.
+    pub fn abandon(mut self, error: &io::Error) -> String {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        match error.kind() {
+            UnexpectedEof | BrokenPipe | ConnectionReset => "the new process exited".to_owned(),
+            _ => format!("the new process did not take over: {error}"),
         }
-        outcome
     }
 }

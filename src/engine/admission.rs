@@ -1,362 +1,373 @@
-//! One request's way through the pipeline.
+//! Runs a request's plan.
+//!
+//! One run through the stages is a pass. A pass that stops for a wait or for the body gives back
+//! what it took, and the next starts again from the first stage. So a request that is slow, or that
+//! waits, keeps nothing from anyone else. The one exception is what its own address has paid.
 
-use std::borrow::Cow;
-use std::task::{Context as TaskContext, Poll};
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
-use super::Engine;
+use super::charges::{Charges, Ending, Entry, Hurdle};
+use super::gates::Slot;
+use super::login::{Standing, Visitor};
 use super::queue::Waiter;
-use super::shedding::Slot;
-use super::stage::{Note, Stop};
-use crate::limit::Time;
-use crate::policy::{
-    Attempt, BodyNeed, Context, Identity, Judgement, Kind, Limit, Match, Route, Subject, Value,
-};
+use super::refusal::Stop;
+use super::waiting::Patience;
+use super::{Engine, Findings, Permit, Recorded, Refusal, Verdict};
+use crate::limit::{Ask, Time};
+use crate::policy::{BodyNeed, Claim, Kind, Limit, Login, Plan, Stage};
 use crate::request::{Invalid, Request};
-use crate::store::{Block, Blocked, Charge};
 
-/// What to do next with a request.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Step {
-    /// Forward it. The admission is now its permit, and must be told of the answer.
-    Forward,
-    Refuse(Refusal),
-    /// Step again at this time, or sooner if [`Admission::poll_woken`] is ready.
+/// A request that has a plan, and no decision yet.
+pub(super) struct Admission<'e> {
+    engine: &'e Engine,
+    plan: Plan<'e>,
+    /// Set for a request from a log.
+    recorded: Option<Box<Recorded>>,
+    findings: Findings<'e>,
+    charges: Charges<'e>,
+    patience: Patience,
+    /// Its place among the upstream's requests in flight.
+    slot: Option<Slot<'e>>,
+    /// Set once it is known to be a login attempt.
+    visitor: Option<Box<Visitor<'e>>>,
+}
+
+/// How a pass ends.
+pub(super) enum Pass {
+    Admit,
+    /// The next pass is due at this time, or when the waiter is woken.
     Wait(Time),
-    /// Read the body, and step again with it.
-    NeedBody(BodyNeed),
+    ReadBody(BodyNeed),
+    Refuse(Refusal),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    /// [`Admission::verdicts`] says by which limits. `None` means that no wait will help.
-    Limited {
-        retry_after: Option<Duration>,
-    },
-    Invalid(Invalid),
-    NoRoute,
-    Denied(u16),
-    Blocked,
-    Unauthenticated,
-    Shed,
-    /// A limit with `on_store_error: closed` could not reach Redis.
-    StoreDown,
-    /// The named cap on this instance is reached.
-    Full(&'static str),
-}
-
-/// What a log says of a request, in place of credentials and a body.
-#[derive(Default)]
-pub struct Recorded<'e> {
-    pub identity: Identity<'e>,
-    pub account: Option<Attempt>,
-    pub cost: Option<u64>,
-    /// For each limit, whether the log lacks the fields to judge it.
-    pub skip: std::sync::Arc<[bool]>,
-}
-
-/// Owns whatever the request holds: units, slots and places in queues. Dropping it gives them all
-/// back, or spends them if the request was sent.
-pub struct Admission<'e> {
-    pub(super) engine: &'e Engine,
-    pub(super) started: Time,
-    pub(super) identity: Identity<'e>,
-    pub(super) found: Option<Match>,
-    /// From a log. `None` for a live request.
-    pub(super) recorded: Option<Box<Recorded<'e>>>,
-    pub(super) charges: SmallVec<[Charge<'e>; 4]>,
-    /// One for each charge.
-    pub(super) notes: SmallVec<[Note; 4]>,
-    pub(super) progress: Progress,
-    pub(super) waiter: Option<Waiter>,
-    pub(super) slot: Option<Slot<'e>>,
-    pub(super) login: Option<Box<super::login::Progress>>,
-}
-
-#[derive(Default)]
-pub(super) struct Progress {
-    pub identified: bool,
-    /// Per-address limits stay charged whatever happens next.
-    pub address_pays: bool,
-    pub forwarded: bool,
-    /// The upstream may have seen the request.
-    pub sent: bool,
-    pub delayed: bool,
-    pub settled_cost: Option<u64>,
-    pub judgement: Option<Judgement>,
-}
-
-impl From<Invalid> for Refusal {
-    fn from(invalid: Invalid) -> Refusal {
-        Refusal::Invalid(invalid)
-    }
-}
-
-impl Refusal {
-    /// For the client. `None` for a refusal by limits, which describe it themselves.
-    pub fn detail(&self) -> Option<Cow<'_, str>> {
-        Some(match self {
-            Refusal::Limited { .. } => return None,
-            Refusal::Invalid(invalid) => invalid.detail.as_str().into(),
-            Refusal::NoRoute => "no route matches the request".into(),
-            Refusal::Denied(_) => "the request is not allowed".into(),
-            Refusal::Blocked => "the client is blocked".into(),
-            Refusal::Unauthenticated => "the request needs a valid API key or token".into(),
-            Refusal::Shed => "the upstream is at capacity".into(),
-            Refusal::StoreDown => "limits cannot be checked at the moment".into(),
-            Refusal::Full(cap) => format!("the gateway is at its cap on {cap}").into(),
-        })
-    }
-
-    pub fn status(&self) -> u16 {
-        match self {
-            Refusal::Limited { .. } => 429,
-            Refusal::Invalid(invalid) => invalid.status,
-            Refusal::NoRoute => 404,
-            Refusal::Denied(status) => *status,
-            Refusal::Blocked => 403,
-            Refusal::Unauthenticated => 401,
-            Refusal::Shed | Refusal::StoreDown | Refusal::Full(_) => 503,
-        }
-    }
+/// How far from admitting a request some budgets are. The nearest is the one that it waits for, or
+/// is told of.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct Distance {
+    cannot_wait: bool,
+    wait: Duration,
 }
 
 impl<'e> Admission<'e> {
-    pub fn new(engine: &'e Engine, now: Time) -> Admission<'e> {
+    pub fn new(
+        engine: &'e Engine,
+        plan: Plan<'e>,
+        findings: Findings<'e>,
+        recorded: Option<Box<Recorded>>,
+        now: Time,
+    ) -> Admission<'e> {
         Admission {
             engine,
-            started: now,
-            identity: Identity::default(),
-            found: None,
-            recorded: None,
-            charges: SmallVec::new(),
-            notes: SmallVec::new(),
-            progress: Progress::default(),
-            waiter: None,
+            plan,
+            recorded,
+            findings,
+            charges: Charges::new(engine),
+            patience: Patience::new(now),
             slot: None,
-            login: None,
+            visitor: None,
         }
     }
 
-    pub fn recorded(engine: &'e Engine, recorded: Recorded<'e>, now: Time) -> Admission<'e> {
-        let mut admission = Admission::new(engine, now);
-        admission.identity = recorded.identity.clone();
-        admission.recorded = Some(Box::new(recorded));
-        admission
+    pub fn findings(&self) -> &Findings<'e> {
+        &self.findings
+    }
+
+    pub fn waiter(&self) -> Option<&Waiter> {
+        self.patience.waiter()
     }
 
     /// Takes the request as far as it can go at `now`. It waits only for Redis.
-    pub async fn step(&mut self, request: &Request<'_>, now: Time) -> Step {
-        let stop = match self.run(request, now).await {
-            Ok(Step::Forward) => {
-                self.commit(|_| true, now);
-                (self.progress.forwarded, self.waiter) = (true, None);
-                return Step::Forward;
-            }
-            Ok(step) => return step,
-            Err(stop) => stop,
-        };
-        let refusal = match stop {
-            Stop::Refused(refusal) => refusal,
-            Stop::Limited => match self.queue_up(now) {
-                Ok(until) => {
-                    self.give_back(None, now).await;
-                    return Step::Wait(until);
-                }
+    pub async fn pass(&mut self, request: &Request<'_>, now: Time) -> Pass {
+        self.charges.start_pass();
+        let outcome = self.run_stages(request, now).await;
+        self.findings.verdicts = self.charges.verdicts();
+        let refusal = match outcome {
+            Ok(pass) => return pass,
+            Err(Stop::Refused(refusal)) => refusal,
+            Err(Stop::Limited) => match self.queue_up(now).await {
+                Ok(until) => return Pass::Wait(until),
                 Err(refusal) => refusal,
             },
         };
-        self.note_refused(request);
-        self.refuse(refusal.status(), now).await;
-        Step::Refuse(refusal)
+        self.note_refusals(request);
+        Pass::Refuse(refusal)
     }
 
-    /// Ends an admission that will not be forwarded, because it is answered with `status`.
-    pub async fn refuse(&mut self, status: u16, now: Time) {
-        self.waiter = None;
-        self.give_back(Some(status), now).await;
-    }
-
-    /// Ready when the request's turn may have come.
-    pub fn poll_woken(&self, task: &mut TaskContext<'_>) -> Poll<()> {
-        self.waiter
-            .as_ref()
-            .map_or(Poll::Pending, |waiter| waiter.poll_woken(task))
-    }
-
-    async fn run(&mut self, request: &Request<'_>, now: Time) -> Result<Step, Stop> {
-        let policy = &self.engine.policy;
-        if !self.progress.identified {
-            self.identify(request, now)?;
-        }
-        let route = self.route().ok_or(Refusal::NoRoute)?;
-        if let Some(status) = route.deny {
-            return Err(Refusal::Denied(status).into());
-        }
-        if policy.is_preflight(&request.head) {
-            self.identity = Identity::default();
-            self.start_pass();
-            self.stages(
-                request,
-                &route.head_limits,
-                Limit::charges_preflights,
-                true,
-                now,
-            )
-            .await?;
-            return self.occupy().map(|()| Step::Forward);
-        }
-        if route.require_auth && !self.identity.is_authenticated() {
-            self.start_pass();
-            self.stages(
-                request,
-                &route.head_limits,
-                Limit::is_per_address,
-                false,
-                now,
-            )
-            .await?;
-            self.charge_address(now);
-            return Err(Refusal::Unauthenticated.into());
-        }
-
-        let context = self.context(request).ok_or(Refusal::NoRoute)?;
-        let login = route
-            .login
-            .as_ref()
-            .filter(|login| login.scope.may_cover(&context));
-        let need = policy
-            .body_need(route, &context)
-            .filter(|_| self.recorded.is_none());
-        let reads_body = need.is_some();
-        self.start_pass();
-        self.stages(
-            request,
-            &route.head_limits,
-            |_| true,
-            !reads_body && login.is_none(),
-            now,
+    /// Ends the admission of a request that has passed every stage.
+    pub fn into_permit(mut self, now: Time) -> Permit<'e> {
+        self.charges.commit(now);
+        Permit::new(
+            self.plan.route,
+            self.findings,
+            self.charges,
+            self.slot,
+            self.visitor,
         )
-        .await?;
-        if let Some(need) = need.filter(|_| request.body.is_none()) {
-            // A client that is slow with its body must occupy no allowance but its own address's.
-            // The others are taken again when the body is here.
-            self.charge_address(now);
-            self.give_back_unpaid(now).await;
-            self.waiter = None;
-            return Ok(Step::NeedBody(need));
-        }
-        if reads_body {
-            Box::pin(self.stages(request, &route.body_limits, |_| true, login.is_none(), now))
-                .await?;
-        }
-        if let Some(login) = login {
-            Box::pin(self.login_stage(request, login, now)).await?;
-        }
-        self.occupy().map(|()| Step::Forward)
     }
 
-    /// Finds who sent the request and its route, and turns away clients that are blocked.
-    fn identify(&mut self, request: &Request<'_>, now: Time) -> Result<(), Stop> {
-        let policy = &self.engine.policy;
-        let blocks = &self.engine.state.memory.blocks;
-        let any_blocks = !blocks.is_empty();
-        self.progress.identified = true;
-        if any_blocks && blocks.find_address(request.ip, now).is_some() {
-            return Err(Refusal::Blocked.into());
-        }
-        if self.recorded.is_none() {
-            if let Some(keys) = &policy.api_keys {
-                self.identity.key = keys.find(request)?;
-            }
-            if let Some(jwt) = &policy.jwt {
-                self.identity.claims = self.read_token(request, jwt, now)?;
-            }
-        }
-        self.found = policy.route(request, &self.identity)?;
-        let names = [
-            (Kind::ApiKey, self.identity.api_key()),
-            (Kind::Tenant, self.identity.tenant()),
-            (Kind::User, self.identity.user()),
-        ];
-        let blocked = |(kind, name): (Kind, Option<&str>)| {
-            name.and_then(|name| self.engine.block_on(kind, name, now))
-                .is_some()
-        };
-        if any_blocks && names.into_iter().any(blocked) {
-            Err(Refusal::Blocked.into())
-        } else {
-            Ok(())
+    /// Ends the admission of a request that is answered with `status`, or with none since its
+    /// client has left.
+    pub async fn end(&mut self, status: Option<u16>, now: Time) {
+        self.patience.leave_queues();
+        self.slot = None;
+        if self.charges.is_holding() {
+            self.charges.settle(Ending::NotForwarded(status), now).await;
+            self.findings.verdicts = self.charges.verdicts();
         }
     }
 
-    /// Takes a place among the upstream's requests in flight, unless the request has one.
-    pub(super) fn occupy(&mut self) -> Result<(), Stop> {
-        if let Some(gate) = self
-            .found
-            .and_then(|found| self.engine.gates[found.route].as_ref())
-            && self.slot.is_none()
-        {
-            self.slot = Some(gate.enter().ok_or(Refusal::Shed)?);
+    pub fn into_findings(self) -> Findings<'e> {
+        self.findings
+    }
+
+    async fn run_stages(&mut self, request: &Request<'_>, now: Time) -> Result<Pass, Stop> {
+        let plan = self.plan;
+        let stages = plan.stages();
+        for (position, stage) in stages.iter().enumerate() {
+            match *stage {
+                Stage::Limits(limits) => {
+                    // A place at the upstream comes first, since units that are spent outright
+                    // cannot be given back.
+                    let is_last = position + 1 == stages.len() && self.occupy();
+                    let hurdle = if is_last {
+                        Hurdle::Last
+                    } else {
+                        Hurdle::NotLast
+                    };
+                    self.draw(request, limits, |limit| plan.meets(limit), now)?;
+                    self.charges.take(hurdle, now).await?;
+                }
+                Stage::ReadBody(_) if request.body.is_some() => {}
+                Stage::ReadBody(need) => {
+                    self.charges.commit_address(now);
+                    self.charges.give_back_unpaid(now).await;
+                    self.patience.leave_queues();
+                    return Ok(Pass::ReadBody(need));
+                }
+                Stage::Login(login) => Box::pin(self.take_budgets(request, login, now)).await?,
+                Stage::AskForCredentials => {
+                    self.charges.commit_address(now);
+                    return Err(Refusal::Unauthenticated.into());
+                }
+                Stage::Deny(status) => return Err(Refusal::Denied(status).into()),
+            }
+        }
+        if !self.occupy() {
+            return Err(Refusal::Shed.into());
+        }
+        Ok(Pass::Admit)
+    }
+
+    /// Adds a charge for each of `limits` that is wanted and covers the request.
+    fn draw(
+        &mut self,
+        request: &Request<'_>,
+        limits: &[usize],
+        is_wanted: impl Fn(&Limit) -> bool,
+        now: Time,
+    ) -> Result<(), Invalid> {
+        let engine = self.engine;
+        let context = self
+            .findings
+            .context(&engine.policy, request, self.plan.found);
+        let is_cost_settled = self.plan.route.cost.from.is_some();
+        for &index in limits {
+            let limit = &engine.policy.limits[index];
+            if !is_wanted(limit) || self.log_lacks(index) || self.charges.has_paid(index) {
+                continue;
+            }
+            let Ok(draw) = engine.policy.draw(index, &context)? else {
+                continue;
+            };
+            let ask = Ask {
+                units: limit.units(self.cost()),
+                ahead: 0,
+                patience: self.patience.left(limit, now),
+                lockout: limit.lockout,
+            };
+            let subject = draw.subject.digest(&engine.secret);
+            let Some(mut entry) = Entry::new(engine, index, draw.tier, subject, ask) else {
+                continue;
+            };
+            entry.charge.ask.ahead =
+                self.patience
+                    .ahead(&engine.state.queues, limit, entry.charge.cell());
+            entry.awaits_answer = limit.awaits_answer() || (limit.by_cost && is_cost_settled);
+            self.charges.add(entry);
         }
         Ok(())
     }
 
-    pub(super) fn context<'a>(&'a self, request: &Request<'a>) -> Option<Context<'a>> {
-        let context = self
-            .engine
-            .policy
-            .context(request, &self.identity, self.found?);
-        Some(Context {
-            attempt: self.attempt(),
-            ..context
+    /// Whether the request is from a log that lacks the fields to judge the limit at `index`.
+    fn log_lacks(&self, index: usize) -> bool {
+        self.recorded
+            .as_ref()
+            .is_some_and(|recorded| recorded.skip.get(index) == Some(&true))
+    }
+
+    /// The route's cost or estimate. A log's own figure replaces a fixed cost.
+    fn cost(&self) -> u64 {
+        let cost = &self.plan.route.cost;
+        match self.recorded.as_ref().and_then(|recorded| recorded.cost) {
+            Some(logged) if cost.from.is_none() => logged,
+            _ => cost.units,
+        }
+    }
+
+    /// Takes a place among the upstream's requests in flight, unless the request has one. `false`
+    /// if there is none.
+    fn occupy(&mut self) -> bool {
+        let Some(gate) = &self.engine.gates[self.plan.found.route] else {
+            return true;
+        };
+        if self.slot.is_none() {
+            self.slot = gate.enter();
+        }
+        self.slot.is_some()
+    }
+
+    /// The login stage: an attempt draws on the budgets of the first of its client's standings that
+    /// has room.
+    async fn take_budgets(
+        &mut self,
+        request: &Request<'_>,
+        login: &'e Login,
+        now: Time,
+    ) -> Result<(), Stop> {
+        if self.visitor.is_none() {
+            self.read_attempt(request, login, now)?;
+        }
+        let start = self.charges.judged().len();
+        let is_named = self.findings.attempt.is_some();
+        let mut nearest: Option<(Distance, Vec<Entry<'e>>)> = None;
+        for standing in Standing::ALL {
+            let Some(visitor) = &self.visitor else {
+                return Ok(());
+            };
+            if !visitor
+                .try_as(standing, self.findings.attempt.as_mut(), now)
+                .await
+            {
+                continue;
+            }
+            let is_known = standing != Standing::Stranger;
+            let applies = |limit: &Limit| {
+                limit
+                    .budget
+                    .is_some_and(|budget| budget.applies(is_named, is_known))
+            };
+            self.draw(request, &login.budgets, applies, now)?;
+            if let Err(Stop::Refused(refusal)) = self.charges.take(Hurdle::NotLast, now).await {
+                return Err(refusal.into());
+            }
+            let Some(distance) = self.distance(start, now) else {
+                return Ok(());
+            };
+            if login.shadow && !is_known {
+                return Ok(());
+            }
+            let withdrawn = self.charges.withdraw(start, now).await;
+            if nearest.as_ref().is_none_or(|(least, _)| distance <= *least) {
+                nearest = Some((distance, withdrawn));
+            }
+        }
+        if let Some((_, withdrawn)) = nearest {
+            self.charges.restore(withdrawn);
+        }
+        Err(Stop::Limited)
+    }
+
+    /// Reads the account and the cookie, if the request is a login attempt.
+    fn read_attempt(
+        &mut self,
+        request: &Request<'_>,
+        login: &'e Login,
+        now: Time,
+    ) -> Result<(), Stop> {
+        let engine = self.engine;
+        let claim = match &self.recorded {
+            Some(recorded) => Claim::Attempt(recorded.account.clone()),
+            None => login.claim(&self.findings.context(
+                &engine.policy,
+                request,
+                self.plan.found,
+            ))?,
+        };
+        let Claim::Attempt(attempt) = claim else {
+            return Ok(());
+        };
+        self.visitor = Some(Box::new(Visitor::new(
+            engine,
+            login,
+            request,
+            attempt.as_ref(),
+            now,
+        )));
+        let Some(attempt) = attempt else {
+            return Ok(());
+        };
+        let is_blocked = engine
+            .block_on(Kind::Account, &attempt.folded, now)
+            .is_some();
+        self.findings.account_digest =
+            Some(engine.digest(Kind::Account, attempt.folded.as_bytes()));
+        self.findings.attempt = Some(attempt);
+        if is_blocked {
+            return Err(Refusal::Blocked.into());
+        }
+        Ok(())
+    }
+
+    /// How far the charges from `start` on are from fitting. `None` if they all do.
+    fn distance(&self, start: usize, now: Time) -> Option<Distance> {
+        let verdicts = self.charges.judged()[start..].iter().map(Entry::verdict);
+        let unfit: Vec<Verdict<'_>> = verdicts
+            .filter(|verdict| verdict.reading.refused.is_some())
+            .collect();
+        Some(Distance {
+            cannot_wait: unfit
+                .iter()
+                .any(|verdict| self.patience.deadline(verdict, now).is_none()),
+            wait: unfit
+                .iter()
+                .map(|verdict| verdict.retry_after().unwrap_or(Duration::MAX))
+                .max()?,
         })
     }
 
-    pub fn engine(&self) -> &'e Engine {
-        self.engine
+    /// Joins the queues of the limits that refuse, and gives back all that the request holds.
+    async fn queue_up(&mut self, now: Time) -> Result<Time, Refusal> {
+        let (waiter, until) =
+            self.patience
+                .join_queues(self.engine, &self.findings.verdicts, now)?;
+        self.findings.was_delayed = true;
+        self.slot = None;
+        self.charges.give_back(waiter, now).await;
+        Ok(until)
     }
 
-    pub fn route_index(&self) -> Option<usize> {
-        self.found.map(|found| found.route)
-    }
-
-    pub fn route(&self) -> Option<&'e Route> {
-        Some(&self.engine.policy.routes[self.route_index()?])
-    }
-
-    pub fn identity(&self) -> &Identity<'e> {
-        &self.identity
-    }
-
-    /// Whether the request has had to wait.
-    pub fn was_delayed(&self) -> bool {
-        self.progress.delayed
-    }
-
-    /// Whose allowance the request draws on in the limit at `index`.
-    pub fn subject<'a>(&'a self, request: &Request<'a>, index: usize) -> Option<Subject<'a>> {
-        Some(
-            self.engine
-                .policy
-                .draw(index, &self.context(request)?)
-                .ok()??
-                .subject,
-        )
-    }
-}
-
-impl Engine {
-    pub(super) fn digest(&self, kind: Kind, name: &[u8]) -> u64 {
-        Subject::of(Value::Text(kind, name.into())).digest(&self.secret)
-    }
-
-    pub(super) fn block_on(&self, kind: Kind, name: &str, now: Time) -> Option<Block> {
-        self.state
-            .memory
-            .blocks
-            .find(Blocked::Subject(self.digest(kind, name.as_bytes())), now)
+    /// Lets `why` find the allowances that refused, where a client's name would not lead to them.
+    fn note_refusals(&self, request: &Request<'_>) {
+        if self.recorded.is_some() {
+            return;
+        }
+        let engine = self.engine;
+        for entry in self
+            .charges
+            .judged()
+            .iter()
+            .filter(|entry| entry.charge.refuses())
+        {
+            let limit = entry.limit;
+            let is_plan_from_token = entry.tier != 0 && self.findings.identity.listed().is_none();
+            if limit.key.parts.len() > 1 || is_plan_from_token || limit.lockout.is_some() {
+                let subject = || self.findings.subject(&engine.policy, request, entry.index);
+                engine
+                    .state
+                    .recent
+                    .note(&entry.charge, limit, entry.tier, subject, &engine.secret);
+            }
+        }
     }
 }

@@ -10,7 +10,7 @@ use subtle::ConstantTimeEq;
 
 use crate::limit::Time;
 use crate::policy::Secret;
-use crate::request::cookies;
+use crate::request::{Scheme, cookies};
 
 const NAME: &str = "weir_device";
 const VERSION: u8 = 1;
@@ -80,7 +80,7 @@ impl Cookie {
 
     /// A `Set-Cookie` value with the account's entry renewed or added. The oldest account makes
     /// room.
-    pub fn renewed(&self, owner: Owner<'_>, secure: bool, now: Time) -> Option<HeaderValue> {
+    pub fn renewed(&self, owner: Owner<'_>, scheme: Scheme, now: Time) -> Option<HeaderValue> {
         let id = self
             .device(owner)
             .or_else(|| getrandom::u64().ok().map(u64::to_be_bytes))?;
@@ -97,8 +97,13 @@ impl Cookie {
             .chain(others)
             .copied()
             .collect();
-        let (value, age) = (BASE64_URL_SAFE_NO_PAD.encode(bytes), LASTS.as_secs());
-        let secure = if secure { "; Secure" } else { "" };
+        let value = BASE64_URL_SAFE_NO_PAD.encode(bytes);
+        let age = LASTS.as_secs();
+        let secure = if scheme == Scheme::Https {
+            "; Secure"
+        } else {
+            ""
+        };
         format!("{NAME}={value}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}")
             .parse()
             .ok()

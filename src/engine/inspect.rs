@@ -55,6 +55,13 @@ struct Reset {
     limit: Option<String>,
 }
 
+/// Where counts are cleared.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Memory,
+    Everywhere,
+}
+
 impl Engine {
     /// Every allowance of the client's. An allowance in Redis is read from memory while Redis is
     /// down.
@@ -98,23 +105,23 @@ impl Engine {
         limit: Option<&str>,
         now: Time,
     ) -> Result<Vec<String>, Unavailable> {
-        let named = |found: &Found| (self.policy.limits[found.limit].name.clone(), found.subject);
-        let chosen = self
-            .allowances(who)
-            .into_iter()
-            .filter(|found| found.own || limit.is_some())
-            .map(|found| named(&found));
-        let allowances = chosen
-            .filter(|(name, _)| limit.is_none_or(|wanted| wanted == name))
-            .collect();
+        let mut allowances = Vec::new();
+        for found in self.allowances(who) {
+            let name = &self.policy.limits[found.limit].name;
+            if limit.map_or(found.own, |wanted| wanted == name) {
+                allowances.push((name.clone(), found.subject));
+            }
+        }
         let reset = Reset {
             allowances,
             client: self.client_digest(who),
             limit: limit.map(str::to_owned),
         };
-        self.clear(&reset.allowances, true, now).await?;
+        self.clear(&reset.allowances, Reach::Everywhere, now)
+            .await?;
         if let Some(redis) = &self.redis {
             redis
+                .board
                 .post(serde_json::to_value(&reset).unwrap_or_default(), now)
                 .await?;
         }
@@ -128,23 +135,22 @@ impl Engine {
         let Some(redis) = &self.redis else {
             return Ok(());
         };
-        for notice in redis.sync(&self.state.memory.blocks, now).await? {
+        for notice in redis.board.sync(&self.state.memory.blocks, now).await? {
             let Ok(reset) = serde_json::from_value::<Reset>(notice) else {
                 continue;
             };
             // What the sender knew of is already cleared in Redis, and may have been used again
             // since.
-            self.clear(&reset.allowances, false, now).await?;
-            let seen_here = self
-                .recent(&[reset.client])
-                .map(|found| (self.policy.limits[found.limit].name.clone(), found.subject));
-            let wanted = |allowance: &(String, u64)| {
-                reset.limit.as_ref().is_none_or(|name| *name == allowance.0)
-            };
-            let others: Vec<_> = seen_here
-                .filter(|allowance| wanted(allowance) && !reset.allowances.contains(allowance))
-                .collect();
-            self.clear(&others, true, now).await?;
+            self.clear(&reset.allowances, Reach::Memory, now).await?;
+            let mut seen_only_here = Vec::new();
+            for found in self.recent(&[reset.client]) {
+                let allowance = (self.policy.limits[found.limit].name.clone(), found.subject);
+                let is_wanted = reset.limit.as_ref().is_none_or(|name| *name == allowance.0);
+                if is_wanted && !reset.allowances.contains(&allowance) {
+                    seen_only_here.push(allowance);
+                }
+            }
+            self.clear(&seen_only_here, Reach::Everywhere, now).await?;
         }
         Ok(())
     }
@@ -157,7 +163,8 @@ impl Engine {
         reason: Option<String>,
         now: Time,
     ) -> Option<Block> {
-        let (target, records) = (self.block_target(who), self.state.memory.blocks.records());
+        let target = self.block_target(who);
+        let records = self.state.memory.blocks.records();
         let earlier = records.iter().find(|block| block.target == target);
         if earlier.is_none() && records.len() >= MAX_BLOCKS {
             return None;
@@ -165,11 +172,10 @@ impl Engine {
         let stamp = now
             .as_micros()
             .max(earlier.map_or(0, |block| block.stamp + 1));
-        let who = self.describe(&if let Blocked::Network(network) = target {
-            Who::Ip(network)
-        } else {
-            who.clone()
-        });
+        let who = match target {
+            Blocked::Network(network) => self.describe(&Who::Ip(network)),
+            Blocked::Subject(_) => self.describe(who),
+        };
         Some(self.record(
             Block {
                 target,
@@ -219,7 +225,9 @@ impl Engine {
 
     fn record(&self, block: Block, now: Time) -> Block {
         self.state.memory.blocks.merge([block.clone()], now);
-        self.redis.iter().for_each(|redis| redis.blocks_changed());
+        if let Some(redis) = &self.redis {
+            redis.board.blocks_changed();
+        }
         block
     }
 
@@ -236,10 +244,10 @@ impl Engine {
 
     fn client_digest(&self, who: &Who) -> u64 {
         match who {
-            Who::Ip(network) => {
-                Subject::of(Value::Network(self.policy.client_ip.client(network.addr())))
-                    .digest(&self.secret)
-            }
+            Who::Ip(network) => self
+                .policy
+                .address_subject(network.addr())
+                .digest(&self.secret),
             Who::ApiKey(id) => self.digest(Kind::ApiKey, id.as_bytes()),
             Who::Tenant(id) => self.digest(Kind::Tenant, id.as_bytes()),
             Who::User(id) => self.digest(Kind::User, id.as_bytes()),
@@ -302,10 +310,8 @@ impl Engine {
                 (&limit.key.parts[..], who),
                 ([] | [Part::Network], _) | ([Part::Tenant], Who::ApiKey(_))
             );
-            let (tier, label) = (
-                self.policy.tier(index, &identity),
-                subject.label(&self.secret),
-            );
+            let tier = self.policy.tier(index, &identity);
+            let label = subject.label(&self.secret);
             all.push(Found {
                 limit: index,
                 tier,
@@ -348,7 +354,7 @@ impl Engine {
     fn numbers(&self, limit: usize, tier: usize) -> Option<(&Limit, &BoundQuota)> {
         Some((
             &self.policy.limits[limit],
-            self.bound[limit].tiers[tier].as_ref()?,
+            &self.bound[limit].tiers[tier].as_ref()?.numbers,
         ))
     }
 
@@ -374,7 +380,10 @@ impl Engine {
             if redis.take(&mut charge, now).await.is_ok() {
                 return (&numbers.quota, charge[0].reading);
             }
-            charge[0].numbers = bound.fallback.as_ref().unwrap_or(numbers);
+            charge[0].numbers = bound
+                .fallback
+                .as_ref()
+                .map_or(numbers, |fallback| &fallback.numbers);
         }
         Memory::take(&mut charge, now);
         (&charge[0].numbers.quota, charge[0].reading)
@@ -385,7 +394,7 @@ impl Engine {
     async fn clear(
         &self,
         allowances: &[(String, u64)],
-        in_redis: bool,
+        reach: Reach,
         now: Time,
     ) -> Result<(), Unavailable> {
         let mut remote = Vec::new();
@@ -399,12 +408,9 @@ impl Engine {
                 continue;
             };
             let bound = &self.bound[index];
-            let mut shapes: Vec<&BoundQuota> = bound
-                .tiers
-                .iter()
-                .chain([&bound.fallback])
-                .flatten()
-                .collect();
+            let is_in_redis = self.redis_for(&self.policy.limits[index]).is_some();
+            let tiers = bound.tiers.iter().chain([&bound.fallback]).flatten();
+            let mut shapes: Vec<&BoundQuota> = tiers.map(|tier| &tier.numbers).collect();
             shapes.sort_by_key(|numbers| numbers.quota.shape());
             shapes.dedup_by_key(|numbers| numbers.quota.shape());
             for numbers in shapes {
@@ -412,10 +418,9 @@ impl Engine {
                     Charge::new(&bound.table, numbers, *subject, Ask::default(), Mode::Peek);
                 bound.table.reset(*subject, &numbers.quota);
                 self.state.queues.wake(charge.cell(), None);
-                remote.extend(
-                    (in_redis && self.redis_for(&self.policy.limits[index]).is_some())
-                        .then_some(charge),
-                );
+                if is_in_redis && reach == Reach::Everywhere {
+                    remote.push(charge);
+                }
             }
         }
         match &self.redis {

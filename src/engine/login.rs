@@ -1,222 +1,126 @@
-//! The login stage: an attempt draws on the first budget with room, of those that its client may
-//! use.
+//! The client of a login attempt, and whether the account knows it.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use http::HeaderValue;
 
+use super::Engine;
 use super::device::{Cookie, Owner};
-use super::stage::Stop;
-use super::{Admission, Refusal, Verdict};
 use crate::limit::Time;
-use crate::policy::{Attempt, Kind, Limit, Login, Subject, Value};
-use crate::request::Request;
-use crate::store::KnownAddress;
+use crate::policy::{Attempt, Kind, Login, Subject, Value};
+use crate::request::{Request, Scheme};
+use crate::store::{KnownAddress, RedisStore};
 
-/// What is known of a request that is a login attempt.
-pub(super) struct Progress {
-    /// `None` if the request names no account.
-    attempt: Option<Attempt>,
-    cookie: Cookie,
-    pair: KnownAddress,
-}
-
-/// As whom a client may try, in order.
+/// As whom a client may try an account. Each standing has budgets of its own.
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+pub(super) enum Standing {
+    /// It has the cookie of an earlier login.
     Device,
+    /// The account has logged in from its address.
     Address,
     Stranger,
 }
 
-impl<'e> Admission<'e> {
-    pub fn attempt(&self) -> Option<&Attempt> {
-        self.login.as_ref()?.attempt.as_ref()
-    }
+/// Whoever is making a login attempt.
+pub(super) struct Visitor<'e> {
+    engine: &'e Engine,
+    pub login: &'e Login,
+    cookie: Cookie,
+    pair: KnownAddress,
+}
 
-    /// The digest by which logs name the account.
-    pub fn account_digest(&self) -> Option<u64> {
-        Some(
-            self.engine
-                .digest(Kind::Account, self.attempt()?.folded.as_bytes()),
-        )
-    }
+impl Standing {
+    /// In the order in which they are tried.
+    pub const ALL: [Standing; 3] = [Standing::Device, Standing::Address, Standing::Stranger];
+}
 
-    pub(super) async fn login_stage(
-        &mut self,
-        request: &Request<'_>,
+impl<'e> Visitor<'e> {
+    pub fn new(
+        engine: &'e Engine,
         login: &'e Login,
-        now: Time,
-    ) -> Result<(), Stop> {
-        if self.login.is_none() && !self.begin_login(request, login, now)? {
-            return Ok(());
-        }
-        let start = self.charges.len();
-        let named = self.attempt().is_some();
-        // Of the budgets that refuse: whether the request must give up on it, its wait, and its
-        // charges.
-        let mut best = None;
-        for standing in [Standing::Device, Standing::Address, Standing::Stranger] {
-            if !self.try_as(standing, login, now).await {
-                continue;
-            }
-            let wanted = |limit: &Limit| {
-                limit
-                    .budget
-                    .is_some_and(|budget| budget.applies(named, standing != Standing::Stranger))
-            };
-            match self
-                .stages(request, &login.budgets, wanted, true, now)
-                .await
-            {
-                Ok(()) | Err(Stop::Limited) => {}
-                Err(stop) => return Err(stop),
-            }
-            let refusing: Vec<Verdict<'_>> = self
-                .verdicts()
-                .filter(|v| v.limit.budget.is_some() && v.reading.refused.is_some())
-                .collect();
-            if refusing.is_empty() || (standing == Standing::Stranger && refusing[0].limit.shadow) {
-                return Ok(());
-            }
-            let hopeless = refusing
-                .iter()
-                .any(|verdict| self.deadline(verdict, now).is_none());
-            let wait = refusing
-                .iter()
-                .map(|verdict| verdict.retry_after().unwrap_or(Duration::MAX))
-                .max();
-            let charges = self.withdraw(start, now).await;
-            if best
-                .as_ref()
-                .is_none_or(|(rank, _)| (hopeless, wait) <= *rank)
-            {
-                best = Some(((hopeless, wait), charges));
-            }
-        }
-        for (charge, note) in best.into_iter().flat_map(|(_, charges)| charges) {
-            self.charges.push(charge);
-            self.notes.push(note);
-        }
-        Err(Stop::Limited)
-    }
-
-    /// Reads the account and the cookie. `false` if the request is no login attempt.
-    fn begin_login(
-        &mut self,
         request: &Request<'_>,
-        login: &Login,
+        attempt: Option<&Attempt>,
         now: Time,
-    ) -> Result<bool, Stop> {
-        let engine = self.engine;
-        let context = self.context(request).ok_or(Refusal::NoRoute)?;
-        let live = || {
-            if login.scope.covers(&context)? {
-                login.attempt(request).map(Some)
-            } else {
-                Ok(None)
-            }
-        };
-        let attempt = match self
-            .recorded
-            .as_ref()
-            .map_or_else(live, |recorded| Ok(Some(recorded.account.clone())))
-        {
-            Ok(Some(attempt)) => attempt,
-            Err(invalid) if !login.shadow => return Err(invalid.into()),
-            _ => return Ok(false),
-        };
-        let spelling = attempt
-            .as_ref()
-            .map_or(&[][..], |attempt| &attempt.spelling);
-        let account = [
-            (Kind::Name, login.realm.as_bytes()),
-            (Kind::Account, spelling),
-        ]
-        .map(|(kind, text)| Value::Text(kind, text.into()));
-        let address = Subject::of(Value::Network(engine.policy.client_ip.client(request.ip)));
+    ) -> Visitor<'e> {
+        let spelling = attempt.map_or(&[][..], |attempt| &attempt.spelling);
+        let realm = Value::Text(Kind::Name, login.realm.as_bytes().into());
+        let account = Value::Text(Kind::Account, spelling.into());
         let pair = KnownAddress {
-            account: Subject(account.into()).digest(&engine.secret),
-            address: address.digest(&engine.secret),
+            account: Subject([realm, account].into()).digest(&engine.secret),
+            address: engine
+                .policy
+                .address_subject(request.ip)
+                .digest(&engine.secret),
         };
-        let blocked = attempt.as_ref().is_some_and(|attempt| {
-            engine
-                .block_on(Kind::Account, &attempt.folded, now)
-                .is_some()
-        });
-        self.login = Some(Box::new(Progress {
-            attempt,
+        Visitor {
+            engine,
+            login,
             cookie: Cookie::read(request.head.headers, now),
             pair,
-        }));
-        if blocked {
-            Err(Refusal::Blocked.into())
-        } else {
-            Ok(true)
         }
     }
 
-    /// Whether the client has this standing. If so, the attempt is set to draw on it.
-    async fn try_as(&mut self, standing: Standing, login: &Login, now: Time) -> bool {
-        let engine = self.engine;
-        let redis = login
-            .budgets
-            .first()
-            .and_then(|&index| engine.redis_for(&engine.policy.limits[index]));
-        let Some(Progress {
-            attempt: Some(attempt),
-            cookie,
-            pair,
-        }) = self.login.as_deref_mut()
-        else {
-            return standing == Standing::Stranger;
+    /// Whether the client has this standing. If so, the attempt is set to draw on its budgets.
+    pub async fn try_as(
+        &self,
+        standing: Standing,
+        attempt: Option<&mut Attempt>,
+        now: Time,
+    ) -> bool {
+        let is_stranger = standing == Standing::Stranger;
+        let Some(attempt) = attempt else {
+            return is_stranger;
         };
         attempt.known_as = match standing {
-            Standing::Device => cookie.device(Owner {
-                secret: &engine.secret,
-                realm: &login.realm,
-                spelling: &attempt.spelling,
-            }),
-            Standing::Address => {
-                let known = match redis {
-                    _ if engine.state.memory.known.contains(*pair, now) => true,
-                    Some(redis) => redis.is_known(*pair, now).await,
-                    None => false,
-                };
-                known.then_some(pair.address.to_be_bytes())
-            }
+            Standing::Device => self.cookie.device(self.owner(attempt)),
+            Standing::Address => self
+                .is_address_known(now)
+                .await
+                .then_some(self.pair.address.to_be_bytes()),
             Standing::Stranger => None,
         };
-        attempt.known_as.is_some() || standing == Standing::Stranger
+        is_stranger || attempt.known_as.is_some()
     }
 
     /// Makes the client known after a success, and gives its cookie. Memory is told too, for when
     /// Redis is down.
-    pub(super) async fn remember(&self, secure: bool, now: Time) -> Option<HeaderValue> {
-        let engine = self.engine;
-        let login = self
-            .route()?
-            .login
-            .as_ref()
-            .filter(|login| login.remember)?;
-        let Progress {
-            attempt,
-            cookie,
-            pair,
-        } = self.login.as_deref()?;
-        let owner = Owner {
-            secret: &engine.secret,
-            realm: &login.realm,
-            spelling: &attempt.as_ref()?.spelling,
-        };
-        engine.state.memory.known.remember(*pair, now);
-        if let Some(redis) = login
-            .budgets
-            .first()
-            .and_then(|&index| engine.redis_for(&engine.policy.limits[index]))
-        {
-            redis.remember(*pair, now).await;
+    pub async fn remember(
+        &self,
+        attempt: &Attempt,
+        scheme: Scheme,
+        now: Time,
+    ) -> Option<HeaderValue> {
+        if !self.login.remember {
+            return None;
         }
-        cookie.renewed(owner, secure, now)
+        self.engine.state.memory.known.remember(self.pair, now);
+        if let Some(redis) = self.redis() {
+            redis.remember(self.pair, now).await;
+        }
+        self.cookie.renewed(self.owner(attempt), scheme, now)
+    }
+
+    async fn is_address_known(&self, now: Time) -> bool {
+        if self.engine.state.memory.known.contains(self.pair, now) {
+            return true;
+        }
+        match self.redis() {
+            Some(redis) => redis.is_known(self.pair, now).await,
+            None => false,
+        }
+    }
+
+    /// Redis, if it holds the login's budgets.
+    fn redis(&self) -> Option<&'e Arc<RedisStore>> {
+        let budget = &self.engine.policy.limits[*self.login.budgets.first()?];
+        self.engine.redis_for(budget)
+    }
+
+    fn owner<'a>(&'a self, attempt: &'a Attempt) -> Owner<'a> {
+        Owner {
+            secret: &self.engine.secret,
+            realm: &self.login.realm,
+            spelling: &attempt.spelling,
+        }
     }
 }

@@ -1,38 +1,54 @@
 //! Admits requests under one policy. The proxy and `replay` both drive it, each with its own clock.
+//!
+//! [`Engine::admit`] runs a request's [plan](crate::policy::Plan), and returns its [`Phase`].
+//! `phase.rs` draws the states. Whatever a request holds is owned by the value that stands for its
+//! state, so no exit can leak it.
 
 mod admission;
+mod bound;
+mod charges;
 mod device;
+mod findings;
+mod gates;
+mod identify;
 mod inspect;
 mod login;
 mod permit;
+mod phase;
 mod queue;
 mod recent;
-mod shedding;
-mod stage;
+mod refusal;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod verdict;
+mod waiting;
 
 use std::sync::Arc;
 
-pub use admission::{Admission, Recorded, Refusal, Step};
+pub use findings::{Findings, Recorded};
+pub use gates::Capacity;
 pub use inspect::{Usage, Who};
-pub use permit::{Answer, Verdict};
+pub use permit::{Answer, Permit};
+pub use phase::{Phase, Refused, Waiting};
+pub use refusal::Refusal;
+pub use verdict::{Verdict, Verdicts};
 
-use crate::config::Upstream;
 use crate::limit::Time;
-use crate::policy::{Limit, OnStoreError, Placement, Policy, Secret, Wording};
-use crate::store::{BoundQuota, Memory, RedisStore, Table};
+use crate::policy::{Kind, Limit, Placement, Policy, Secret, Subject, Value};
+use crate::store::{Block, Blocked, Memory, RedisStore, Table};
+use bound::BoundLimit;
 
 /// What outlives a reload.
 #[derive(Default)]
 pub struct State {
     pub memory: Memory,
-    pub queues: queue::Queues,
+    pub queues: Arc<queue::Queues>,
     recent: recent::Recent,
-    in_flight: shedding::InFlight,
+    in_flight: gates::InFlight,
 }
 
+/// A policy, joined to the stores that keep its counts.
 pub struct Engine {
     pub policy: Policy,
     pub secret: Secret,
@@ -43,37 +59,24 @@ pub struct Engine {
     /// One for each of the policy's limits.
     bound: Vec<BoundLimit>,
     /// One for each of the policy's routes.
-    gates: Vec<Option<shedding::Gate>>,
-}
-
-/// Where one limit's counts are, and its numbers as that table knows them.
-struct BoundLimit {
-    table: Arc<Table>,
-    /// One for each of the limit's tiers.
-    tiers: Vec<Option<BoundQuota>>,
-    /// The numbers of `on_store_error`.
-    fallback: Option<BoundQuota>,
-    /// For each of the above, by its id.
-    wordings: foldhash::HashMap<u32, Wording>,
+    gates: Vec<Option<gates::Gate>>,
 }
 
 impl Engine {
-    /// Puts the policy's numbers in force in `state`, so the engine must then be used.
+    /// Puts the policy's numbers in force in `state`, so the engine must then be used. `upstreams`
+    /// are in the order in which routes name them.
     pub fn new(
         policy: Policy,
-        upstreams: &[Upstream],
+        upstreams: &[Capacity],
         secret: Secret,
         state: Arc<State>,
         redis: Option<Arc<RedisStore>>,
         now: Time,
     ) -> Engine {
-        let bound: Vec<_> = policy
-            .limits
-            .iter()
-            .map(|limit| BoundLimit::new(limit, &state.memory, now))
-            .collect();
-        let identities: foldhash::HashSet<_> =
-            bound.iter().map(|bound| bound.table.identity()).collect();
+        let bind = |limit| BoundLimit::new(limit, &state.memory, now);
+        let bound: Vec<BoundLimit> = policy.limits.iter().map(bind).collect();
+        let identities: foldhash::HashSet<&str> =
+            bound.iter().map(|limit| limit.table.identity()).collect();
         state
             .memory
             .retain(|identity| identities.contains(identity));
@@ -92,19 +95,15 @@ impl Engine {
 
     /// Each limit, with its table.
     pub fn tables(&self) -> impl Iterator<Item = (&Limit, &Table)> {
-        self.policy
-            .limits
-            .iter()
-            .zip(self.bound.iter().map(|bound| &*bound.table))
-    }
-
-    pub fn wording(&self, verdict: &Verdict<'_>) -> &Wording {
-        &self.bound[verdict.index].wordings[&verdict.numbers]
+        let tables = self.bound.iter().map(|limit| &*limit.table);
+        self.policy.limits.iter().zip(tables)
     }
 
     /// Sheds some idle keys. Thirty-two calls visit them all.
     pub fn sweep(&self, now: Time) {
-        self.bound.iter().for_each(|bound| bound.table.sweep(now));
+        for limit in &self.bound {
+            limit.table.sweep(now);
+        }
         self.state.memory.blocks.sweep(now);
     }
 
@@ -114,29 +113,14 @@ impl Engine {
             .as_ref()
             .filter(|_| limit.placement != Placement::Local)
     }
-}
 
-impl BoundLimit {
-    fn new(limit: &Limit, memory: &Memory, now: Time) -> BoundLimit {
-        let table = memory.table(&limit.identity(), limit.max_keys, limit.is_global());
-        let tiers: Vec<_> = limit
-            .tiers
-            .iter()
-            .map(|tier| Some(table.declare(&tier.name, tier.quota?, now)))
-            .collect();
-        let fallback = match limit.on_store_error {
-            OnStoreError::Local(Some(quota)) => Some(table.declare("fallback", quota, now)),
-            _ => None,
-        };
-        let all = tiers.iter().chain([&fallback]).flatten();
-        let wordings = all
-            .map(|numbers| (numbers.id, limit.wording(&numbers.quota)))
-            .collect();
-        BoundLimit {
-            table,
-            tiers,
-            fallback,
-            wordings,
-        }
+    /// The digest under which a client with this name is counted and blocked.
+    fn digest(&self, kind: Kind, name: &[u8]) -> u64 {
+        Subject::of(Value::Text(kind, name.into())).digest(&self.secret)
+    }
+
+    fn block_on(&self, kind: Kind, name: &str, now: Time) -> Option<Block> {
+        let target = Blocked::Subject(self.digest(kind, name.as_bytes()));
+        self.state.memory.blocks.find(target, now)
     }
 }

@@ -1,39 +1,28 @@
 //! Requests that wait for an allowance, in order of arrival.
 //!
-//! A waiter holds no units. It is woken when it comes to the front, and then tries all its limits
-//! afresh.
+//! A waiter holds no units, so it keeps nothing from anyone. It stands in the queue of each
+//! allowance that refused it, is woken when it comes to the front of one, and then tries all its
+//! limits afresh. Newcomers are told how many units wait ahead of them, so they do not overtake.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use foldhash::HashMap;
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{Admission, Refusal, State, Verdict};
-use crate::limit::{Cause, Time};
+use crate::limit::Time;
+use crate::store::CellId;
 
 const MAX_WAITERS: usize = 10_000;
-/// How long a request waits when only holds fill a limit, and how many may do so for one key.
-const HOLD_WAIT: Duration = Duration::from_secs(5);
-const HOLD_QUEUE: usize = 1_000;
-/// Another instance's holds end without notice, so the first waiter asks this often.
-const POLL: Duration = Duration::from_millis(50);
-/// Each waiter ahead is admitted a timer's tick late. One that was promised a turn is not refused
-/// for that.
-const TIMER_SLACK: Duration = Duration::from_millis(100);
-
-/// Names an allowance. See `Charge::cell`.
-type Cell = (u64, u64);
 
 #[derive(Default)]
 pub struct Queues {
-    queues: Mutex<HashMap<Cell, VecDeque<Place>>>,
+    queues: Mutex<HashMap<CellId, VecDeque<Place>>>,
     waiters: AtomicUsize,
     arrivals: AtomicU64,
 }
@@ -44,6 +33,7 @@ struct Place {
     bell: Arc<Bell>,
 }
 
+/// Tells a waiter that its turn may have come.
 #[derive(Default)]
 struct Bell {
     rung: AtomicBool,
@@ -52,36 +42,41 @@ struct Bell {
 
 /// A request's places, which it gives up when this is dropped.
 pub(super) struct Waiter {
-    state: Arc<State>,
+    queues: Arc<Queues>,
     /// Kept when the request moves between queues, so that it is never sent to the back.
     arrival: u64,
     since: Time,
     bell: Arc<Bell>,
-    cells: SmallVec<[Cell; 2]>,
+    cells: SmallVec<[CellId; 2]>,
+}
+
+/// Where a waiter stands in one queue.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Position {
+    Front,
+    Behind,
 }
 
 impl Queues {
     /// The units that wait for `cell` and arrived before `waiter`.
-    pub(super) fn ahead(&self, cell: Cell, waiter: Option<&Waiter>) -> u64 {
+    pub(super) fn ahead(&self, cell: CellId, waiter: Option<&Waiter>) -> u64 {
         if self.waiters.load(SeqCst) == 0 {
             return 0;
         }
-        let arrival = waiter.map_or(u64::MAX, |waiter| waiter.arrival);
+        let arrival = waiter.map_or(u64::MAX, Waiter::arrival);
         let queues = self.queues.lock();
-        queues
-            .get(&cell)
-            .into_iter()
-            .flatten()
+        let places = queues.get(&cell).into_iter().flatten();
+        places
             .take_while(|place| place.arrival < arrival)
             .map(|place| place.units)
             .sum()
     }
 
-    /// Wakes the first waiter for `cell`, unless it is `caller`.
-    pub(super) fn wake(&self, cell: Cell, caller: Option<&Waiter>) {
+    /// Wakes the first waiter for `cell`, unless its arrival is `except`.
+    pub(super) fn wake(&self, cell: CellId, except: Option<u64>) {
         if self.waiters.load(SeqCst) > 0
             && let Some(first) = self.queues.lock().get(&cell).and_then(VecDeque::front)
-            && caller.is_none_or(|caller| caller.arrival != first.arrival)
+            && except != Some(first.arrival)
         {
             first.bell.ring();
         }
@@ -89,15 +84,15 @@ impl Queues {
 
     /// How many requests wait for the limit whose table has this id.
     pub fn depth(&self, table: u64) -> usize {
-        self.queues
-            .lock()
+        let queues = self.queues.lock();
+        queues
             .iter()
-            .filter(|(cell, _)| cell.0 == table)
+            .filter(|(cell, _)| cell.table == table)
             .map(|(_, queue)| queue.len())
             .sum()
     }
 
-    fn leave(&self, cell: Cell, arrival: u64) {
+    fn leave(&self, cell: CellId, arrival: u64) {
         let mut queues = self.queues.lock();
         let Some(queue) = queues.get_mut(&cell) else {
             return;
@@ -122,17 +117,13 @@ impl Bell {
 }
 
 impl Waiter {
-    fn new(state: &Arc<State>, now: Time) -> Option<Waiter> {
-        let queues = &state.queues;
-        queues
-            .waiters
-            .fetch_update(SeqCst, SeqCst, |count| {
-                (count < MAX_WAITERS).then_some(count + 1)
-            })
-            .ok()?;
+    /// `None` at the cap on waiters.
+    pub fn new(queues: &Arc<Queues>, now: Time) -> Option<Waiter> {
+        let one_more = |count| (count < MAX_WAITERS).then_some(count + 1);
+        queues.waiters.fetch_update(SeqCst, SeqCst, one_more).ok()?;
         let arrival = queues.arrivals.fetch_add(1, SeqCst);
         Some(Waiter {
-            state: state.clone(),
+            queues: queues.clone(),
             arrival,
             since: now,
             bell: Arc::default(),
@@ -140,7 +131,17 @@ impl Waiter {
         })
     }
 
-    pub(super) fn poll_woken(&self, task: &mut Context<'_>) -> Poll<()> {
+    /// Its number among all who have waited.
+    pub fn arrival(&self) -> u64 {
+        self.arrival
+    }
+
+    /// When it began to wait.
+    pub fn since(&self) -> Time {
+        self.since
+    }
+
+    pub fn poll_woken(&self, task: &mut Context<'_>) -> Poll<()> {
         self.bell.waker.register(task.waker());
         if self.bell.rung.swap(false, SeqCst) {
             Poll::Ready(())
@@ -149,17 +150,16 @@ impl Waiter {
         }
     }
 
-    /// Stands in the queue for `cell`, and says whether at its front. `None` if `room` others are
-    /// there before.
-    fn join(&mut self, cell: Cell, units: u64, room: usize) -> Option<bool> {
-        let mut queues = self.state.queues.queues.lock();
+    /// Stands in the queue for `cell`. `None` if `room` others are there before it.
+    pub fn join(&mut self, cell: CellId, units: u64, room: usize) -> Option<Position> {
+        let mut queues = self.queues.queues.lock();
         let queue = queues.entry(cell).or_default();
-        match queue.binary_search_by_key(&self.arrival, |place| place.arrival) {
-            Ok(position) => Some(position == 0),
-            Err(position) if position >= room => None,
-            Err(position) => {
+        let index = match queue.binary_search_by_key(&self.arrival, |place| place.arrival) {
+            Ok(index) => index,
+            Err(index) if index >= room => return None,
+            Err(index) => {
                 queue.insert(
-                    position,
+                    index,
                     Place {
                         arrival: self.arrival,
                         units,
@@ -169,102 +169,30 @@ impl Waiter {
                 self.cells.push(cell);
                 // Whatever the request waits for may have ended before it was in the queue to be
                 // told.
-                if position == 0 {
+                if index == 0 {
                     self.bell.ring();
                 }
-                Some(position == 0)
+                index
             }
-        }
+        };
+        Some(if index == 0 {
+            Position::Front
+        } else {
+            Position::Behind
+        })
     }
 
-    fn stay_only_in(&mut self, wanted: impl Fn(&Cell) -> bool) {
-        for cell in self.cells.iter().filter(|cell| !wanted(cell)) {
-            self.state.queues.leave(*cell, self.arrival);
+    pub fn stay_only_in(&mut self, cells: &[CellId]) {
+        for cell in self.cells.iter().filter(|cell| !cells.contains(cell)) {
+            self.queues.leave(*cell, self.arrival);
         }
-        self.cells.retain(|cell| wanted(cell));
+        self.cells.retain(|cell| cells.contains(cell));
     }
 }
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        self.stay_only_in(|_| false);
-        self.state.queues.waiters.fetch_sub(1, SeqCst);
-    }
-}
-
-impl Admission<'_> {
-    /// When a refusing limit's patience runs out. `None` if the request is not to wait for it at
-    /// all.
-    pub(super) fn deadline(&self, verdict: &Verdict<'_>, now: Time) -> Option<Time> {
-        let by_wait = verdict.limit.wait.map(|wait| self.started + wait.up_to);
-        let deadline = match verdict.reading.refused? {
-            Cause::Held | Cause::Queued if verdict.quota.is_concurrency() => by_wait?,
-            Cause::Held => by_wait
-                .unwrap_or_default()
-                .max(self.waiter.as_ref().map_or(now, |waiter| waiter.since) + HOLD_WAIT),
-            Cause::Used | Cause::Queued => {
-                let deadline = by_wait?;
-                let predicted_by = if self.waiter.is_some() {
-                    deadline + TIMER_SLACK
-                } else {
-                    deadline
-                };
-                (now + verdict.reading.after <= predicted_by).then_some(deadline + TIMER_SLACK)?
-            }
-            Cause::Locked | Cause::Never => return None,
-        };
-        (now < deadline).then_some(deadline)
-    }
-
-    /// Joins the queue of each limit that refuses, and gives the time of the next try, if the
-    /// request may wait for them all.
-    pub(super) fn queue_up(&mut self, now: Time) -> Result<Time, Refusal> {
-        let refusal = Refusal::Limited {
-            retry_after: self.decisive().and_then(|verdict| verdict.retry_after()),
-        };
-        let cells = self
-            .charges
-            .iter()
-            .zip(&self.notes)
-            .filter(|(_, note)| note.judged)
-            .map(|(charge, _)| charge.cell());
-        let refusing = self
-            .verdicts()
-            .zip(cells)
-            .filter(|(verdict, _)| verdict.refuses());
-        let waits =
-            refusing.map(|(verdict, cell)| Some((verdict, cell, self.deadline(&verdict, now)?)));
-        let Some(waits) = waits
-            .collect::<Option<SmallVec<[_; 2]>>>()
-            .filter(|_| self.found.is_some())
-        else {
-            return Err(refusal);
-        };
-
-        let waiter = self
-            .waiter
-            .take()
-            .or_else(|| Waiter::new(&self.engine.state, now));
-        let waiter = self
-            .waiter
-            .insert(waiter.ok_or(Refusal::Full("waiting requests"))?);
-        waiter.stay_only_in(|cell| waits.iter().any(|(_, wanted, _)| wanted == cell));
-        let (mut ready, mut deadline) = (now, Time::NEVER);
-        for (verdict, cell, own_deadline) in waits {
-            let room = verdict.limit.wait.map_or(HOLD_QUEUE, |wait| wait.queue);
-            let first = waiter
-                .join(cell, verdict.units, room)
-                .ok_or_else(|| refusal.clone())?;
-            let after = match verdict.reading.refused {
-                _ if !first => Duration::MAX,
-                Some(Cause::Held) if self.engine.redis_for(verdict.limit).is_some() => {
-                    verdict.reading.after.min(POLL)
-                }
-                _ => verdict.reading.after,
-            };
-            (ready, deadline) = (ready.max(now + after), deadline.min(own_deadline));
-        }
-        self.progress.delayed = true;
-        Ok(ready.min(deadline))
+        self.stay_only_in(&[]);
+        self.queues.waiters.fetch_sub(1, SeqCst);
     }
 }

@@ -9,9 +9,8 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::Admission;
-use crate::policy::Subject;
-use crate::request::Request;
+use crate::policy::{Limit, Secret, Subject};
+use crate::store::{CellId, Charge};
 
 /// Past this, the oldest is forgotten.
 const MAX_ENTRIES: usize = 50_000;
@@ -31,11 +30,45 @@ pub(super) struct Recent(Mutex<Entries>);
 
 #[derive(Default)]
 struct Entries {
-    by_cell: HashMap<(u64, u64), Entry>,
-    order: VecDeque<(u64, u64)>,
+    by_cell: HashMap<CellId, Entry>,
+    order: VecDeque<CellId>,
 }
 
 impl Recent {
+    /// Notes a charge that refused. `subject` is called only if its allowance is not noted yet.
+    pub fn note<'a>(
+        &self,
+        charge: &Charge<'_>,
+        limit: &Limit,
+        tier: usize,
+        subject: impl FnOnce() -> Option<Subject<'a>>,
+        secret: &Secret,
+    ) {
+        let mut entries = self.0.lock();
+        if entries.by_cell.contains_key(&charge.cell()) {
+            return;
+        }
+        let Some(subject) = subject() else { return };
+        let entry = Entry {
+            limit: limit.name.clone(),
+            tier: limit.tiers[tier].name.clone(),
+            subject: charge.subject,
+            label: subject.label(secret),
+            parts: subject
+                .0
+                .iter()
+                .map(|value| Subject::of(value.clone()).digest(secret))
+                .collect(),
+        };
+        entries.by_cell.insert(charge.cell(), entry);
+        entries.order.push_back(charge.cell());
+        if entries.order.len() > MAX_ENTRIES
+            && let Some(oldest) = entries.order.pop_front()
+        {
+            entries.by_cell.remove(&oldest);
+        }
+    }
+
     /// The entries whose subjects have all of `parts`.
     pub fn with_parts(&self, parts: &[u64]) -> Vec<Entry> {
         let entries = self.0.lock();
@@ -47,50 +80,5 @@ impl Recent {
             .filter(|entry| parts.iter().all(|part| entry.parts.contains(part)))
             .cloned()
             .collect()
-    }
-}
-
-impl Admission<'_> {
-    pub(super) fn note_refused(&self, request: &Request<'_>) {
-        let engine = self.engine;
-        for (charge, note) in self
-            .charges
-            .iter()
-            .zip(&self.notes)
-            .filter(|(charge, _)| charge.refuses())
-        {
-            let limit = &engine.policy.limits[note.limit];
-            let plan_from_token = note.tier != 0 && self.identity.listed().is_none();
-            let worth_noting =
-                limit.key.parts.len() > 1 || plan_from_token || limit.lockout.is_some();
-            if !worth_noting || self.recorded.is_some() {
-                continue;
-            }
-            let mut entries = engine.state.recent.0.lock();
-            if entries.by_cell.contains_key(&charge.cell()) {
-                continue;
-            }
-            let Some(subject) = self.subject(request, note.limit) else {
-                continue;
-            };
-            let entry = Entry {
-                limit: limit.name.clone(),
-                tier: limit.tiers[note.tier].name.clone(),
-                subject: charge.subject,
-                label: subject.label(&engine.secret),
-                parts: subject
-                    .0
-                    .iter()
-                    .map(|value| Subject::of(value.clone()).digest(&engine.secret))
-                    .collect(),
-            };
-            entries.by_cell.insert(charge.cell(), entry);
-            entries.order.push_back(charge.cell());
-            if entries.order.len() > MAX_ENTRIES
-                && let Some(oldest) = entries.order.pop_front()
-            {
-                entries.by_cell.remove(&oldest);
-            }
-        }
     }
 }

@@ -1,25 +1,22 @@
-//! Reads a request's bearer token, keeping the cost of signature checks bounded.
+//! The keys that verify bearer tokens, and a cache of the tokens that they have verified.
 
 use std::sync::Arc;
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, Guard};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
 
-use super::Admission;
-use super::stage::{Note, Stop};
-use crate::limit::{Ask, Time};
-use crate::policy::{Claims, Context, Jwt, KeySet, Rejection};
-use crate::request::{Request, Source};
-use crate::store::{Charge, Memory, Mode, Taken};
+use crate::limit::Time;
+use crate::policy::{Claims, Jwt, KeySet, Rejection, Unverified};
 
 const SHARDS: usize = 16;
 /// A shard that reaches this is emptied, and its tokens are verified again.
 const MAX_PER_SHARD: usize = 8_192;
-/// Turns an address's digest into that of its allowance of wrong signatures.
-const FORGERIES: u64 = 0x6261_6420_746f_6b65;
+
+/// Claims, by the SHA-256 of their token.
+type Shard = Mutex<HashMap<[u8; 32], Arc<Claims>>>;
 
 pub struct Tokens {
     keys: ArcSwap<Keys>,
@@ -27,11 +24,25 @@ pub struct Tokens {
     pub unknown_key: Notify,
 }
 
-/// The keys, and the tokens that they have verified, by SHA-256. New keys forget them all.
+/// The keys, and the tokens that they have verified. New keys forget them all.
 #[derive(Default)]
-struct Keys {
+pub(super) struct Keys {
     set: KeySet,
-    verified: [Mutex<HashMap<[u8; 32], Arc<Claims>>>; SHARDS],
+    verified: [Shard; SHARDS],
+}
+
+/// What can be said of a token without checking a signature.
+pub(super) enum Lookup<'a> {
+    Good(Arc<Claims>),
+    Bad,
+    Unchecked(Unchecked<'a>),
+}
+
+/// A token that is good if its signature is.
+pub(super) struct Unchecked<'a> {
+    token: Unverified<'a>,
+    digest: [u8; 32],
+    cache: &'a Shard,
 }
 
 impl Tokens {
@@ -56,129 +67,51 @@ impl Tokens {
             ..Keys::default()
         }));
     }
-}
 
-impl<'e> Admission<'e> {
-    /// The claims of the request's token, if it is good.
-    ///
-    /// Which limits apply can depend on the token, so they cannot simply run first. Instead each
-    /// address has a second allowance in each per-IP limit, spent by wrong signatures alone; when
-    /// it is empty, no signature is checked.
-    pub(super) fn read_token(
-        &mut self,
-        request: &Request<'_>,
+    pub(super) fn current(&self) -> Guard<Arc<Keys>> {
+        self.keys.load()
+    }
+
+    pub(super) fn look_up<'a>(
+        &self,
+        keys: &'a Keys,
         jwt: &Jwt,
+        token: &'a [u8],
         now: Time,
-    ) -> Result<Option<Arc<Claims>>, Stop> {
-        let Some(token) = Source::Bearer.value(request)? else {
-            return Ok(None);
-        };
-        let keys = self.engine.tokens.keys.load();
-        let digest: [u8; 32] = Sha256::digest(&token).into();
+    ) -> Lookup<'a> {
+        let digest: [u8; 32] = Sha256::digest(token).into();
         let cache = &keys.verified[usize::from(digest[0]) % SHARDS];
         if let Some(claims) = cache.lock().get(&digest) {
-            return Ok((now < claims.expires).then(|| claims.clone()));
+            return if now < claims.expires {
+                Lookup::Good(claims.clone())
+            } else {
+                Lookup::Bad
+            };
         }
-        let unverified = match jwt.inspect(&token, &keys.set, now) {
-            Ok(unverified) => unverified,
-            Err(rejection) => {
-                if rejection == Rejection::UnknownKey {
-                    self.engine.tokens.unknown_key.notify_one();
-                }
-                return Ok(None);
+        match jwt.inspect(token, &keys.set, now) {
+            Ok(token) => Lookup::Unchecked(Unchecked {
+                token,
+                digest,
+                cache,
+            }),
+            Err(Rejection::UnknownKey) => {
+                self.unknown_key.notify_one();
+                Lookup::Bad
             }
-        };
-        let (mut charges, notes, on_route) = self.forgery_charges(request)?;
-        if Memory::take(&mut charges, now) == Taken::Refused {
-            if !on_route {
-                return Ok(None);
-            }
-            (self.charges, self.notes) = (charges.into(), notes.into());
-            return Err(Stop::Limited);
+            Err(_) => Lookup::Bad,
         }
-        let Ok(claims) = unverified.verify().map(Arc::new) else {
-            charges
-                .iter_mut()
-                .for_each(|charge| charge.mode = Mode::Spend);
-            Memory::take(&mut charges, now);
-            return Ok(None);
-        };
-        let mut cache = cache.lock();
+    }
+}
+
+impl Unchecked<'_> {
+    /// Checks the signature, and remembers a token that is good.
+    pub fn verify(self) -> Option<Arc<Claims>> {
+        let claims = Arc::new(self.token.verify().ok()?);
+        let mut cache = self.cache.lock();
         if cache.len() >= MAX_PER_SHARD {
             cache.clear();
         }
-        cache.insert(digest, claims.clone());
-        Ok(Some(claims))
-    }
-
-    /// Looks at the per-IP limits that the request would meet without a token, and says whether it
-    /// would meet any. If not, those of other routes stand in, which may keep the token from being
-    /// read but do not refuse the request.
-    fn forgery_charges(
-        &self,
-        request: &Request<'_>,
-    ) -> Result<(Vec<Charge<'e>>, Vec<Note>, bool), Stop> {
-        let engine = self.engine;
-        let policy = &engine.policy;
-        let plain = |index: &usize| {
-            let limit = &policy.limits[*index];
-            let counts_all = limit.count_if.is_none()
-                && limit.budget.is_none()
-                && !limit.shadow
-                && !limit.by_cost;
-            limit.is_per_address()
-                && counts_all
-                && !limit.quota().is_concurrency()
-                && !limit.reads_body()
-        };
-        let found = policy.route(request, &self.identity)?;
-        let anywhere = Context {
-            request: *request,
-            identity: &self.identity,
-            route: None,
-            attempt: None,
-        };
-        let context = found.map_or(anywhere, |found| {
-            policy.context(request, &self.identity, found)
-        });
-        let own: Vec<usize> = context
-            .route
-            .iter()
-            .flat_map(|(route, _)| &route.head_limits)
-            .copied()
-            .filter(plain)
-            .collect();
-        let on_route = !own.is_empty();
-        let (mut charges, mut notes) = (Vec::new(), Vec::new());
-        for index in if on_route {
-            own
-        } else {
-            (0..policy.limits.len()).filter(plain).collect()
-        } {
-            let bound = &engine.bound[index];
-            if let Some(draw) = policy.draw(index, &context)?
-                && let Some(numbers) = &bound.tiers[draw.tier]
-            {
-                let subject = draw.subject.digest(&engine.secret) ^ FORGERIES;
-                charges.push(Charge::new(
-                    &bound.table,
-                    numbers,
-                    subject,
-                    Ask {
-                        units: 1,
-                        ..Ask::default()
-                    },
-                    Mode::Peek,
-                ));
-                notes.push(Note {
-                    limit: index,
-                    tier: draw.tier,
-                    awaits_answer: false,
-                    judged: true,
-                    paid: false,
-                });
-            }
-        }
-        Ok((charges, notes, on_route))
+        cache.insert(self.digest, claims.clone());
+        Some(claims)
     }
 }

@@ -3,26 +3,26 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use tokio::task::JoinSet;
+use tracing::{info, warn};
 
-use super::{Acceptor, Process, acceptors, chores};
+use super::{Process, jwks};
 use crate::clock;
 use crate::config::{Config, Settings};
 use crate::engine::Engine;
 use crate::limit::Time;
-use crate::policy::Secret;
+use crate::policy::{KeySet, Policy, Secret};
+use crate::proxy::Proxy;
+use crate::server::Listener;
 use crate::store::RedisStore;
 use crate::telemetry::{Destination, Recorder, log};
-use crate::upstream::Upstream;
+use crate::upstream::{self, Upstream};
 
+/// All that one config decides.
 pub struct Snapshot {
-    pub engine: Engine,
+    pub proxy: Proxy,
     /// Those in force: a setting that needs a restart keeps its old value.
     pub settings: Settings,
-    /// In the order of the settings.
-    pub upstreams: Vec<Arc<Upstream>>,
-    /// One for each listener.
-    pub acceptors: Vec<Acceptor>,
-    pub recorder: Recorder,
     pub version: String,
     pub loaded: Time,
     /// The fields whose new values are not in force.
@@ -42,109 +42,198 @@ impl Snapshot {
             version,
             ..
         } = config;
-        let needs_restart = previous
-            .map(|previous| keep_fixed(&mut settings, &previous.settings))
-            .unwrap_or_default();
-        let acceptors = settings.listeners.iter().map(acceptors::build).collect();
-        let earlier = |name: &str| {
-            previous?
-                .upstreams
-                .iter()
-                .find(|upstream| upstream.settings.name == name)
-                .map(Arc::as_ref)
+        let needs_restart = match previous {
+            Some(previous) => keep_fixed(&mut settings, &previous.settings),
+            None => Vec::new(),
         };
-        let upstreams = settings
-            .upstreams
-            .iter()
-            .map(|upstream| Upstream::new(upstream.clone(), earlier(&upstream.name)).map(Arc::new));
-        let upstreams = upstreams.collect::<Result<Vec<_>, _>>()?;
+        let previous = previous.map(|previous| &previous.proxy);
+        let upstreams = upstreams(&settings, previous)?;
         let access_log = Destination::open(settings.log.file.as_deref())?;
 
-        join_all(upstreams.iter().map(|upstream| upstream.resolve(false))).await;
-        let kept = previous.and_then(|previous| previous.engine.redis.clone());
-        let redis = match (&settings.redis, kept) {
-            (Some(redis), Some(kept)) if kept.settings() == redis => Some(kept),
-            (Some(redis), _) => Some(chores::connect(RedisStore::new(redis.clone())).await),
-            (None, _) => None,
-        };
-        let jwks_url = policy.jwt.as_ref().and_then(|jwt| jwt.url.as_ref());
-        let same_url = previous.filter(|previous| {
-            previous
-                .engine
-                .policy
-                .jwt
-                .as_ref()
-                .and_then(|jwt| jwt.url.as_ref())
-                == jwks_url
-        });
-        let token_keys = match (jwks_url, same_url) {
-            (Some(_), Some(previous)) => Some(previous.engine.tokens.keys()),
-            (Some(url), None) => chores::fetch_keys(url).await,
-            (None, _) => None,
-        };
-        // Instances that share Redis must make the same digests, so they cannot each use a secret
-        // of their own.
-        let unkeyed = || settings.redis.as_ref().map(|_| Secret::new(""));
-        let secret = settings
-            .secret
-            .clone()
-            .or_else(unkeyed)
-            .unwrap_or_else(|| process.generated_secret.clone());
+        join_all(upstreams.iter().map(|upstream| upstream.resolve_new())).await;
+        let redis = redis(&settings, previous).await;
+        let token_keys = token_keys(&policy, previous).await;
 
         log::configure(&settings.log);
         process.telemetry.access.send_to(access_log);
-        let recorder = Recorder::new(process.telemetry.clone(), &policy, &settings);
+        let names = settings
+            .upstreams
+            .iter()
+            .map(|upstream| upstream.name.as_str());
+        // Nothing can read the heaviest clients without an admin listener.
+        let tracks_top = settings.admin.is_some();
+        let recorder = Recorder::new(
+            process.telemetry.clone(),
+            &policy,
+            names,
+            settings.log.access,
+            tracks_top,
+        );
         let loaded = clock::now();
+        let secret = secret(&settings, process);
         let engine = Engine::new(
             policy,
-            &settings.upstreams,
+            &settings.capacities(),
             secret,
-            process.state.clone(),
+            process.engine.clone(),
             redis,
             loaded,
         );
         if let Some(keys) = token_keys {
             engine.tokens.set_keys(keys);
         }
-        Ok(Snapshot {
+        let proxy = Proxy {
             engine,
-            settings,
             upstreams,
-            acceptors,
             recorder,
+            settings: settings.response.clone(),
+            state: process.proxy.clone(),
+        };
+        Ok(Snapshot {
+            proxy,
+            settings,
             version,
             loaded,
             needs_restart,
         })
+    }
+
+    /// Its work in the background, which ends when the set is dropped.
+    pub(super) fn start_tasks(self: &Arc<Self>) -> JoinSet<()> {
+        let upstreams = self.proxy.upstreams.iter().cloned();
+        let mut tasks: JoinSet<()> = upstreams.map(upstream::maintain).collect();
+        let snapshot = self.clone();
+        tasks.spawn(async move { jwks::refresh(&snapshot.proxy.engine).await });
+        tasks
+    }
+
+    /// Logs that it is serving, and which counts it does not carry over from `previous`.
+    pub(super) fn announce(&self, previous: &Snapshot) {
+        let engine = &self.proxy.engine;
+        let old_engine = &previous.proxy.engine;
+        for index in 0..engine.policy.limits.len() {
+            announce_limit(&engine.policy, index, &old_engine.policy);
+        }
+        if old_engine.secret != engine.secret {
+            warn!(
+                "the secret has changed: counts by account start afresh, and known devices are forgotten"
+            );
+        }
+        if !self.needs_restart.is_empty() {
+            warn!(
+                "these changes need a restart, and are not in force: {}",
+                self.needs_restart.join(", ")
+            );
+        }
+        info!("reloaded: config {} is serving", self.version);
+    }
+}
+
+fn announce_limit(policy: &Policy, index: usize, old: &Policy) {
+    let limit = &policy.limits[index];
+    let name = &limit.name;
+    let Some(was) = old.limits.iter().position(|old| old.name == *name) else {
+        return info!("limit `{name}` is new, and starts afresh");
+    };
+    if old.limits[was].identity() != limit.identity() {
+        warn!(
+            "limit `{name}` starts afresh: its key, algorithm, unit, store or window has changed"
+        );
+    } else if policy.moves_windows(index, old, was) {
+        warn!(
+            "limit `{name}` starts afresh for the clients whose plan now has a window of another length"
+        );
+    }
+}
+
+fn upstreams(settings: &Settings, previous: Option<&Proxy>) -> Result<Vec<Arc<Upstream>>, String> {
+    let running = previous.map_or(&[][..], |previous| &previous.upstreams);
+    let mut upstreams = Vec::new();
+    for settings in &settings.upstreams {
+        let same = running
+            .iter()
+            .find(|upstream| upstream.settings.name == settings.name);
+        upstreams.push(Arc::new(Upstream::new(
+            settings.clone(),
+            same.map(Arc::as_ref),
+        )?));
+    }
+    Ok(upstreams)
+}
+
+async fn redis(settings: &Settings, previous: Option<&Proxy>) -> Option<Arc<RedisStore>> {
+    let wanted = settings.redis.as_ref()?;
+    match previous.and_then(|previous| previous.engine.redis.as_ref()) {
+        Some(running) if running.settings() == wanted => Some(running.clone()),
+        _ => Some(RedisStore::start(wanted.clone()).await),
+    }
+}
+
+/// `None` unless they come from a URL, and can be had.
+async fn token_keys(policy: &Policy, previous: Option<&Proxy>) -> Option<KeySet> {
+    let url = jwks::url(policy)?;
+    match previous {
+        Some(previous) if jwks::url(&previous.engine.policy) == Some(url) => {
+            Some(previous.engine.tokens.keys())
+        }
+        _ => jwks::fetch_keys(url).await,
+    }
+}
+
+fn secret(settings: &Settings, process: &Process) -> Secret {
+    match &settings.secret {
+        Some(secret) => secret.clone(),
+        // Instances that share Redis must make the same digests, so they cannot each use a secret
+        // of their own.
+        None if settings.redis.is_some() => Secret::new(""),
+        None => process.generated_secret.clone(),
     }
 }
 
 /// Puts back the settings that cannot change while the process runs, and names those that differed.
 fn keep_fixed(new: &mut Settings, running: &Settings) -> Vec<&'static str> {
     let mut changed = Vec::new();
-    let (listeners, listen_changed) =
-        acceptors::keep_running(std::mem::take(&mut new.listeners), &running.listeners);
-    new.listeners = listeners;
-    changed.extend(listen_changed.then_some("listen"));
-    // The token goes with the address: one that was removed for a move to loopback still guards the
-    // old listener.
-    if new.admin.as_ref().map(|admin| admin.listen)
-        != running.admin.as_ref().map(|admin| admin.listen)
-    {
-        let token = new.admin.take().and_then(|admin| admin.token);
+    if keep_listeners(&mut new.server.listeners, &running.server.listeners) {
+        changed.push("listen");
+    }
+    let address = |settings: &Settings| settings.admin.as_ref().map(|admin| admin.listen);
+    if address(new) != address(running) {
+        let new_token = new.admin.take().and_then(|admin| admin.token);
         new.admin = running.admin.clone();
-        new.admin
-            .iter_mut()
-            .for_each(|admin| admin.token = token.clone().or(admin.token.take()));
+        // A token that was removed for a move to loopback must still guard the old listener.
+        if let Some(admin) = new.admin.as_mut().filter(|_| new_token.is_some()) {
+            admin.token = new_token;
+        }
         changed.push("admin.listen");
     }
-    changed.extend(
-        (std::mem::replace(&mut new.threads, running.threads) != running.threads)
-            .then_some("threads"),
-    );
-    changed.extend(
-        (std::mem::replace(&mut new.state_dir, running.state_dir.clone()) != running.state_dir)
-            .then_some("state_dir"),
-    );
+    if new.threads != running.threads {
+        new.threads = running.threads;
+        changed.push("threads");
+    }
+    if new.state_dir != running.state_dir {
+        new.state_dir = running.state_dir.clone();
+        changed.push("state_dir");
+    }
     changed
+}
+
+/// Makes `new` the running listeners, with the certificates that it has for them. Says whether it
+/// differed otherwise.
+fn keep_listeners(new: &mut Vec<Listener>, running: &[Listener]) -> bool {
+    let kind = |listener: &Listener| (listener.address, listener.is_tls(), listener.proxy_protocol);
+    let mut wanted = std::mem::take(new);
+    let mut has_changed = wanted.len() != running.len();
+    for listener in running {
+        match wanted
+            .iter()
+            .position(|other| kind(other) == kind(listener))
+        {
+            Some(same) => new.push(wanted.remove(same)),
+            None => {
+                new.push(listener.clone());
+                has_changed = true;
+            }
+        }
+    }
+    has_changed
 }

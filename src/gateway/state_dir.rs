@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
-use super::Gateway;
+use super::Process;
 use crate::clock;
 use crate::policy::Secret;
 use crate::store::{Memory, StateError};
@@ -117,16 +117,15 @@ impl StateDir {
     }
 
     /// A failure is logged when it starts and when it ends, and leaves the last good file in place.
-    pub fn save(&self, gateway: &Gateway) {
+    pub fn save(&self, process: &Process) {
         let mut saving = self.saving.lock();
         if *saving == Saving::Off {
             return;
         }
         let saved = self.replace("state", |file| {
-            gateway.process.state.memory.save(file, clock::now())
+            process.engine.memory.save(file, clock::now())
         });
-        gateway
-            .process
+        process
             .telemetry
             .metrics
             .state_errors
@@ -146,12 +145,12 @@ impl StateDir {
     }
 
     /// Saves for as long as the process lives, spending at most a twentieth of the time on it.
-    pub fn save_regularly(self: Arc<Self>, gateway: Arc<Gateway>) -> io::Result<()> {
+    pub fn save_regularly(self: Arc<Self>, process: Process) -> io::Result<()> {
         let mut pause = SAVE_EVERY;
         let save = move || loop {
             std::thread::sleep(pause);
             let started = clock::now();
-            self.save(&gateway);
+            self.save(&process);
             pause = SAVE_EVERY.max(20 * clock::now().since(started));
         };
         std::thread::Builder::new()

@@ -9,12 +9,13 @@ use futures_util::FutureExt;
 use http::header::{CONTENT_TYPE, FORWARDED};
 use http::{HeaderMap, HeaderValue};
 
-use crate::config::{self, parse_duration, parse_rate};
+use crate::config;
 use crate::limit::{Algorithm, Ask, Lockout, Quota, Time};
 use crate::request::{
     AddressSet, Body, ClientIp, Head, Request, Source, Target, Via, fold, parse_network,
 };
 use crate::store::{Charge, Memory, Mode};
+use crate::units::{parse_duration, parse_rate};
 
 /// By the name of its folder in `tests/seeds`.
 pub const PARSERS: [(&str, Check); 8] = [
@@ -120,7 +121,7 @@ fn forwarding(input: &[u8]) {
 /// A header is read to its last byte and no further.
 fn proxy(input: &[u8]) {
     let read = |mut rest: &[u8]| {
-        let client = crate::proxy::read_proxy_header(&mut rest)
+        let client = crate::server::read_proxy_header(&mut rest)
             .now_or_never()?
             .ok()?;
         Some((client, rest.len()))
@@ -229,7 +230,11 @@ fn state(input: &[u8]) {
     for (numbers, table) in &limits {
         let subjects: Vec<_> = table
             .export(now)
-            .map(|(key, ..)| Charge::new(table, numbers, key, ask, Mode::Spend).cell().1)
+            .map(|(key, ..)| {
+                Charge::new(table, numbers, key, ask, Mode::Spend)
+                    .cell()
+                    .key
+            })
             .collect();
         for (subject, later) in subjects.into_iter().chain([1]).zip((0..).step_by(20)) {
             Memory::take(

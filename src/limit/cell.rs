@@ -22,7 +22,7 @@ pub(crate) struct Ask {
     pub lockout: Option<Lockout>,
 }
 
-/// Why a cell refuses. The numbers are those of the Redis script's reply.
+/// Why a cell refuses. The discriminants are what the Lua script replies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     /// Settled use leaves no room.

@@ -17,6 +17,7 @@
 //! ```
 
 mod cell;
+mod dispatch;
 mod fixed_window;
 mod limiter;
 mod lockout;

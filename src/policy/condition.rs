@@ -1,67 +1,7 @@
 //! `when` and `except`.
 
-use super::{Context, PathPattern};
+use super::{Context, Glob, PathPattern};
 use crate::request::{AddressSet, CleanPath, Head, Invalid, Request, Source};
-
-/// Text in which `*` stands for any run of characters.
-#[derive(Clone, Debug)]
-pub struct Glob {
-    pattern: String,
-    any_case: bool,
-}
-
-impl Glob {
-    pub fn exact_case(pattern: &str) -> Glob {
-        Glob {
-            pattern: pattern.to_owned(),
-            any_case: false,
-        }
-    }
-
-    pub fn any_case(pattern: &str) -> Glob {
-        Glob {
-            pattern: pattern.to_owned(),
-            any_case: true,
-        }
-    }
-
-    pub fn as_str(&self) -> &str {
-        &self.pattern
-    }
-
-    pub fn matches(&self, text: &[u8]) -> bool {
-        let same = |a: &[u8], b: &[u8]| {
-            if self.any_case {
-                a.eq_ignore_ascii_case(b)
-            } else {
-                a == b
-            }
-        };
-        let mut pieces = self.pattern.as_bytes().split(|&byte| byte == b'*');
-        let first = pieces.next().unwrap_or_default();
-        let Some(last) = pieces.next_back() else {
-            return same(first, text);
-        };
-        let Some(end) = text
-            .len()
-            .checked_sub(last.len())
-            .filter(|&end| end >= first.len())
-        else {
-            return false;
-        };
-        let mut middle = &text[first.len()..end];
-        same(first, &text[..first.len()])
-            && same(last, &text[end..])
-            && pieces.filter(|piece| !piece.is_empty()).all(|piece| {
-                let found = middle
-                    .windows(piece.len())
-                    .position(|window| same(window, piece));
-                found
-                    .inspect(|at| middle = &middle[at + piece.len()..])
-                    .is_some()
-            })
-    }
-}
 
 /// One field of a condition, which holds if any of its values matches.
 #[derive(Clone, Debug)]
@@ -198,7 +138,7 @@ impl Test {
             Test::Tenant(ids) => named(ids, identity.tenant()),
             Test::User(ids) => named(ids, identity.user()),
             Test::Plan(names) => named(names, identity.plan()),
-            Test::Route(names) => named(names, context.route.map(|(route, _)| route.name.as_str())),
+            Test::Route(names) => named(names, context.route.map(|route| route.name)),
             Test::Host(hosts) => any(hosts, request.head.host()),
             Test::Method(methods) => {
                 let method = request.head.method;
@@ -208,11 +148,7 @@ impl Test {
             Test::Path(patterns) => {
                 let matches =
                     |path: &CleanPath| patterns.iter().any(|pattern| pattern.matches(path));
-                let bare = |path| {
-                    context
-                        .route
-                        .and_then(|(route, _)| route.without_suffix(path))
-                };
+                let bare = |path| context.route.and_then(|route| route.without_suffix(path));
                 several.hold(request.target.readings(), |path| {
                     matches(path) || bare(path).is_some_and(|path| matches(&path))
                 })
@@ -234,32 +170,5 @@ impl Test {
                     && several.hold(&source.values_or_flags(request)?, |value| any(globs, value))
             }
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Glob;
-
-    #[test]
-    fn a_star_matches_any_run() {
-        for (pattern, text, expected) in [
-            ("*", "", true),
-            ("*bot*", "GoogleBot/2.1", true),
-            ("*bot*", "bo t", false),
-            ("*.example.com", "a.b.example.com", true),
-            ("*.example.com", "example.com", false),
-            ("ab*ba", "aba", false),
-            ("a*b*b*c", "abbc", true),
-            ("a*b*b*c", "abc", false),
-            ("a?", "ab", false),
-        ] {
-            assert_eq!(
-                Glob::any_case(pattern).matches(text.as_bytes()),
-                expected,
-                "{pattern} {text}"
-            );
-        }
-        assert!(!Glob::exact_case("pro").matches(b"Pro"));
     }
 }

@@ -172,7 +172,7 @@ fn first_of<'a>(
         };
         match (choice, &first) {
             (Part::Field(source), Some(earlier)) if *earlier != value => {
-                return Err(source.ambiguous());
+                return Err(Invalid::ambiguous(source));
             }
             (Part::Field(_), _) => first = Some(value),
             (_, None) => return Ok(Some(value)),
@@ -215,11 +215,8 @@ impl Part {
             Part::ApiKey => text(Kind::ApiKey, identity.api_key().map(str::as_bytes)),
             Part::Tenant => text(Kind::Tenant, identity.tenant().map(str::as_bytes)),
             Part::User => text(Kind::User, identity.user().map(str::as_bytes)),
-            Part::Route => text(Kind::Name, route.map(|(route, _)| route.name.as_bytes())),
-            Part::Param(name) => text(
-                Kind::Name,
-                route.and_then(|(route, path)| route.param(name, path)),
-            ),
+            Part::Route => text(Kind::Name, route.map(|route| route.name.as_bytes())),
+            Part::Param(name) => text(Kind::Name, route.and_then(|route| route.param(name))),
             Part::Host => owned(request.head.host().to_ascii_lowercase()),
             Part::Method => owned(request.head.method.as_bytes().to_ascii_uppercase()),
             Part::Field(source) => {
@@ -368,4 +365,12 @@ impl fmt::Display for Part {
             }
         })
     }
+}
+
+/// What a limit does with a request that lacks its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Missing {
+    Ip,
+    Skip,
 }

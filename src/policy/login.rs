@@ -4,9 +4,9 @@ use http::header::SET_COOKIE;
 use http::{HeaderMap, HeaderName};
 use jiff::civil::Date;
 
-use super::{Glob, Key, Missing, Part, Scope, Statuses};
+use super::{Attempt, Context, Glob, Scope, Statuses};
 use crate::limit::Time;
-use crate::request::{Invalid, Request, Source, fold};
+use crate::request::{Invalid, Request, Source};
 
 /// In bytes. An email address has at most 254.
 const MAX_NAME: usize = 256;
@@ -27,26 +27,15 @@ pub struct Login {
     pub realm: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Budget {
-    AccountIp,
-    Account,
-    Ip,
-    Network,
-    Route,
-    KnownClient,
-    AccountKnown,
+/// What a request to a login's route turns out to be.
+pub enum Claim {
+    /// The login's conditions leave it out.
+    NoAttempt,
+    /// An attempt on this account, or on none that is named.
+    Attempt(Option<Attempt>),
 }
 
-/// The account that a request names.
-#[derive(Clone)]
-pub struct Attempt {
-    pub spelling: Vec<u8>,
-    pub folded: String,
-    /// The known client whose budget is being tried.
-    pub known_as: Option<[u8; 8]>,
-}
-
+/// What the answer to an attempt means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Judgement {
     Success,
@@ -62,48 +51,6 @@ pub struct AnswerTest {
     pub cookies: Vec<Glob>,
 }
 
-impl Budget {
-    /// Each budget, with its field and its default.
-    pub const ALL: [(Budget, &'static str, &'static str); 7] = [
-        (Budget::AccountIp, "per_account_ip", "5/15min"),
-        (Budget::Account, "per_account", "20/h"),
-        (Budget::Ip, "per_ip", "100/h"),
-        (Budget::Network, "per_network", "1000/h"),
-        (Budget::Route, "per_route", "off"),
-        (Budget::KnownClient, "per_known_client", "10/h"),
-        (Budget::AccountKnown, "per_account_known", "50/h"),
-    ];
-
-    /// Known clients count under the exact spelling. Otherwise whoever registered `Pat` could spend
-    /// `pat`'s budget.
-    pub fn key(self) -> (Key, Missing) {
-        let parts: &[Part] = match self {
-            Budget::AccountIp => &[Part::Account, Part::Ip],
-            Budget::Account => &[Part::Account],
-            Budget::Ip => &[Part::Ip],
-            Budget::Network => &[Part::Network],
-            Budget::Route => &[],
-            Budget::KnownClient => &[Part::Spelling, Part::KnownClient],
-            Budget::AccountKnown => &[Part::Spelling],
-        };
-        (Key::of(parts), Missing::Skip)
-    }
-
-    /// Whether an attempt draws on this budget. One that names no account counts against its
-    /// address alone.
-    pub fn applies(self, is_named: bool, is_known: bool) -> bool {
-        if is_named {
-            self.is_for_known_clients() == is_known
-        } else {
-            matches!(self, Budget::Ip | Budget::Network)
-        }
-    }
-
-    pub fn is_for_known_clients(self) -> bool {
-        matches!(self, Budget::KnownClient | Budget::AccountKnown)
-    }
-}
-
 impl Judgement {
     pub const ALL: [Judgement; 3] = [Judgement::Success, Judgement::Ignored, Judgement::Failure];
 
@@ -116,23 +63,28 @@ impl Judgement {
     }
 }
 
-impl Attempt {
-    pub fn new(spelling: &[u8]) -> Attempt {
-        Attempt {
-            spelling: spelling.to_vec(),
-            folded: fold(spelling),
-            known_as: None,
-        }
-    }
-}
-
 impl Login {
     pub fn reads_body(&self) -> bool {
         self.account.iter().any(Source::is_in_body) || self.scope.reads_body()
     }
 
+    /// Whether the request is an attempt, and on whose account. In shadow, one that cannot be read
+    /// is none.
+    pub fn claim(&self, context: &Context<'_>) -> Result<Claim, Invalid> {
+        let read = || {
+            if !self.scope.covers(context)? {
+                return Ok(Claim::NoAttempt);
+            }
+            self.attempt(&context.request).map(Claim::Attempt)
+        };
+        match read() {
+            Err(_) if self.shadow => Ok(Claim::NoAttempt),
+            claim => claim,
+        }
+    }
+
     /// The account that the request names. `None` if it names none and that is allowed.
-    pub fn attempt(&self, request: &Request<'_>) -> Result<Option<Attempt>, Invalid> {
+    fn attempt(&self, request: &Request<'_>) -> Result<Option<Attempt>, Invalid> {
         let mut name = None;
         for source in &self.account {
             let Some(value) = source.value(request)? else {

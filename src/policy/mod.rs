@@ -1,10 +1,15 @@
 //! A valid, immutable set of rules, and what it says about a request: who sent it, which route it
 //! takes and which allowances it draws on. Pure.
 
+mod budget;
 mod condition;
+mod context;
+mod glob;
 mod identity;
 mod key;
 mod login;
+mod pattern;
+mod plan;
 mod route;
 mod router;
 mod rule;
@@ -14,18 +19,23 @@ mod words;
 
 use smallvec::SmallVec;
 
-pub use condition::{Condition, Glob, Scope, Test};
+pub use budget::Budget;
+pub use condition::{Condition, Scope, Test};
+pub use context::{Attempt, Context, Matched};
+pub use glob::Glob;
 pub use identity::{ApiKey, ApiKeys, Credential, Identity};
-pub use key::{Key, Kind, Part, Subject, Value};
-pub use login::{AnswerTest, Attempt, Budget, Judgement, Login};
-pub use route::{Cost, PathPattern, Priority, Route};
+pub use key::{Key, Kind, Missing, Part, Subject, Value};
+pub use login::{AnswerTest, Claim, Judgement, Login};
+pub use pattern::PathPattern;
+pub use plan::{BodyNeed, Plan, Stage, Treatment};
+pub use route::{Cost, Priority, Route};
 pub use router::Router;
-pub use rule::{Limit, Missing, OnStoreError, Placement, Statuses, Tier, Wait};
+pub use rule::{Limit, OnStoreError, Placement, Statuses, Tier, Wait};
 pub use secret::Secret;
-pub use token::{Claims, Jwt, KeySet, Rejection};
+pub use token::{Claims, Jwt, KeySet, Rejection, Unverified};
 pub use words::{Wording, describe_duration, describe_numbers};
 
-use crate::request::{CleanPath, ClientIp, Head, Invalid, Request, Source};
+use crate::request::{ClientIp, Head, Invalid, Request, Source};
 
 #[derive(Debug)]
 pub struct Policy {
@@ -41,28 +51,11 @@ pub struct Policy {
     pub cors_origins: Vec<Glob>,
 }
 
-/// A request, with what has been learnt about it so far.
-#[derive(Clone, Copy)]
-pub struct Context<'a> {
-    pub request: Request<'a>,
-    pub identity: &'a Identity<'a>,
-    /// The route, and the reading of the path that matched it.
-    pub route: Option<(&'a Route, &'a CleanPath)>,
-    pub attempt: Option<&'a Attempt>,
-}
-
 /// Where a request goes: indexes into the policy's routes and the target's readings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Match {
     pub route: usize,
     pub reading: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum BodyNeed {
-    /// Only shadow limits want it, so a body that Weir cannot read is forwarded all the same.
-    IfReadable,
-    Required,
 }
 
 /// What one limit asks of one request.
@@ -71,6 +64,18 @@ pub struct Draw<'a> {
     /// An index into the limit's tiers.
     pub tier: usize,
     pub subject: Subject<'a>,
+    /// Whether the subject is the client's address, since the request lacks the limit's key.
+    pub lacks_key: bool,
+}
+
+/// Why a limit asks nothing of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Skip {
+    Unlimited,
+    OutOfScope,
+    LacksKey,
+    /// The limit is in shadow, so it may not refuse a request that it cannot read.
+    Unreadable,
 }
 
 impl Policy {
@@ -106,10 +111,8 @@ impl Policy {
         identity: &'a Identity<'a>,
         found: Match,
     ) -> Context<'a> {
-        let route = Some((
-            &self.routes[found.route],
-            &request.target.readings()[found.reading],
-        ));
+        let path = &request.target.readings()[found.reading];
+        let route = Some(self.routes[found.route].matched(path));
         Context {
             request: *request,
             identity,
@@ -118,25 +121,47 @@ impl Policy {
         }
     }
 
-    /// What the limit at `index` asks of the request. `None` if it does not cover it.
+    /// What the limit at `index` asks of the request, or why it asks nothing.
     pub fn draw<'a>(
         &self,
         index: usize,
         context: &Context<'a>,
-    ) -> Result<Option<Draw<'a>>, Invalid> {
+    ) -> Result<Result<Draw<'a>, Skip>, Invalid> {
+        match self.draw_strictly(index, context) {
+            Err(_) if self.limits[index].shadow => Ok(Err(Skip::Unreadable)),
+            drawn => drawn,
+        }
+    }
+
+    fn draw_strictly<'a>(
+        &self,
+        index: usize,
+        context: &Context<'a>,
+    ) -> Result<Result<Draw<'a>, Skip>, Invalid> {
         let limit = &self.limits[index];
         let tier = self.tier(index, context.identity);
-        if limit.tiers[tier].quota.is_none() || !limit.scope.covers(context)? {
-            return Ok(None);
+        if limit.tiers[tier].quota.is_none() {
+            return Ok(Err(Skip::Unlimited));
         }
-        let subject = match (limit.key.subject(context, &self.client_ip)?, limit.missing) {
-            (Some(subject), _) => subject,
-            (None, Missing::Ip) => {
-                Subject::of(Value::Network(self.client_ip.client(context.request.ip)))
-            }
-            (None, Missing::Skip) => return Ok(None),
-        };
-        Ok(Some(Draw { tier, subject }))
+        if !limit.scope.covers(context)? {
+            return Ok(Err(Skip::OutOfScope));
+        }
+        let subject = limit.key.subject(context, &self.client_ip)?;
+        let lacks_key = subject.is_none();
+        if lacks_key && limit.missing == Missing::Skip {
+            return Ok(Err(Skip::LacksKey));
+        }
+        let subject = subject.unwrap_or_else(|| self.address_subject(context.request.ip));
+        Ok(Ok(Draw {
+            tier,
+            subject,
+            lacks_key,
+        }))
+    }
+
+    /// The client at `ip`, as `key: ip` counts it.
+    pub fn address_subject<'a>(&self, ip: std::net::IpAddr) -> Subject<'a> {
+        Subject::of(Value::Network(self.client_ip.client(ip)))
     }
 
     /// Which numbers of the limit at `index` govern: the key's own, its plan's, or the limit's.
@@ -197,34 +222,9 @@ impl Policy {
             .any(|(new, old)| differ(&new_tiers[new], &old_tiers[old]))
     }
 
-    /// `None` unless the route's limits or login may need this request's body.
-    pub fn body_need(&self, route: &Route, context: &Context<'_>) -> Option<BodyNeed> {
-        let login = route
-            .login
-            .iter()
-            .filter(|login| login.reads_body())
-            .map(|login| (&login.scope, login.shadow));
-        let limits = route
-            .body_limits
-            .iter()
-            .map(|&index| (&self.limits[index].scope, self.limits[index].shadow));
-        let covering = login
-            .chain(limits)
-            .filter(|(scope, _)| scope.may_cover(context));
-        covering
-            .map(|(_, shadow)| {
-                if shadow {
-                    BodyNeed::IfReadable
-                } else {
-                    BodyNeed::Required
-                }
-            })
-            .max()
-    }
-
     /// Whether the request is a preflight from an allowed origin. A real one cannot have an API key
     /// in a header.
-    pub fn is_preflight(&self, head: &Head<'_>) -> bool {
+    fn is_preflight(&self, head: &Head<'_>) -> bool {
         let mut places = self.api_keys.iter().flat_map(|keys| &keys.from);
         head.is_preflight()
             && self.allowed_origin(head.headers).is_some()

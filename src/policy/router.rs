@@ -1,6 +1,6 @@
 use foldhash::HashMap;
 
-use super::route::Segment;
+use super::pattern::Segment;
 use super::{PathPattern, Route};
 use crate::request::CleanPath;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Budget, Key, Part, Scope};
+use super::{Budget, Key, Missing, Part, Scope};
 use crate::limit::{Lockout, Quota};
 
 #[derive(Clone, Debug)]
@@ -42,12 +42,6 @@ pub struct Tier {
     pub quota: Option<Quota>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Missing {
-    Ip,
-    Skip,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct Wait {
     pub up_to: Duration,
@@ -56,7 +50,8 @@ pub struct Wait {
 }
 
 /// The `store` field.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum Placement {
     Local,
     Shared,
@@ -163,8 +158,14 @@ impl Limit {
         matches!(self.key.parts[..], [Part::Ip | Part::Network])
     }
 
-    pub fn charges_preflights(&self) -> bool {
-        self.is_global() || self.is_per_address()
+    /// What it charges for a request that costs `cost`.
+    pub fn units(&self, cost: u64) -> u64 {
+        if self.by_cost { cost } else { 1 }
+    }
+
+    /// Whether it holds its units until the answer or the request's end, on any route.
+    pub fn awaits_answer(&self) -> bool {
+        self.quota().is_concurrency() || self.count_if.is_some() || self.budget.is_some()
     }
 
     /// Whether answers tell clients how much is left.

@@ -1,19 +1,25 @@
 //! Finds a server for an admitted request, tries again where that is safe, and answers if none
 //! will.
+//!
+//! The invariant: a request that may have had an effect is never sent twice.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, Method};
 use smallvec::SmallVec;
 use tracing::warn;
 
-use super::answer::{Problem, grpc_code};
-use super::call::Call;
-use super::exchange::{Failure, Timing};
+use super::exchange::Exchange;
+use super::failure::{Failure, Timing};
+use super::refuse::{Refuser, grpc_code};
+use super::request_head::Outbound;
 use crate::clock;
-use crate::engine::Answer;
-use crate::upstream::{Server, Upstream};
+use crate::engine::{Answer, Permit};
+use crate::limit::Time;
+use crate::server::Client;
+use crate::telemetry::Recorder;
+use crate::upstream::{Needs, Server, Upstream};
 
 /// Connections that one request may try.
 const MAX_TRIES: usize = 4;
@@ -21,151 +27,194 @@ const MAX_TRIES: usize = 4;
 /// request is the cause.
 const CLOSING_RACE: Duration = Duration::from_millis(500);
 
-impl Call<'_> {
-    pub(super) async fn forward(&mut self) {
-        let snapshot = self.snapshot;
-        let Some(upstream) = self
-            .admission
-            .route()
-            .and_then(|route| snapshot.upstreams.get(route.upstream?))
-        else {
-            return;
-        };
-        if let Err(failure) = self.try_servers(upstream).await {
-            Box::pin(self.fail(upstream, failure)).await;
+/// Takes one request to its upstream.
+pub struct Forwarder<'a> {
+    pub upstream: &'a Upstream,
+    pub recorder: &'a Recorder,
+    pub refuser: Refuser<'a>,
+}
+
+impl Forwarder<'_> {
+    /// Finishes the permit, and gives the status of the answer. `None` if the client left before
+    /// there was one.
+    pub async fn forward(
+        &self,
+        client: &mut Client,
+        permit: &mut Permit<'_>,
+        now: Time,
+    ) -> Option<u16> {
+        match self.try_servers(client, permit, now).await {
+            Ok(()) => permit.status(),
+            Err(failure) => Box::pin(self.fail(client, permit, failure)).await,
         }
     }
 
-    async fn try_servers(&mut self, upstream: &Upstream) -> Result<(), Failure> {
-        let settings = &upstream.settings;
-        let is_grpc = self.client.is_grpc();
+    async fn try_servers(
+        &self,
+        client: &mut Client,
+        permit: &mut Permit<'_>,
+        mut now: Time,
+    ) -> Result<(), Failure> {
+        let upstream = self.upstream;
+        let Refuser {
+            policy,
+            settings,
+            caller,
+        } = self.refuser;
+        let needs = if client.is_grpc() {
+            Needs::Http2
+        } else {
+            Needs::Any
+        };
         let mut tried = SmallVec::<[Arc<Server>; 2]>::new();
-        let (mut failure, mut may_reuse) = (Failure::NoServer, true);
+        let mut last_failure = Failure::NoServer;
+        let mut may_reuse = true;
         for _ in 0..MAX_TRIES {
-            let Some(server) = upstream.pick(&tried, self.now) else {
+            let Some(server) = upstream.pick(&tried, now) else {
                 break;
             };
-            let reused = if may_reuse {
-                server.reuse(is_grpc).await
+            let kept = if may_reuse {
+                server.reuse(needs).await
             } else {
                 None
             };
-            let was_reused = reused.is_some();
-            let connection = match reused {
+            let was_kept = kept.is_some();
+            let connection = match kept {
                 Some(connection) => Ok(connection),
-                None => {
-                    Box::pin(server.connect(
-                        is_grpc,
-                        settings.connect_timeout,
-                        settings.response_timeout,
-                    ))
-                    .await
-                }
+                None => Box::pin(upstream.connect(&server, needs)).await,
             };
             let outcome = match connection {
-                Ok(connection) => self.exchange(upstream, &server, connection).await,
-                Err(error) if error.kind() == std::io::ErrorKind::TimedOut => Err(Failure::Unsent(
-                    "connecting timed out".to_owned(),
-                    Timing::TimedOut,
-                )),
-                Err(error) => Err(Failure::Unsent(error.to_string(), Timing::Failed)),
+                Ok(connection) => {
+                    let address_header = &policy.client_ip.header;
+                    let outbound = Outbound {
+                        caller,
+                        address_header,
+                        upstream,
+                        server: &server,
+                    };
+                    Exchange::new(
+                        client,
+                        permit,
+                        connection,
+                        outbound,
+                        &settings.dialects,
+                        now,
+                    )
+                    .run()
+                    .await
+                }
+                Err(error) => Err(Failure::of_connecting(&error)),
             };
-            let Err(failed) = outcome else { return Ok(()) };
-            let began = std::mem::replace(&mut self.now, clock::now());
-            let was_stale = was_reused && self.now < began + CLOSING_RACE;
+            let Err(failure) = outcome else { return Ok(()) };
+            if permit.status().is_some() {
+                return Err(failure);
+            }
 
+            let began = std::mem::replace(&mut now, clock::now());
             // A kept connection that the server closed just as it was reused says nothing of the
             // server's health.
-            let method = &self.client.request().method;
-            let (cause, is_harmless) = match &failed {
-                Failure::Unsent(cause, _) => (cause, true),
-                Failure::Declined(cause) if self.status.is_none() => (cause, true),
-                Failure::Upstream(cause, Timing::Failed) if self.status.is_none() => (
-                    cause,
-                    method.is_safe() || (was_stale && method.is_idempotent()),
-                ),
-                _ => return Err(failed),
-            };
-            if !was_reused && !matches!(failed, Failure::Declined(_)) {
-                upstream.blame(
-                    &server,
-                    matches!(failed, Failure::Unsent(..)),
-                    cause,
-                    self.now,
-                );
+            if was_kept {
+                may_reuse = false;
+            } else if self.blame(&server, &failure, now) {
                 tried.push(server);
             }
-            if !is_harmless || self.client.kept().is_none() {
-                return Err(failed);
+            let was_stale = was_kept && now < began + CLOSING_RACE;
+            if !is_safe_to_repeat(&failure, &client.request().method, was_stale)
+                || client.kept().is_none()
+            {
+                return Err(failure);
             }
-            (failure, may_reuse) = (failed, !was_reused && may_reuse);
+            last_failure = failure;
         }
-        Err(failure)
+        Err(last_failure)
     }
 
-    async fn fail(&mut self, upstream: &Upstream, failure: Failure) {
-        self.now = clock::now();
-        let name = &upstream.settings.name;
-        let (problem, cause) = match &failure {
-            Failure::NoServer => (
-                Problem::new(503, "the upstream has no healthy server"),
-                Some("it has no healthy server"),
-            ),
-            Failure::Unsent(cause, Timing::TimedOut)
-            | Failure::Upstream(cause, Timing::TimedOut) => (
-                Problem::new(504, "the upstream took too long"),
-                Some(cause.as_str()),
-            ),
-            Failure::Unsent(cause, _)
-            | Failure::Upstream(cause, _)
-            | Failure::Declined(cause)
-            | Failure::Unusable(cause) => (
-                Problem::new(502, "the upstream failed"),
-                Some(cause.as_str()),
-            ),
-            Failure::ClientSilent => (Problem::new(408, "the body took too long"), None),
-            Failure::ClientBroken => (
-                Problem::new(400, "the request is cut short or malformed"),
-                None,
-            ),
-            Failure::ClientGone => return self.client.abort(),
+    /// Counts a failure on a new connection against its server, and says whether it was the
+    /// server's fault.
+    fn blame(&self, server: &Server, failure: &Failure, now: Time) -> bool {
+        match failure {
+            Failure::Unsent(cause, _) => self.upstream.blame_unreachable(server, cause, now),
+            Failure::Upstream(cause, Timing::Failed) => {
+                self.upstream.blame_unanswered(server, cause, now)
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    /// Tells the permit, the log and the client of a failure.
+    async fn fail(
+        &self,
+        client: &mut Client,
+        permit: &mut Permit<'_>,
+        failure: Failure,
+    ) -> Option<u16> {
+        let now = clock::now();
+        if let Some(cause) = failure.cause() {
+            self.report(cause, now);
+        }
+        let answer = failure.answer();
+        let (Some((status, detail)), None) = (answer, permit.status()) else {
+            permit.finish(now).await;
+            cut_short(client, answer.map(|(status, _)| status)).await;
+            return permit.status();
         };
-        if let Some(cause) = cause {
-            self.proxy
-                .gateway
-                .process
-                .telemetry
-                .metrics
-                .upstream_errors
-                .with_label_values(&[name])
-                .inc();
-            if upstream.errors.allows(Duration::from_secs(1), self.now) {
-                warn!("upstream `{name}` failed request {}: {cause}", self.id());
-            }
-        }
-        if self.status.is_some() {
-            if self.client.is_grpc() {
-                let trailers = HeaderMap::from_iter([(
-                    HeaderName::from_static("grpc-status"),
-                    grpc_code(problem.status).into(),
-                )]);
-                if self.client.write_trailers(trailers).await.is_ok() {
-                    return;
-                }
-            }
-            return self.client.abort();
-        }
-        if cause.is_some() {
+        if failure.cause().is_some() {
             let answer = Answer {
-                status: problem.status,
+                status,
                 headers: &HeaderMap::new(),
                 judgement: None,
             };
-            self.admission.answered(&answer, false, self.now).await;
+            permit
+                .answered(&answer, self.refuser.caller.peer.scheme, now)
+                .await;
         } else {
-            self.client.close_after();
+            client.close_after();
         }
-        self.admission.finish(self.now).await;
-        self.answer(&problem).await;
+        permit.finish(now).await;
+        self.refuser.fail(client, status, detail).await;
+        Some(status)
     }
+
+    fn report(&self, cause: &str, now: Time) {
+        let name = &self.upstream.settings.name;
+        self.recorder.upstream_failed(name);
+        if self.upstream.errors.allows(Duration::from_secs(1), now) {
+            warn!(
+                "upstream `{name}` failed request {}: {cause}",
+                self.refuser.caller.request_id()
+            );
+        }
+    }
+}
+
+/// Whether sending the request again can do no harm. `was_stale` says that its connection was being
+/// closed anyway.
+fn is_safe_to_repeat(failure: &Failure, method: &Method, was_stale: bool) -> bool {
+    match failure {
+        Failure::Unsent(..) | Failure::Declined(_) => true,
+        Failure::Upstream(_, Timing::Failed) => {
+            method.is_safe() || (was_stale && method.is_idempotent())
+        }
+        _ => false,
+    }
+}
+
+/// Ends an answer that has begun and cannot be completed. A gRPC client that is still there is told
+/// the `status`.
+async fn cut_short(client: &mut Client, status: Option<u16>) {
+    if let Some(status) = status.filter(|_| client.is_grpc()) {
+        let trailer = (
+            HeaderName::from_static("grpc-status"),
+            grpc_code(status).into(),
+        );
+        if client
+            .write_trailers(HeaderMap::from_iter([trailer]))
+            .await
+            .is_ok()
+        {
+            return;
+        }
+    }
+    client.abort();
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue};
 
-use crate::config::Dialect;
-use crate::engine::{Admission, Verdict};
+use super::Dialect;
+use crate::engine::{Verdict, Verdicts};
 use crate::limit::Time;
 use crate::wire::Fields;
 
@@ -21,103 +21,101 @@ pub fn seconds(span: Duration) -> u64 {
 pub fn add(
     fields: &mut Fields,
     theirs: &HeaderMap,
-    admission: &Admission<'_>,
+    verdicts: &Verdicts<'_>,
     dialects: &[Dialect],
     now: Time,
 ) {
-    let advertised = admission
-        .verdicts()
-        .filter(|verdict| verdict.limit.is_advertised());
-    let verdict = match admission.decisive() {
+    let described = match verdicts.decisive() {
         Some(refusing) => Some(refusing).filter(|verdict| verdict.limit.is_advertised()),
         None => {
-            for verdict in admission
-                .verdicts()
-                .filter(|verdict| verdict.warns() && !verdict.limit.shadow)
-            {
-                fields.add_pieces(
-                    "X-RateLimit-Warning",
-                    &[b"\"", verdict.limit.name.as_bytes(), b"\""],
-                );
-            }
+            add_warnings(fields, verdicts);
+            let advertised = verdicts
+                .iter()
+                .filter(|verdict| verdict.limit.is_advertised());
             advertised.min_by_key(|verdict| verdict.reading.remaining)
         }
     };
-    let Some(verdict) = verdict else { return };
+    let Some(verdict) = described else { return };
     let reset = if verdict.refuses() {
         verdict.retry_after().map_or(0, |wait| seconds(wait).max(1))
     } else {
         seconds(verdict.reading.after)
     };
-    let remaining = verdict.reading.remaining;
     let has_theirs = theirs.keys().any(|name| {
-        ["ratelimit", "x-ratelimit"]
-            .iter()
-            .any(|start| name.as_str().starts_with(start))
+        let name = name.as_str();
+        name.starts_with("ratelimit") || name.starts_with("x-ratelimit")
     });
-    for dialect in dialects {
-        let names: &[&str] = match dialect {
-            Dialect::Ietf => &["RateLimit-Policy", "RateLimit"],
-            Dialect::Legacy => &["RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"],
-            Dialect::XRateLimit => &[
-                "X-RateLimit-Limit",
-                "X-RateLimit-Remaining",
-                "X-RateLimit-Reset",
-            ],
-        };
+    for &dialect in dialects {
         if has_theirs {
-            let left = |field: &HeaderValue| {
-                if *dialect == Dialect::Ietf {
-                    least_left(field)
-                } else {
-                    number(field.to_str().ok()?)
-                }
-            };
-            if theirs
-                .get_all(names[1])
-                .iter()
-                .filter_map(left)
-                .any(|left| left < remaining)
-            {
+            if left_by(theirs, dialect).is_some_and(|left| left < verdict.reading.remaining) {
                 continue;
             }
-            fields.remove(names);
+            fields.remove(names(dialect));
         }
-        if *dialect == Dialect::Ietf {
-            ietf(
-                fields,
-                &verdict,
-                &admission.engine().wording(&verdict).field,
-                reset,
-            );
-        } else {
-            let epoch = if *dialect == Dialect::XRateLimit {
-                seconds(now.since(Time::EPOCH))
-            } else {
-                0
-            };
-            let numbers = [
-                verdict.quota.capacity,
-                remaining,
-                epoch.saturating_add(reset),
-            ];
-            names
-                .iter()
-                .zip(numbers)
-                .for_each(|(name, number)| fields.add_number(name, number));
+        match dialect {
+            Dialect::Ietf => add_ietf(fields, verdict, reset),
+            Dialect::Legacy => add_numbers(fields, dialect, verdict, reset),
+            Dialect::XRateLimit => {
+                let since_epoch = seconds(now.since(Time::EPOCH)).saturating_add(reset);
+                add_numbers(fields, dialect, verdict, since_epoch);
+            }
         }
     }
 }
 
+/// A dialect's headers. The second says what is left.
+fn names(dialect: Dialect) -> &'static [&'static str] {
+    match dialect {
+        Dialect::Ietf => &["RateLimit-Policy", "RateLimit"],
+        Dialect::Legacy => &["RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"],
+        Dialect::XRateLimit => &[
+            "X-RateLimit-Limit",
+            "X-RateLimit-Remaining",
+            "X-RateLimit-Reset",
+        ],
+    }
+}
+
+/// The least that an upstream's headers say is left.
+fn left_by(theirs: &HeaderMap, dialect: Dialect) -> Option<u64> {
+    let left = |field: &HeaderValue| match dialect {
+        Dialect::Ietf => least_left(field),
+        Dialect::Legacy | Dialect::XRateLimit => number(field.to_str().ok()?),
+    };
+    theirs
+        .get_all(names(dialect)[1])
+        .iter()
+        .filter_map(left)
+        .min()
+}
+
+fn add_warnings(fields: &mut Fields, verdicts: &Verdicts<'_>) {
+    for verdict in verdicts
+        .iter()
+        .filter(|verdict| verdict.warns() && !verdict.limit.shadow)
+    {
+        fields.add_pieces(
+            "X-RateLimit-Warning",
+            &[b"\"", verdict.limit.name.as_bytes(), b"\""],
+        );
+    }
+}
+
+fn add_numbers(fields: &mut Fields, dialect: Dialect, verdict: &Verdict<'_>, reset: u64) {
+    let numbers = [verdict.quota.capacity, verdict.reading.remaining, reset];
+    for (name, number) in names(dialect).iter().zip(numbers) {
+        fields.add_number(name, number);
+    }
+}
+
 /// Draft 11 spells the parameters `r` and `t`, and draft 12 `a` and `w`. Both are sent.
-fn ietf(fields: &mut Fields, verdict: &Verdict<'_>, policy: &HeaderValue, reset: u64) {
-    let (mut left, mut seconds) = (itoa::Buffer::new(), itoa::Buffer::new());
-    let (left, seconds) = (
-        left.format(verdict.reading.remaining).as_bytes(),
-        seconds.format(reset).as_bytes(),
-    );
+fn add_ietf(fields: &mut Fields, verdict: &Verdict<'_>, reset: u64) {
+    let mut buffers = [itoa::Buffer::new(); 2];
+    let [left, seconds] = &mut buffers;
+    let left = left.format(verdict.reading.remaining).as_bytes();
+    let seconds = seconds.format(reset).as_bytes();
     let name = verdict.limit.name.as_bytes();
-    fields.add("RateLimit-Policy", policy);
+    fields.add("RateLimit-Policy", &verdict.wording.field);
     fields.add_pieces(
         "RateLimit",
         &[

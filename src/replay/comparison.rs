@@ -22,7 +22,7 @@ pub struct Comparison {
 
 impl Comparison {
     /// `side` is 0 for the first config and 1 for the second.
-    pub fn count(&mut self, side: usize, decided: &Decided<'_, '_>) {
+    pub fn count(&mut self, side: usize, decided: &Decided<'_>) {
         let (record, refused) = (decided.record, decided.refusal.is_some());
         let Some(other) = self.unpaired.remove(&record.place) else {
             self.unpaired.insert(record.place, refused);
@@ -36,18 +36,8 @@ impl Comparison {
                 change.newly_refused + change.newly_allowed
             });
         }
-        let identity = decided.admission.identity();
-        let address = || {
-            Value::Network(
-                decided
-                    .admission
-                    .engine()
-                    .policy
-                    .client_ip
-                    .client(record.ip),
-            )
-            .to_string()
-        };
+        let identity = &decided.findings.identity;
+        let address = || Value::Network(decided.policy.client_ip.client(record.ip)).to_string();
         let client = identity
             .user()
             .or(identity.api_key())

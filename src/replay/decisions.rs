@@ -43,8 +43,9 @@ impl Decisions {
         Decisions(paths.iter().map(file).collect())
     }
 
-    pub fn write(&mut self, decided: &Decided<'_, '_>, out: &mut dyn Write) -> io::Result<()> {
-        let (place, admission) = (decided.record.place, decided.admission);
+    pub fn write(&mut self, decided: &Decided<'_>, out: &mut dyn Write) -> io::Result<()> {
+        let place = decided.record.place;
+        let verdicts = &decided.findings.verdicts;
         let file = &mut self.0[place.file];
         let millis = |span: Duration| micros(span).div_ceil(1_000);
         let (outcome, limit, retry_after_ms) = match decided.refusal {
@@ -52,7 +53,7 @@ impl Decisions {
             None => ("delayed", decided.waited_for, Some(0)),
             Some(Refusal::Limited { retry_after }) => (
                 "refused",
-                admission.decisive().map(|verdict| verdict.index),
+                verdicts.decisive().map(|verdict| verdict.index),
                 retry_after.map(millis),
             ),
             Some(refusal) => ("refused", None, (refusal.status() == 503).then_some(1_000)),
@@ -61,11 +62,11 @@ impl Decisions {
             file: file.name.as_deref(),
             line: place.line,
             outcome,
-            limit: limit.map(|index| admission.engine().policy.limits[index].name.as_str()),
+            limit: limit.map(|index| decided.policy.limits[index].name.as_str()),
             retry_after_ms,
             delay_ms: millis(decided.delay),
-            remaining: admission
-                .verdicts()
+            remaining: verdicts
+                .iter()
                 .filter(|verdict| !verdict.limit.shadow)
                 .map(|verdict| verdict.reading.remaining)
                 .min(),

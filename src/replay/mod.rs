@@ -19,10 +19,8 @@ pub use formats::parse_line;
 pub use render::render;
 pub use report::Report;
 
-use crate::config::Config;
 use crate::engine::Engine;
-use crate::limit::Time;
-use crate::policy::Secret;
+
 use comparison::Comparison;
 use decisions::Decisions;
 use logs::Logs;
@@ -35,20 +33,16 @@ pub enum Error {
     Output(io::Error),
 }
 
-/// Replays `paths` under `config`, and under `against` too if given. With `decisions`, writes one
-/// line there for each request, in the order of its file.
+/// Replays `paths` through `engine`, and through `against` too if given. With `decisions`, writes
+/// one line there for each request, in the order of its file.
 pub fn run(
-    config: Config,
-    against: Option<Config>,
+    engine: Engine,
+    against: Option<Engine>,
     paths: &[PathBuf],
     mut decisions: Option<&mut dyn Write>,
 ) -> Result<Report, Error> {
     let mut logs = Logs::open(paths).map_err(Error::Input)?;
-    let engines: Vec<Engine> = [Some(config), against]
-        .into_iter()
-        .flatten()
-        .map(engine)
-        .collect();
+    let engines: Vec<Engine> = [engine].into_iter().chain(against).collect();
     let mut sides: Vec<_> = engines
         .iter()
         .map(|engine| (Simulation::new(engine), Tally::new(engine)))
@@ -85,17 +79,4 @@ pub fn run(
         .next()
         .map(|other| Box::new(comparison.report(other)));
     Ok(report)
-}
-
-/// All in memory, whatever the config's stores.
-fn engine(config: Config) -> Engine {
-    let secret = config.settings.secret.unwrap_or_else(|| Secret::new(""));
-    Engine::new(
-        config.policy,
-        &config.settings.upstreams,
-        secret,
-        Default::default(),
-        None,
-        Time::EPOCH,
-    )
 }

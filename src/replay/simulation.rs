@@ -13,17 +13,18 @@ use parking_lot::Mutex;
 
 use super::gaps::Gaps;
 use super::record::{Format, Record};
-use crate::engine::{Admission, Answer, Engine, Recorded, Refusal, Step};
+use crate::engine::{Answer, Engine, Findings, Permit, Phase, Recorded, Refusal, Waiting};
 use crate::limit::Time;
-use crate::policy::{Attempt, Identity};
-use crate::request::{Request, Target};
+use crate::policy::{Attempt, Identity, Policy};
+use crate::request::{Request, Scheme, Target};
 
 /// A request whose fate is known.
-pub struct Decided<'a, 'e> {
+pub struct Decided<'a> {
+    pub policy: &'a Policy,
     pub record: &'a Record,
     /// `None` if its path is invalid.
     pub request: Option<Request<'a>>,
-    pub admission: &'a Admission<'e>,
+    pub findings: &'a Findings<'a>,
     /// `None` if it is forwarded.
     pub refusal: Option<&'a Refusal>,
     pub delay: Duration,
@@ -31,13 +32,13 @@ pub struct Decided<'a, 'e> {
     pub waited_for: Option<usize>,
 }
 
-type Report<'r, 'e> = &'r mut dyn FnMut(Decided<'_, 'e>);
+type Report<'r> = &'r mut dyn FnMut(Decided<'_>);
 
 pub struct Simulation<'e> {
     engine: &'e Engine,
     pub gaps: Gaps<'e>,
-    /// Requests that wait or are in flight, by number.
-    live: HashMap<u64, Box<Live<'e>>>,
+    /// Requests that wait or are in flight, by number, with the time at which each is due.
+    pending: HashMap<u64, (Time, Box<Pending<'e>>)>,
     /// At one moment, requests end before others try again, and those before new ones arrive.
     agenda: BTreeSet<(Time, Due, u64)>,
     /// Waiters whose turn may have come.
@@ -51,14 +52,21 @@ enum Due {
     Retry,
 }
 
-struct Live<'e> {
+/// One line of the log, on its way through the engine.
+struct Line {
+    number: u64,
     record: Rc<Record>,
     target: Target,
-    admission: Admission<'e>,
+    /// The limit for which it last waited.
     waited_for: Option<usize>,
-    next: (Time, Due),
 }
 
+enum Pending<'e> {
+    Waiting(Line, Waiting<'e>),
+    InFlight(Rc<Record>, Permit<'e>),
+}
+
+/// Adds a request's number to a list when it is woken.
 struct Alarm(u64, Arc<Mutex<Vec<u64>>>);
 
 impl Wake for Alarm {
@@ -73,30 +81,42 @@ fn at_once<T>(work: impl Future<Output = T>) -> T {
         .expect("an engine in memory never waits")
 }
 
+impl Line {
+    fn request(&self) -> Request<'_> {
+        Request {
+            head: self.record.head(),
+            ip: self.record.ip,
+            target: &self.target,
+            body: None,
+        }
+    }
+}
+
 impl<'e> Simulation<'e> {
     pub fn new(engine: &'e Engine) -> Simulation<'e> {
-        let (live, agenda, woken) = Default::default();
         Simulation {
             engine,
             gaps: Gaps::new(&engine.policy),
-            live,
-            agenda,
-            woken,
+            pending: HashMap::default(),
+            agenda: BTreeSet::new(),
+            woken: Arc::default(),
             arrivals: 0,
         }
     }
 
     /// Runs up to the record's time and then takes it in. `None` runs to the end.
-    pub fn feed(&mut self, record: Option<Rc<Record>>, report: Report<'_, 'e>) {
+    pub fn feed(&mut self, record: Option<Rc<Record>>, report: Report<'_>) {
         let until = record.as_ref().map_or(Time::NEVER, |record| record.time);
-        while let Some(&(now, due, number)) =
-            self.agenda.first().filter(|(time, ..)| *time <= until)
+        while let Some(&(now, _, number)) = self.agenda.first().filter(|(time, ..)| *time <= until)
         {
             self.agenda.pop_first();
-            match (self.live.remove(&number), due) {
-                (Some(live), Due::Retry) => self.step(number, *live, now, report),
-                (Some(mut live), Due::End) => live.end(now),
-                (None, _) => {}
+            match self.pending.remove(&number).map(|(_, pending)| *pending) {
+                Some(Pending::Waiting(line, waiting)) => {
+                    let phase = at_once(waiting.retry(&line.request(), now));
+                    self.enter(line, phase, now, report);
+                }
+                Some(Pending::InFlight(record, permit)) => end(&record, permit, now),
+                None => {}
             }
             self.schedule_woken(now);
         }
@@ -106,175 +126,148 @@ impl<'e> Simulation<'e> {
         }
     }
 
-    fn arrive(&mut self, record: Rc<Record>, report: Report<'_, 'e>) {
+    fn arrive(&mut self, record: Rc<Record>, report: Report<'_>) {
+        let engine = self.engine;
         let target = match Target::parse(record.head().path()) {
             Ok(target) => target,
             Err(invalid) => {
-                let (admission, refusal) = (
-                    &Admission::new(self.engine, record.time),
-                    Some(&Refusal::Invalid(invalid)),
-                );
                 return report(Decided {
+                    policy: &engine.policy,
                     record: &record,
                     request: None,
-                    admission,
-                    refusal,
+                    findings: &Findings::default(),
+                    refusal: Some(&Refusal::Invalid(invalid)),
                     delay: Duration::ZERO,
                     waited_for: None,
                 });
             }
         };
-        let key = self
-            .engine
+        self.arrivals += 1;
+        let line = Line {
+            number: self.arrivals,
+            record,
+            target,
+            waited_for: None,
+        };
+        let record = &line.record;
+        let key = engine
             .policy
             .api_keys
             .as_ref()
             .and_then(|keys| match &record.api_key {
                 Some(id) => Some(keys.by_id(id)),
                 None if record.format == Format::Weir => None,
-                None => keys
-                    .find(&Request {
-                        head: record.head(),
-                        ip: record.ip,
-                        target: &target,
-                        body: None,
-                    })
-                    .ok(),
+                None => keys.find(&line.request()).ok(),
             });
+        let claims = record.claims.as_deref().cloned().map(Arc::new);
         let identity = Identity {
             key: key.unwrap_or_default(),
-            claims: record.claims.as_deref().cloned().map(Arc::new),
+            claims,
         };
-        let skip = self.gaps.skips(
-            &record,
-            record.api_key.is_some() || identity.api_key().is_some(),
-        );
-        let account = record
-            .account
-            .as_ref()
-            .map(|name| Attempt::new(name.as_bytes()));
+        let has_key = record.api_key.is_some() || identity.api_key().is_some();
+        let recorded = Recorded {
+            account: record
+                .account
+                .as_ref()
+                .map(|name| Attempt::new(name.as_bytes())),
+            cost: record.cost,
+            skip: self.gaps.skips(record, has_key),
+        };
         let now = record.time;
-        let admission = Admission::recorded(
-            self.engine,
-            Recorded {
-                identity,
-                account,
-                cost: record.cost,
-                skip,
-            },
-            now,
-        );
-        self.arrivals += 1;
-        self.step(
-            self.arrivals,
-            Live {
-                record,
-                target,
-                admission,
-                waited_for: None,
-                next: (now, Due::Retry),
-            },
-            now,
-            report,
-        );
+        let phase = at_once(engine.admit_recorded(&line.request(), identity, recorded, now));
+        self.enter(line, phase, now, report);
     }
 
-    fn step(&mut self, number: u64, mut live: Live<'e>, now: Time, report: Report<'_, 'e>) {
-        let record = &*live.record;
-        let request = Request {
-            head: record.head(),
-            ip: record.ip,
-            target: &live.target,
-            body: None,
+    /// Reports a request that is decided, and puts one that is not over on the agenda.
+    fn enter(&mut self, mut line: Line, phase: Phase<'e>, now: Time, report: Report<'_>) {
+        let mut decided = |findings: &Findings<'_>, refusal: Option<&Refusal>| {
+            report(Decided {
+                policy: &self.engine.policy,
+                record: &line.record,
+                request: Some(line.request()),
+                findings,
+                refusal,
+                delay: now.since(line.record.time),
+                waited_for: line.waited_for,
+            });
         };
-        let refusal = match at_once(live.admission.step(&request, now)) {
-            Step::Forward => None,
-            Step::Refuse(refusal) => Some(refusal),
-            Step::NeedBody(_) => unreachable!("a recorded request is never asked for its body"),
-            Step::Wait(until) => {
-                live.waited_for = live.admission.decisive().map(|verdict| verdict.index);
-                let alarm = Waker::from(Arc::new(Alarm(number, self.woken.clone())));
-                let is_woken = live
-                    .admission
+        match phase {
+            Phase::NeedsBody(_) => unreachable!("a recorded request is never asked for its body"),
+            Phase::Refused(refused) => decided(&refused.findings, Some(&refused.refusal)),
+            Phase::Admitted(permit) => {
+                decided(permit.findings(), None);
+                if permit.is_holding() {
+                    let end = now + line.record.duration.unwrap_or_default();
+                    self.schedule(
+                        line.number,
+                        end,
+                        Due::End,
+                        Pending::InFlight(line.record, permit),
+                    );
+                }
+            }
+            Phase::Waiting(waiting) => {
+                line.waited_for = waiting
+                    .findings()
+                    .verdicts
+                    .decisive()
+                    .map(|verdict| verdict.index);
+                let alarm = Waker::from(Arc::new(Alarm(line.number, self.woken.clone())));
+                let is_woken = waiting
                     .poll_woken(&mut Context::from_waker(&alarm))
                     .is_ready();
-                return self.schedule(
-                    number,
-                    Box::new(live),
-                    (if is_woken { now } else { until }, Due::Retry),
+                let retry = if is_woken { now } else { waiting.until };
+                self.schedule(
+                    line.number,
+                    retry,
+                    Due::Retry,
+                    Pending::Waiting(line, waiting),
                 );
             }
-        };
-        let Live {
-            admission,
-            waited_for,
-            ..
-        } = &live;
-        let delay = now.since(record.time);
-        report(Decided {
-            record,
-            request: Some(request),
-            admission,
-            refusal: refusal.as_ref(),
-            delay,
-            waited_for: *waited_for,
-        });
-        if refusal.is_none() && live.admission.is_holding() {
-            let end = now + record.duration.unwrap_or_default();
-            self.schedule(number, Box::new(live), (end, Due::End));
         }
     }
 
-    fn schedule(&mut self, number: u64, mut live: Box<Live<'e>>, next: (Time, Due)) {
-        live.next = next;
-        self.agenda.insert((next.0, next.1, number));
-        self.live.insert(number, live);
+    fn schedule(&mut self, number: u64, time: Time, due: Due, pending: Pending<'e>) {
+        self.agenda.insert((time, due, number));
+        self.pending.insert(number, (time, Box::new(pending)));
     }
 
     fn schedule_woken(&mut self, now: Time) {
         let woken = std::mem::take(&mut *self.woken.lock());
         for number in woken {
-            if let Some(live) = self
-                .live
-                .get_mut(&number)
-                .filter(|live| live.next.1 == Due::Retry)
+            if let Some((time, _)) = self.pending.get_mut(&number)
+                && self.agenda.remove(&(*time, Due::Retry, number))
             {
-                self.agenda.remove(&(live.next.0, Due::Retry, number));
-                live.next.0 = now;
+                *time = now;
                 self.agenda.insert((now, Due::Retry, number));
             }
         }
     }
 }
 
-impl Live<'_> {
-    /// A line with no status is a client that hung up.
-    fn end(&mut self, now: Time) {
-        let (record, admission) = (&self.record, &mut self.admission);
-        let route = admission.route();
-        admission.sent();
-        if record.status.is_some() || record.cost.is_some() {
-            let stated = route
-                .and_then(|route| route.cost.from.clone())
-                .zip(record.cost);
-            let headers: HeaderMap = stated
-                .into_iter()
-                .map(|(name, cost)| (name, cost.into()))
-                .collect();
-            let status = record.status.unwrap_or_default();
-            let judgement = record
-                .login
-                .or_else(|| Some(route?.login.as_ref()?.judge_by_status(status)));
-            at_once(admission.answered(
-                &Answer {
-                    status,
-                    headers: &headers,
-                    judgement,
-                },
-                false,
-                now,
-            ));
+/// Gives a request the answer that the log has for it. A line with no status is a client that hung
+/// up.
+fn end(record: &Record, mut permit: Permit<'_>, now: Time) {
+    let route = permit.route();
+    permit.sent();
+    if record.status.is_some() || record.cost.is_some() {
+        let mut headers = HeaderMap::new();
+        if let (Some(name), Some(cost)) = (&route.cost.from, record.cost) {
+            headers.insert(name, cost.into());
         }
-        at_once(admission.finish(now));
+        let status = record.status.unwrap_or_default();
+        let judgement = record
+            .login
+            .or_else(|| Some(route.login.as_ref()?.judge_by_status(status)));
+        at_once(permit.answered(
+            &Answer {
+                status,
+                headers: &headers,
+                judgement,
+            },
+            Scheme::Http,
+            now,
+        ));
     }
+    at_once(permit.finish(now));
 }

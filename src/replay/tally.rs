@@ -73,7 +73,7 @@ impl<'e> Tally<'e> {
         }
     }
 
-    pub fn count(&mut self, decided: &Decided<'_, '_>) {
+    pub fn count(&mut self, decided: &Decided<'_>) {
         let time = decided.record.time;
         let (from, to) = self.span.get_or_insert((time, time));
         *to = time.max(*to);
@@ -97,16 +97,18 @@ impl<'e> Tally<'e> {
             }
         }
         self.refused += u64::from(decided.refusal.is_some());
-        for verdict in decided.admission.verdicts() {
+        for verdict in decided.findings.verdicts.iter() {
             let label = || {
-                let subject = decided
-                    .request
-                    .and_then(|request| decided.admission.subject(&request, verdict.index));
+                let subject = decided.request.and_then(|request| {
+                    decided
+                        .findings
+                        .subject(decided.policy, &request, verdict.index)
+                });
                 subject
                     .map(|subject| subject.to_string())
                     .unwrap_or_default()
             };
-            self.limits[verdict.index].count(&verdict, time, label);
+            self.limits[verdict.index].count(verdict, time, label);
         }
     }
 

@@ -4,116 +4,23 @@
 mod address;
 mod body;
 mod fold;
+mod head;
+mod invalid;
+mod pairs;
 mod path;
+mod search;
 mod source;
 
 use std::net::IpAddr;
 
-use http::header::{
-    ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, ORIGIN,
-    TRANSFER_ENCODING,
-};
-use http::{HeaderMap, HeaderName};
-
 pub use address::{AddressSet, ClientIp, Via, mask, parse_address, parse_network};
 pub use body::{Body, MAX_BODY};
 pub use fold::fold;
+pub use head::{Head, Scheme, connection_options, is_same_header, list_items};
+pub use invalid::Invalid;
+pub use pairs::{Values, query_pairs};
 pub use path::{CleanPath, Target, clean_segment, split_absolute};
-pub use source::{Source, Values, cookies, query_pairs};
-
-/// The head of a request, as it arrived.
-#[derive(Clone, Copy)]
-pub struct Head<'a> {
-    pub method: &'a str,
-    /// The path and query, undecoded.
-    pub target: &'a [u8],
-    /// The `Host` header or HTTP/2 authority. Empty if there is none.
-    pub authority: &'a [u8],
-    pub headers: &'a HeaderMap,
-}
-
-impl<'a> Head<'a> {
-    /// The target up to its query, undecoded.
-    pub fn path(&self) -> &'a [u8] {
-        &self.target[..memchr::memchr(b'?', self.target).unwrap_or(self.target.len())]
-    }
-
-    pub fn query(&self) -> &'a [u8] {
-        self.target.get(self.path().len() + 1..).unwrap_or_default()
-    }
-
-    /// The header's values, under any spelling that a backend may take for it.
-    pub fn header(&self, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> {
-        let same = self
-            .headers
-            .iter()
-            .filter(move |(found, _)| is_same_header(found.as_str(), name.as_str()));
-        same.map(|(_, value)| value.as_bytes())
-    }
-
-    /// The host without its port and final dot. Letter case is as it came.
-    pub fn host(&self) -> &'a [u8] {
-        let end = match self.authority.first() {
-            Some(b'[') => memchr::memchr(b']', self.authority).map(|at| at + 1),
-            _ => memchr::memchr(b':', self.authority),
-        };
-        let host = &self.authority[..end.unwrap_or(self.authority.len())];
-        host.strip_suffix(b".").unwrap_or(host)
-    }
-
-    /// Whether the authority is a name or an address, and at most a port. An empty one is.
-    pub fn has_valid_authority(&self) -> bool {
-        let (host, rest) = self.authority.split_at(self.host().len());
-        let is_host = match host {
-            [b'[', address @ .., b']'] => address
-                .iter()
-                .all(|byte| byte.is_ascii_hexdigit() || matches!(byte, b':' | b'.')),
-            name => name
-                .iter()
-                .all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_')),
-        };
-        is_host
-            && match rest.strip_prefix(b".").unwrap_or(rest) {
-                [b':', port @ ..] => port.iter().all(u8::is_ascii_digit),
-                rest => rest.is_empty(),
-            }
-    }
-
-    /// Whether a browser is asking leave for a cross-origin request. A real preflight has no
-    /// credentials and no body.
-    pub fn is_preflight(&self) -> bool {
-        self.method == "OPTIONS"
-            && [ORIGIN, ACCESS_CONTROL_REQUEST_METHOD]
-                .iter()
-                .all(|name| self.headers.contains_key(name))
-            && ![AUTHORIZATION, COOKIE, TRANSFER_ENCODING]
-                .iter()
-                .any(|name| self.headers.contains_key(name))
-            && self
-                .headers
-                .get(CONTENT_LENGTH)
-                .is_none_or(|length| length == "0")
-    }
-}
-
-/// CGI-style servers read `X_Name` as `X-Name`. Both names are in lower case.
-pub fn is_same_header(one: &str, other: &str) -> bool {
-    let dashed = |byte| if byte == b'_' { b'-' } else { byte };
-    one.len() == other.len() && one.bytes().map(dashed).eq(other.bytes().map(dashed))
-}
-
-/// The comma-separated items of a header, over all its lines.
-pub fn list_items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
-    let lines = headers.get_all(name).iter();
-    lines
-        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
-        .map(<[u8]>::trim_ascii)
-}
-
-/// The names in `Connection`, which are of headers that go no further than Weir.
-pub fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    list_items(headers, CONNECTION)
-}
+pub use source::{Source, cookies};
 
 /// Everything that a decision may look at.
 #[derive(Clone, Copy)]
@@ -124,21 +31,4 @@ pub struct Request<'a> {
     pub target: &'a Target,
     /// Present once the body has been read for a decision.
     pub body: Option<&'a Body>,
-}
-
-/// A request that cannot be counted without doubt, and so is not forwarded. The detail holds none
-/// of its content.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Invalid {
-    pub status: u16,
-    pub detail: String,
-}
-
-impl Invalid {
-    pub fn new(status: u16, detail: impl Into<String>) -> Invalid {
-        Invalid {
-            status,
-            detail: detail.into(),
-        }
-    }
 }

@@ -7,12 +7,10 @@ use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use http::header::{AUTHORIZATION, COOKIE};
 use http::{HeaderMap, HeaderName};
-use smallvec::SmallVec;
 
-use super::{Invalid, Request, connection_options};
-
-/// Every value found in one place, in order.
-pub type Values<'a> = SmallVec<[Cow<'a, [u8]>; 2]>;
+use super::pairs::{decode, pairs, split_pair};
+use super::search::{self, Flags};
+use super::{Invalid, Request, Values, connection_options, fold};
 
 /// As forgiving as the decoders that backends use.
 const BASE64: GeneralPurpose = GeneralPurpose::new(
@@ -59,7 +57,7 @@ impl Source {
             Source::BasicAuth => credentials(headers, b"basic")
                 .map(basic_user)
                 .collect::<Result<_, _>>()?,
-            Source::Form(_) | Source::Json(_) => super::body::values(self, request, false)?,
+            Source::Form(_) | Source::Json(_) => self.search(request, Flags::Refused)?,
         })
     }
 
@@ -67,10 +65,19 @@ impl Source {
     /// are no one's name.
     pub fn values_or_flags<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
         if self.is_in_body() {
-            super::body::values(self, request, true)
+            self.search(request, Flags::AsText)
         } else {
             self.values(request)
         }
+    }
+
+    fn search<'a>(&self, request: &Request<'a>, flags: Flags) -> Result<Values<'a>, Invalid> {
+        let path = match self {
+            Source::Json(path) => path.iter().map(|name| fold(name.as_bytes())).collect(),
+            Source::Form(name) => search::form_path(name.as_bytes()),
+            _ => Vec::new(),
+        };
+        search::values(self, &path, request, flags)
     }
 
     /// The one value here. An empty value is the same as none; two that differ are refused, since
@@ -78,7 +85,7 @@ impl Source {
     pub fn value<'a>(&self, request: &Request<'a>) -> Result<Option<Cow<'a, [u8]>>, Invalid> {
         let mut values = self.values(request)?;
         if values.iter().any(|value| *value != values[0]) {
-            return Err(self.ambiguous());
+            return Err(Invalid::ambiguous(self));
         }
         if let (Source::Header(name), [_, ..]) = (self, &values[..])
             && connection_options(request.head.headers)
@@ -90,13 +97,6 @@ impl Source {
             ));
         }
         Ok(values.pop().filter(|value| !value.is_empty()))
-    }
-
-    pub fn ambiguous(&self) -> Invalid {
-        Invalid::new(
-            400,
-            format!("{self} is given more than once, with different values"),
-        )
     }
 }
 
@@ -133,34 +133,6 @@ pub fn cookies(headers: &HeaderMap) -> impl Iterator<Item = (&[u8], &[u8])> {
     })
 }
 
-/// The decoded name and undecoded value of each URL-encoded pair. Values stay bytes, because
-/// decoding them as text would make different invalid sequences equal.
-pub(super) fn pairs<'a>(
-    text: &'a [u8],
-    separators: &'static [u8],
-) -> impl Iterator<Item = (Cow<'a, [u8]>, &'a [u8])> {
-    text.split(|byte| separators.contains(byte))
-        .map(split_pair)
-        .map(|(name, value)| (decode(name), value))
-}
-
-pub(super) fn decode(text: &[u8]) -> Cow<'_, [u8]> {
-    if !text.contains(&b'+') {
-        return percent_encoding::percent_decode(text).into();
-    }
-    let spaced: Vec<u8> = text
-        .iter()
-        .map(|&byte| if byte == b'+' { b' ' } else { byte })
-        .collect();
-    percent_encoding::percent_decode(&spaced)
-        .collect::<Vec<u8>>()
-        .into()
-}
-
-fn split_pair(pair: &[u8]) -> (&[u8], &[u8]) {
-    memchr::memchr(b'=', pair).map_or((pair, &[]), |at| (&pair[..at], &pair[at + 1..]))
-}
-
 fn credentials<'a>(
     headers: &'a HeaderMap,
     scheme: &'static [u8],
@@ -181,12 +153,4 @@ fn basic_user(encoded: &[u8]) -> Result<Cow<'_, [u8]>, Invalid> {
         .map_err(|_| Invalid::new(400, "the Basic credentials are not Base64"))?;
     pair.truncate(memchr::memchr(b':', &pair).unwrap_or(pair.len()));
     Ok(pair.into())
-}
-
-/// The decoded names and values of a query, as text.
-pub fn query_pairs(query: &[u8]) -> impl Iterator<Item = (String, String)> {
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    pairs(query, b"&")
-        .filter(|(name, _)| !name.is_empty())
-        .map(move |(name, value)| (text(&name), text(&decode(value))))
 }

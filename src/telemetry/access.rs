@@ -16,9 +16,8 @@ use prometheus::IntCounter;
 use serde::Serialize;
 use tracing::warn;
 
-use super::Finished;
 use super::log::Throttle;
-use super::recorder::Outcome;
+use super::{Outcome, Record};
 use crate::clock;
 use crate::policy::Judgement;
 
@@ -156,7 +155,7 @@ impl AccessLog {
 
     /// Writes the first lines of each second, and counts the rest into the next line that is
     /// written.
-    pub(super) fn sample(&self, request: &Finished<'_, '_>) {
+    pub(super) fn sample(&self, request: &Record<'_>, route: Option<&str>) {
         let second = (request.started + request.duration).as_micros() / 1_000_000;
         let next = |state: u64| {
             if state >> 20 < second {
@@ -166,19 +165,19 @@ impl AccessLog {
             }
         };
         match self.sampled.fetch_update(Relaxed, Relaxed, next) {
-            Ok(_) => self.write(request),
+            Ok(_) => self.write(request, route),
             Err(_) => drop(self.unsampled.fetch_add(1, Relaxed)),
         }
     }
 
-    pub(super) fn write(&self, request: &Finished<'_, '_>) {
+    pub(super) fn write(&self, request: &Record<'_>, route: Option<&str>) {
         let unlogged = (self.unsampled.load(Relaxed) > 0).then(|| self.unsampled.swap(0, Relaxed));
         let mut text = Vec::with_capacity(384);
         if serde_json::to_writer(
             &mut text,
             &Line {
                 unlogged,
-                ..line(request)
+                ..line(request, route)
             },
         )
         .is_err()
@@ -213,19 +212,20 @@ impl AccessLog {
     }
 }
 
-fn line<'a>(request: &Finished<'a, '_>) -> Line<'a> {
-    let Finished {
-        admission,
+fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
+    let Record {
+        findings,
         head,
         outcome,
         ..
     } = *request;
     let text = |bytes: &'a [u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_FIELD)]);
     let millis = |span: Duration| span.as_micros() as f64 / 1_000.0;
-    let identity = admission.identity();
-    let shadowed = admission
-        .verdicts()
-        .filter(|verdict| verdict.limit.shadow && verdict.reading.refused.is_some());
+    let identity = &findings.identity;
+    let shadowed = findings
+        .verdicts
+        .iter()
+        .filter(|verdict| verdict.refuses_in_shadow());
     Line {
         time: clock::format(request.started, 6),
         request_id: request.id,
@@ -239,17 +239,18 @@ fn line<'a>(request: &Finished<'a, '_>) -> Line<'a> {
             tenant: identity.tenant(),
             plan: identity.plan(),
         }),
-        account: admission
-            .account_digest()
+        account: findings
+            .account_digest
             .map(|digest| format!("#{digest:016x}")),
-        login: admission.judgement().map(Judgement::word),
-        cost: admission.settled_cost(),
+        login: findings.judgement.map(Judgement::word),
+        cost: findings.settled_cost,
         status: request.status,
         duration_ms: millis(request.duration),
-        delay_ms: admission.was_delayed().then(|| millis(request.delay)),
-        route: admission.route().map(|route| route.name.as_str()),
+        delay_ms: findings.was_delayed.then(|| millis(request.delay)),
+        route,
         outcome: outcome.word(),
-        limit: admission
+        limit: findings
+            .verdicts
             .decisive()
             .filter(|_| outcome == Outcome::Refused)
             .map(|verdict| verdict.limit.name.as_str()),

@@ -9,7 +9,7 @@ use tracing::{Level, Metadata};
 use tracing_subscriber::filter::{LevelFilter, dynamic_filter_fn};
 use tracing_subscriber::prelude::*;
 
-use crate::config::Log;
+use super::Settings;
 use crate::limit::Time;
 
 const LEVELS: [Level; 4] = [Level::ERROR, Level::WARN, Level::INFO, Level::DEBUG];
@@ -24,7 +24,7 @@ pub fn has_colour(stream: &impl IsTerminal) -> bool {
 
 /// Only Weir's own events are shown. Those of its libraries can quote whole requests, credentials
 /// included.
-pub fn start(settings: &Log) {
+pub fn start(settings: &Settings) {
     configure(settings);
     let filter = |json: bool| {
         let wanted = move |event: &Metadata<'_>| {
@@ -51,7 +51,7 @@ pub fn start(settings: &Log) {
     let _ = tracing::subscriber::set_global_default(subscriber);
 }
 
-pub fn configure(settings: &Log) {
+pub fn configure(settings: &Settings) {
     LEVEL.store(
         LEVELS
             .iter()

@@ -15,7 +15,7 @@ pub struct Metrics {
     pub(super) decisions: IntCounterVec,
     pub(super) logins: IntCounterVec,
     pub(super) access_dropped: IntCounter,
-    pub upstream_errors: IntCounterVec,
+    pub(super) upstream_errors: IntCounterVec,
     pub reloads: IntCounterVec,
     pub state_errors: IntCounter,
     pub connections: IntGauge,

@@ -3,12 +3,16 @@
 mod access;
 pub mod log;
 mod metrics;
+mod record;
 mod recorder;
+mod settings;
 mod top;
 
 pub use access::{AccessLog, Destination};
 pub use metrics::{Metrics, Sample};
-pub use recorder::{Decision, Finished, Outcome, Recorder};
+pub use record::{Outcome, Record};
+pub use recorder::{Decision, Recorder};
+pub use settings::{Access, Settings};
 pub use top::{Report as TopReport, Row as TopRow, Top};
 
 /// The parts that outlive a reload.

@@ -3,39 +3,18 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use prometheus::{Histogram, IntCounter};
 use tracing::warn;
 
-use super::Telemetry;
-use crate::config::{Access, Settings};
-use crate::engine::{Admission, Refusal, Verdict};
-use crate::limit::Time;
+use super::{Access, Outcome, Record, Telemetry};
+use crate::engine::Verdict;
 use crate::policy::{Judgement, Policy};
-use crate::request::Head;
 
 /// Logins in a row with one result, from a config's start, that suggest a wrong `success`. Real
 /// users mistype, so never failing takes longer to be suspect.
 const SUSPECT_FAILURES: u64 = 30;
 const SUSPECT_SUCCESSES: u64 = 100;
-
-/// What became of a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Allowed,
-    Delayed,
-    Refused,
-    Blocked,
-    Denied,
-    Unauthenticated,
-    Invalid,
-    NoRoute,
-    Shed,
-    Unavailable,
-    /// The client left before there was a decision.
-    Abandoned,
-}
 
 /// What one limit decided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,20 +26,6 @@ pub enum Decision {
     ShadowRefused,
 }
 
-/// What is known of a request when it has ended.
-pub struct Finished<'a, 'e> {
-    pub id: &'a str,
-    pub ip: std::net::IpAddr,
-    pub head: Head<'a>,
-    pub admission: &'a Admission<'e>,
-    pub outcome: Outcome,
-    /// `None` if the client left before any answer.
-    pub status: Option<u16>,
-    pub started: Time,
-    pub delay: Duration,
-    pub duration: Duration,
-}
-
 /// The counters of one config, looked up once.
 pub struct Recorder {
     telemetry: Arc<Telemetry>,
@@ -68,7 +33,7 @@ pub struct Recorder {
     routes: Vec<RouteCounters>,
     decisions: Vec<[IntCounter; 4]>,
     access: Access,
-    /// Nothing can read the heaviest clients without an admin listener.
+
     tracks_top: bool,
 }
 
@@ -80,41 +45,6 @@ struct RouteCounters {
     logins: Option<[IntCounter; 3]>,
     /// Successes and failures since this config took effect.
     judged: [AtomicU64; 2],
-}
-
-impl Outcome {
-    pub fn word(self) -> &'static str {
-        match self {
-            Outcome::Allowed => "allowed",
-            Outcome::Delayed => "delayed",
-            Outcome::Refused => "refused",
-            Outcome::Blocked => "blocked",
-            Outcome::Denied => "denied",
-            Outcome::Unauthenticated => "unauthenticated",
-            Outcome::Invalid => "invalid",
-            Outcome::NoRoute => "no_route",
-            Outcome::Shed => "shed",
-            Outcome::Unavailable => "unavailable",
-            Outcome::Abandoned => "abandoned",
-        }
-    }
-
-    pub fn is_forwarded(self) -> bool {
-        matches!(self, Outcome::Allowed | Outcome::Delayed)
-    }
-
-    pub fn of(refusal: &Refusal) -> Outcome {
-        match refusal {
-            Refusal::Limited { .. } => Outcome::Refused,
-            Refusal::Invalid(_) => Outcome::Invalid,
-            Refusal::NoRoute => Outcome::NoRoute,
-            Refusal::Denied(_) => Outcome::Denied,
-            Refusal::Blocked => Outcome::Blocked,
-            Refusal::Unauthenticated => Outcome::Unauthenticated,
-            Refusal::Shed => Outcome::Shed,
-            Refusal::StoreDown | Refusal::Full(_) => Outcome::Unavailable,
-        }
-    }
 }
 
 impl Decision {
@@ -137,10 +67,17 @@ impl Decision {
 }
 
 impl Recorder {
-    pub fn new(telemetry: Arc<Telemetry>, policy: &Policy, settings: &Settings) -> Recorder {
+    /// `tracks_top` says whether to keep the list of heaviest clients.
+    pub fn new<'a>(
+        telemetry: Arc<Telemetry>,
+        policy: &Policy,
+        upstreams: impl Iterator<Item = &'a str>,
+        access: Access,
+        tracks_top: bool,
+    ) -> Recorder {
         let metrics = &telemetry.metrics;
-        for upstream in &settings.upstreams {
-            metrics.upstream_errors.with_label_values(&[&upstream.name]);
+        for name in upstreams {
+            metrics.upstream_errors.with_label_values(&[name]);
         }
         let route = |(name, is_login): (&str, bool)| RouteCounters {
             name: name.to_owned(),
@@ -167,18 +104,20 @@ impl Recorder {
                 .iter()
                 .map(|limit| decisions(&limit.name))
                 .collect(),
-            access: settings.log.access,
-            tracks_top: settings.admin.is_some(),
+            access,
+            tracks_top,
             telemetry,
         }
     }
 
-    pub fn record(&self, request: &Finished<'_, '_>) {
-        let Finished {
-            admission, outcome, ..
+    pub fn record(&self, request: &Record<'_>) {
+        let Record {
+            findings, outcome, ..
         } = *request;
         let metrics = &self.telemetry.metrics;
-        let route = &self.routes[admission.route_index().unwrap_or(self.routes.len() - 1)];
+        let route = &self.routes[findings
+            .route
+            .map_or(self.routes.len() - 1, |found| found.route)];
         route.requests[outcome as usize]
             .get_or_init(|| {
                 metrics
@@ -193,24 +132,35 @@ impl Recorder {
                 .observe(request.duration.as_secs_f64());
         }
         let mut shadowed = false;
-        for verdict in admission.verdicts() {
-            if let Some(decision) = Decision::of(&verdict, outcome) {
+        for verdict in findings.verdicts.iter() {
+            if let Some(decision) = Decision::of(verdict, outcome) {
                 self.decisions[verdict.index][decision as usize].inc();
                 shadowed |= decision == Decision::ShadowRefused;
             }
         }
-        if let Some(judgement) = admission.judgement() {
+        if let Some(judgement) = findings.judgement {
             route.count_login(judgement);
         }
         if self.tracks_top {
             self.telemetry.top.count(request);
         }
         let turned_away = !outcome.is_forwarded() && outcome != Outcome::Abandoned;
+        let name = findings.route.map(|_| route.name.as_str());
         match self.access {
-            Access::All => self.telemetry.access.write(request),
-            Access::Refused if turned_away || shadowed => self.telemetry.access.sample(request),
-            _ => {}
+            Access::All => self.telemetry.access.write(request, name),
+            Access::Refused if turned_away || shadowed => {
+                self.telemetry.access.sample(request, name)
+            }
+            Access::Refused | Access::Off => {}
         }
+    }
+
+    pub fn upstream_failed(&self, name: &str) {
+        self.telemetry
+            .metrics
+            .upstream_errors
+            .with_label_values(&[name])
+            .inc();
     }
 
     /// How often the limit at `index` has made `decision`, since the process started.

@@ -11,7 +11,7 @@ use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Finished, Outcome};
+use super::{Outcome, Record};
 use crate::limit::Time;
 use crate::policy::Value;
 
@@ -78,16 +78,9 @@ impl Top {
     }
 
     /// A request counts for its address, and for its key and its user if it has them.
-    pub(super) fn count(&self, request: &Finished<'_, '_>) {
-        let identity = request.admission.identity();
-        let address = Client::Ip(
-            request
-                .admission
-                .engine()
-                .policy
-                .client_ip
-                .client(request.ip),
-        );
+    pub(super) fn count(&self, request: &Record<'_>) {
+        let identity = &request.findings.identity;
+        let address = Client::Ip(request.client);
         let window = (request.started + request.duration).as_micros() / WINDOW;
         for client in [
             Some(address),

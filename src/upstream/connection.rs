@@ -15,7 +15,7 @@ use pingora::protocols::http::v1::client::HttpSession;
 use pingora::protocols::http::v2::client::Http2Session;
 use pingora::{Error, ErrorType, OrErr, Result};
 
-use crate::wire::{self, Backlog, Fields};
+use crate::wire::{self, Backlog, Fields, Piece};
 
 pub struct Connection {
     session: Session,
@@ -31,17 +31,30 @@ enum Session {
 struct Outflow {
     is_tls: bool,
     stream: Option<SendStream<Bytes>>,
-    /// What flow control has not let through yet, and whether it ends the body.
-    rest: (Bytes, bool),
+    /// What flow control has not let through yet.
+    rest: Piece,
 }
 
-/// The next part of an answer. `true` means that nothing follows it.
+/// The next part of an answer.
 pub enum Event {
     /// [`Connection::head`] has the rest of it. There may be informational heads before the final
     /// one.
-    Head(StatusCode, bool),
-    Body(Bytes, bool),
+    Head {
+        status: StatusCode,
+        is_last: bool,
+    },
+    Body(Piece),
     Trailers(HeaderMap),
+}
+
+impl Event {
+    /// Whether the answer ends with it.
+    pub fn is_last(&self) -> bool {
+        match self {
+            Event::Head { is_last, .. } | Event::Body(Piece { is_last, .. }) => *is_last,
+            Event::Trailers(_) => true,
+        }
+    }
 }
 
 /// What came of waiting for a piece of the request's body to go out.
@@ -124,19 +137,19 @@ impl Connection {
 
     /// Does not wait for the server. [`Connection::until_sent`] must then see the piece off before
     /// the next is given.
-    pub async fn send_body(&mut self, bytes: Bytes, is_last: bool) -> Result<()> {
+    pub async fn send_body(&mut self, piece: Piece) -> Result<()> {
         match &mut self.session {
             Session::Http1(session) => {
                 session.maybe_upgrade_body_writer();
                 // An empty chunk would end a chunked body.
-                if !bytes.is_empty() {
-                    session.write_body(&bytes).await?;
+                if !piece.bytes.is_empty() {
+                    session.write_body(&piece.bytes).await?;
                 }
-                if is_last {
+                if piece.is_last {
                     session.finish_body().await?;
                 }
             }
-            Session::Http2(_, outflow) => outflow.rest = (bytes, is_last),
+            Session::Http2(_, outflow) => outflow.rest = piece,
         }
         Ok(())
     }
@@ -169,7 +182,10 @@ impl Connection {
             Session::Http1(session) if self.has_final_head => {
                 let bytes = session.read_body_bytes().await?;
                 let is_last = bytes.is_none() || session.is_body_done();
-                Ok(Event::Body(bytes.unwrap_or_default(), is_last))
+                Ok(Event::Body(Piece {
+                    bytes: bytes.unwrap_or_default(),
+                    is_last,
+                }))
             }
             Session::Http1(session) => {
                 session.read_response().await?;
@@ -178,25 +194,27 @@ impl Connection {
                     return Err(Error::new(ErrorType::InvalidHTTPHeader));
                 }
                 self.has_final_head = !status.is_informational() || session.was_upgraded();
-                Ok(Event::Head(
-                    status,
-                    self.has_final_head && session.is_body_done(),
-                ))
+                let is_last = self.has_final_head && session.is_body_done();
+                Ok(Event::Head { status, is_last })
             }
             Session::Http2(session, _) if self.has_final_head => {
                 Ok(match session.read_response_body().await? {
-                    Some(bytes) => Event::Body(bytes, false),
+                    Some(bytes) => Event::Body(Piece {
+                        bytes,
+                        is_last: false,
+                    }),
                     None => session
                         .read_trailers()
                         .await?
-                        .map_or(Event::Body(Bytes::new(), true), Event::Trailers),
+                        .map_or(Event::Body(Piece::last(Bytes::new())), Event::Trailers),
                 })
             }
             Session::Http2(session, _) => {
                 session.read_response_header().await?;
                 self.has_final_head = true;
                 let status = session.response_header().ok_or_else(headless)?.status;
-                Ok(Event::Head(status, session.check_response_end_or_error()?))
+                let is_last = session.check_response_end_or_error()?;
+                Ok(Event::Head { status, is_last })
             }
         }
     }
@@ -232,9 +250,10 @@ impl Connection {
 impl Outflow {
     /// `None` if the stream is closed.
     fn poll_send(&mut self, task: &mut Context<'_>) -> Poll<Option<()>> {
-        let (Some(stream), (bytes, is_last)) = (&mut self.stream, &mut self.rest) else {
+        let Some(stream) = &mut self.stream else {
             return Poll::Ready(None);
         };
+        let Piece { bytes, is_last } = &mut self.rest;
         while !bytes.is_empty() || *is_last {
             stream.reserve_capacity(bytes.len());
             while !bytes.is_empty() && stream.capacity() == 0 {

@@ -8,10 +8,10 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue, Method};
 use pingora::http::RequestHeader;
 
+use super::resolve::addresses;
 use super::tls::Tls;
-use super::{Connection, Event, Server, addresses, describe};
-use crate::config::{Scheme, UpstreamTls, parse_url};
-use crate::wire::Fields;
+use super::{Connection, Event, Needs, Scheme, Server, UpstreamTls, describe, parse_url};
+use crate::wire::{Fields, Piece};
 
 const MAX_ANSWER: usize = 16 << 20;
 
@@ -37,7 +37,7 @@ pub async fn fetch(
     let mut cause = "its name has no address".to_owned();
     for address in addresses(&endpoint).await? {
         let server = Server::new(endpoint.clone(), address, tls.clone());
-        match server.connect(false, within, within).await {
+        match server.connect(Needs::Any, within, within).await {
             Ok(connection) => {
                 return exchange(&server, connection, method, &target, headers, body, within).await;
             }
@@ -63,9 +63,9 @@ pub(super) async fn exchange(
         headers
             .iter()
             .for_each(|(name, value)| fields.set(name, value));
-        fields
-            .framing
-            .extend((method != Method::GET).then(|| (CONTENT_LENGTH, body.len().into())));
+        if method != Method::GET {
+            fields.framing.insert(CONTENT_LENGTH, body.len().into());
+        }
         let head = Box::new(RequestHeader::build_no_case(
             method,
             target.as_bytes(),
@@ -74,25 +74,20 @@ pub(super) async fn exchange(
         connection.send_head(head, fields, body.is_empty()).await?;
         // A body is sent only over HTTP/1, where it goes out as the answer is awaited.
         if !body.is_empty() {
-            connection.send_body(body, true).await?;
+            connection.send_body(Piece::last(body)).await?;
         }
         let mut fetched = Fetched {
             status: 0,
             body: Vec::new(),
         };
         while fetched.body.len() <= MAX_ANSWER {
-            let is_last = match connection.receive().await? {
-                Event::Head(status, is_last) => {
-                    fetched.status = status.as_u16();
-                    is_last
-                }
-                Event::Body(bytes, is_last) => {
-                    fetched.body.extend_from_slice(&bytes);
-                    is_last
-                }
-                Event::Trailers(_) => true,
-            };
-            if is_last {
+            let event = connection.receive().await?;
+            match &event {
+                Event::Head { status, .. } => fetched.status = status.as_u16(),
+                Event::Body(piece) => fetched.body.extend_from_slice(&piece.bytes),
+                Event::Trailers(_) => {}
+            }
+            if event.is_last() {
                 return Ok(fetched);
             }
         }

@@ -8,11 +8,15 @@ use http::Method;
 use http::header::HOST;
 use tracing::{info, warn};
 
-use super::{Server, Upstream, fetch};
-use crate::config::{HealthCheck, HostHeader};
+use super::{HealthCheck, HostHeader, Needs, Server, Upstream, fetch};
+
+/// Does an upstream's work in the background, until it is dropped.
+pub async fn maintain(upstream: std::sync::Arc<Upstream>) {
+    tokio::join!(upstream.refresh(), watch(&upstream));
+}
 
 /// Checks every server until it is dropped. Returns at once if the upstream has no `health_check`.
-pub async fn watch(upstream: &Upstream) {
+async fn watch(upstream: &Upstream) {
     let Some(settings) = &upstream.settings.health_check else {
         return;
     };
@@ -42,7 +46,7 @@ async fn check(upstream: &Upstream, server: &Server, settings: &HealthCheck) -> 
         headers.push((HOST, host.clone()));
     }
     let connection = server
-        .connect(false, within, upstream.idle_timeout)
+        .connect(Needs::Any, within, upstream.idle_timeout)
         .await
         .map_err(|error| error.to_string())?;
     match fetch::exchange(

@@ -3,10 +3,12 @@
 mod connection;
 mod fetch;
 mod health;
+mod resolve;
 mod server;
+mod settings;
 mod tls;
 
-use std::net::{IpAddr, SocketAddr};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,13 +22,16 @@ use tracing::{info, warn};
 
 pub use connection::{Connection, Event, Sending, describe, is_declined};
 pub use fetch::fetch;
-pub use server::Server;
+pub use health::maintain;
+pub use server::{Needs, Server};
+pub use settings::{Endpoint, HealthCheck, HostHeader, Scheme, Settings, UpstreamTls, parse_url};
 
 use crate::clock;
-use crate::config::{self, Endpoint, Scheme};
+
 use crate::limit::Time;
 use crate::telemetry::log::Throttle;
-use server::Address;
+use resolve::addresses;
+use server::Fault;
 use tls::Tls;
 
 const RESOLVE_EVERY: Duration = Duration::from_secs(5);
@@ -34,7 +39,7 @@ const RESOLVE_EVERY: Duration = Duration::from_secs(5);
 const RESOLVE_SOON: Duration = Duration::from_millis(500);
 
 pub struct Upstream {
-    pub settings: config::Upstream,
+    pub settings: Settings,
     tls: Option<Arc<Tls>>,
     /// One for each address of each endpoint.
     servers: ArcSwap<Vec<Arc<Server>>>,
@@ -48,10 +53,7 @@ pub struct Upstream {
 impl Upstream {
     /// Takes over the servers, with their connections and health, that `previous` has in common
     /// with `settings`.
-    pub fn new(
-        settings: config::Upstream,
-        previous: Option<&Upstream>,
-    ) -> Result<Upstream, String> {
+    pub fn new(settings: Settings, previous: Option<&Upstream>) -> Result<Upstream, String> {
         let previous = previous.filter(|previous| previous.settings.tls == settings.tls);
         let tls = match previous.and_then(|previous| previous.tls.clone()) {
             _ if settings
@@ -72,15 +74,14 @@ impl Upstream {
             .map(|previous| previous.servers().to_vec())
             .unwrap_or_default();
         servers.retain(|server| settings.servers.contains(&server.endpoint));
-        let (turn, trouble, unresolved, errors) = Default::default();
         Ok(Upstream {
             settings,
             tls,
             servers: ArcSwap::from_pointee(servers),
-            turn,
-            trouble,
-            unresolved,
-            errors,
+            turn: AtomicUsize::new(0),
+            trouble: Notify::new(),
+            unresolved: Throttle::new(),
+            errors: Throttle::new(),
         })
     }
 
@@ -108,9 +109,30 @@ impl Upstream {
         choice.cloned()
     }
 
-    /// Counts a failure against `server`, whose name may have moved.
-    pub fn blame(&self, server: &Server, unreachable: bool, cause: &str, now: Time) {
-        if server.failed(unreachable, now) {
+    /// A new connection to one of its servers.
+    pub async fn connect(&self, server: &Server, needs: Needs) -> io::Result<Connection> {
+        server
+            .connect(
+                needs,
+                self.settings.connect_timeout,
+                self.settings.response_timeout,
+            )
+            .await
+    }
+
+    /// Counts against `server` that a request could not be sent to it.
+    pub fn blame_unreachable(&self, server: &Server, cause: &str, now: Time) {
+        self.blame(server, Fault::Unreachable, cause, now);
+    }
+
+    /// Counts against `server` that it did not answer a request.
+    pub fn blame_unanswered(&self, server: &Server, cause: &str, now: Time) {
+        self.blame(server, Fault::Unanswered, cause, now);
+    }
+
+    /// Its name may have moved, so that is resolved again soon.
+    fn blame(&self, server: &Server, fault: Fault, cause: &str, now: Time) {
+        if server.failed(fault, now) {
             warn!(
                 "upstream `{}`: {server} is failing, and is passed over while others work: {cause}",
                 self.settings.name
@@ -125,9 +147,13 @@ impl Upstream {
         }
     }
 
-    /// Looks up the names, or unless `all` only those with no address yet. A name that fails keeps
-    /// its addresses.
-    pub async fn resolve(&self, all: bool) {
+    /// Looks up the names that have no address yet.
+    pub async fn resolve_new(&self) {
+        self.resolve(|known| known.is_empty()).await;
+    }
+
+    /// Looks up each name that `is_due`, given its servers so far. A name that fails keeps them.
+    async fn resolve(&self, is_due: impl Fn(&[Arc<Server>]) -> bool) {
         let known = self.servers();
         let of = |endpoint: &Endpoint| {
             known
@@ -138,7 +164,7 @@ impl Upstream {
         };
         let lookups = self.settings.servers.iter().map(async |endpoint| {
             let known = of(endpoint);
-            if !all && !known.is_empty() {
+            if !is_due(&known) {
                 return known;
             }
             let server = |address| {
@@ -167,42 +193,17 @@ impl Upstream {
             .store(Arc::new(join_all(lookups).await.concat()));
     }
 
-    /// Keeps names resolved, health known and stale connections closed, until it is dropped.
-    pub async fn maintain(self: Arc<Self>) {
-        let resolving = async {
-            loop {
-                sleep(RESOLVE_SOON).await;
-                if !self.servers().is_empty() {
-                    let _ = timeout(RESOLVE_EVERY, self.trouble.notified()).await;
-                }
-                self.resolve(true).await;
-                self.servers()
-                    .iter()
-                    .for_each(|server| server.close_stale(clock::now()));
+    /// Keeps names resolved and stale connections closed, until it is dropped.
+    async fn refresh(&self) {
+        loop {
+            sleep(RESOLVE_SOON).await;
+            if !self.servers().is_empty() {
+                let _ = timeout(RESOLVE_EVERY, self.trouble.notified()).await;
             }
-        };
-        tokio::join!(resolving, health::watch(&self));
+            self.resolve(|_| true).await;
+            for server in self.servers().iter() {
+                server.close_stale(clock::now());
+            }
+        }
     }
-}
-
-async fn addresses(endpoint: &Endpoint) -> Result<Vec<Address>, String> {
-    if let Scheme::Unix(path) = &endpoint.scheme {
-        return Ok(vec![Address::Unix(path.clone())]);
-    }
-    if let Ok(ip) = endpoint.host.parse::<IpAddr>() {
-        return Ok(vec![Address::Tcp(SocketAddr::new(ip, endpoint.port))]);
-    }
-    let lookup = timeout(
-        Duration::from_secs(2),
-        tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port)),
-    )
-    .await;
-    let found = lookup
-        .map_err(std::io::Error::from)
-        .flatten()
-        .map_err(|error| format!("cannot resolve {}: {error}", endpoint.host))?;
-    let mut found: Vec<SocketAddr> = found.collect();
-    found.sort_unstable();
-    found.dedup();
-    Ok(found.into_iter().map(Address::Tcp).collect())
 }

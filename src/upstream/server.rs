@@ -19,8 +19,7 @@ use tokio::io::{AsyncRead, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::tls::Tls;
-use super::{Connection, describe};
-use crate::config::{Endpoint, Scheme};
+use super::{Connection, Endpoint, Scheme, describe};
 use crate::limit::Time;
 use crate::wire;
 
@@ -36,6 +35,20 @@ const UNHEALTHY_AFTER: u32 = 2;
 pub(super) enum Address {
     Tcp(SocketAddr),
     Unix(PathBuf),
+}
+
+/// The protocol that a request needs. gRPC needs HTTP/2.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Needs {
+    Any,
+    Http2,
+}
+
+/// How a server has failed a request.
+#[derive(Clone, Copy)]
+pub(super) enum Fault {
+    Unreachable,
+    Unanswered,
 }
 
 pub struct Server {
@@ -70,14 +83,18 @@ impl Server {
         }
     }
 
-    /// gRPC needs HTTP/2. For anything else, only an `h2c` server is spoken to in it.
-    fn speaks_h2(&self, is_grpc: bool) -> bool {
-        self.endpoint.scheme == Scheme::H2c || (is_grpc && self.endpoint.scheme != Scheme::Http)
+    /// Unless the request needs it, only an `h2c` server is spoken to in HTTP/2.
+    fn speaks_h2(&self, needs: Needs) -> bool {
+        match self.endpoint.scheme {
+            Scheme::H2c => true,
+            Scheme::Http => false,
+            Scheme::Https | Scheme::Unix(_) => needs == Needs::Http2,
+        }
     }
 
     /// A connection that is open already, and as far as can be told still good.
-    pub async fn reuse(&self, is_grpc: bool) -> Option<Connection> {
-        if self.speaks_h2(is_grpc) {
+    pub async fn reuse(&self, needs: Needs) -> Option<Connection> {
+        if self.speaks_h2(needs) {
             return Box::pin(self.reuse_h2()).await;
         }
         loop {
@@ -106,18 +123,19 @@ impl Server {
     /// A new connection. One that is shared, over HTTP/2, fails if a write stalls for `patience`.
     pub async fn connect(
         &self,
-        is_grpc: bool,
+        needs: Needs,
         within: Duration,
         patience: Duration,
     ) -> io::Result<Connection> {
-        let h2 = self.speaks_h2(is_grpc);
+        let h2 = self.speaks_h2(needs);
         let connecting = async {
             let stream = self.open(h2, patience).await?;
             if !h2 {
                 return Ok(Connection::http1(stream));
             }
             let mut settings = H2HandshakeSettings::new();
-            (settings.max_streams, settings.stream_window_size) = (100, Some(1 << 20));
+            settings.max_streams = 100;
+            settings.stream_window_size = Some(1 << 20);
             // Each stream's unread window must fit, or one slow client would hold up the others.
             settings.connection_window_size = Some(128 << 20);
             let connection = handshake(stream, settings)
@@ -196,8 +214,11 @@ impl Server {
     }
 
     /// Returns whether this failure is the one that ejects a server that was working.
-    pub(super) fn failed(&self, unreachable: bool, now: Time) -> bool {
-        let weight = if unreachable { EJECT_AFTER } else { 1 };
+    pub(super) fn failed(&self, fault: Fault, now: Time) -> bool {
+        let weight = match fault {
+            Fault::Unreachable => EJECT_AFTER,
+            Fault::Unanswered => 1,
+        };
         let before = self
             .failures
             .fetch_update(Relaxed, Relaxed, |count| Some(count.saturating_add(weight)))

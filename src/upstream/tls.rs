@@ -11,7 +11,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::config::{UpstreamTls, cryptography};
+use super::UpstreamTls;
+use crate::wire::cryptography;
 
 pub struct Tls {
     http1: TlsConnector,

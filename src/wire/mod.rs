@@ -3,8 +3,12 @@
 
 mod batching;
 mod fields;
+mod piece;
 mod socket;
+mod tls;
 
 pub use batching::thread_rests;
 pub use fields::Fields;
+pub use piece::Piece;
 pub use socket::{Backlog, backlog, wrap};
+pub use tls::cryptography;

@@ -65,17 +65,15 @@ pub enum Backlog {
 /// Reads start with `unread`. A write that makes no progress for `patience` fails; with none, no
 /// write waits.
 pub fn wrap(inner: impl Transport, unread: Bytes, patience: Option<Duration>) -> Stream {
-    let (held, lines, stalled) = Default::default();
-    let (inner, backlog) = (Box::new(inner), Backlog::Clear);
     Box::new(Socket {
-        inner,
+        inner: Box::new(inner),
         unread,
-        held,
-        lines,
+        held: Vec::new(),
+        lines: Mutex::default(),
         is_first_write: true,
         patience,
-        stalled,
-        backlog,
+        stalled: None,
+        backlog: Backlog::Clear,
         owes_turn: false,
     })
 }
@@ -193,8 +191,9 @@ impl AsyncWrite for Socket {
         [first, &lines, rest]
             .iter()
             .for_each(|piece| self.held.extend_from_slice(piece));
-        (self.is_first_write, self.backlog, self.owes_turn) =
-            (false, Backlog::Waiting, batching::is_busy());
+        self.is_first_write = false;
+        self.backlog = Backlog::Waiting;
+        self.owes_turn = batching::is_busy();
         Poll::Ready(Ok(bytes.len()))
     }
 

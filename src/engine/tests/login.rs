@@ -205,9 +205,9 @@ fn a_hang_up_counts_unless_the_upstream_never_had_the_request() {
     for (was_sent, expected) in [(false, 502), (true, 429)] {
         let (mut admission, _) = request.start(&engine, START);
         if was_sent {
-            admission.sent();
+            admission.permit().sent();
         }
-        admission.finish(START).now_or_never().unwrap();
+        admission.permit().finish(START).now_or_never().unwrap();
         assert_eq!(request.answered(&engine, 502, START), expected);
     }
 }

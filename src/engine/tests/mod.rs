@@ -15,10 +15,10 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::{Admission, Answer, Engine, Refusal, State, Step};
+use super::{Answer, Engine, Findings, Phase, Refusal, State, Verdict};
 use crate::limit::Time;
-use crate::policy::Secret;
-use crate::request::{Body, Head, Request, Target};
+use crate::policy::{Attempt, BodyNeed, Route, Secret};
+use crate::request::{Body, Head, Request, Scheme, Target};
 use crate::store::RedisStore;
 use crate::store::tests::START;
 
@@ -39,12 +39,77 @@ fn build(policy: &str, state: Arc<State>, redis: Option<Arc<RedisStore>>, now: T
     .unwrap_or_else(|errors| panic!("{errors}"));
     Engine::new(
         config.policy,
-        &config.settings.upstreams,
+        &config.settings.capacities(),
         Secret::new("test"),
         state,
         redis,
         now,
     )
+}
+
+/// A request's phase, in a form that can be compared.
+#[derive(Debug, PartialEq)]
+enum Step {
+    Forward,
+    Refuse(Refusal),
+    Wait(Time),
+    NeedBody(BodyNeed),
+}
+
+/// A request in whichever phase it has reached, so that a test can keep it in one variable.
+struct Flight<'e> {
+    engine: &'e Engine,
+    /// `None` before its first step.
+    phase: Option<Phase<'e>>,
+    /// Once the engine has asked for it.
+    body: Option<Body>,
+}
+
+impl<'e> Flight<'e> {
+    fn new(engine: &'e Engine) -> Flight<'e> {
+        Flight {
+            engine,
+            phase: None,
+            body: None,
+        }
+    }
+
+    fn step(&self) -> Step {
+        match self.phase.as_ref().unwrap() {
+            Phase::Admitted(_) => Step::Forward,
+            Phase::Refused(refused) => Step::Refuse(refused.refusal.clone()),
+            Phase::Waiting(waiting) => Step::Wait(waiting.until),
+            Phase::NeedsBody(needing) => Step::NeedBody(needing.need),
+        }
+    }
+
+    fn findings(&self) -> &Findings<'e> {
+        match self.phase.as_ref().unwrap() {
+            Phase::Admitted(permit) => permit.findings(),
+            Phase::Refused(refused) => &refused.findings,
+            Phase::Waiting(waiting) => waiting.findings(),
+            Phase::NeedsBody(_) => panic!("it has not been given its body"),
+        }
+    }
+
+    fn route(&self) -> Option<&'e Route> {
+        Some(&self.engine.policy.routes[self.findings().route?.route])
+    }
+
+    fn attempt(&self) -> Option<&Attempt> {
+        self.findings().attempt.as_ref()
+    }
+
+    fn verdicts(&self) -> impl Iterator<Item = &Verdict<'e>> {
+        self.findings().verdicts.iter()
+    }
+
+    fn permit(&mut self) -> &mut super::Permit<'e> {
+        match &mut self.phase {
+            Some(Phase::Admitted(permit)) => permit,
+            _ => panic!("it was not admitted"),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -107,8 +172,8 @@ impl Call {
         }
     }
 
-    /// One step, or two if the engine asks for the body.
-    async fn drive(&self, admission: &mut Admission<'_>, now: Time) -> Step {
+    /// Moves the request on by one phase: admits it, retries it, or gives it its body.
+    async fn advance(&self, flight: &mut Flight<'_>, now: Time) -> Step {
         let target = Target::parse(self.head().path()).unwrap();
         let request = Request {
             head: self.head(),
@@ -116,57 +181,60 @@ impl Call {
             target: &target,
             body: None,
         };
-        match (
-            admission.step(&request, now).await,
-            Body::parse(&self.headers, self.body.clone()),
-        ) {
-            (Step::NeedBody(_), Ok(body)) => {
-                admission
-                    .step(
+        let phase = match flight.phase.take() {
+            None => flight.engine.admit(&request, now).await,
+            Some(Phase::Waiting(waiting)) => {
+                waiting
+                    .retry(
                         &Request {
-                            body: Some(&body),
+                            body: flight.body.as_ref(),
                             ..request
                         },
                         now,
                     )
                     .await
             }
-            (Step::NeedBody(_), Err(invalid)) => {
-                admission.refuse(invalid.status, now).await;
-                Step::Refuse(invalid.into())
+            Some(Phase::NeedsBody(needing)) => {
+                match Body::parse(&self.headers, self.body.clone()) {
+                    Ok(body) => {
+                        needing
+                            .resume(
+                                &Request {
+                                    body: Some(flight.body.insert(body)),
+                                    ..request
+                                },
+                                now,
+                            )
+                            .await
+                    }
+                    Err(invalid) => Phase::Refused(needing.refuse(invalid.into(), now).await),
+                }
             }
-            (step, _) => step,
-        }
+            Some(Phase::Admitted(_) | Phase::Refused(_)) => panic!("it is decided"),
+        };
+        flight.phase = Some(phase);
+        flight.step()
     }
 
     /// The first step alone, as when the body has not come.
-    fn without_body<'e>(&self, engine: &'e Engine) -> (Admission<'e>, Step) {
-        let (mut admission, target) = (
-            Admission::new(engine, START),
-            Target::parse(self.head().path()).unwrap(),
-        );
-        let step = admission
-            .step(
-                &Request {
-                    head: self.head(),
-                    ip: self.ip,
-                    target: &target,
-                    body: None,
-                },
-                START,
-            )
-            .now_or_never();
-        (admission, step.unwrap())
+    fn without_body<'e>(&self, engine: &'e Engine) -> (Flight<'e>, Step) {
+        let mut flight = Flight::new(engine);
+        let step = self.advance(&mut flight, START).now_or_never().unwrap();
+        (flight, step)
     }
 
-    fn step(&self, admission: &mut Admission<'_>, now: Time) -> Step {
-        self.drive(admission, now).now_or_never().unwrap()
+    /// One step, or two if the engine asks for the body.
+    fn step(&self, flight: &mut Flight<'_>, now: Time) -> Step {
+        match self.advance(flight, now).now_or_never().unwrap() {
+            Step::NeedBody(_) => self.step(flight, now),
+            step => step,
+        }
     }
 
-    fn start<'e>(&self, engine: &'e Engine, now: Time) -> (Admission<'e>, Step) {
-        let mut admission = Admission::new(engine, now);
-        let step = self.step(&mut admission, now);
-        (admission, step)
+    fn start<'e>(&self, engine: &'e Engine, now: Time) -> (Flight<'e>, Step) {
+        let mut flight = Flight::new(engine);
+        let step = self.step(&mut flight, now);
+        (flight, step)
     }
 
     /// The status that the client gets, if the upstream would answer `status`.
@@ -188,26 +256,27 @@ impl Call {
 
 /// Ends a forwarded request, and returns the cookie that it is given, as the client would send it
 /// back.
-fn answer(admission: &mut Admission<'_>, status: u16, now: Time) -> Option<String> {
-    admission.sent();
-    let cookie = admission
-        .answered(
-            &Answer {
-                status,
-                headers: &HeaderMap::new(),
-                judgement: None,
-            },
-            false,
-            now,
-        )
+fn answer(flight: &mut Flight<'_>, status: u16, now: Time) -> Option<String> {
+    let permit = flight.permit();
+    permit.sent();
+    let answer = Answer {
+        status,
+        headers: &HeaderMap::new(),
+        judgement: None,
+    };
+    let cookie = permit
+        .answered(&answer, Scheme::Http, now)
         .now_or_never()
         .unwrap();
-    admission.finish(now).now_or_never().unwrap();
+    permit.finish(now).now_or_never().unwrap();
     Some(cookie?.to_str().unwrap().split(';').next()?.to_owned())
 }
 
-fn is_woken(admission: &Admission<'_>) -> bool {
-    admission
+fn is_woken(flight: &Flight<'_>) -> bool {
+    let Some(Phase::Waiting(waiting)) = &flight.phase else {
+        return false;
+    };
+    waiting
         .poll_woken(&mut Context::from_waker(Waker::noop()))
         .is_ready()
 }

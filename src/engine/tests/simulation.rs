@@ -8,8 +8,9 @@ use std::time::Duration;
 use fastrand::Rng;
 use http::HeaderMap;
 
-use super::{Admission, Answer, Call, Engine, Refusal, Step, build, call};
+use super::{Answer, Call, Engine, Flight, Refusal, Step, build, call};
 use crate::limit::{Algorithm, Quota, Time};
+use crate::request::Scheme;
 use crate::store::RedisStore;
 use crate::store::tests::model::Model;
 use crate::store::tests::{HOUR, SECOND, START, process, runtime, simulated};
@@ -262,7 +263,7 @@ async fn simulate(seed: u64, server: &process::Redis, redis: Arc<RedisStore>) ->
             START,
         )
     });
-    let mut in_flight: Vec<(Admission<'_>, Vec<_>, Vec<Rule>)> = Vec::new();
+    let mut in_flight: Vec<(Flight<'_>, Vec<_>, Vec<Rule>)> = Vec::new();
     let mut seen = [0; 3];
     for slot in &engines[..STEPS] {
         world.now = world.now + Duration::from_millis(random.u64(..400).saturating_sub(150));
@@ -299,33 +300,34 @@ async fn simulate(seed: u64, server: &process::Redis, redis: Arc<RedisStore>) ->
                 let status = random.choice([None, Some(200), Some(401)]).unwrap();
                 if let Some(status) = status {
                     admission
+                        .permit()
                         .answered(
                             &Answer {
                                 status,
                                 headers: &HeaderMap::new(),
                                 judgement: None,
                             },
-                            false,
+                            Scheme::Http,
                             now,
                         )
                         .await;
                 }
-                admission.finish(now).await;
+                admission.permit().finish(now).await;
                 world.end(&charged, &then, status != Some(200));
             }
             _ => {
                 let (request, client, org, is_dear) = any_request(random);
-                let (mut admission, asks_redis) = (Admission::new(engine, now), random.bool());
+                let (mut admission, asks_redis) = (Flight::new(engine), random.bool());
                 if asks_redis {
                     redis.reset(&[], now).await.unwrap();
                 }
                 match (
                     world.expect(client, org, is_dear),
-                    request.drive(&mut admission, now).await,
+                    request.advance(&mut admission, now).await,
                 ) {
                     (Expected::Forward(charged), Step::Forward) => {
                         world.forward(&charged);
-                        admission.sent();
+                        admission.permit().sent();
                         in_flight.push((admission, charged, world.rules.clone()));
                         seen[0] += 1;
                     }
@@ -370,7 +372,7 @@ async fn simulate(seed: u64, server: &process::Redis, redis: Arc<RedisStore>) ->
         );
     }
     for (admission, ..) in &mut in_flight {
-        admission.finish(world.now).await;
+        admission.permit().finish(world.now).await;
     }
     (0..32).for_each(|_| engine.sweep(world.now + HOUR));
     assert!(

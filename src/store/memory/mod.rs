@@ -12,11 +12,12 @@ use std::sync::atomic::{AtomicIsize, Ordering};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+pub(super) use shard::cell_key;
 pub use table::Table;
+pub use tiers::BoundQuota;
 
 use super::Blocks;
 use super::known::Known;
-use crate::limit::Quota;
 
 /// Everything that outlives a reload, and that the state file saves.
 #[derive(Default)]
@@ -59,10 +60,4 @@ impl Memory {
     pub fn retain(&self, keep: impl Fn(&str) -> bool) {
         self.tables.lock().retain(|identity, _| keep(identity));
     }
-}
-
-/// Use under windows of different lengths cannot be added up, so each length has its own cell. Part
-/// of the state file's format.
-pub(super) fn cell_key(subject: u64, quota: &Quota) -> u64 {
-    (subject ^ quota.shape().wrapping_mul(0x9e37_79b9_7f4a_7c15)) | shard::OWN
 }

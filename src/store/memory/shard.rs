@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::slots::{Slot, Slots};
 use super::tiers::Tiers;
-use crate::limit::{Cell, Lock, Meter, Time};
+use crate::limit::{Cell, Lock, Meter, Quota, Time};
 
 /// How many keys are compared to choose one to evict. A smaller shard is searched whole.
 const EVICTION_SAMPLE: usize = 128;
@@ -263,4 +263,10 @@ impl Shard {
         loaded.advance(tiers, now);
         loaded
     }
+}
+
+/// Use under windows of different lengths cannot be added up, so each length has its own cell. Part
+/// of the state file's format.
+pub fn cell_key(subject: u64, quota: &Quota) -> u64 {
+    (subject ^ quota.shape().wrapping_mul(0x9e37_79b9_7f4a_7c15)) | OWN
 }

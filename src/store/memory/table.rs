@@ -8,8 +8,7 @@ use std::sync::atomic::{AtomicIsize, AtomicU64, AtomicUsize};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use siphasher::sip::SipHasher13;
 
-use super::cell_key;
-use super::shard::{Loaded, Shard};
+use super::shard::{Loaded, Shard, cell_key};
 use super::tiers::Tiers;
 use crate::limit::{Cell, Quota, Time};
 use crate::store::BoundQuota;

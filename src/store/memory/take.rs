@@ -31,7 +31,7 @@ impl Memory {
     ///
     /// One shard of each limit is locked, last limit first, so that the global limit's lock is held
     /// the shortest. Every charge is then judged, and only if none refuses are all committed.
-    pub fn take(charges: &mut [Charge<'_>], now: Time) -> Taken {
+    pub fn take<'a>(charges: &mut [impl AsMut<Charge<'a>>], now: Time) -> Taken {
         take_after(charges, Taken::All, now)
     }
 
@@ -57,10 +57,11 @@ impl Memory {
 /// Judges the last charge, takes the others, and then commits the last or not. `taken` is the
 /// outcome so far. Each cell stays in its own frame meanwhile, since moving it into a list and back
 /// costs as much as the arithmetic. A config's cap on limits bounds the depth.
-fn take_after(charges: &mut [Charge<'_>], mut taken: Taken, now: Time) -> Taken {
+fn take_after<'a>(charges: &mut [impl AsMut<Charge<'a>>], mut taken: Taken, now: Time) -> Taken {
     let Some((charge, others)) = charges.split_last_mut() else {
         return taken;
     };
+    let charge = charge.as_mut();
     if let Some(refusal) = known_refusal(charge, now) {
         charge.reading = refusal;
         return take_after(

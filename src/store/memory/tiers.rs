@@ -4,7 +4,6 @@
 //! up when it is next looked at: by the old numbers until the reload, and by the new ones since.
 
 use crate::limit::{Cell, Meter, Quota, Time};
-use crate::store::BoundQuota;
 
 #[derive(Default)]
 pub struct Tiers {
@@ -103,4 +102,14 @@ impl Tiers {
             };
         }
     }
+}
+
+/// A quota, as the table of one limit knows it.
+#[derive(Clone, Copy, Debug)]
+pub struct BoundQuota {
+    /// Unique within the table.
+    pub id: u32,
+    pub quota: Quota,
+    /// When the config that holds these numbers took effect.
+    pub since: Time,
 }

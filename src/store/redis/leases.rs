@@ -1,13 +1,24 @@
-//! Batches of units that this instance has checked out of Redis.
+//! Batches of units that this instance has checked out of Redis, so that a hot limit costs few
+//! calls.
+//!
+//! A batch is spent in Redis when it is checked out, so no other instance can use those units. It
+//! is good for a second, and what is left then goes back. Its size follows the key's recent demand.
+//!
+//! ```text
+//! no batch --draw--> checking out --checked_out--> has a batch --expire--> no batch
+//!                         ^                             |
+//!                         +------ draw, when empty -----+
+//! ```
 
 use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::ids::Ids;
 use super::script::Item;
-use crate::limit::{Reading, Time};
-use crate::store::Charge;
+use crate::limit::{Quota, Reading, Time};
+use crate::store::{CellId, Charge};
 
 const GOOD_FOR: Duration = Duration::from_secs(1);
 const SHARDS: usize = 16;
@@ -18,7 +29,7 @@ const MAX_PER_SHARD: usize = 8_192;
 struct Lease {
     /// Names the batch in Redis.
     id: u64,
-    /// The numbers under which it was checked out.
+    /// The id of the numbers under which it was checked out.
     numbers: u32,
     left: u64,
     expires: Time,
@@ -26,12 +37,18 @@ struct Lease {
     receipt: Option<Item>,
     /// What Redis had left at the checkout.
     reading: Reading,
-    /// Units asked for in the second that ends at `second_ends`, and in the one before.
-    demand: (u64, u64),
-    second_ends: Time,
+    demand: Demand,
     /// Until when a checkout is taken to be under way. A request that is dropped never reports
     /// back.
     checking_out: Time,
+}
+
+/// The units that were asked for in the current second, and in the one before.
+#[derive(Default)]
+struct Demand {
+    current: u64,
+    previous: u64,
+    second_ends: Time,
 }
 
 /// How a leased charge is to be met.
@@ -46,37 +63,50 @@ pub enum Source {
 }
 
 #[derive(Default)]
-pub struct Leases([Mutex<HashMap<(u64, u64), Lease>>; SHARDS]);
+pub struct Leases([Mutex<HashMap<CellId, Lease>>; SHARDS]);
+
+impl Demand {
+    /// Counts `units`, and gives what a second has lately asked for before them.
+    fn count(&mut self, units: u64, now: Time) -> u64 {
+        if now >= self.second_ends {
+            self.previous = if self.is_recent(now) { self.current } else { 0 };
+            self.current = 0;
+            self.second_ends = now + GOOD_FOR;
+        }
+        let recent = self.current.max(self.previous);
+        self.current += units;
+        recent
+    }
+
+    fn is_recent(&self, now: Time) -> bool {
+        now < self.second_ends + GOOD_FOR
+    }
+}
+
+/// The units that a bucket regains while a batch is good. A batch is never larger.
+fn refill(quota: &Quota) -> u64 {
+    let units = u128::from(quota.count) * GOOD_FOR.as_micros() / u128::from(quota.period);
+    u64::try_from(units).unwrap_or(u64::MAX)
+}
 
 impl Leases {
-    fn shard(&self, charge: &Charge<'_>) -> MutexGuard<'_, HashMap<(u64, u64), Lease>> {
+    fn shard(&self, charge: &Charge<'_>) -> MutexGuard<'_, HashMap<CellId, Lease>> {
         self.0[charge.subject as usize % SHARDS].lock()
     }
 
-    /// `new_id` names the lease if the key has none yet.
-    pub fn draw(&self, charge: &mut Charge<'_>, new_id: impl FnOnce() -> u64, now: Time) -> Source {
-        let (quota, units) = (&charge.numbers.quota, charge.ask.units);
+    /// Meets the charge from its key's batch, or says how to ask Redis.
+    pub fn draw(&self, charge: &mut Charge<'_>, ids: &Ids, now: Time) -> Source {
+        let units = charge.ask.units;
         let mut shard = self.shard(charge);
-        if units == 0
-            || charge.ask.ahead > 0
-            || (shard.len() >= MAX_PER_SHARD && !shard.contains_key(&charge.cell()))
-        {
+        let has_room = shard.len() < MAX_PER_SHARD || shard.contains_key(&charge.cell());
+        if units == 0 || charge.ask.ahead > 0 || !has_room {
             return Source::Redis;
         }
         let lease = shard.entry(charge.cell()).or_insert_with(|| Lease {
-            id: new_id(),
+            id: ids.next(),
             ..Lease::default()
         });
-        if now >= lease.second_ends {
-            let previous = if now < lease.second_ends + GOOD_FOR {
-                lease.demand.0
-            } else {
-                0
-            };
-            (lease.demand, lease.second_ends) = ((0, previous), now + GOOD_FOR);
-        }
-        let recent = lease.demand.0.max(lease.demand.1);
-        lease.demand.0 += units;
+        let demand = lease.demand.count(units, now);
         if now < lease.expires && lease.left >= units && lease.numbers == charge.numbers.id {
             lease.left -= units;
             charge.reading = Reading {
@@ -85,16 +115,14 @@ impl Leases {
             };
             return Source::Batch;
         }
-        let refills = u128::from(quota.count) * GOOD_FOR.as_micros() / u128::from(quota.period);
-        let want = recent.min(
-            u64::try_from(refills)
-                .unwrap_or(u64::MAX)
-                .saturating_sub(units),
-        );
-        if now < lease.checking_out || (want < units && lease.receipt.is_none()) {
+
+        let want = demand.min(refill(&charge.numbers.quota).saturating_sub(units));
+        let is_worth_a_batch = want >= units || lease.receipt.is_some();
+        if now < lease.checking_out || !is_worth_a_batch {
             return Source::Redis;
         }
-        (lease.checking_out, lease.receipt) = (now + GOOD_FOR, None);
+        lease.checking_out = now + GOOD_FOR;
+        lease.receipt = None;
         Source::Checkout {
             id: lease.id,
             want,
@@ -115,32 +143,35 @@ impl Leases {
 
     /// Ends a [`Source::Checkout`] that was sent at `sent` and brought `batch` units.
     pub fn checked_out(&self, charge: &Charge<'_>, receipt: &Item, batch: u64, sent: Time) {
-        if let Some(lease) = self.shard(charge).get_mut(&charge.cell()) {
-            (lease.left, lease.expires, lease.checking_out) = (batch, sent + GOOD_FOR, Time::EPOCH);
-            (lease.numbers, lease.reading) = (
-                charge.numbers.id,
-                Reading {
-                    refused: None,
-                    ..charge.reading
-                },
-            );
-            lease.receipt = (batch > 0).then(|| receipt.clone());
-        }
+        let mut shard = self.shard(charge);
+        let Some(lease) = shard.get_mut(&charge.cell()) else {
+            return;
+        };
+        lease.left = batch;
+        lease.expires = sent + GOOD_FOR;
+        lease.checking_out = Time::EPOCH;
+        lease.numbers = charge.numbers.id;
+        lease.reading = Reading {
+            refused: None,
+            ..charge.reading
+        };
+        lease.receipt = (batch > 0).then(|| receipt.clone());
     }
 
     /// Ends the batches that are out of date, and gives the items that return them.
-    pub fn expire(&self, new_id: impl Fn() -> u64, now: Time) -> Vec<Item> {
+    pub fn expire(&self, ids: &Ids, now: Time) -> Vec<Item> {
         let mut returns = Vec::new();
         for shard in &self.0 {
             shard.lock().retain(|_, lease| {
                 if let Some(receipt) = lease.receipt.take_if(|_| now >= lease.expires) {
-                    returns.push(receipt.back(std::mem::take(&mut lease.left)));
+                    returns.push(Item {
+                        back: std::mem::take(&mut lease.left),
+                        ..receipt
+                    });
                     // The return must not end a later batch that overtakes it.
-                    lease.id = new_id();
+                    lease.id = ids.next();
                 }
-                lease.receipt.is_some()
-                    || now < lease.checking_out
-                    || now < lease.second_ends + GOOD_FOR
+                lease.receipt.is_some() || now < lease.checking_out || lease.demand.is_recent(now)
             });
         }
         returns

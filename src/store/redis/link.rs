@@ -1,4 +1,11 @@
 //! The connection to Redis, with its deadline and circuit breaker.
+//!
+//! A Redis that is down must not cost each request its whole deadline. So after a few failures no
+//! request calls it, until a probe from the background has shown that it works.
+//!
+//! ```text
+//! up --three failures in a row, or a failed probe--> down --a probe succeeds--> up
+//! ```
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,15 +25,17 @@ use redis::{
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use super::Unavailable;
 use super::script::Call;
 use super::sentinel::Sentinels;
-use crate::config::{Redis, Topology};
+use super::settings::{PATIENT, RedisSettings, Topology};
 
 /// Failures in a row after which Redis is not called until a probe succeeds.
 const TRIP_AFTER: u32 = 3;
-/// For connecting, and for work that no request waits on.
-pub const PATIENT: Duration = Duration::from_secs(1);
+
+/// Redis did not answer in time, or answered with an error. The cause is logged when an outage
+/// starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unavailable;
 
 enum Connection {
     /// With the server's address.
@@ -36,7 +45,7 @@ enum Connection {
 
 /// All requests are pipelined over one connection, or on Cluster one for each node.
 pub struct Link {
-    pub settings: Redis,
+    pub settings: RedisSettings,
     connection: ArcSwapOption<Connection>,
     /// Held while connecting, so that one attempt serves everyone who waits.
     sentinels: tokio::sync::Mutex<Sentinels>,
@@ -51,7 +60,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(settings: Redis) -> Link {
+    pub fn new(settings: RedisSettings) -> Link {
         Link {
             settings,
             connection: ArcSwapOption::empty(),
@@ -73,12 +82,8 @@ impl Link {
     }
 
     /// Runs the script, unless Redis is known to be down.
-    pub async fn call(
-        self: &Arc<Self>,
-        call: &Call<'_>,
-        deadline: Duration,
-    ) -> Result<Vec<i64>, Unavailable> {
-        self.guarded(&self.failed_calls, deadline, self.run(call))
+    pub async fn call(self: &Arc<Self>, call: &Call<'_>) -> Result<Vec<i64>, Unavailable> {
+        self.guarded(&self.failed_calls, self.settings.timeout, self.run(call))
             .await
     }
 
@@ -104,9 +109,8 @@ impl Link {
         };
         match attempt.await {
             Ok(_) => {
-                [&self.failed_calls, &self.failed_commands]
-                    .iter()
-                    .for_each(|failures| failures.store(0, Relaxed));
+                self.failed_calls.store(0, Relaxed);
+                self.failed_commands.store(0, Relaxed);
                 self.is_down.store(false, Relaxed);
                 if self.outage.lock().take().is_some() {
                     info!("Redis is back: limits are shared again");
@@ -120,17 +124,25 @@ impl Link {
     /// no error would tell.
     pub async fn follow_sentinel(&self) {
         let topology = &self.settings.topology;
-        if let (Some(current), Ok(mut sentinels)) =
-            (self.connection.load_full(), self.sentinels.try_lock())
-            && let Connection::One(_, address) = &*current
-            && !sentinels.still_names(topology, address).await
-            && let Ok(client) = sentinels.primary(topology).await
-            && client.get_connection_info().addr() != address
-        {
-            info!(
-                "Redis has a new primary: {}",
-                client.get_connection_info().addr()
-            );
+        let Some(current) = self.connection.load_full() else {
+            return;
+        };
+        let Connection::One(_, address) = &*current else {
+            return;
+        };
+        // Whoever has the lock is connecting, and so asks the sentinels anyway.
+        let Ok(mut sentinels) = self.sentinels.try_lock() else {
+            return;
+        };
+        if sentinels.still_names(topology, address).await {
+            return;
+        }
+        let Ok(primary) = sentinels.primary(topology).await else {
+            return;
+        };
+        let primary = primary.get_connection_info().addr();
+        if primary != address {
+            info!("Redis has a new primary: {primary}");
             self.connection.store(None);
         }
     }
@@ -171,9 +183,9 @@ impl Link {
     }
 
     async fn run(self: &Arc<Self>, call: &Call<'_>) -> RedisResult<Vec<i64>> {
-        match self.send(&call.command(false)).await {
+        match self.send(&call.by_digest()).await {
             Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                self.send(&call.command(true)).await
+                self.send(&call.with_source()).await
             }
             outcome => outcome,
         }

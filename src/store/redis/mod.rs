@@ -1,16 +1,32 @@
 //! Counts in Redis, shared between instances.
+//!
+//! Redis decides, by one Lua script on its own clock, so that instances need not agree on anything.
+//! The trouble is that it is far away, and can fail at any point of a call. The files here each
+//! take one part of that:
+//!
+//! | File | Sees to it that |
+//! |---|---|
+//! | `link` | No request waits past its deadline, and a Redis that is down is not called |
+//! | `take` | A stage is charged all or nothing, even over several Cluster slots |
+//! | `refusals`, `leases` | A flood or a hot limit does not cost a call for each request |
+//! | `board` | Operators' blocks and resets reach every instance |
+//!
+//! The invariant: whatever this instance has claimed in Redis runs out by itself. A hold lasts only
+//! while [`RedisStore::maintain`] renews it, so an instance that dies leaves nothing behind for
+//! long.
 
 mod board;
+mod ids;
 mod leases;
 mod link;
 mod refusals;
 mod script;
 mod sentinel;
+mod settings;
 mod take;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -20,34 +36,37 @@ use prometheus::{Histogram, HistogramOpts};
 use smallvec::SmallVec;
 use tokio::sync::Semaphore;
 
+pub use link::Unavailable;
+pub use settings::{RedisSettings, Topology};
+
 use super::known::{KNOWN_FOR, PER_ACCOUNT};
 use super::{Charge, KnownAddress};
 use crate::clock;
-use crate::config::{Redis, Topology};
 use crate::limit::{Time, micros};
+use board::Board;
+use ids::Ids;
 use link::Link;
-use script::{Call, Item, Subject};
+use script::{Call, Item, Operands, Operation};
 
 const MAX_IN_FLIGHT: usize = 4_096;
 /// A hold is renewed three times within this, so the holds of a killed instance last no longer.
 const HOLD_LASTS: Duration = Duration::from_secs(24);
-
-/// Redis did not answer in time, or answered with an error. The cause is logged when an outage
-/// starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Unavailable;
+/// The pause between rounds of [`RedisStore::maintain`].
+const TICK: Duration = Duration::from_millis(250);
+/// For work in the background: the most items in one call, and the most calls at once.
+const ITEMS_PER_CALL: usize = 32;
+const PARALLEL_CALLS: usize = 8;
 
 pub struct RedisStore {
     link: Arc<Link>,
+    pub board: Board,
     refusals: refusals::Refusals,
     leases: leases::Leases,
     /// The holds of requests in flight, by id.
     holds: Mutex<HashMap<u64, Item>>,
     renewed: Mutex<Time>,
-    next_id: AtomicU64,
+    ids: Ids,
     in_flight: Semaphore,
-    seen: tokio::sync::Mutex<board::Seen>,
-    unpublished: AtomicBool,
     /// Whether the script runs on the callers' clock instead of Redis's.
     simulated: bool,
     hold_lasts: Duration,
@@ -55,24 +74,37 @@ pub struct RedisStore {
 }
 
 impl RedisStore {
-    /// Does no I/O. [`RedisStore::probe`] connects, as does the first call.
-    pub fn new(settings: Redis) -> RedisStore {
+    /// Tries Redis once, and then maintains it for as long as anything uses the store.
+    pub async fn start(settings: RedisSettings) -> Arc<RedisStore> {
+        let store = Arc::new(RedisStore::new(settings));
+        store.probe(clock::now()).await;
+        let weak = Arc::downgrade(&store);
+        tokio::spawn(async move {
+            while let Some(store) = weak.upgrade() {
+                tokio::time::sleep(TICK).await;
+                store.maintain(clock::now()).await;
+            }
+        });
+        store
+    }
+
+    fn new(settings: RedisSettings) -> RedisStore {
         let buckets = vec![
             0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
         ];
         let options =
             HistogramOpts::new("weir_store_call_seconds", "Time that calls to Redis took.")
                 .buckets(buckets);
+        let link = Arc::new(Link::new(settings));
         RedisStore {
-            link: Arc::new(Link::new(settings)),
+            board: Board::new(link.clone()),
+            link,
             refusals: refusals::Refusals::default(),
             leases: leases::Leases::default(),
             holds: Mutex::default(),
             renewed: Mutex::default(),
-            next_id: AtomicU64::new(getrandom::u64().unwrap_or_else(|_| fastrand::u64(..))),
+            ids: Ids::new(),
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
-            seen: tokio::sync::Mutex::default(),
-            unpublished: AtomicBool::new(false),
             simulated: false,
             hold_lasts: HOLD_LASTS,
             latency: Histogram::with_opts(options).expect("the name and buckets are valid"),
@@ -81,7 +113,7 @@ impl RedisStore {
 
     /// On the time that callers pass in, with holds that last `hold_lasts` of it.
     #[cfg(test)]
-    pub fn simulated(settings: Redis, hold_lasts: Duration) -> RedisStore {
+    pub fn simulated(settings: RedisSettings, hold_lasts: Duration) -> RedisStore {
         RedisStore {
             simulated: true,
             hold_lasts,
@@ -89,7 +121,7 @@ impl RedisStore {
         }
     }
 
-    pub fn settings(&self) -> &Redis {
+    pub fn settings(&self) -> &RedisSettings {
         &self.link.settings
     }
 
@@ -105,71 +137,77 @@ impl RedisStore {
 
     /// Ends holds that [`RedisStore::take`] made, each given as its id and the units to spend.
     pub async fn settle(&self, holds: &[(u64, u64)], now: Time) {
-        let _ = self.run_each("settle", &self.release(holds), now).await;
+        // A hold that cannot be ended expires.
+        let _ = self
+            .run_each(Operation::Settle, &self.stop_renewing(holds), now)
+            .await;
     }
 
     /// As [`RedisStore::settle`], without waiting.
     pub fn settle_later(self: &Arc<Self>, holds: &[(u64, u64)], now: Time) {
-        self.run_later("settle", self.release(holds), now);
+        self.run_later(Operation::Settle, self.stop_renewing(holds), now);
     }
 
-    fn release(&self, holds: &[(u64, u64)]) -> Vec<Item> {
+    /// Gives the items that settle these holds.
+    fn stop_renewing(&self, holds: &[(u64, u64)]) -> Vec<Item> {
         let mut live = self.holds.lock();
-        holds
-            .iter()
-            .filter_map(|(id, actual)| Some(live.remove(id)?.amount(*actual)))
-            .collect()
+        let settling = |&(id, amount): &(u64, u64)| {
+            Some(Item {
+                amount,
+                ..live.remove(&id)?
+            })
+        };
+        holds.iter().filter_map(settling).collect()
     }
 
     /// Forgets the use and lockouts of the charges' cells.
     pub async fn reset(&self, charges: &[Charge<'_>], now: Time) -> Result<(), Unavailable> {
-        let items: Vec<_> = charges
+        let prefix = &self.settings().prefix;
+        let items: Vec<Item> = charges
             .iter()
-            .map(|charge| Item::new(&self.link.settings.prefix, charge, now))
+            .map(|charge| Item::new(prefix, charge, now))
             .collect();
-        let outcome = self.run_each("reset", &items, now).await;
+        let outcome = self.run_each(Operation::Reset, &items, now).await;
         self.refusals.clear();
         outcome
     }
 
+    /// Whether the account has logged in from the address, through any instance.
     pub async fn is_known(&self, pair: KnownAddress, now: Time) -> bool {
         if self.refusals.is_stranger(pair, now) {
             return false;
         }
-        let known = self.on_account("known", pair, now).await;
-        if !known {
+        let is_known = self.on_account(Operation::Known, pair, now).await;
+        if !is_known {
             self.refusals.learn_stranger(pair, now);
         }
-        known
+        is_known
     }
 
     pub async fn remember(&self, pair: KnownAddress, now: Time) {
-        self.on_account("remember", pair, now).await;
+        self.on_account(Operation::Remember, pair, now).await;
     }
 
-    async fn on_account(&self, operation: &'static str, pair: KnownAddress, now: Time) -> bool {
+    /// Says whether the address is known afterwards. If Redis cannot be asked, it is not.
+    async fn on_account(&self, operation: Operation, pair: KnownAddress, now: Time) -> bool {
         let Ok(_place) = self.in_flight.try_acquire() else {
             return false;
         };
         let key = script::key(
-            &self.link.settings.prefix,
+            &self.settings().prefix,
             format_args!("{:016x}", pair.account),
             "known",
         );
         let arguments = [pair.address, micros(KNOWN_FOR), PER_ACCOUNT as u64];
-        let call = self.call(operation, Subject::Key(&key, &arguments), now);
-        self.link
-            .call(&call, self.link.settings.timeout)
-            .await
-            .is_ok_and(|reply| reply == [1])
+        let call = self.call(operation, Operands::Key(&key, &arguments), now);
+        self.link.call(&call).await.is_ok_and(|reply| reply == [1])
     }
 
     /// Finds out whether Redis can be used, connecting if need be.
     pub async fn probe(&self, now: Time) {
-        let key = script::key(&self.link.settings.prefix, "board", "probe");
-        self.link
-            .probe(&self.call("probe", Subject::Key(&key, &[]), now))
-            .await;
+        let key = script::key(&self.settings().prefix, "board", "probe");
+        let call = self.call(Operation::Probe, Operands::Key(&key, &[]), now);
+        self.link.probe(&call).await;
     }
 
     /// To be called a few times a second: probes during an outage, renews holds and returns stale
@@ -181,9 +219,10 @@ impl RedisStore {
         }
         self.link.follow_sentinel().await;
         self.return_leases(now, now).await;
-        if now >= *self.renewed.lock() + self.hold_lasts / 3 {
+        let renewal_due = *self.renewed.lock() + self.hold_lasts / 3;
+        if now >= renewal_due {
             let holds: Vec<Item> = self.holds.lock().values().cloned().collect();
-            if self.run_each("renew", &holds, now).await.is_ok() {
+            if self.run_each(Operation::Renew, &holds, now).await.is_ok() {
                 *self.renewed.lock() = now;
             }
         }
@@ -191,74 +230,73 @@ impl RedisStore {
 
     /// Returns what is left of the batches that end by `time`.
     pub async fn return_leases(&self, time: Time, now: Time) {
-        let _ = self
-            .run_each("return", &self.leases.expire(|| self.new_id(), time), now)
-            .await;
+        let returns = self.leases.expire(&self.ids, time);
+        let _ = self.run_each(Operation::Return, &returns, now).await;
     }
 
     fn is_cluster(&self) -> bool {
-        matches!(self.link.settings.topology, Topology::Cluster(_))
+        matches!(self.settings().topology, Topology::Cluster(_))
     }
 
-    /// Nonzero, exact as a Lua number, and all but surely unique among instances.
-    fn new_id(&self) -> u64 {
-        self.next_id.fetch_add(1, Relaxed) % (1 << 52) + 1
-    }
-
-    fn call<'a>(&self, operation: &'static str, subject: Subject<'a>, now: Time) -> Call<'a> {
+    fn call<'a>(&self, operation: Operation, operands: Operands<'a>, now: Time) -> Call<'a> {
         Call {
             operation,
             clock: self.simulated.then_some(now),
             hold_lasts: self.hold_lasts,
-            subject,
+            operands,
         }
     }
 
-    /// On Cluster, the items must share a slot.
+    /// One call. On Cluster, the items must share a slot.
     async fn run(
         &self,
-        operation: &'static str,
+        operation: Operation,
         items: SmallVec<[&Item; 4]>,
         now: Time,
     ) -> Result<Vec<i64>, Unavailable> {
         let started = clock::now();
-        let reply = self
-            .link
-            .call(
-                &self.call(operation, Subject::Cells(&items), now),
-                self.link.settings.timeout,
-            )
-            .await?;
+        let call = self.call(operation, Operands::Cells(&items), now);
+        let reply = self.link.call(&call).await?;
         self.latency
             .observe(clock::now().since(started).as_secs_f64());
         Ok(reply)
     }
 
-    /// For items that do not depend on each other.
+    /// As many calls as it takes, for items that do not depend on each other.
     async fn run_each(
         &self,
-        operation: &'static str,
+        operation: Operation,
         items: &[Item],
         now: Time,
     ) -> Result<(), Unavailable> {
-        let calls = items
-            .chunks(if self.is_cluster() { 1 } else { 32 })
-            .map(|chunk| self.run(operation, chunk.iter().collect(), now));
-        let replies: Vec<_> = futures_util::stream::iter(calls.collect::<Vec<_>>())
-            .buffer_unordered(8)
+        if items.is_empty() {
+            return Ok(());
+        }
+        let per_call = if self.is_cluster() { 1 } else { ITEMS_PER_CALL };
+        let calls: Vec<_> = items
+            .chunks(per_call)
+            .map(|chunk| self.run(operation, chunk.iter().collect(), now))
+            .collect();
+        let replies: Vec<_> = futures_util::stream::iter(calls)
+            .buffer_unordered(PARALLEL_CALLS)
             .collect()
             .await;
         replies.into_iter().try_for_each(|reply| reply.map(drop))
     }
 
-    /// If this fails, or the cap on calls is reached, a hold lasts until it expires.
-    fn run_later(self: &Arc<Self>, operation: &'static str, items: Vec<Item>, now: Time) {
-        if let (false, Ok(runtime)) = (items.is_empty(), tokio::runtime::Handle::try_current()) {
-            let redis = self.clone();
-            runtime.spawn(async move {
-                let _place = redis.in_flight.try_acquire().map_err(|_| Unavailable)?;
-                redis.run_each(operation, &items, now).await
-            });
+    /// As [`RedisStore::run_each`], in the background. If it fails, or the cap on calls is reached,
+    /// a hold lasts until it expires.
+    fn run_later(self: &Arc<Self>, operation: Operation, items: Vec<Item>, now: Time) {
+        if items.is_empty() {
+            return;
         }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else {
+            return;
+        };
+        let store = self.clone();
+        runtime.spawn(async move {
+            let _place = store.in_flight.try_acquire().map_err(|_| Unavailable)?;
+            store.run_each(operation, &items, now).await
+        });
     }
 }

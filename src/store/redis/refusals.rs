@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::limit::{Cause, Reading, Time};
-use crate::store::{Charge, KnownAddress, Mode};
+use crate::store::{CellId, Charge, KnownAddress, Mode};
 
 /// How long a refusal is believed before Redis is asked again, so that a reset takes effect
 /// everywhere.
@@ -18,7 +18,7 @@ const SHARDS: usize = 16;
 const MAX_PER_SHARD: usize = 8_192;
 
 /// A cell, the id of its numbers, and the units that were refused.
-type Key = ((u64, u64), u32, u64);
+type Key = (CellId, u32, u64);
 
 struct Refusal {
     reading: Reading,
@@ -41,9 +41,11 @@ fn key(charge: &Charge<'_>) -> Option<Key> {
 impl Refusals {
     /// Fills in the readings of the charges that are known to refuse, and says whether there are
     /// any.
-    pub fn repeat(&self, charges: &mut [Charge<'_>], now: Time) -> bool {
-        let (mut any, mut due) = (false, false);
-        for charge in charges.iter_mut() {
+    pub fn repeat<'a>(&self, charges: &mut [impl AsMut<Charge<'a>>], now: Time) -> bool {
+        let mut any_refuses = false;
+        let mut must_recheck = false;
+        for charge in charges {
+            let charge = charge.as_mut();
             let Some(key) = key(charge) else { continue };
             let mut shard = self.shards[charge.subject as usize % SHARDS].lock();
             let Some(refusal) = shard.get_mut(&key).filter(|refusal| now < refusal.until) else {
@@ -51,17 +53,16 @@ impl Refusals {
             };
             // This request asks on behalf of all, which go on being refused meanwhile.
             if now >= refusal.recheck {
-                (refusal.recheck, due) = (now + RECHECK, true);
+                refusal.recheck = now + RECHECK;
+                must_recheck = true;
             }
-            (charge.reading, any) = (
-                Reading {
-                    after: refusal.until.since(now),
-                    ..refusal.reading
-                },
-                true,
-            );
+            charge.reading = Reading {
+                after: refusal.until.since(now),
+                ..refusal.reading
+            };
+            any_refuses = true;
         }
-        any && !due
+        any_refuses && !must_recheck
     }
 
     /// Takes note of Redis's answer to a call that was sent at `sent`.

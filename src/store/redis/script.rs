@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use redis::Cmd;
 
-use crate::limit::{Algorithm, Cause, Reading, Time, micros};
+use crate::limit::{Algorithm, Ask, Cause, Quota, Reading, Time, micros};
 use crate::store::{Charge, Mode};
 
 /// In every key. A change to what a key holds needs a new number, and a migration.
@@ -24,21 +24,50 @@ pub fn key(prefix: &str, subject: impl std::fmt::Display, name: impl std::fmt::D
     format!("{prefix}:{FORMAT}:{{{subject}}}:{name}")
 }
 
+/// What the script can be asked to do. It is sent by its name.
+#[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Operation {
+    /// Judge the items, and commit them all if none refuses.
+    Take,
+    /// End each hold, and spend its `amount`.
+    Settle,
+    /// Put off each hold's expiry.
+    Renew,
+    /// End each lease, and take back what was not used.
+    Return,
+    /// Undo each spend, for a request that another Cluster slot refused.
+    Refund,
+    /// Forget each cell's use and lockout.
+    Reset,
+    /// Ask whether an account has logged in from an address, and say that it has.
+    Known,
+    Remember,
+    /// Prove that scripts can run and write.
+    Probe,
+}
+
 /// A charge as the script takes it. It borrows nothing, so it can outlive its request.
 #[derive(Clone)]
 pub struct Item {
     pub key: String,
-    /// In the order in which `load` in `cells.lua` unpacks them.
-    fields: [u64; 15],
+    pub quota: Quota,
+    /// How long ago the caller put those numbers in force.
+    pub age: Duration,
+    pub ask: Ask,
+    pub mode: Mode,
+    pub shadow: bool,
+    /// Names the hold or lease.
+    pub id: u64,
+    /// The units to settle, the size of the batch that is wanted, or a refund's mark.
+    pub amount: u64,
+    /// The units of a batch that were not used.
+    pub back: u64,
 }
 
 impl Item {
     pub fn new(prefix: &str, charge: &Charge<'_>, now: Time) -> Item {
-        let Charge { numbers, ask, .. } = charge;
-        let quota = &numbers.quota;
-        let (term, longest) = ask.lockout.map_or((0, 0), |lockout| {
-            (micros(lockout.term), micros(lockout.max))
-        });
+        let quota = charge.numbers.quota;
         let limit = charge.table.id() ^ quota.shape();
         Item {
             key: key(
@@ -46,119 +75,111 @@ impl Item {
                 format_args!("{:016x}", charge.subject),
                 format_args!("{limit:016x}"),
             ),
-            fields: [
-                quota.algorithm as u64,
-                quota.count,
-                quota.period,
-                quota.capacity,
-                micros(now.since(numbers.since)),
-                ask.units,
-                ask.ahead,
-                micros(ask.patience),
-                term,
-                longest,
-                charge.mode as u64,
-                charge.shadow.into(),
-                0,
-                0,
-                0,
-            ],
+            quota,
+            age: now.since(charge.numbers.since),
+            ask: charge.ask,
+            mode: charge.mode,
+            shadow: charge.shadow,
+            id: 0,
+            amount: 0,
+            back: 0,
         }
-    }
-
-    pub fn mode(mut self, mode: Mode) -> Item {
-        self.fields[10] = mode as u64;
-        self
-    }
-
-    /// The id of the hold or lease.
-    pub fn id(mut self, id: u64) -> Item {
-        self.fields[12] = id;
-        self
-    }
-
-    /// The units to settle, the size of the batch that is wanted, or a refund's mark.
-    pub fn amount(mut self, amount: u64) -> Item {
-        self.fields[13] = amount;
-        self
-    }
-
-    /// The units of a batch that were not used.
-    pub fn back(mut self, units: u64) -> Item {
-        self.fields[14] = units;
-        self
     }
 
     /// The cell and its log. A cell that has none is named twice, since Cluster refuses a call to a
     /// slot that is moving if only some of its keys exist.
-    fn add_keys<'a>(&self, command: &'a mut Cmd) -> &'a mut Cmd {
-        let has_log = self.fields[0] == Algorithm::SlidingLog as u64;
-        if has_log {
-            command.arg(&self.key).arg([&self.key, ":log"].concat())
+    fn add_keys(&self, command: &mut Cmd) {
+        command.arg(&self.key);
+        if self.quota.algorithm == Algorithm::SlidingLog {
+            command.arg([&self.key, ":log"].concat());
         } else {
-            command.arg(&self.key).arg(&self.key)
+            command.arg(&self.key);
         }
     }
 
-    fn packed(&self) -> [u8; 120] {
-        let mut packed = [0; 120];
-        for (bytes, field) in packed.chunks_exact_mut(8).zip(self.fields) {
-            bytes.copy_from_slice(&(field as f64).to_le_bytes());
-        }
-        packed
+    /// Little-endian doubles, in the order in which `load` in `cells.lua` unpacks them.
+    fn add_fields(&self, command: &mut Cmd) {
+        let Item { quota, ask, .. } = self;
+        let fields = [
+            quota.algorithm as u64,
+            quota.count,
+            quota.period,
+            quota.capacity,
+            micros(self.age),
+            ask.units,
+            ask.ahead,
+            micros(ask.patience),
+            ask.lockout.map_or(0, |lockout| micros(lockout.term)),
+            ask.lockout.map_or(0, |lockout| micros(lockout.max)),
+            self.mode as u64,
+            self.shadow.into(),
+            self.id,
+            self.amount,
+            self.back,
+        ];
+        command.arg(
+            fields
+                .map(|field| (field as f64).to_le_bytes())
+                .as_flattened(),
+        );
     }
 }
 
 /// One run of the script.
 pub struct Call<'a> {
-    pub operation: &'static str,
+    pub operation: Operation,
     /// Replaces Redis's clock. Only tests give it.
     pub clock: Option<Time>,
     pub hold_lasts: Duration,
-    pub subject: Subject<'a>,
+    pub operands: Operands<'a>,
 }
 
-pub enum Subject<'a> {
+/// What a call works on.
+pub enum Operands<'a> {
     Cells(&'a [&'a Item]),
     /// One key, and the operation's own arguments.
     Key(&'a str, &'a [u64]),
 }
 
 impl Call<'_> {
-    /// `with_source` is for a Redis that does not have the script yet.
-    pub fn command(&self, with_source: bool) -> Cmd {
-        let cells = if let Subject::Cells(items) = self.subject {
-            items.len()
-        } else {
-            1
-        };
-        let mut command = Cmd::with_capacity(8 + 3 * cells, 128 + 256 * cells);
-        if with_source {
-            command.arg("EVAL").arg(SOURCE)
-        } else {
-            command.arg("EVALSHA").arg(&*SHA1)
-        };
-        match self.subject {
-            Subject::Cells(items) => items.iter().fold(command.arg(2 * cells), |command, item| {
-                item.add_keys(command)
-            }),
-            Subject::Key(key, _) => command.arg(1).arg(key),
-        };
+    /// For a Redis that has the script.
+    pub fn by_digest(&self) -> Cmd {
+        self.command("EVALSHA", &SHA1)
+    }
+
+    /// For a Redis that does not have it yet.
+    pub fn with_source(&self) -> Cmd {
+        self.command("EVAL", SOURCE)
+    }
+
+    fn command(&self, name: &str, script: &str) -> Cmd {
+        let operation: &str = self.operation.into();
         let clock = self
             .clock
             .map(|now| now.as_micros().to_string())
             .unwrap_or_default();
-        command
-            .arg(self.operation)
-            .arg(clock)
-            .arg(micros(self.hold_lasts));
-        match self.subject {
-            Subject::Cells(items) => items.iter().fold(&mut command, |command, item| {
-                command.arg(&item.packed()[..])
-            }),
-            Subject::Key(_, arguments) => command.arg(arguments),
-        };
-        command
+        let common = (operation, clock, micros(self.hold_lasts));
+        match self.operands {
+            Operands::Key(key, arguments) => {
+                let mut command = Cmd::new();
+                command
+                    .arg(name)
+                    .arg(script)
+                    .arg(1)
+                    .arg(key)
+                    .arg(common)
+                    .arg(arguments);
+                command
+            }
+            Operands::Cells(items) => {
+                let mut command = Cmd::with_capacity(8 + 3 * items.len(), 128 + 256 * items.len());
+                command.arg(name).arg(script).arg(2 * items.len());
+                items.iter().for_each(|item| item.add_keys(&mut command));
+                command.arg(common);
+                items.iter().for_each(|item| item.add_fields(&mut command));
+                command
+            }
+        }
     }
 }
 

@@ -5,8 +5,7 @@ use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
 use redis::{Client, ConnectionAddr, ErrorKind, RedisResult, TlsMode, cmd};
 use tokio::time::timeout;
 
-use super::link::PATIENT;
-use crate::config::Topology;
+use super::settings::{PATIENT, Topology};
 
 /// What is kept between questions. Each part is taken out while in use, so that a failure or a
 /// timeout leaves none with a half-read connection.
@@ -30,14 +29,13 @@ impl Sentinels {
         else {
             return Err((ErrorKind::InvalidClientConfig, "no sentinels").into());
         };
-        let login = username
-            .iter()
-            .fold(redis::RedisConnectionInfo::default(), |login, name| {
-                login.set_username(name)
-            });
-        let login = password
-            .iter()
-            .fold(login, |login, password| login.set_password(password));
+        let mut login = redis::RedisConnectionInfo::default();
+        if let Some(username) = username {
+            login = login.set_username(username);
+        }
+        if let Some(password) = password {
+            login = login.set_password(password);
+        }
         let mut node = SentinelNodeConnectionInfo::default().set_redis_connection_info(login);
         if urls.iter().any(|url| url.starts_with("rediss:")) {
             node = node.set_tls_mode(TlsMode::Secure);
@@ -59,7 +57,8 @@ impl Sentinels {
         let Topology::Sentinel { master, urls, .. } = topology else {
             return true;
         };
-        let (kept, url) = (self.one.take(), &urls[self.turn % urls.len()]);
+        let kept = self.one.take();
+        let url = &urls[self.turn % urls.len()];
         let asking = async {
             let mut one = match kept {
                 Some(one) => one,
@@ -81,6 +80,11 @@ impl Sentinels {
             return false;
         };
         self.one = Some(one);
-        matches!(address, ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } if (host, *port) == (&named.0, named.1))
+        match address {
+            ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
+                named == (host.clone(), *port)
+            }
+            _ => false,
+        }
     }
 }

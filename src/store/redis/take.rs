@@ -1,25 +1,26 @@
 //! Takes a stage's charges from Redis, all or nothing.
+//!
+//! One call is atomic, and on a single server a stage is one call. On Cluster each subject is in a
+//! slot of its own, so a stage is several calls at once. If one refuses or fails, what the others
+//! committed is undone afterwards.
 
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::leases::Source;
-use super::script::{self, Item};
+use super::script::{self, Item, Operation};
 use super::{RedisStore, Unavailable};
 use crate::limit::Time;
 use crate::store::{Charge, Hold, Mode, Taken};
 
 /// A charge on its way to Redis.
-struct Sent {
-    /// Among the stage's charges.
-    position: usize,
+struct Sent<'c, 'a> {
+    charge: &'c mut Charge<'a>,
     item: Item,
-    /// Which call carries it.
-    group: usize,
-    hold: Option<u64>,
-    is_checkout: bool,
+    /// Charges with the same number go in one call.
+    call: u64,
     /// Set if its call committed it: the size of the batch, or the mark for a refund.
     committed: Option<u64>,
 }
@@ -27,24 +28,30 @@ struct Sent {
 /// Holds whose call has not been answered. If it never is, or the request goes away, they are
 /// released.
 struct Pending<'a> {
-    redis: &'a Arc<RedisStore>,
+    store: &'a Arc<RedisStore>,
     holds: Vec<Item>,
     now: Time,
 }
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        self.redis
-            .run_later("settle", std::mem::take(&mut self.holds), self.now);
+        self.store
+            .run_later(Operation::Settle, std::mem::take(&mut self.holds), self.now);
+    }
+}
+
+impl Sent<'_, '_> {
+    fn is_hold(&self) -> bool {
+        self.item.mode == Mode::Hold && self.item.ask.units > 0
     }
 }
 
 impl RedisStore {
     /// One call, or on Cluster one for each subject. `now` is used only for what this instance
     /// remembers.
-    pub async fn take(
+    pub async fn take<'a>(
         self: &Arc<Self>,
-        charges: &mut [Charge<'_>],
+        charges: &mut [impl AsMut<Charge<'a>>],
         now: Time,
     ) -> Result<Taken, Unavailable> {
         if self.link.is_down() {
@@ -53,59 +60,69 @@ impl RedisStore {
         if self.refusals.repeat(charges, now) {
             return Ok(Taken::Refused);
         }
-        let mut from_batch = SmallVec::<[usize; 4]>::new();
+        let mut from_batch = SmallVec::<[&Charge<'_>; 4]>::new();
         let mut sent = Vec::new();
-        for position in 0..charges.len() {
-            let charge = &mut charges[position];
-            let source = if charge.mode == Mode::Lease {
-                self.leases.draw(charge, || self.new_id(), now)
-            } else {
-                Source::Redis
+        for charge in charges {
+            let charge = charge.as_mut();
+            let source = match charge.mode {
+                Mode::Lease => self.leases.draw(charge, &self.ids, now),
+                Mode::Peek | Mode::Spend | Mode::Hold => Source::Redis,
             };
-            if matches!(source, Source::Batch) {
-                from_batch.push(position);
-            } else {
-                sent.push(self.prepare(charges, position, source, now));
+            match source {
+                Source::Batch => from_batch.push(charge),
+                Source::Checkout { .. } | Source::Redis => {
+                    sent.push(self.prepare(charge, source, now))
+                }
             }
         }
-        let outcome = if sent.is_empty() {
-            Ok(Taken::All)
-        } else {
-            Box::pin(self.exchange(charges, sent, now)).await
-        };
+        if sent.is_empty() {
+            return Ok(Taken::All);
+        }
+        let outcome = Box::pin(self.exchange(sent, now)).await;
         if outcome != Ok(Taken::All) {
-            from_batch
-                .into_iter()
-                .for_each(|position| self.leases.put_back(&charges[position], now));
+            for charge in from_batch {
+                self.leases.put_back(charge, now);
+            }
         }
         outcome
     }
 
-    fn prepare(&self, charges: &[Charge<'_>], position: usize, source: Source, now: Time) -> Sent {
-        let charge = &charges[position];
-        let hold = (charge.mode == Mode::Hold && charge.ask.units > 0).then(|| self.new_id());
-        let item = Item::new(&self.link.settings.prefix, charge, now);
-        let item = match source {
-            Source::Checkout { id, want, back } => item.id(id).amount(want).back(back),
-            _ if charge.mode == Mode::Lease => item.mode(Mode::Spend),
-            _ => item.id(hold.unwrap_or(0)),
+    fn prepare<'c, 'a>(
+        &self,
+        charge: &'c mut Charge<'a>,
+        source: Source,
+        now: Time,
+    ) -> Sent<'c, 'a> {
+        let item = Item::new(&self.settings().prefix, charge, now);
+        let item = match (source, charge.mode) {
+            (Source::Checkout { id, want, back }, _) => Item {
+                id,
+                amount: want,
+                back,
+                ..item
+            },
+            (_, Mode::Lease) => Item {
+                mode: Mode::Spend,
+                ..item
+            },
+            (_, Mode::Hold) => Item {
+                id: self.ids.next(),
+                ..item
+            },
+            (_, Mode::Peek | Mode::Spend) => item,
         };
-        let same_slot = |other: &Charge<'_>| !self.is_cluster() || other.subject == charge.subject;
-        let group = charges.iter().position(same_slot).unwrap_or(position);
+        let call = if self.is_cluster() { charge.subject } else { 0 };
         Sent {
-            position,
+            charge,
             item,
-            group,
-            hold,
-            is_checkout: matches!(source, Source::Checkout { .. }),
+            call,
             committed: None,
         }
     }
 
     async fn exchange(
         self: &Arc<Self>,
-        charges: &mut [Charge<'_>],
-        mut sent: Vec<Sent>,
+        mut sent: Vec<Sent<'_, '_>>,
         now: Time,
     ) -> Result<Taken, Unavailable> {
         let Ok(_place) = self.in_flight.try_acquire() else {
@@ -113,81 +130,103 @@ impl RedisStore {
         };
         let holds = sent
             .iter()
-            .filter(|one| one.hold.is_some())
+            .filter(|one| one.is_hold())
             .map(|one| one.item.clone())
             .collect();
         let mut pending = Pending {
-            redis: self,
+            store: self,
             holds,
             now,
         };
 
-        sent.sort_by_key(|one| one.group);
+        sent.sort_by_key(|one| one.call);
         let calls = sent
-            .chunk_by(|a, b| a.group == b.group)
-            .map(|group| self.run("take", group.iter().map(|one| &one.item).collect(), now));
+            .chunk_by_mut(|a, b| a.call == b.call)
+            .map(|group| self.send(group, now));
         let replies = join_all(calls.collect::<SmallVec<[_; 1]>>()).await;
+        let has_failed = replies.iter().any(Result::is_err);
+        let is_admitted = !has_failed && !sent.iter().any(|one| one.charge.refuses());
 
-        let mut failed = false;
-        for (group, reply) in sent.chunk_by_mut(|a, b| a.group == b.group).zip(replies) {
-            let Some(reply) = reply.ok().filter(|reply| reply.len() == 4 * group.len()) else {
-                failed = true;
-                continue;
-            };
-            for (one, numbers) in group.iter_mut().zip(reply.as_chunks().0) {
-                let (charge, (reading, extra)) =
-                    (&mut charges[one.position], script::reading(*numbers));
-                charge.reading = reading;
-                one.committed =
-                    (reading.refused.is_none() && charge.mode != Mode::Peek).then_some(extra);
-                self.refusals.learn(charge, now);
-            }
-            if group.iter().any(|one| charges[one.position].refuses()) {
-                group.iter_mut().for_each(|one| one.committed = None);
-            }
+        if is_admitted {
+            sent.into_iter().for_each(|one| self.keep(one, now));
+            pending.holds.clear();
+            return Ok(Taken::All);
         }
-
-        let admitted = !failed && !charges.iter().any(Charge::refuses);
-        let mut refunds = Vec::new();
-        for one in sent {
-            let charge = &mut charges[one.position];
-            match (one.committed, one.hold) {
-                (batch, _) if one.is_checkout => {
-                    // Units that were spent for a request which another slot refused join the
-                    // batch.
-                    let unused = if admitted { 0 } else { charge.ask.units };
-                    self.leases.checked_out(
-                        charge,
-                        &one.item,
-                        batch.map_or(0, |batch| batch + unused),
-                        now,
-                    );
-                    charge.reading.remaining += batch.unwrap_or(0);
-                }
-                (Some(_), Some(id)) if admitted => {
-                    charge.hold = Some(Hold::Redis(id));
-                    self.holds.lock().insert(id, one.item);
-                }
-                (Some(_), Some(_)) => refunds.push(("settle", one.item)),
-                (Some(mark), None) if !admitted && charge.ask.units > 0 => {
-                    refunds.push(("refund", one.item.amount(mark)))
-                }
-                _ => {}
+        let undoing: Vec<_> = sent
+            .into_iter()
+            .filter_map(|one| self.undo(one, now))
+            .collect();
+        if has_failed {
+            for (operation, item) in undoing {
+                self.run_later(operation, vec![item], now);
             }
-        }
-        if failed {
-            refunds
-                .into_iter()
-                .for_each(|(operation, item)| self.run_later(operation, vec![item], now));
             return Err(Unavailable);
         }
         pending.holds.clear();
         join_all(
-            refunds
+            undoing
                 .iter()
-                .map(|(operation, item)| self.run(operation, smallvec::smallvec![item], now)),
+                .map(|(operation, item)| self.run(*operation, smallvec![item], now)),
         )
         .await;
-        Ok(if admitted { Taken::All } else { Taken::Refused })
+        Ok(Taken::Refused)
+    }
+
+    /// Makes one call, and fills in its charges' readings.
+    async fn send(&self, group: &mut [Sent<'_, '_>], now: Time) -> Result<(), Unavailable> {
+        let items = group.iter().map(|one| &one.item).collect();
+        let reply = self.run(Operation::Take, items, now).await?;
+        let (replies, _) = reply.as_chunks();
+        if replies.len() != group.len() {
+            return Err(Unavailable);
+        }
+        for (one, numbers) in group.iter_mut().zip(replies) {
+            let (reading, extra) = script::reading(*numbers);
+            one.charge.reading = reading;
+            if reading.refused.is_none() && one.charge.mode != Mode::Peek {
+                one.committed = Some(extra);
+            }
+            self.refusals.learn(one.charge, now);
+        }
+        if group.iter().any(|one| one.charge.refuses()) {
+            group.iter_mut().for_each(|one| one.committed = None);
+        }
+        Ok(())
+    }
+
+    /// Takes note of what a charge of an admitted request has claimed.
+    fn keep(&self, one: Sent<'_, '_>, now: Time) {
+        if one.item.mode == Mode::Lease {
+            let batch = one.committed.unwrap_or(0);
+            self.leases.checked_out(one.charge, &one.item, batch, now);
+            one.charge.reading.remaining += batch;
+        } else if one.is_hold() && one.committed.is_some() {
+            one.charge.hold = Some(Hold::Redis(one.item.id));
+            self.holds.lock().insert(one.item.id, one.item);
+        }
+    }
+
+    /// The call that gives back a charge of a request which is not admitted, if it needs one.
+    fn undo(&self, one: Sent<'_, '_>, now: Time) -> Option<(Operation, Item)> {
+        let units = one.item.ask.units;
+        if one.item.mode == Mode::Lease {
+            // The units that were spent for the request join the batch.
+            let batch = one.committed.map_or(0, |batch| batch + units);
+            self.leases.checked_out(one.charge, &one.item, batch, now);
+            one.charge.reading.remaining += one.committed.unwrap_or(0);
+            return None;
+        }
+        let mark = one.committed.filter(|_| units > 0)?;
+        if one.is_hold() {
+            Some((Operation::Settle, one.item))
+        } else {
+            Some((
+                Operation::Refund,
+                Item {
+                    amount: mark,
+                    ..one.item
+                },
+            ))
+        }
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{BoundQuota, Charge, Hold, Memory, Mode, RedisStore, Table, Taken};
-use crate::config::{Redis, Topology};
+use super::{RedisSettings, Topology};
 use crate::limit::{Ask, Quota, Reading, Time};
 
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -53,7 +53,7 @@ pub fn runtime() -> tokio::runtime::Runtime {
 
 /// On the callers' clock, where holds last for `hold_lasts`.
 pub fn simulated(server: &process::Redis, hold_lasts: Duration) -> Arc<RedisStore> {
-    let settings = Redis {
+    let settings = RedisSettings {
         topology: Topology::Single(server.url()),
         prefix: "weir".into(),
         timeout: MINUTE,

@@ -1,9 +1,13 @@
 //! The requests of an HTTP/1 connection, one after another.
+//!
+//! Pingora's own reading of a head has no total deadline, allows a megabyte, and keeps a buffer
+//! while it waits. So the bytes of each head are gathered here, and Pingora is given them only once
+//! the head is whole.
 
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
+
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -16,13 +20,12 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::time::timeout;
 
 use super::alarm::Alarm;
-use super::{Client, Handler, Peer, Service, answer, http2};
+use super::client::MAX_HEAD;
+use super::{Client, Handler, Peer, Problem, Service};
 use crate::clock;
 use crate::limit::Time;
 use crate::wire;
 
-/// The request line and all headers, in bytes.
-pub const MAX_HEAD: usize = 64 * 1024;
 /// While draining, a connection is kept this long after its last use. A busy client's next request
 /// may already be on its way, and is answered with `Connection: close` rather than lost.
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
@@ -35,14 +38,17 @@ enum End {
     Fault(u16, &'static str),
 }
 
+/// Serves the connection to its end, unless it turns out to speak HTTP/2. Then it is returned, with
+/// nothing consumed.
 pub async fn serve<H: Handler>(
-    service: &Arc<Service<H>>,
+    service: &Service<H>,
     mut stream: Stream,
     peer: Peer,
     accepted: Time,
-) {
+) -> Option<Stream> {
     let mut drained = pin!(service.drained().fuse());
-    let (mut buffer, mut alarm) = (BytesMut::new(), Alarm::default());
+    let mut buffer = BytesMut::new();
+    let mut alarm = Alarm::default();
     // The first head is due from the moment of the accept, and each later one from its first byte.
     let mut first = Some(accepted);
     loop {
@@ -57,21 +63,22 @@ pub async fn serve<H: Handler>(
         .await
         {
             Ok(()) => {}
-            Err(End::Closed) => return,
+            Err(End::Closed) => return None,
             Err(End::Fault(status, detail)) => {
-                return Box::pin(reject(stream, status, detail)).await;
+                Box::pin(reject(stream, &Problem::new(status, detail))).await;
+                return None;
             }
         }
         if first.take().is_some() && buffer.starts_with(HTTP2_PREFACE) {
-            let stream = wire::wrap(stream, buffer.freeze(), Some(service.timeouts().body));
-            return Box::pin(http2::serve(service, stream, peer)).await;
+            return Some(wire::wrap(
+                stream,
+                buffer.freeze(),
+                Some(service.timeouts().body),
+            ));
         }
         // Boxed, so that an idle connection does not keep room for a request.
-        let Some(rest) = Box::pin(serve_request(service, stream, buffer, &mut alarm, peer)).await
-        else {
-            return;
-        };
-        (stream, buffer) = rest;
+        (stream, buffer) =
+            Box::pin(serve_request(service, stream, buffer, &mut alarm, peer)).await?;
     }
 }
 
@@ -84,11 +91,12 @@ async fn serve_request<H: Handler>(
     alarm: &mut Alarm,
     peer: Peer,
 ) -> Option<(Stream, BytesMut)> {
-    let mut client = Client::new(ServerSession::new_http1(stream), std::mem::take(alarm));
+    let session = ServerSession::new_http1(stream);
+    let mut client = Client::new(session, std::mem::take(alarm), service.timeouts().body);
     // A client that sends requests back to back must not keep the thread to itself.
     tokio::task::consume_budget().await;
     if !client.parse_head(buffer) {
-        Box::pin(answer::malformed(client)).await;
+        Box::pin(client.respond_to_malformed()).await;
         return None;
     }
     if service.draining_since().is_some() {
@@ -109,8 +117,14 @@ fn poll_more(stream: &mut Stream, buffer: &mut BytesMut, task: &mut Context<'_>)
     Poll::Ready(is_open)
 }
 
-/// Reads until `buffer` holds a whole head. Pingora's own reading has no total deadline, and allows
-/// a megabyte.
+/// Whether `bytes` have the empty line that ends a head.
+fn has_empty_line(bytes: &[u8]) -> bool {
+    memchr::memchr_iter(b'\n', bytes)
+        .any(|at| matches!(bytes[at + 1..], [b'\n', ..] | [b'\r', b'\n', ..]))
+}
+
+/// Reads until `buffer` holds a whole head. Its time runs from `started`, or else from its first
+/// byte.
 async fn read_head<H: Handler>(
     service: &Service<H>,
     stream: &mut Stream,
@@ -119,7 +133,8 @@ async fn read_head<H: Handler>(
     alarm: &mut Alarm,
     mut drained: Pin<&mut Fuse<impl Future<Output = ()>>>,
 ) -> Result<(), End> {
-    let (timeouts, idle_since) = (service.timeouts(), clock::now());
+    let timeouts = service.timeouts();
+    let idle_since = clock::now();
     let mut searched = 0_usize;
     loop {
         // Empty lines may come before a request, but they do not hold off its deadline.
@@ -131,9 +146,7 @@ async fn read_head<H: Handler>(
                 .count(),
         );
         let unsearched = &buffer[searched.saturating_sub(2)..buffer.len().min(MAX_HEAD)];
-        if memchr::memchr_iter(b'\n', unsearched)
-            .any(|at| matches!(unsearched[at + 1..], [b'\n', ..] | [b'\r', b'\n', ..]))
-        {
+        if has_empty_line(unsearched) {
             return Ok(());
         }
         searched = buffer.len();
@@ -150,7 +163,9 @@ async fn read_head<H: Handler>(
                 "this port speaks plain HTTP, and the request is not",
             ));
         }
-        started = started.or_else(|| has_begun.then(clock::now));
+        if has_begun && started.is_none() {
+            started = Some(clock::now());
+        }
         let mut deadline = started.map_or(idle_since + timeouts.idle, |started| {
             started + timeouts.header
         });
@@ -164,7 +179,10 @@ async fn read_head<H: Handler>(
             },
             () = &mut drained => {}
             () = alarm.at(deadline) => {
-                return Err(if buffer.is_empty() { End::Closed } else { End::Fault(408, "the request's head took too long") });
+                if buffer.is_empty() {
+                    return Err(End::Closed);
+                }
+                return Err(End::Fault(408, "the request's head took too long"));
             }
         }
     }
@@ -172,11 +190,17 @@ async fn read_head<H: Handler>(
 
 /// Closing with input unread would reset the connection and could destroy the answer, so some is
 /// read first.
-async fn reject(mut stream: Stream, status: u16, detail: &str) {
+async fn reject(mut stream: Stream, problem: &Problem<'_>) {
+    let body = problem.json();
+    let head = format!(
+        "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+        problem.status,
+        problem.title,
+        Problem::CONTENT_TYPE,
+        body.len()
+    );
     let farewell = async {
-        stream
-            .write_all(answer::raw(status, detail).as_bytes())
-            .await?;
+        stream.write_all(&[head.as_bytes(), &body].concat()).await?;
         AsyncWriteExt::shutdown(&mut stream).await?;
         tokio::io::copy(&mut (&mut stream).take(1 << 20), &mut tokio::io::sink()).await
     };

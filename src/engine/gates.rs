@@ -7,8 +7,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use crate::config::Upstream;
 use crate::policy::{Priority, Route};
+
+/// How much one upstream can take.
+#[derive(Clone, Debug)]
+pub struct Capacity {
+    /// Requests in flight are counted by this name, so they stay counted through a reload.
+    pub upstream: String,
+    pub max_in_flight: Option<u64>,
+}
 
 /// Requests in flight, by the upstream's name.
 #[derive(Default)]
@@ -25,9 +32,9 @@ pub(super) struct Slot<'e>(&'e AtomicU64);
 
 impl InFlight {
     /// A gate for each route whose upstream has a cap.
-    pub fn gates(&self, routes: &[Route], upstreams: &[Upstream]) -> Vec<Option<Gate>> {
+    pub fn gates(&self, routes: &[Route], upstreams: &[Capacity]) -> Vec<Option<Gate>> {
         let mut counts = self.0.lock();
-        counts.retain(|name, _| upstreams.iter().any(|upstream| upstream.name == *name));
+        counts.retain(|name, _| upstreams.iter().any(|upstream| upstream.upstream == *name));
         let critical: Vec<_> = routes
             .iter()
             .filter(|route| route.priority == Priority::Critical)
@@ -42,7 +49,7 @@ impl InFlight {
             };
             let level = (upstream.max_in_flight? * percent / 100).max(1);
             Some(Gate {
-                in_flight: counts.entry(upstream.name.clone()).or_default().clone(),
+                in_flight: counts.entry(upstream.upstream.clone()).or_default().clone(),
                 level,
             })
         };

@@ -1,4 +1,8 @@
 //! The client's side of one request, the same over HTTP/1 and HTTP/2.
+//!
+//! A body can be read only once, but it may be wanted twice: for a decision and then for the
+//! upstream, or for a second try. So its start is kept while it is small. The invariant: what is
+//! kept is all that has been read, or nothing.
 
 use std::time::Duration;
 
@@ -12,9 +16,13 @@ use pingora::protocols::Stream;
 use pingora::protocols::http::ServerSession;
 use tokio::time::timeout;
 
+use super::Problem;
 use super::alarm::Alarm;
 use crate::request::{Body, Head, Invalid, MAX_BODY, split_absolute};
-use crate::wire::Fields;
+use crate::wire::{Fields, Piece};
+
+/// The request line and all headers, in bytes.
+pub(super) const MAX_HEAD: usize = 64 * 1024;
 
 /// In total, for a body that Weir must have before it can decide.
 const BODY_DEADLINE: Duration = Duration::from_secs(10);
@@ -24,24 +32,33 @@ const DISCARD_DEADLINE: Duration = Duration::from_secs(1);
 pub struct Client {
     session: ServerSession,
     /// The connection's, lent for this request.
-    pub(super) alarm: Alarm,
-    /// The start of the body, where it has been read but is still needed.
-    kept: BytesMut,
-    /// Whether `kept` holds all that has been read.
-    kept_all: bool,
+    pub alarm: Alarm,
+    /// How long the client may be silent while its body is due.
+    pub patience: Duration,
+    /// All of the body that has been read. `None` once some of it has been let go.
+    kept: Option<BytesMut>,
+    /// Whether it has been sent `100 Continue`.
     has_continued: bool,
+    /// Whether the body was cut short, or its framing broken.
     is_broken: bool,
     /// Whether the answer has been sent whole.
     is_answered: bool,
 }
 
+/// Whether a piece of the body may be needed again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keep {
+    WhileSmall,
+    No,
+}
+
 impl Client {
-    pub(super) fn new(session: ServerSession, alarm: Alarm) -> Client {
+    pub(super) fn new(session: ServerSession, alarm: Alarm, patience: Duration) -> Client {
         Client {
             session,
             alarm,
-            kept: BytesMut::new(),
-            kept_all: true,
+            patience,
+            kept: Some(BytesMut::new()),
             has_continued: false,
             is_broken: false,
             is_answered: false,
@@ -102,8 +119,9 @@ impl Client {
     }
 
     /// Refuses what servers disagree about, where Pingora has let it through.
-    pub(super) fn check_framing(&mut self) -> Result<(), Invalid> {
-        let (request, head) = (self.request(), self.head());
+    pub fn check_framing(&mut self) -> Result<(), Invalid> {
+        let request = self.request();
+        let head = self.head();
         let only = |name, test: fn(&[u8]) -> bool| {
             let mut values = request.headers.get_all(name).iter();
             values.next().is_none_or(|value| test(value.as_bytes())) && values.next().is_none()
@@ -135,7 +153,7 @@ impl Client {
         self.session.is_http2()
     }
 
-    pub(super) fn is_grpc(&self) -> bool {
+    pub fn is_grpc(&self) -> bool {
         let rest = || {
             self.request()
                 .headers
@@ -148,26 +166,33 @@ impl Client {
     }
 
     /// Closes an HTTP/1 connection after the answer.
-    pub(super) fn close_after(&mut self) {
+    pub fn close_after(&mut self) {
         self.session.set_keepalive(None);
     }
 
-    pub(super) fn has_body(&mut self) -> bool {
-        !self.kept.is_empty() || !self.kept_all || !self.session.is_body_empty()
+    pub fn has_body(&mut self) -> bool {
+        let has_read_some = self.kept.as_ref().is_none_or(|kept| !kept.is_empty());
+        has_read_some || !self.session.is_body_empty()
     }
 
-    pub(super) fn is_body_read(&mut self) -> bool {
+    pub fn is_body_read(&mut self) -> bool {
         self.session.is_body_done()
     }
 
     /// Whether the body was cut short, or its framing broken.
-    pub(super) fn is_broken(&self) -> bool {
+    pub fn is_broken(&self) -> bool {
         self.is_broken
     }
 
     /// All of the body that has been read so far. `None` if some of it is gone.
-    pub(super) fn kept(&self) -> Option<Bytes> {
-        self.kept_all.then(|| Bytes::copy_from_slice(&self.kept))
+    pub fn kept(&self) -> Option<Bytes> {
+        self.kept.as_deref().map(Bytes::copy_from_slice)
+    }
+
+    fn can_keep_more(&self) -> bool {
+        self.kept
+            .as_ref()
+            .is_some_and(|kept| kept.len() <= MAX_BODY)
     }
 
     /// Whether the client is holding its body back until it is told to go on.
@@ -180,38 +205,38 @@ impl Client {
         expects && !self.has_continued && self.request().version == Version::HTTP_11
     }
 
-    pub(super) async fn invite_body(&mut self) -> Result<()> {
+    pub async fn invite_body(&mut self) -> Result<()> {
         if self.awaits_continue() {
             self.has_continued = true;
-            Box::pin(self.write_head(StatusCode::CONTINUE, None, Fields::default(), false)).await?;
+            Box::pin(self.write_head(StatusCode::CONTINUE, None, Fields::default(), Piece::MORE))
+                .await?;
         }
         Ok(())
     }
 
-    /// The next piece of the body, and whether it is the last. With `keep`, it is kept while the
-    /// body is small. Safe to cancel.
-    pub(super) async fn read(&mut self, keep: bool) -> Result<(Bytes, bool)> {
-        let piece = self.session.read_request_body().await.inspect_err(|_| {
+    /// The next piece of the body. Safe to cancel.
+    pub async fn read(&mut self, keep: Keep) -> Result<Piece> {
+        let bytes = self.session.read_request_body().await.inspect_err(|_| {
             self.is_broken = true;
             self.close_after();
         })?;
-        let is_last = piece.is_none() || self.session.is_body_done();
-        let piece = piece.unwrap_or_default();
-        if keep && self.kept_all && self.kept.len() <= MAX_BODY {
-            self.kept.extend_from_slice(&piece);
-        } else if !piece.is_empty() {
-            (self.kept, self.kept_all) = (BytesMut::new(), false);
+        let is_last = bytes.is_none() || self.session.is_body_done();
+        let bytes = bytes.unwrap_or_default();
+        let keeps = keep == Keep::WhileSmall && self.can_keep_more();
+        match &mut self.kept {
+            Some(kept) if keeps || bytes.is_empty() => kept.extend_from_slice(&bytes),
+            _ => self.kept = None,
         }
-        Ok((piece, is_last))
+        Ok(Piece { bytes, is_last })
     }
 
     /// Reads the body into `kept`, until it ends or is over the cap. Safe to cancel.
     async fn fill(&mut self) -> Result<()> {
-        while !self.is_body_read()
-            && self.kept_all
-            && self.kept.len() <= MAX_BODY
-            && !self.read(true).await?.1
-        {}
+        while !self.is_body_read() && self.can_keep_more() {
+            if self.read(Keep::WhileSmall).await?.is_last {
+                break;
+            }
+        }
         Ok(())
     }
 
@@ -247,18 +272,14 @@ impl Client {
     }
 
     /// Returns when the client has gone, once its body has been read. Safe to cancel.
-    pub(super) async fn gone(&mut self) {
-        while self
-            .session
-            .read_body_or_idle(true)
-            .await
-            .is_ok_and(|piece| piece.is_some())
-        {}
+    pub async fn gone(&mut self) {
+        let expects_no_body = true;
+        while let Ok(Some(_)) = self.session.read_body_or_idle(expects_no_body).await {}
     }
 
     /// As [`Client::gone`], for a request that waits with its body unread. Over HTTP/1 the end of
     /// the connection is behind the body, so it cannot be seen past one that is too large to keep.
-    pub(super) async fn gone_while_waiting(&mut self) {
+    pub async fn gone_while_waiting(&mut self) {
         if !self.is_http2() && self.fill().await.is_err() {
             return;
         }
@@ -270,7 +291,7 @@ impl Client {
     }
 
     /// Pingora adds `Date` and `Connection` to a final head.
-    pub(super) async fn write_head(
+    pub async fn write_head(
         &mut self,
         status: StatusCode,
         reason: Option<&str>,
@@ -279,7 +300,8 @@ impl Client {
     ) -> Result<()> {
         let head = |headers| {
             let (mut parts, ()) = http::Response::new(()).into_parts();
-            (parts.status, parts.headers) = (status, headers);
+            parts.status = status;
+            parts.headers = headers;
             Box::new(ResponseHeader::from(parts))
         };
         match &mut self.session {
@@ -303,7 +325,7 @@ impl Client {
         Ok(())
     }
 
-    pub(super) async fn write_body(&mut self, bytes: Bytes, is_last: bool) -> Result<()> {
+    pub async fn write_body(&mut self, Piece { bytes, is_last }: Piece) -> Result<()> {
         match &mut self.session {
             ServerSession::H2(session) if is_last || !bytes.is_empty() => {
                 session.write_body(bytes, is_last).await?
@@ -323,22 +345,19 @@ impl Client {
     }
 
     /// Pingora cannot send trailers over HTTP/1, so there they only end the body.
-    pub(super) async fn write_trailers(&mut self, trailers: HeaderMap) -> Result<()> {
+    pub async fn write_trailers(&mut self, trailers: HeaderMap) -> Result<()> {
         if let ServerSession::H2(session) = &mut self.session {
             session.write_trailers(trailers)?;
             self.is_answered = true;
             return Ok(());
         }
-        Box::pin(self.write_body(Bytes::new(), true)).await
+        Box::pin(self.write_body(Piece::last(Bytes::new()))).await
     }
 
     /// Sends a whole answer of Weir's own. A small request body is read first, so that the
     /// connection can stay open.
     pub async fn respond(&mut self, status: u16, mut fields: Fields, body: Bytes) {
-        let may_come = |this: &Client| {
-            !this.is_http2() && !this.awaits_continue() && !this.is_declared_too_large()
-        };
-        if !self.is_body_read() && may_come(self) && self.session.get_keepalive().is_some() {
+        if !self.is_body_read() && self.is_body_worth_discarding() {
             let _ = Box::pin(timeout(DISCARD_DEADLINE, self.fill())).await;
         }
         let is_last = body.is_empty() || self.request().method == Method::HEAD;
@@ -347,25 +366,35 @@ impl Client {
         }
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         if self.write_head(status, None, fields, is_last).await.is_ok() && !is_last {
-            let _ = self.write_body(body, true).await;
+            let _ = self.write_body(Piece::last(body)).await;
         }
     }
 
-    /// Answers a request whose head could not be parsed.
-    pub(super) async fn respond_blind(&mut self, mut fields: Fields, body: Bytes) {
+    /// Whether the rest of the body is small and on its way, so that reading it saves the
+    /// connection.
+    fn is_body_worth_discarding(&self) -> bool {
+        let may_stay_open = !self.is_http2() && self.session.get_keepalive().is_some();
+        may_stay_open && !self.awaits_continue() && !self.is_declared_too_large()
+    }
+
+    /// Answers a request whose head Pingora could not parse.
+    pub(super) async fn respond_to_malformed(mut self) {
+        let body = Problem::new(400, "the request is not valid HTTP").json();
+        let mut fields = Fields::default();
+        fields.add("Content-Type", Problem::CONTENT_TYPE);
         fields.framing.insert(CONTENT_LENGTH, body.len().into());
         if self
-            .write_head(StatusCode::BAD_REQUEST, None, fields, false)
+            .write_head(StatusCode::BAD_REQUEST, None, fields, Piece::MORE)
             .await
             .is_ok()
         {
-            let _ = self.write_body(body, true).await;
+            let _ = self.write_body(Piece::last(body.into())).await;
         }
     }
 
     /// Shows an HTTP/2 client that the answer is cut short. An HTTP/1 connection is closed by not
     /// being reused.
-    pub(super) fn abort(&mut self) {
+    pub fn abort(&mut self) {
         if let ServerSession::H2(session) = &mut self.session {
             session.shutdown();
         }

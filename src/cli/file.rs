@@ -1,0 +1,42 @@
+//! Finds and loads the config that a command works on.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::output::{Failure, show};
+use crate::config::{self, Config};
+
+const DEFAULT_FILES: [&str; 2] = ["weir.yaml", "/etc/weir/weir.yaml"];
+
+#[derive(Args)]
+pub struct File {
+    /// The config [default: $WEIR_CONFIG, ./weir.yaml, /etc/weir/weir.yaml]
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl File {
+    pub fn path(&self) -> Result<PathBuf, Failure> {
+        let named = self.config.clone().or_else(|| {
+            std::env::var_os("WEIR_CONFIG")
+                .filter(|path| !path.is_empty())
+                .map(PathBuf::from)
+        });
+        let usual = || {
+            DEFAULT_FILES
+                .iter()
+                .map(PathBuf::from)
+                .find(|path| path.exists())
+        };
+        let help = "there is no ./weir.yaml or /etc/weir/weir.yaml; name a config with -c FILE, or try `weir demo`";
+        named.or_else(usual).ok_or_else(|| help.to_owned().into())
+    }
+}
+
+/// Loads a config for a command that does not serve it, and shows its warnings.
+pub fn load(path: &Path) -> Result<Config, Failure> {
+    let config = config::load(path).config?;
+    show(&config.warnings);
+    Ok(config)
+}

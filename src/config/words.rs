@@ -1,0 +1,32 @@
+//! The words that a field may have, where no other module has a type for them. The schema lists
+//! each type's variants.
+
+use strum::{EnumString, VariantNames};
+
+macro_rules! words {
+    ($($(#[$about:meta])* $name:ident { $($(#[$spelling:meta])* $variant:ident),* $(,)? })*) => {$(
+        $(#[$about])*
+        #[derive(Clone, Copy, PartialEq, EnumString, VariantNames)]
+        #[strum(serialize_all = "snake_case")]
+        pub enum $name { $($(#[$spelling])* $variant),* }
+    )*};
+}
+
+words! {
+    /// A limit's `algorithm`.
+    AlgorithmWord { TokenBucket, SlidingWindow, SlidingLog, FixedWindow }
+    /// A limit's `unit`.
+    Unit { Requests, Cost }
+    /// A limit's or a login's `mode`.
+    Mode { Enforce, Shadow }
+    /// `on_store_error`, unless it is other numbers.
+    StoreError { Local, Open, Closed }
+    /// A login's `missing`.
+    Nameless { Reject, Ip }
+    /// An item of `response.headers`.
+    QuotaHeaders { Ietf, Legacy, #[strum(serialize = "x-ratelimit")] XRateLimit, None }
+    /// `log.level`.
+    LogLevel { Error, Warn, Info, Debug }
+    /// `log.format`.
+    LogFormat { Text, Json }
+}

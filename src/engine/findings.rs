@@ -1,0 +1,59 @@
+//! What is known of a request: a plain record, which holds no units and no place.
+
+use std::sync::Arc;
+
+use super::Verdicts;
+use crate::policy::{Attempt, Context, Identity, Judgement, Match, Policy, Subject};
+use crate::request::Request;
+
+/// What the engine has found out about one request. Answers, logs and reports are made from it.
+#[derive(Default)]
+pub struct Findings<'e> {
+    pub identity: Identity<'e>,
+    pub route: Option<Match>,
+    /// For a login: the account that it names, and the digest by which logs name that.
+    pub attempt: Option<Attempt>,
+    pub account_digest: Option<u64>,
+    pub verdicts: Verdicts<'e>,
+    /// Whether it has had to wait.
+    pub was_delayed: bool,
+    /// The cost that the upstream gave.
+    pub settled_cost: Option<u64>,
+    /// For a login that has ended: what its answer meant.
+    pub judgement: Option<Judgement>,
+}
+
+/// What a log says of a request, in place of a body and an answer.
+pub struct Recorded {
+    pub account: Option<Attempt>,
+    pub cost: Option<u64>,
+    /// For each limit, whether the log lacks the fields to judge it.
+    pub skip: Arc<[bool]>,
+}
+
+impl Findings<'_> {
+    /// What conditions and keys see of the request.
+    pub(super) fn context<'a>(
+        &'a self,
+        policy: &'a Policy,
+        request: &Request<'a>,
+        found: Match,
+    ) -> Context<'a> {
+        Context {
+            attempt: self.attempt.as_ref(),
+            ..policy.context(request, &self.identity, found)
+        }
+    }
+
+    /// Whose allowance the request draws on in the limit at `index`.
+    pub fn subject<'a>(
+        &'a self,
+        policy: &'a Policy,
+        request: &Request<'a>,
+        index: usize,
+    ) -> Option<Subject<'a>> {
+        let context = self.context(policy, request, self.route?);
+        let draw = policy.draw(index, &context).ok()?.ok()?;
+        Some(draw.subject)
+    }
+}

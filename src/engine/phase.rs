@@ -1,0 +1,162 @@
+//! The states of a request, from its head to its decision.
+//!
+//! ```text
+//!                    Engine::admit
+//!                          |
+//!          retry           v           resume
+//!  Waiting <-----> a pass of the plan <-----> NeedsBody
+//!     |               |         |                |
+//!     | leave         v         v                | refuse
+//!     v           Admitted   Refused <-----------+
+//!  Findings       (Permit)
+//! ```
+//!
+//! Each state is a type that owns what the request holds in it, and each move consumes the state
+//! before. So only a [`Permit`] can be told of an answer, and a state that is dropped gives back
+//! what it held.
+
+use std::task::{Context, Poll};
+
+use super::admission::{Admission, Pass};
+use super::{Engine, Findings, Permit, Recorded, Refusal, identify};
+use crate::limit::Time;
+use crate::policy::{BodyNeed, Identity, Plan};
+use crate::request::Request;
+
+/// Where a request stands.
+pub enum Phase<'e> {
+    Waiting(Waiting<'e>),
+    NeedsBody(NeedsBody<'e>),
+    Admitted(Permit<'e>),
+    Refused(Refused<'e>),
+}
+
+/// A request in the queue of one limit or more. It holds its places there, and no units.
+pub struct Waiting<'e> {
+    admission: Box<Admission<'e>>,
+    /// When to retry, unless [`Waiting::poll_woken`] is ready sooner.
+    pub until: Time,
+}
+
+/// A request whose body must be read before it can go on. It holds only what its own address has
+/// paid.
+pub struct NeedsBody<'e> {
+    admission: Box<Admission<'e>>,
+    pub need: BodyNeed,
+}
+
+/// A request that Weir answers itself. It holds nothing.
+pub struct Refused<'e> {
+    pub refusal: Refusal,
+    pub findings: Findings<'e>,
+}
+
+impl Engine {
+    /// Takes a request that has just arrived as far as it can go. It waits only for Redis.
+    pub async fn admit(&self, request: &Request<'_>, now: Time) -> Phase<'_> {
+        let mut findings = Findings::default();
+        let plan = identify::check_address(self, request.ip, now)
+            .and_then(|()| identify::read_credentials(self, request, &mut findings, now))
+            .and_then(|()| identify::plan(self, request, &mut findings, now));
+        match plan {
+            Ok(plan) => {
+                advance(
+                    Box::new(Admission::new(self, plan, findings, None, now)),
+                    request,
+                    now,
+                )
+                .await
+            }
+            Err(refusal) => Phase::Refused(Refused { refusal, findings }),
+        }
+    }
+
+    /// As [`Engine::admit`], for a request from a log. It is never asked for its body.
+    pub async fn admit_recorded<'e>(
+        &'e self,
+        request: &Request<'_>,
+        identity: Identity<'e>,
+        recorded: Recorded,
+        now: Time,
+    ) -> Phase<'e> {
+        let mut findings = Findings {
+            identity,
+            ..Findings::default()
+        };
+        match identify::plan(self, request, &mut findings, now).map(Plan::without_body) {
+            Ok(plan) => {
+                let admission = Admission::new(self, plan, findings, Some(Box::new(recorded)), now);
+                advance(Box::new(admission), request, now).await
+            }
+            Err(refusal) => Phase::Refused(Refused { refusal, findings }),
+        }
+    }
+}
+
+/// Makes one pass, and moves to the state in which it ends.
+async fn advance<'e>(
+    mut admission: Box<Admission<'e>>,
+    request: &Request<'_>,
+    now: Time,
+) -> Phase<'e> {
+    match admission.pass(request, now).await {
+        Pass::Admit => Phase::Admitted(admission.into_permit(now)),
+        Pass::Wait(until) => Phase::Waiting(Waiting { admission, until }),
+        Pass::ReadBody(need) => Phase::NeedsBody(NeedsBody { admission, need }),
+        Pass::Refuse(refusal) => Phase::Refused(refuse(admission, refusal, now).await),
+    }
+}
+
+async fn refuse(mut admission: Box<Admission<'_>>, refusal: Refusal, now: Time) -> Refused<'_> {
+    admission.end(Some(refusal.status()), now).await;
+    Refused {
+        refusal,
+        findings: admission.into_findings(),
+    }
+}
+
+impl<'e> Waiting<'e> {
+    pub fn findings(&self) -> &Findings<'e> {
+        self.admission.findings()
+    }
+
+    /// Ready when the request's turn may have come.
+    pub fn poll_woken(&self, task: &mut Context<'_>) -> Poll<()> {
+        self.admission
+            .waiter()
+            .map_or(Poll::Pending, |waiter| waiter.poll_woken(task))
+    }
+
+    /// Tries all the request's limits afresh.
+    pub async fn retry(self, request: &Request<'_>, now: Time) -> Phase<'e> {
+        advance(self.admission, request, now).await
+    }
+
+    /// Gives up the request's places, since its client has gone.
+    pub async fn leave(mut self, now: Time) -> Findings<'e> {
+        self.admission.end(None, now).await;
+        self.admission.into_findings()
+    }
+}
+
+impl<'e> NeedsBody<'e> {
+    /// Goes on with a `request` that now has its body.
+    pub async fn resume(self, request: &Request<'_>, now: Time) -> Phase<'e> {
+        advance(self.admission, request, now).await
+    }
+
+    /// Ends a request whose body could not be read.
+    pub async fn refuse(self, refusal: Refusal, now: Time) -> Refused<'e> {
+        refuse(self.admission, refusal, now).await
+    }
+}
+
+impl From<Refusal> for Refused<'_> {
+    /// For a request that is refused before the engine has seen it.
+    fn from(refusal: Refusal) -> Self {
+        Refused {
+            refusal,
+            findings: Findings::default(),
+        }
+    }
+}

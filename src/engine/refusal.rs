@@ -1,0 +1,80 @@
+//! The reasons for which a request is not forwarded.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use crate::request::Invalid;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The request's verdicts say by which limits.
+    Limited {
+        /// `None` means that no wait will help.
+        retry_after: Option<Duration>,
+    },
+    Invalid(Invalid),
+    NoRoute,
+    Denied(u16),
+    Blocked,
+    Unauthenticated,
+    /// The upstream is at `max_in_flight`.
+    Shed,
+    /// A limit with `on_store_error: closed` could not reach Redis.
+    StoreDown,
+    /// The named cap on this instance is reached.
+    Full(&'static str),
+}
+
+/// Why a request's plan was not run to its end.
+pub(super) enum Stop {
+    /// Some of the charges refuse. The request may yet wait for them.
+    Limited,
+    Refused(Refusal),
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Stop {
+        Stop::Refused(refusal)
+    }
+}
+
+impl From<Invalid> for Stop {
+    fn from(invalid: Invalid) -> Stop {
+        Stop::Refused(Refusal::Invalid(invalid))
+    }
+}
+
+impl From<Invalid> for Refusal {
+    fn from(invalid: Invalid) -> Refusal {
+        Refusal::Invalid(invalid)
+    }
+}
+
+impl Refusal {
+    /// For the client. `None` for a refusal by limits, which describe it themselves.
+    pub fn detail(&self) -> Option<Cow<'_, str>> {
+        Some(match self {
+            Refusal::Limited { .. } => return None,
+            Refusal::Invalid(invalid) => invalid.detail.as_str().into(),
+            Refusal::NoRoute => "no route matches the request".into(),
+            Refusal::Denied(_) => "the request is not allowed".into(),
+            Refusal::Blocked => "the client is blocked".into(),
+            Refusal::Unauthenticated => "the request needs a valid API key or token".into(),
+            Refusal::Shed => "the upstream is at capacity".into(),
+            Refusal::StoreDown => "limits cannot be checked at the moment".into(),
+            Refusal::Full(cap) => format!("the gateway is at its cap on {cap}").into(),
+        })
+    }
+
+    pub fn status(&self) -> u16 {
+        match self {
+            Refusal::Limited { .. } => 429,
+            Refusal::Invalid(invalid) => invalid.status,
+            Refusal::NoRoute => 404,
+            Refusal::Denied(status) => *status,
+            Refusal::Blocked => 403,
+            Refusal::Unauthenticated => 401,
+            Refusal::Shed | Refusal::StoreDown | Refusal::Full(_) => 503,
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! What each limit made of a request.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use super::Refusal;
+use crate::limit::{Cause, Quota, Reading};
+use crate::policy::{Limit, Wording};
+use crate::store::CellId;
+
+/// The wait that is given when only the end of other requests can make room.
+const UNKNOWN_WAIT: Duration = Duration::from_secs(1);
+
+/// What one limit made of a request.
+#[derive(Clone, Copy)]
+pub struct Verdict<'e> {
+    /// Among the policy's limits.
+    pub index: usize,
+    pub limit: &'e Limit,
+    /// The numbers that governed, and the words for them.
+    pub quota: &'e Quota,
+    pub wording: &'e Wording,
+    /// The digest of whose allowance it is.
+    pub subject: u64,
+    pub(super) cell: CellId,
+    pub units: u64,
+    pub reading: Reading,
+}
+
+/// A request's verdicts, in the order of its charges. Limits in stages that did not run have none.
+#[derive(Clone, Default)]
+pub struct Verdicts<'e>(pub(super) Vec<Verdict<'e>>);
+
+impl Verdict<'_> {
+    /// Whether it keeps the request out.
+    pub fn refuses(&self) -> bool {
+        self.reading.refused.is_some() && !self.limit.shadow
+    }
+
+    /// Whether it would keep the request out, if it were not in shadow.
+    pub fn refuses_in_shadow(&self) -> bool {
+        self.reading.refused.is_some() && self.limit.shadow
+    }
+
+    /// Whether use has reached `warn_at`.
+    pub fn warns(&self) -> bool {
+        let Some(percent) = self.limit.warn_at else {
+            return false;
+        };
+        let used = self.quota.capacity.saturating_sub(self.reading.remaining);
+        self.reading.refused.is_none() && used * 100 >= percent * self.quota.capacity
+    }
+
+    /// For a refusal: the wait, a second where it cannot be known, or `None` if no wait will help.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let after = self.reading.after;
+        match self.reading.refused {
+            Some(Cause::Never) => None,
+            Some(Cause::Held) => Some(UNKNOWN_WAIT),
+            Some(Cause::Queued) if after.is_zero() => Some(UNKNOWN_WAIT),
+            _ if after == Duration::MAX => None,
+            _ => Some(after),
+        }
+    }
+}
+
+impl<'e> Verdicts<'e> {
+    pub fn iter(&self) -> std::slice::Iter<'_, Verdict<'e>> {
+        self.0.iter()
+    }
+
+    /// Those that keep the request out.
+    pub fn refusing(&self) -> impl Iterator<Item = &Verdict<'e>> {
+        self.iter().filter(|verdict| verdict.refuses())
+    }
+
+    /// Of the limits that refuse, the one with the longest wait. The first in the pipeline wins a
+    /// tie.
+    pub fn decisive(&self) -> Option<&Verdict<'e>> {
+        self.refusing()
+            .min_by_key(|verdict| Reverse(verdict.retry_after().unwrap_or(Duration::MAX)))
+    }
+
+    /// The 429 that they come to.
+    pub(super) fn refusal(&self) -> Refusal {
+        Refusal::Limited {
+            retry_after: self.decisive().and_then(Verdict::retry_after),
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! The work that goes on for as long as the process does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Gateway, watch};
+use crate::clock;
+
+/// Also keeps the connection to Redis from looking idle.
+const TICK: Duration = Duration::from_millis(250);
+
+/// Starts the first snapshot's tasks, the exchange of blocks, the sweeping of idle keys, and the
+/// watch on the files.
+pub async fn start(gateway: &Arc<Gateway>) -> std::io::Result<()> {
+    *gateway.tasks.lock().await = gateway.snapshot().start_tasks();
+    tokio::spawn(sync_forever(gateway.clone()));
+    let sweeping = gateway.clone();
+    std::thread::Builder::new()
+        .name("sweep".into())
+        .spawn(move || sweep_forever(&sweeping))?;
+    if gateway.path.is_some() {
+        watch::start(gateway.clone())?;
+    }
+    Ok(())
+}
+
+async fn sync_forever(gateway: Arc<Gateway>) {
+    loop {
+        // A failure is the link's to report.
+        let _ = gateway.snapshot().proxy.engine.sync(clock::now()).await;
+        tokio::time::sleep(TICK).await;
+    }
+}
+
+fn sweep_forever(gateway: &Gateway) {
+    loop {
+        std::thread::sleep(TICK);
+        gateway.snapshot().proxy.engine.sweep(clock::now());
+    }
+}

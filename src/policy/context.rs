@@ -1,0 +1,61 @@
+//! All that a condition or a key may look at.
+
+use super::{Identity, PathPattern};
+use crate::request::{CleanPath, Request, fold};
+
+/// A request, with what has been learnt about it so far.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub request: Request<'a>,
+    pub identity: &'a Identity<'a>,
+    pub route: Option<Matched<'a>>,
+    pub attempt: Option<&'a Attempt>,
+}
+
+/// The route that a request takes, as far as conditions and keys see it.
+#[derive(Clone, Copy)]
+pub struct Matched<'a> {
+    pub name: &'a str,
+    pub patterns: &'a [PathPattern],
+    /// A login also matches with a format suffix, as `/login.json`.
+    pub is_login: bool,
+    /// The reading of the request's path that matched.
+    pub path: &'a CleanPath,
+}
+
+impl<'a> Matched<'a> {
+    /// What `path` stands for, if the route matches it only without its format suffix.
+    pub(super) fn without_suffix(&self, path: &CleanPath) -> Option<CleanPath> {
+        if !self.is_login || self.patterns.iter().any(|pattern| pattern.matches(path)) {
+            return None;
+        }
+        path.without_suffix()
+    }
+
+    /// The segment of the path that stands where the route has `{name}`.
+    pub fn param(&self, name: &str) -> Option<&'a [u8]> {
+        let bare = self.without_suffix(self.path);
+        let path = bare.as_ref().unwrap_or(self.path);
+        let pattern = self.patterns.iter().find(|pattern| pattern.matches(path))?;
+        self.path.segments().nth(pattern.position(name)?)
+    }
+}
+
+/// The account that a request names.
+#[derive(Clone)]
+pub struct Attempt {
+    pub spelling: Vec<u8>,
+    pub folded: String,
+    /// The known client whose budget is being tried.
+    pub known_as: Option<[u8; 8]>,
+}
+
+impl Attempt {
+    pub fn new(spelling: &[u8]) -> Attempt {
+        Attempt {
+            spelling: spelling.to_vec(),
+            folded: fold(spelling),
+            known_as: None,
+        }
+    }
+}

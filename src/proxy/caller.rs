@@ -1,0 +1,112 @@
+//! Who has sent a request, and by what way it came.
+
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use http::header::FORWARDED;
+use http::{HeaderMap, HeaderName};
+use tracing::warn;
+
+use crate::clock;
+use crate::limit::Time;
+use crate::request::{ClientIp, Scheme, Via};
+use crate::server::{Client, Peer};
+
+pub static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+pub static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+
+/// The sender of one request.
+pub struct Caller {
+    /// The other end of the connection, which may be a proxy.
+    pub peer: Peer,
+    /// The client's address, with trusted proxies seen through.
+    pub ip: IpAddr,
+    via: Via,
+    pub arrived: Time,
+    /// Hex digits.
+    request_id: [u8; 32],
+}
+
+/// Makes a [`Caller`] of each request.
+pub struct Callers {
+    /// Keeps request ids apart between instances.
+    id_salt: u64,
+    has_warned_of_proxy: AtomicBool,
+}
+
+impl Caller {
+    pub fn request_id(&self) -> &str {
+        std::str::from_utf8(&self.request_id).unwrap_or_default()
+    }
+
+    pub fn is_peer_trusted(&self) -> bool {
+        self.via != Via::Peer
+    }
+
+    /// That of the client's own connection, to Weir or to a trusted proxy. `headers` are the
+    /// request's.
+    pub fn scheme(&self, headers: &HeaderMap) -> Scheme {
+        if !self.is_peer_trusted() {
+            return self.peer.scheme;
+        }
+        match headers.get(&X_FORWARDED_PROTO) {
+            Some(stated) if stated.as_bytes().starts_with(b"https") => Scheme::Https,
+            Some(_) => Scheme::Http,
+            None => self.peer.scheme,
+        }
+    }
+}
+
+impl Default for Callers {
+    fn default() -> Callers {
+        Callers {
+            id_salt: getrandom::u64().unwrap_or_default(),
+            has_warned_of_proxy: AtomicBool::new(false),
+        }
+    }
+}
+
+impl Callers {
+    pub fn meet(&self, settings: &ClientIp, client: &Client, peer: Peer) -> Caller {
+        let headers = &client.request().headers;
+        let (ip, via) = settings.resolve(peer.ip, headers);
+        if via == Via::Peer {
+            self.warn_of_untrusted_proxy(settings, peer.ip, headers);
+        }
+        Caller {
+            peer,
+            ip,
+            via,
+            arrived: clock::now(),
+            request_id: self.new_id(),
+        }
+    }
+
+    fn new_id(&self) -> [u8; 32] {
+        let bits = [fastrand::u64(..) ^ self.id_salt, fastrand::u64(..)].map(u64::to_le_bytes);
+        let mut id = [0; 32];
+        hex::encode_to_slice(bits.as_flattened(), &mut id)
+            .expect("there are two digits for each byte");
+        id
+    }
+
+    /// A proxy that the config does not name makes all its clients look like one.
+    fn warn_of_untrusted_proxy(&self, settings: &ClientIp, peer: IpAddr, headers: &HeaderMap) {
+        let is_private = match peer {
+            IpAddr::V4(ip) => ip.is_private() || ip.is_loopback() || ip.is_link_local(),
+            IpAddr::V6(ip) => {
+                ip.is_unique_local() || ip.is_loopback() || ip.is_unicast_link_local()
+            }
+        };
+        let names = [&settings.header, &X_FORWARDED_FOR, &FORWARDED];
+        if is_private
+            && !self.has_warned_of_proxy.load(Ordering::Relaxed)
+            && let Some(name) = headers.keys().find(|name| names.contains(name))
+            && !self.has_warned_of_proxy.swap(true, Ordering::Relaxed)
+        {
+            warn!(
+                "{peer} sent {name}, which is ignored. If it is your proxy, add it to `client_ip.trusted_proxies`"
+            );
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The ways in which forwarding goes wrong, and whose fault each is.
+
+use std::io;
+
+use pingora::ErrorType;
+
+use crate::upstream::{describe, is_declined};
+
+/// How one try went wrong. Each text is the cause, for the log.
+pub enum Failure {
+    NoServer,
+    /// The server cannot have seen the request.
+    Unsent(String, Timing),
+    /// The server says that it did nothing with the request, as it does when it retires a
+    /// connection.
+    Declined(String),
+    /// The request was sent, and the answer did not come or was cut short.
+    Upstream(String, Timing),
+    /// The server works, but its answer cannot be passed on.
+    Unusable(String),
+    ClientGone,
+    /// Its body is cut short, or its framing broken.
+    ClientBroken,
+    ClientSilent,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Timing {
+    Failed,
+    TimedOut,
+}
+
+impl Failure {
+    pub fn of_connecting(error: &io::Error) -> Failure {
+        match error.kind() {
+            io::ErrorKind::TimedOut => {
+                Failure::Unsent("connecting timed out".to_owned(), Timing::TimedOut)
+            }
+            _ => Failure::Unsent(error.to_string(), Timing::Failed),
+        }
+    }
+
+    pub fn of_sending_head(error: &pingora::Error) -> Failure {
+        // A head that cannot be written down is no fault of the server's.
+        if *error.etype() == ErrorType::InvalidHTTPHeader {
+            return Failure::ClientBroken;
+        }
+        if is_declined(error) {
+            return Failure::Declined(describe(error));
+        }
+        Failure::Unsent(describe(error), Timing::Failed)
+    }
+
+    pub fn of_receiving(error: &pingora::Error) -> Failure {
+        if is_declined(error) {
+            return Failure::Declined(describe(error));
+        }
+        Failure::Upstream(describe(error), Timing::Failed)
+    }
+
+    /// What went wrong with the upstream. `None` if the fault is the client's.
+    pub fn cause(&self) -> Option<&str> {
+        match self {
+            Failure::NoServer => Some("it has no healthy server"),
+            Failure::Unsent(cause, _)
+            | Failure::Upstream(cause, _)
+            | Failure::Declined(cause)
+            | Failure::Unusable(cause) => Some(cause),
+            Failure::ClientGone | Failure::ClientBroken | Failure::ClientSilent => None,
+        }
+    }
+
+    /// The status and detail that the client is told. `None` if it has gone.
+    pub fn answer(&self) -> Option<(u16, &'static str)> {
+        Some(match self {
+            Failure::NoServer => (503, "the upstream has no healthy server"),
+            Failure::Unsent(_, Timing::TimedOut) | Failure::Upstream(_, Timing::TimedOut) => {
+                (504, "the upstream took too long")
+            }
+            Failure::Unsent(..)
+            | Failure::Upstream(..)
+            | Failure::Declined(_)
+            | Failure::Unusable(_) => (502, "the upstream failed"),
+            Failure::ClientSilent => (408, "the body took too long"),
+            Failure::ClientBroken => (400, "the request is cut short or malformed"),
+            Failure::ClientGone => return None,
+        })
+    }
+}

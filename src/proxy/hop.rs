@@ -1,0 +1,41 @@
+//! Headers that go no further than the connection on which they came (RFC 9110, section 7.6.1).
+
+use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderName};
+use smallvec::SmallVec;
+
+use crate::request::connection_options;
+
+/// Tells the hop-by-hop headers of one message.
+pub struct HopByHop<'a> {
+    /// The names in its `Connection`.
+    named: SmallVec<[&'a [u8]; 2]>,
+}
+
+impl<'a> HopByHop<'a> {
+    pub fn of(headers: &'a HeaderMap) -> HopByHop<'a> {
+        let named = connection_options(headers)
+            .filter(|option| !option.eq_ignore_ascii_case(b"keep-alive"));
+        HopByHop {
+            named: named.collect(),
+        }
+    }
+
+    /// Naming the framing in `Connection` does not remove it.
+    pub fn contains(&self, name: &HeaderName) -> bool {
+        let is_always = matches!(
+            name.as_str(),
+            "connection"
+                | "upgrade"
+                | "te"
+                | "proxy-authorization"
+                | "keep-alive"
+                | "proxy-connection"
+        );
+        let is_named = self
+            .named
+            .iter()
+            .any(|option| option.eq_ignore_ascii_case(name.as_ref()));
+        is_always || (is_named && name != CONTENT_LENGTH && name != TRANSFER_ENCODING)
+    }
+}

@@ -1,0 +1,239 @@
+//! The answers that Weir gives itself: a problem document, a page for a browser, or a gRPC status.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http::header::ACCEPT;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use smallvec::SmallVec;
+
+use super::caller::Caller;
+use super::{Settings, quota};
+use crate::engine::{Refusal, Refused, Verdicts};
+use crate::limit::{Time, micros};
+use crate::policy::Policy;
+use crate::server::{Client, Problem};
+use crate::wire::Fields;
+
+const PAGE: &str = include_str!("refusal.html");
+const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
+const EXPOSED: &str = "Retry-After, RateLimit, RateLimit-Policy, RateLimit-Limit, \
+    RateLimit-Remaining, RateLimit-Reset, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset";
+/// When a 503 will end cannot be known, so it asks for this wait.
+const UNAVAILABLE_FOR: Duration = Duration::from_secs(1);
+
+/// Gives Weir's own answer to one request.
+#[derive(Clone, Copy)]
+pub struct Refuser<'a> {
+    pub policy: &'a Policy,
+    pub settings: &'a Settings,
+    pub caller: &'a Caller,
+}
+
+/// An answer that is ready but for its body.
+struct Draft<'a> {
+    problem: Problem<'a>,
+    /// `Retry-After`, before it is rounded.
+    wait: Option<Duration>,
+    fields: Fields,
+}
+
+impl Refuser<'_> {
+    /// Answers a request that the engine has refused.
+    pub async fn refuse(&self, client: &mut Client, refused: &Refused<'_>, now: Time) {
+        let Refused { refusal, findings } = refused;
+        let answer = match refusal {
+            Refusal::Limited { retry_after } => {
+                self.limited(client, &findings.verdicts, *retry_after, now)
+            }
+            _ => self.other(
+                client,
+                refusal.status(),
+                &refusal.detail().unwrap_or_default(),
+            ),
+        };
+        send(client, refusal.status(), answer).await;
+    }
+
+    /// Answers a request that was admitted, and could not be forwarded.
+    pub async fn fail(&self, client: &mut Client, status: u16, detail: &str) {
+        let answer = self.other(client, status, detail);
+        send(client, status, answer).await;
+    }
+
+    fn limited(
+        &self,
+        client: &Client,
+        verdicts: &Verdicts<'_>,
+        wait: Option<Duration>,
+        now: Time,
+    ) -> (Fields, Bytes) {
+        let limit = verdicts
+            .decisive()
+            .map_or("", |verdict| &verdict.wording.detail);
+        let detail = match wait {
+            Some(_) => Cow::Borrowed(limit),
+            None => format!("the request costs more than can ever be admitted: {limit}").into(),
+        };
+        let violated: SmallVec<[&str; 4]> = verdicts
+            .refusing()
+            .map(|verdict| verdict.limit.name.as_str())
+            .collect();
+        let mut draft = self.draft(429, &detail, wait);
+        draft.problem.kind = QUOTA_EXCEEDED;
+        draft.problem.title = "Quota Exceeded";
+        draft.problem.violated = &violated;
+        quota::add(
+            &mut draft.fields,
+            &HeaderMap::new(),
+            verdicts,
+            &self.settings.dialects,
+            now,
+        );
+        self.finish(client, draft)
+    }
+
+    fn other(&self, client: &Client, status: u16, detail: &str) -> (Fields, Bytes) {
+        let wait = (status == 503).then_some(UNAVAILABLE_FOR);
+        let mut draft = self.draft(status, detail, wait);
+        if status == 401 {
+            draft.fields.add("WWW-Authenticate", "Bearer");
+        }
+        self.finish(client, draft)
+    }
+
+    fn draft<'a>(&'a self, status: u16, detail: &'a str, wait: Option<Duration>) -> Draft<'a> {
+        let jitter = Duration::from_micros(fastrand::u64(..=micros(self.settings.retry_jitter)));
+        let wait = wait.map(|wait| wait.saturating_add(jitter));
+        let mut problem = Problem::new(status, detail);
+        problem.retry_after = wait.map(|wait| quota::seconds(wait).max(1));
+        problem.request_id = self.caller.request_id();
+
+        let mut fields = Fields::default();
+        if let Some(seconds) = problem.retry_after {
+            fields.add_number("Retry-After", seconds);
+        }
+        fields.add("Cache-Control", "no-store");
+        Draft {
+            problem,
+            wait,
+            fields,
+        }
+    }
+
+    /// Adds the body, in the form that suits the client.
+    fn finish(
+        &self,
+        client: &Client,
+        Draft {
+            problem,
+            wait,
+            mut fields,
+        }: Draft<'_>,
+    ) -> (Fields, Bytes) {
+        let headers = &client.request().headers;
+        // Credentials are allowed too, since the answer holds nothing of the application's.
+        if let Some(origin) = self.policy.allowed_origin(headers) {
+            fields.add("Access-Control-Allow-Origin", origin);
+            fields.add("Access-Control-Allow-Credentials", "true");
+            fields.add("Access-Control-Expose-Headers", EXPOSED);
+            fields.add("Vary", "Origin");
+        }
+        let (content_type, body) = if client.is_grpc() {
+            add_grpc_status(&mut fields, &problem, wait);
+            ("application/grpc", Vec::new())
+        } else if accepts_html(headers) {
+            let page = match &self.settings.html {
+                Some(template) if problem.status == 429 => fill_in(template, &problem),
+                _ => own_page(&problem),
+            };
+            ("text/html; charset=utf-8", page.into_bytes())
+        } else {
+            (Problem::CONTENT_TYPE, problem.json())
+        };
+        fields.add("Content-Type", content_type);
+        (fields, body.into())
+    }
+}
+
+/// gRPC has its status in a header, under an HTTP status of 200.
+async fn send(client: &mut Client, status: u16, (fields, body): (Fields, Bytes)) {
+    let status = if client.is_grpc() { 200 } else { status };
+    client.respond(status, fields, body).await;
+}
+
+fn accepts_html(headers: &HeaderMap) -> bool {
+    let accept = headers
+        .get(ACCEPT)
+        .map(|accept| accept.as_bytes())
+        .unwrap_or_default();
+    accept
+        .windows(9)
+        .any(|kind| kind.eq_ignore_ascii_case(b"text/html"))
+}
+
+/// Replaces the two names that an operator's page may have.
+fn fill_in(template: &str, problem: &Problem<'_>) -> String {
+    let seconds = problem
+        .retry_after
+        .map(|seconds| seconds.to_string())
+        .unwrap_or_default();
+    template
+        .replace("{{retry_after}}", &seconds)
+        .replace("{{request_id}}", problem.request_id)
+}
+
+fn own_page(problem: &Problem<'_>) -> String {
+    let advice = match problem.retry_after {
+        Some(1) => "Please try again in a second.".to_owned(),
+        Some(seconds @ ..120) => format!("Please try again in {seconds} seconds."),
+        Some(seconds @ ..7_200) => format!("Please try again in {} minutes.", seconds.div_ceil(60)),
+        Some(seconds) => format!("Please try again in {} hours.", seconds.div_ceil(3_600)),
+        None => String::new(),
+    };
+    fill_in(PAGE, problem)
+        .replace("{{title}}", Problem::reason(problem.status))
+        .replace("{{advice}}", &advice)
+        .replace("{{detail}}", &escape_html(problem.detail))
+}
+
+/// Makes text safe to stand in a page, as content or as a quoted attribute.
+fn escape_html(text: &str) -> String {
+    text.replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
+        .replace('\'', "&#39;")
+}
+
+/// The gRPC status that stands for an HTTP one.
+pub fn grpc_code(status: u16) -> u64 {
+    match status {
+        400 | 415 => 3,  // INVALID_ARGUMENT
+        408 | 504 => 4,  // DEADLINE_EXCEEDED
+        403 => 7,        // PERMISSION_DENIED
+        413 | 429 => 8,  // RESOURCE_EXHAUSTED
+        404 => 12,       // UNIMPLEMENTED
+        502 | 503 => 14, // UNAVAILABLE
+        401 => 16,       // UNAUTHENTICATED
+        _ => 2,          // UNKNOWN
+    }
+}
+
+/// A trailers-only answer. A negative pushback tells the client not to retry.
+fn add_grpc_status(fields: &mut Fields, problem: &Problem<'_>, wait: Option<Duration>) {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    fields.add_number("grpc-status", grpc_code(problem.status));
+    fields.add(
+        "grpc-message",
+        utf8_percent_encode(problem.detail, ESCAPED).to_string(),
+    );
+    if let Some(wait) = wait {
+        let millis = micros(wait).div_ceil(1_000).min(i32::MAX as u64);
+        fields.add_number("grpc-retry-pushback-ms", millis);
+    } else if problem.status == 429 {
+        fields.add("grpc-retry-pushback-ms", "-1");
+    }
+}

@@ -1,0 +1,74 @@
+//! The head of an upstream's answer, fitted to the client's connection.
+
+use http::header::{CONTENT_LENGTH, DATE, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
+use pingora::http::ResponseHeader;
+
+use super::hop::HopByHop;
+use crate::request::list_items;
+use crate::server::Client;
+use crate::wire::Fields;
+
+/// The fields to pass on. `is_last` says that the answer has no body.
+pub fn fields(client: &Client, head: &ResponseHeader, is_last: bool) -> Fields {
+    let is_interim = head.status.is_informational();
+    let hop_by_hop = HopByHop::of(&head.headers);
+    let spellings = head.case_header_iter().map(|(name, _)| name.as_slice());
+    let mut fields = Fields::default();
+    fields.copy(&head.headers, spellings, |name| {
+        is_interim || (name != DATE && !hop_by_hop.contains(name))
+    });
+
+    let framing = &mut fields.framing;
+    // Pingora has seen to it that several lengths agree, but HTTP/2 clients take only one, and none
+    // with 204.
+    if is_interim || head.status == StatusCode::NO_CONTENT {
+        framing.clear();
+    } else if let Some(length) = first_of_several_lengths(framing) {
+        framing.insert(CONTENT_LENGTH, length);
+    }
+    let is_framed =
+        framing.contains_key(CONTENT_LENGTH) || is_bodiless(client, head) || is_chunked(framing);
+    if client.request().version != Version::HTTP_11 {
+        framing.remove(TRANSFER_ENCODING);
+    } else if !is_framed && is_last {
+        framing.insert(CONTENT_LENGTH, 0.into());
+    } else if !is_framed {
+        framing.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
+    fields
+}
+
+fn first_of_several_lengths(headers: &HeaderMap) -> Option<HeaderValue> {
+    let mut lengths = list_items(headers, CONTENT_LENGTH);
+    let (first, _second) = lengths.next().zip(lengths.next())?;
+    HeaderValue::from_bytes(first).ok()
+}
+
+pub fn takes_interim(client: &Client) -> bool {
+    client.request().version == Version::HTTP_11
+}
+
+/// Pingora undoes only `chunked`, and only an HTTP/1.1 client can be told of another coding inside
+/// it.
+pub fn is_coding_relayable(client: &Client, head: &ResponseHeader) -> bool {
+    list_items(&head.headers, TRANSFER_ENCODING).all(|coding| {
+        coding.eq_ignore_ascii_case(b"chunked") || coding.eq_ignore_ascii_case(b"identity")
+    }) || (client.request().version == Version::HTTP_11 && is_chunked(&head.headers))
+        || is_bodiless(client, head)
+}
+
+fn is_chunked(headers: &HeaderMap) -> bool {
+    list_items(headers, TRANSFER_ENCODING)
+        .last()
+        .is_some_and(|last| last.eq_ignore_ascii_case(b"chunked"))
+}
+
+fn is_bodiless(client: &Client, head: &ResponseHeader) -> bool {
+    head.status.is_informational()
+        || matches!(
+            head.status,
+            StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED
+        )
+        || client.request().method == Method::HEAD
+}

@@ -1,0 +1,29 @@
+//! The error of everything that reads a request.
+
+use std::fmt::Display;
+
+/// A request that cannot be counted without doubt, and so is not forwarded. The detail holds none
+/// of its content.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Invalid {
+    pub status: u16,
+    pub detail: String,
+}
+
+impl Invalid {
+    /// For a field that has two values, when Weir cannot know which of them the backend will
+    /// believe.
+    pub fn ambiguous(field: impl Display) -> Invalid {
+        Invalid::new(
+            400,
+            format!("{field} is given more than once, with different values"),
+        )
+    }
+
+    pub fn new(status: u16, detail: impl Into<String>) -> Invalid {
+        Invalid {
+            status,
+            detail: detail.into(),
+        }
+    }
+}

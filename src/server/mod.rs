@@ -1,0 +1,27 @@
+//! Serves HTTP: from a listening socket to one request at a time, for whichever [`Handler`] it is
+//! given.
+//!
+//! `accept` takes a connection through its handshakes, `http1` or `http2` reads its heads, and the
+//! handler gets a [`Client`] for each. It knows nothing of limits. The proxy, the admin listener
+//! and the demo's backend all use it.
+
+mod accept;
+mod acceptor;
+mod alarm;
+mod client;
+mod configuration;
+mod http1;
+mod http2;
+mod problem;
+mod proxy_protocol;
+mod service;
+mod settings;
+
+pub use accept::accept;
+use acceptor::Acceptor;
+pub use client::{Client, Keep};
+pub use configuration::Configuration;
+pub use problem::Problem;
+pub use proxy_protocol::read_proxy_header;
+pub use service::{Handler, Peer, Role, Service};
+pub use settings::{Listener, Settings, Timeouts};

@@ -1,0 +1,40 @@
+//! What a config says about connections.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::sign::CertifiedKey;
+
+use crate::request::AddressSet;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub listeners: Vec<Listener>,
+    pub timeouts: Timeouts,
+    pub max_connections: usize,
+    /// The peers that may send a PROXY header.
+    pub trusted_proxies: AddressSet,
+}
+
+#[derive(Clone, Debug)]
+pub struct Listener {
+    pub address: SocketAddr,
+    /// Empty for plain HTTP.
+    pub certificates: Vec<Arc<CertifiedKey>>,
+    pub proxy_protocol: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timeouts {
+    pub header: Duration,
+    pub body: Duration,
+    pub idle: Duration,
+    pub drain: Duration,
+}
+
+impl Listener {
+    pub fn is_tls(&self) -> bool {
+        !self.certificates.is_empty()
+    }
+}

@@ -1,0 +1,101 @@
+//! What a store is asked, and what it answers.
+
+use super::memory::cell_key;
+use super::{BoundQuota, Table};
+use crate::limit::{Ask, Reading};
+
+/// Tells one allowance from every other in the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CellId {
+    /// The [id](Table::id) of its limit's table.
+    pub table: u64,
+    pub key: u64,
+}
+
+/// A store takes charges in whatever their caller wraps them in.
+impl<'a> AsMut<Charge<'a>> for Charge<'a> {
+    fn as_mut(&mut self) -> &mut Charge<'a> {
+        self
+    }
+}
+
+/// How a charge takes its units. The discriminants are sent to the Lua script.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Only read the answer.
+    Peek = 0,
+    Spend = 1,
+    /// Occupy the units until they are settled.
+    Hold = 2,
+    /// Spend, from a batch that this instance checks out of Redis.
+    Lease = 3,
+}
+
+/// What one request takes from one key's allowance. The store fills in `reading` and `hold`.
+#[derive(Clone, Copy)]
+pub struct Charge<'a> {
+    /// Names the limit, and holds its counts while they are in memory.
+    pub table: &'a Table,
+    pub numbers: &'a BoundQuota,
+    /// The digest of whose allowance it is.
+    pub subject: u64,
+    pub ask: Ask,
+    pub mode: Mode,
+    /// A refusal is recorded in `reading` and spends nothing, but does not refuse the others.
+    pub shadow: bool,
+    pub reading: Reading,
+    pub hold: Option<Hold>,
+}
+
+/// Where held units are, so that they can be settled.
+#[derive(Clone, Copy, Debug)]
+pub enum Hold {
+    /// The cell's key in its shard.
+    Memory(u64),
+    /// The hold's id in the cell.
+    Redis(u64),
+}
+
+/// The outcome of taking a stage's charges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Taken {
+    All,
+    /// Nothing was charged. The readings say which refused.
+    Refused,
+    /// Nothing was charged, because the named cap on this instance is reached.
+    Full(&'static str),
+}
+
+impl<'a> Charge<'a> {
+    pub fn new(
+        table: &'a Table,
+        numbers: &'a BoundQuota,
+        subject: u64,
+        ask: Ask,
+        mode: Mode,
+    ) -> Charge<'a> {
+        Charge {
+            table,
+            numbers,
+            subject,
+            ask,
+            mode,
+            shadow: false,
+            reading: Reading::default(),
+            hold: None,
+        }
+    }
+
+    /// Whether this charge keeps the request out.
+    pub fn refuses(&self) -> bool {
+        self.reading.refused.is_some() && !self.shadow
+    }
+
+    /// The allowance that it draws on.
+    pub fn cell(&self) -> CellId {
+        CellId {
+            table: self.table.id(),
+            key: cell_key(self.subject, &self.numbers.quota),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Names for what this instance keeps in Redis beside others: holds, leases and notices.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Counts up from a random start, so that instances all but surely never meet.
+pub struct Ids(AtomicU64);
+
+impl Ids {
+    pub fn new() -> Ids {
+        Ids(AtomicU64::new(
+            getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)),
+        ))
+    }
+
+    /// Nonzero, and small enough to be exact as a Lua number.
+    pub fn next(&self) -> u64 {
+        self.0.fetch_add(1, Relaxed) % (1 << 52) + 1
+    }
+}

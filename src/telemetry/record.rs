@@ -1,0 +1,79 @@
+//! A request that has ended, as plain data.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use crate::engine::{Findings, Refusal};
+use crate::limit::Time;
+use crate::request::Head;
+
+/// All that is known of a request when it has ended.
+pub struct Record<'a> {
+    pub id: &'a str,
+    pub ip: IpAddr,
+    /// The address, or for IPv6 the prefix, that counts as one client.
+    pub client: IpNet,
+    pub head: Head<'a>,
+    pub findings: &'a Findings<'a>,
+    pub outcome: Outcome,
+    /// `None` if the client left before any answer.
+    pub status: Option<u16>,
+    pub started: Time,
+    /// From the start to the decision, and to the end.
+    pub delay: Duration,
+    pub duration: Duration,
+}
+
+/// What became of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Allowed,
+    Delayed,
+    Refused,
+    Blocked,
+    Denied,
+    Unauthenticated,
+    Invalid,
+    NoRoute,
+    Shed,
+    Unavailable,
+    /// The client left before there was a decision.
+    Abandoned,
+}
+
+impl Outcome {
+    pub fn word(self) -> &'static str {
+        match self {
+            Outcome::Allowed => "allowed",
+            Outcome::Delayed => "delayed",
+            Outcome::Refused => "refused",
+            Outcome::Blocked => "blocked",
+            Outcome::Denied => "denied",
+            Outcome::Unauthenticated => "unauthenticated",
+            Outcome::Invalid => "invalid",
+            Outcome::NoRoute => "no_route",
+            Outcome::Shed => "shed",
+            Outcome::Unavailable => "unavailable",
+            Outcome::Abandoned => "abandoned",
+        }
+    }
+
+    pub fn is_forwarded(self) -> bool {
+        matches!(self, Outcome::Allowed | Outcome::Delayed)
+    }
+
+    pub fn of(refusal: &Refusal) -> Outcome {
+        match refusal {
+            Refusal::Limited { .. } => Outcome::Refused,
+            Refusal::Invalid(_) => Outcome::Invalid,
+            Refusal::NoRoute => Outcome::NoRoute,
+            Refusal::Denied(_) => Outcome::Denied,
+            Refusal::Blocked => Outcome::Blocked,
+            Refusal::Unauthenticated => Outcome::Unauthenticated,
+            Refusal::Shed => Outcome::Shed,
+            Refusal::StoreDown | Refusal::Full(_) => Outcome::Unavailable,
+        }
+    }
+}
