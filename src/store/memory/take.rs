@@ -107,7 +107,7 @@ fn known_refusal(charge: &Charge<'_>, now: Time) -> Option<Reading> {
     let until = Time::from_micros(closed >> TIER_BITS);
     let applies =
         until > now && (closed ^ u64::from(charge.numbers.id)).trailing_zeros() >= TIER_BITS;
-    (applies && is_plain(&charge.ask)).then(|| Reading {
+    (applies && is_plain(&charge.ask) && !charge.numbers.is_replaced()).then(|| Reading {
         refused: Some(Cause::Used),
         remaining: 0,
         after: until.since(now),
@@ -125,7 +125,7 @@ impl Open<'_> {
         if charge.mode == Mode::Peek {
             self.shard.store(&mut self.loaded.clone());
         }
-        if self.loaded.tier != charge.numbers.id {
+        if self.loaded.tier != charge.numbers.id || charge.numbers.is_replaced() {
             self.change_tier(charge, now);
         }
         self.loaded.cell.advance(&self.quota, now);

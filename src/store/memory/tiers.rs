@@ -3,6 +3,9 @@
 //! A reload touches no key. Each cell names the numbers that it was last counted under, and catches
 //! up when it is next looked at: by the old numbers until the reload, and by the new ones since.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use crate::limit::{Cell, Meter, Quota, Time};
 
 #[derive(Default)]
@@ -17,24 +20,27 @@ struct Tier {
     quota: Quota,
     /// What replaced these numbers, and when.
     next: Option<(u32, Time)>,
+    /// Whether there is a `next`, for those who hold no lock.
+    is_replaced: Arc<AtomicBool>,
 }
 
 impl Tiers {
     /// Makes `quota` the numbers of the tier called `name`.
     pub fn declare(&mut self, name: &str, quota: Quota, now: Time) -> BoundQuota {
         let earlier = self.current.get(name).copied();
-        let id = earlier
-            .filter(|&id| *self.quota(id) == quota)
-            .unwrap_or_else(|| {
-                let id = self.add(name, quota);
-                self.current.insert(name.to_owned(), id);
-                earlier.inspect(|&earlier| self.link(earlier, id, now));
-                id
-            });
+        let id = match earlier {
+            Some(id) if *self.quota(id) == quota => id,
+            _ => self.add(name, quota),
+        };
+        if let Some(earlier) = earlier.filter(|earlier| *earlier != id) {
+            self.link(earlier, id, now);
+        }
+        self.current.insert(name.to_owned(), id);
         BoundQuota {
             id,
             quota,
             since: now,
+            is_replaced: self.all[id as usize].is_replaced.clone(),
         }
     }
 
@@ -55,6 +61,7 @@ impl Tiers {
             name: name.to_owned(),
             quota,
             next: None,
+            is_replaced: Arc::default(),
         });
         self.all.len() as u32 - 1
     }
@@ -62,7 +69,9 @@ impl Tiers {
     /// Cells of another shape have other keys, so they are left to run out under their old numbers.
     fn link(&mut self, old: u32, new: u32, now: Time) {
         if self.quota(old).shape() == self.quota(new).shape() {
-            self.all[old as usize].next = Some((new, now));
+            let old = &mut self.all[old as usize];
+            old.next = Some((new, now));
+            old.is_replaced.store(true, Ordering::Relaxed);
         }
     }
 
@@ -105,11 +114,19 @@ impl Tiers {
 }
 
 /// A quota, as the table of one limit knows it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct BoundQuota {
     /// Unique within the table.
     pub id: u32,
     pub quota: Quota,
     /// When the config that holds these numbers took effect.
     pub since: Time,
+    is_replaced: Arc<AtomicBool>,
+}
+
+impl BoundQuota {
+    /// Whether a reload has changed these numbers. A request that waited through it still names them.
+    pub(super) fn is_replaced(&self) -> bool {
+        self.is_replaced.load(Ordering::Relaxed)
+    }
 }
