@@ -1,7 +1,10 @@
 //! What Pingora's sessions are given, toward clients and servers alike: a stream, and the fields of
 //! a head.
 
+#[cfg(test)]
+mod assumptions;
 mod batching;
+mod digests;
 mod fields;
 mod piece;
 mod socket;
