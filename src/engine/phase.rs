@@ -140,6 +140,10 @@ impl<'e> Waiting<'e> {
 }
 
 impl<'e> NeedsBody<'e> {
+    #[cfg(test)]
+    pub fn findings(&self) -> &Findings<'e> {
+        self.admission.findings()
+    }
     /// Goes on with a `request` that now has its body.
     pub async fn resume(self, request: &Request<'_>, now: Time) -> Phase<'e> {
         advance(self.admission, request, now).await

@@ -88,7 +88,7 @@ impl<'e> Flight<'e> {
             Phase::Admitted(permit) => permit.findings(),
             Phase::Refused(refused) => &refused.findings,
             Phase::Waiting(waiting) => waiting.findings(),
-            Phase::NeedsBody(_) => panic!("it has not been given its body"),
+            Phase::NeedsBody(needing) => needing.findings(),
         }
     }
 

@@ -121,6 +121,19 @@ impl RedisStore {
         }
     }
 
+    /// Returns when the calls that were left to the background have been answered.
+    #[cfg(test)]
+    pub async fn quiet(&self) {
+        tokio::task::yield_now().await;
+        drop(self.in_flight.acquire_many(MAX_IN_FLIGHT as u32).await);
+    }
+
+    /// Makes the next request ask Redis, whatever it has refused before.
+    #[cfg(test)]
+    pub fn forget_refusals(&self) {
+        self.refusals.clear();
+    }
+
     pub fn settings(&self) -> &RedisSettings {
         &self.link.settings
     }

@@ -1,0 +1,97 @@
+//! What each allowance has been charged, kept by the rules in docs/limits.md. It shares no code with the engine.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use crate::limit::{Quota, Time};
+use crate::store::tests::HOUR;
+use crate::store::tests::model::Model;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Place {
+    Memory,
+    Redis,
+    /// In memory, for a limit whose Redis is down.
+    StandIn,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Allowance {
+    pub rule: usize,
+    pub whose: String,
+    pub place: Place,
+}
+
+/// Units that one request takes from one allowance.
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub allowance: Allowance,
+    pub units: u64,
+}
+
+/// Why an allowance has no room.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Obstacle {
+    /// What is spent, for this long.
+    Spent(Duration),
+    Locked(Duration),
+    Holds,
+}
+
+#[derive(Default)]
+pub struct Book {
+    spent: Model,
+    pub held: u64,
+    locked_until: Time,
+    lockouts: u32,
+}
+
+#[derive(Default)]
+pub struct Ledger(HashMap<Allowance, Book>);
+
+impl Ledger {
+    pub fn book(&mut self, allowance: &Allowance) -> &mut Book {
+        self.0.entry(allowance.clone()).or_default()
+    }
+}
+
+impl Book {
+    pub fn obstacle(&self, quota: &Quota, units: u64, now: Time) -> Option<Obstacle> {
+        let free = self.spent.free_at(quota, units, now);
+        if self.locked_until > now {
+            return Some(Obstacle::Locked(self.locked_until.max(free).since(now)));
+        }
+        if free > now {
+            return Some(Obstacle::Spent(free.since(now)));
+        }
+        if !self.spent.fits(quota, units + self.held, now) {
+            return Some(Obstacle::Holds);
+        }
+        None
+    }
+
+    /// Starts a lockout of `term`, doubled for each earlier one, and of at least `wait`.
+    pub fn lock(&mut self, term: Duration, wait: Duration, now: Time) {
+        let term = term
+            .saturating_mul(2_u32.saturating_pow(self.lockouts))
+            .min(24 * HOUR);
+        self.locked_until = now + term.max(wait);
+        self.lockouts += 1;
+    }
+
+    /// Ends a hold of `held` units, and spends `due`.
+    pub fn settle(&mut self, quota: &Quota, held: u64, due: u64, now: Time) {
+        self.held -= held;
+        if !quota.is_concurrency() {
+            self.spent.settle(quota, due, now);
+        }
+    }
+
+    /// The most units that would fit.
+    pub fn remaining(&self, quota: &Quota, now: Time) -> u64 {
+        (1..=quota.capacity)
+            .rev()
+            .find(|units| self.spent.fits(quota, units + self.held, now))
+            .unwrap_or(0)
+    }
+}
