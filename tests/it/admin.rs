@@ -6,7 +6,7 @@ use crate::assert_has;
 use crate::login::attempt;
 use crate::support::*;
 
-fn customers() -> String {
+pub fn customers() -> String {
     format!(
         "api_keys: {{ keys: {{ acme-ci: {{ sha256: '{}', tenant: acme }}, rival: {{ sha256: '{}' }} }} }}
 limits:
@@ -285,39 +285,6 @@ fn a_hundred_thousand_clients_add_no_series_and_hide_no_heavy_one() {
         (series(), &weir.api("top")["most_refused"][0]["client"]),
         (before, &json!("10.15.66.63"))
     );
-}
-
-#[test]
-fn promtool_accepts_the_metrics_and_the_rules_which_name_only_real_metrics() {
-    let (_redis, [weir], _) = crate::redis::fleet(&customers());
-    weir.send(&get("/"));
-    weir.send(&get("/").header("X-Do", "drop"));
-    let metrics = get("/metrics").to(weir.admin()).text();
-    weir.files.write("metrics", &metrics);
-    Scratch::output(&mut weir.files.shell(&format!(
-        "promtool check metrics < metrics && promtool check rules {ROOT}/config/alerts.yaml"
-    )))
-    .ok();
-    for file in [
-        "config/alerts.yaml",
-        "config/grafana.json",
-        "docs/monitoring.md",
-    ] {
-        let text = std::fs::read_to_string(format!("{ROOT}/{file}")).unwrap();
-        let names: Vec<_> = text
-            .split(|letter: char| !letter.is_alphanumeric() && letter != '_')
-            .filter(|word| word.len() > 5 && word.starts_with("weir_"))
-            .collect();
-        assert!(names.len() > 5);
-        names
-            .into_iter()
-            .for_each(|name| assert_has!(metrics, name));
-    }
-    let documented = std::fs::read_to_string(format!("{ROOT}/docs/monitoring.md")).unwrap();
-    metrics
-        .lines()
-        .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
-        .for_each(|name| assert_has!(documented, name));
 }
 
 #[test]

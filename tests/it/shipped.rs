@@ -1,5 +1,6 @@
 //! Every config that is shipped or documented.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -148,26 +149,53 @@ fn the_shipped_schema_is_current_and_each_field_is_documented_and_in_a_fixture()
         fs::read_to_string(format!("{ROOT}/config/weir.schema.json")).unwrap(),
         "run `weir schema > config/weir.schema.json`"
     );
-    let read = |paths: Vec<PathBuf>| {
-        paths
-            .iter()
-            .map(|path| fs::read_to_string(path).unwrap())
-            .collect::<String>()
-    };
-    let (docs, fixtures, mut names) = (
-        read(shipped("docs", ".md")),
-        read(shipped("tests/fixtures", "weir.yaml")),
-        Vec::new(),
-    );
+    let mut names = Vec::new();
     fields(&printed.json(), &mut names);
-    for name in names {
-        assert!(
-            docs.contains(&format!("{name}`")) || docs.contains(&format!("{name}:")),
-            "the docs lack `{name}`"
-        );
-        assert!(
-            fixtures.contains(&format!("{name}:")),
-            "no fixture has `{name}`"
-        );
+    let documented: BTreeSet<String> = shipped("docs", ".md")
+        .iter()
+        .flat_map(|page| words_in_code(page))
+        .collect();
+    let used: BTreeSet<String> = shipped("tests/fixtures", "weir.yaml")
+        .iter()
+        .flat_map(|path| keys(&serde_yaml::from_str(&fs::read_to_string(path).unwrap()).unwrap()))
+        .collect();
+    let lacking = |found: &BTreeSet<String>| -> Vec<&String> {
+        names.iter().filter(|name| !found.contains(*name)).collect()
+    };
+    assert_eq!(
+        lacking(&documented),
+        Vec::<&String>::new(),
+        "not in the docs"
+    );
+    assert_eq!(lacking(&used), Vec::<&String>::new(), "in no fixture");
+}
+
+/// The keys of every map in a YAML value.
+fn keys(value: &serde_yaml::Value) -> Vec<String> {
+    match value {
+        serde_yaml::Value::Sequence(items) => items.iter().flat_map(keys).collect(),
+        serde_yaml::Value::Mapping(map) => {
+            let own = map.keys().filter_map(|key| Some(key.as_str()?.to_owned()));
+            own.chain(map.values().flat_map(keys)).collect()
+        }
+        _ => Vec::new(),
     }
+}
+
+/// The fields that a page names: the keys in its YAML, and each code span that is a field or a path
+/// of them.
+fn words_in_code(page: &Path) -> Vec<String> {
+    let text = fs::read_to_string(page).unwrap();
+    let mut words = Vec::new();
+    for (index, part) in text.split("```").enumerate() {
+        if let Some(block) = part.strip_prefix("yaml\n") {
+            words.extend(keys(&serde_yaml::from_str(block).unwrap()));
+        } else if index % 2 == 0 {
+            for span in part.split('`').skip(1).step_by(2) {
+                words.extend(span.split('.').map(str::to_owned));
+                words.extend(serde_yaml::from_str(span).iter().flat_map(keys));
+            }
+        }
+    }
+    words
 }

@@ -3,6 +3,7 @@ mod browser;
 mod gateway;
 mod http;
 mod http2;
+pub mod imports;
 mod process;
 mod tls;
 
