@@ -49,3 +49,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} cannot write its state file or its access log"
+      - alert: WeirAtCap
+        expr: rate(weir_cap_reached_total[5m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is at its cap on {{ $labels.cap }}, and turns its heaviest clients away"

@@ -9,6 +9,8 @@ mod text;
 
 mod units;
 
+mod crowd;
+
 mod request;
 
 mod policy;

@@ -1,4 +1,4 @@
-//! Counts, durations, rates and statuses, as people write them. An error is the likely fix.
+//! Counts, sizes, durations, rates and statuses, as people write them. An error is the likely fix.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -20,6 +20,37 @@ pub fn parse_count(text: &str) -> Option<u64> {
     digits.parse().ok().filter(|_| plain)
 }
 
+/// `512KiB`, `10MB`, `1.5 gib`, or a number of bytes. A single letter is binary, as nginx has it:
+/// `10m`.
+pub fn parse_size(text: &str) -> Result<u64, &'static str> {
+    const FORM: &str = "write a number and a unit, as `512KiB`, `10MB` or `1GiB`";
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit: u128 = match unit.to_ascii_lowercase().as_str() {
+        "" | "b" => 1,
+        "kb" => 1_000,
+        "mb" => 1_000_000,
+        "gb" => 1_000_000_000,
+        "tb" => 1_000_000_000_000,
+        "k" | "kib" => 1 << 10,
+        "m" | "mib" => 1 << 20,
+        "g" | "gib" => 1 << 30,
+        "t" | "tib" => 1 << 40,
+        _ => return Err(FORM),
+    };
+    let (digits, divisor) = parse_decimal(number.trim()).ok_or(FORM)?;
+    u64::try_from(digits * unit / divisor).map_err(|_| "it is too large")
+}
+
+/// A number with up to six decimals, as its digits and what to divide them by.
+fn parse_decimal(text: &str) -> Option<(u128, u128)> {
+    let (whole, decimals) = text.split_once('.').unwrap_or((text, ""));
+    if decimals.len() > 6 || decimals.contains('_') {
+        return None;
+    }
+    let digits = parse_count(&format!("{whole}{decimals}"))?;
+    Some((digits.into(), 10_u128.pow(decimals.len() as u32)))
+}
+
 /// `250ms`, `1.5s`, `5 minutes`, `1h30min`. Longer than zero, and at most 366 days.
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let mut micros = 0_u128;
@@ -34,14 +65,9 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
             tail.find(|c: char| !c.is_alphabetic())
                 .unwrap_or(tail.len()),
         );
-        let (whole, decimals) = number.split_once('.').unwrap_or((number, ""));
-        let digits = parse_count(&format!("{whole}{decimals}"))
-            .filter(|_| decimals.len() <= 6 && !decimals.contains('_'));
-        let digits =
-            digits.ok_or("write a number and a unit, as `250ms`, `10s`, `5min`, `2h` or `30d`")?;
-        micros = micros.saturating_add(
-            u128::from(digits) * unit_micros(unit)? / 10_u128.pow(decimals.len() as u32),
-        );
+        let (digits, divisor) = parse_decimal(number)
+            .ok_or("write a number and a unit, as `250ms`, `10s`, `5min`, `2h` or `30d`")?;
+        micros = micros.saturating_add(digits * unit_micros(unit)? / divisor);
         rest = tail.trim_start();
     }
     match micros {
@@ -198,6 +224,31 @@ mod tests {
             "1/1..5s",
         ] {
             assert!(parse_rate(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn reads_sizes() {
+        let sizes = [
+            "512KiB", "10MB", "1GiB", "10 mb", "10m", "64k", "1,024", "1.5K",
+        ]
+        .map(parse_size);
+        assert_eq!(
+            sizes,
+            [
+                512 << 10,
+                10_000_000,
+                1 << 30,
+                10_000_000,
+                10 << 20,
+                64 << 10,
+                1_024,
+                1_536
+            ]
+            .map(Ok)
+        );
+        for text in ["", "MiB", "-1k", "1 bit", "1k2", "1e3", "99999999999TiB"] {
+            assert!(parse_size(text).is_err(), "{text}");
         }
     }
 

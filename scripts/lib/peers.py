@@ -22,7 +22,7 @@ class Peers:
 
     def weir(
         self, binary: str, *, limits: bool = True, redis: Server | None = None, store: str = "local",
-        routes: int = 5, keys: int = 10, tls: bool = False, more: str = "",
+        routes: int = 5, keys: int = 10, tls: bool = False, more: str = "", fair: bool = False,
     ) -> Server:
         port = free_port()
 
@@ -43,7 +43,7 @@ routes:
         if limits:
             config += f"""
 limits:
-  everyone: {{ key: global, rate: {PLENTY}/s, store: {store} }}
+  everyone: {{ key: global, rate: {PLENTY}/s, store: {store}{", fair: ip" if fair else ""} }}
   per-ip: {{ key: ip, rate: {PLENTY}/s, store: {store} }}
   per-key: {{ key: api_key, rate: {PLENTY}/s, store: {store}, plans: {{ flood: 1/min }} }}
 """

@@ -90,12 +90,12 @@ class Rig:
             raise SystemExit(f"{command[0]} did not start:\n{log.read_text()}")
         return server
 
-    def nginx(self, http: str, port: int, core: int | None) -> Server:
+    def nginx(self, http: str, port: int, core: int | None, connections: int = 16_000) -> Server:
         """One process, with `http` as the body of its http block."""
         temp = " ".join(f"{kind}_temp_path {self.folder};" for kind in "client_body proxy fastcgi uwsgi scgi".split())
         config = f"""
             daemon off; master_process off; pid {self.folder}/{port}.pid; error_log stderr crit;
-            worker_rlimit_nofile 20000; events {{ worker_connections 16000; }}
+            worker_rlimit_nofile 20000; events {{ worker_connections {connections}; }}
             http {{ access_log off; keepalive_requests 100000000; {temp} {http} }}"""
         return self.start(["nginx", "-e", "stderr", "-c", self.write(f"{port}.conf", config)], port, core)
 

@@ -295,11 +295,12 @@ fn show_usage(
         quota,
         key,
         reading,
+        is_over_share,
     }: Usage<'_>,
     now: Time,
 ) -> shapes::Usage {
     let wait = |cause| {
-        if cause == Cause::Held {
+        if cause == Cause::Held || quota.is_concurrency() {
             Duration::from_secs(1)
         } else {
             reading.after
@@ -312,6 +313,7 @@ fn show_usage(
         shadow: limit.shadow,
         used: quota.capacity.saturating_sub(reading.remaining),
         left: reading.remaining,
+        fair_share: is_over_share,
         retry_after_ms: reading
             .refused
             .map(|cause| crate::limit::micros(wait(cause)).div_ceil(1_000)),

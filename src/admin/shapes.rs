@@ -1,6 +1,8 @@
 //! The API's JSON, shared with the commands that call it. `openapi.json` describes it, and times
 //! are RFC 3339.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 pub use crate::telemetry::{TopReport, TopRow};
@@ -31,6 +33,9 @@ pub struct Status {
     pub upstreams: Vec<UpstreamStatus>,
     pub limits: Vec<LimitStatus>,
     pub logins: Vec<LoginStatus>,
+    /// How often each cap has been reached since the start, for those that have.
+    #[serde(default)]
+    pub caps_reached: BTreeMap<String, u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -116,6 +121,9 @@ pub struct Usage {
     /// Set if one more unit would be refused now.
     pub retry_after_ms: Option<u64>,
     pub locked_until: Option<String>,
+    /// Whether that is because the client is over its fair share.
+    #[serde(default)]
+    pub fair_share: bool,
 }
 
 #[derive(Serialize, Deserialize)]

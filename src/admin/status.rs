@@ -73,6 +73,13 @@ pub fn status(gateway: &Gateway) -> Status {
         upstreams: upstreams(&snapshot),
         limits: limits.collect(),
         logins: logins.collect(),
+        caps_reached: gateway
+            .process
+            .telemetry
+            .caps
+            .counts()
+            .map(|(cap, count)| (cap.word().to_owned(), count))
+            .collect(),
     }
 }
 

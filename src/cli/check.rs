@@ -123,7 +123,11 @@ pub(super) fn describe_route(route: &Route, config: &Config) -> String {
         ));
     }
     if let Some(index) = route.upstream {
-        words.push(format!("to {}", config.settings.upstreams[index].name));
+        let upstream = &config.settings.upstreams[index];
+        words.push(format!("to {}", upstream.name));
+        if let (Some(most), Some(fair)) = (upstream.max_in_flight, &upstream.fair) {
+            words.push(format!("whose {most} requests at once are {fair}"));
+        }
     }
     words.join(", ")
 }
@@ -198,6 +202,9 @@ pub(super) fn manners(limit: &Limit) -> Vec<String> {
             wait.queue,
             describe_duration(wait.up_to)
         ));
+    }
+    if let Some(fair) = &limit.fair {
+        lines.push(fair.to_string());
     }
     if let Some(percent) = limit.warn_at {
         lines.push(format!("warns at {percent}%"));

@@ -120,6 +120,10 @@ pub fn why(About { who, gateway }: About) -> Outcome {
 fn state(usage: &Usage) -> String {
     let state = match (&usage.locked_until, usage.retry_after_ms) {
         (Some(until), _) => format!("locked until {until}"),
+        (None, Some(wait)) if usage.fair_share => format!(
+            "refusing for {} s: over its fair share",
+            grouped(wait.div_ceil(1_000))
+        ),
         (None, Some(wait)) => format!("refusing for {} s", grouped(wait.div_ceil(1_000))),
         (None, None) => "open".to_owned(),
     };

@@ -92,7 +92,7 @@ fn guide(ready: &Ready<'_>, path: &Path) -> String {
     let path = path.display();
     format!(
         "
-Weir is on {url}, in acceptor of a sample backend. Try these in another terminal.
+Weir is on {url}, in front of a sample backend. Try these in another terminal.
 
 A request that passes, with its quota headers:
   curl -i {url}/
@@ -106,8 +106,9 @@ A right password, then wrong ones until strangers are locked out, then the owner
   curl -s -c {path}.cookies -d 'user=pat&password={PASSWORD}' {url}/login
   curl -s -d 'user=pat&password=guess' '{url}/login?n=[1-16]'
   curl -s -b {path}.cookies -d 'user=pat&password={PASSWORD}' {url}/login
-The global limit, 60 at once:
+The global limit, where a flood is over its fair share, and a visitor from another address is still served:
   curl -s -H 'X-API-Key: demo-pro' '{url}/?n=[1-150]' | grep -m 1 429
+  curl -s -H 'X-Forwarded-For: 192.0.2.7' {url}/
 
 Status page:    http://{admin}
 Edit and save:  {path}

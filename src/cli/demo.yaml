@@ -4,6 +4,9 @@ admin: { listen: "@ADMIN@" }
 upstreams:
   sample: "http://@BACKEND@"
 
+# So that a curl line can pose as another visitor.
+client_ip: { trusted_proxies: [127.0.0.1, "::1"] }
+
 api_keys:
   keys:
     # The keys are `demo-free` and `demo-pro`.
@@ -11,7 +14,7 @@ api_keys:
     pro-customer: { sha256: "@PRO@", plan: pro }
 
 limits:
-  everyone: { key: global, rate: 300/min, burst: 60 }
+  everyone: { key: global, rate: 300/min, burst: 150, fair: ip }
   per-ip: { key: ip, rate: 5/min, except: [{ authenticated: true }, { route: login }] }
   per-key:
     key: api_key

@@ -75,8 +75,18 @@ struct Step {
     key: Option<String>,
     numbers: Option<String>,
     units: Option<u64>,
+    /// Set if the limit is fair.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fair: Option<Share>,
     #[serde(skip)]
     words: String,
+}
+
+/// As whom a request shares a limit.
+#[derive(Serialize)]
+struct Share {
+    client: String,
+    weight: u64,
 }
 
 pub fn run(options: &Options) -> Outcome {
@@ -416,12 +426,22 @@ impl Step {
             words.push("by address, since the request lacks the key".to_owned());
         }
         words.extend(manners(limit));
+        let fair = limit.fair.as_ref().map(|fair| Share {
+            client: fair.client(context, &policy.client_ip).to_string(),
+            weight: fair.weight(context.identity),
+        });
+        if let Some(Share { client, weight }) = &fair {
+            words.push(format!(
+                "this request shares as {client}, with weight {weight}"
+            ));
+        }
         Ok(Step {
             name: limit.name.clone(),
             applies: true,
             key: Some(draw.subject.to_string()),
             numbers: Some(describe_numbers(quota)),
-            units: Some(limit.units(plan.route.cost.units)),
+            units: Some(limit.units(plan.cost())),
+            fair,
             words: words.join("; "),
         })
     }
@@ -433,6 +453,7 @@ impl Step {
             key: None,
             numbers: None,
             units: None,
+            fair: None,
             words: why.to_owned(),
         }
     }

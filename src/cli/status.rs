@@ -79,6 +79,12 @@ fn render_status(status: &Status) -> String {
             )
         ]
     }));
+    for (cap, count) in &status.caps_reached {
+        rows.push(row![
+            "cap reached",
+            format!("{cap}: {}", counted(*count, "time"))
+        ]);
+    }
     let mut text = table("", rows);
     if !status.limits.is_empty() {
         let limits = status.limits.iter().map(|limit| {
@@ -145,14 +151,22 @@ fn render_top(report: &TopReport, most: usize) -> String {
                 client.kind,
                 grouped(client.requests),
                 rate(client),
-                grouped(client.refused)
+                grouped(client.refused),
+                grouped(client.over_share)
             ]
         });
         table(
             "",
-            [row![title, "KIND", "REQUESTS", "A SECOND", "REFUSED"]]
-                .into_iter()
-                .chain(rows),
+            [row![
+                title,
+                "KIND",
+                "REQUESTS",
+                "A SECOND",
+                "REFUSED",
+                "OVER SHARE"
+            ]]
+            .into_iter()
+            .chain(rows),
         )
     };
     let (busiest, refused) = (

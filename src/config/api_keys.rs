@@ -7,8 +7,9 @@ use super::entry::{Entry, Fields, suggest};
 use super::limits::{self, DeclaredLimit};
 use super::routes::DeclaredRoute;
 use super::{conditions, schema};
+use crate::engine::Capacity;
 use crate::limit::Quota;
-use crate::policy::{ApiKey, ApiKeys, Limit, Part, Scope, Test, Tier, describe_numbers};
+use crate::policy::{ApiKey, ApiKeys, Key, Limit, Part, Scope, Test, Tier, describe_numbers};
 use crate::request::Source;
 
 /// `limits` must be in their final order. Keys' own numbers are added to them as tiers.
@@ -16,6 +17,7 @@ pub fn read(
     file: &Fields<'_>,
     limits: &mut [DeclaredLimit<'_>],
     routes: &[DeclaredRoute<'_>],
+    upstreams: &[Capacity],
 ) -> Option<ApiKeys> {
     let section = file.section("api_keys", &schema::API_KEYS);
     let listed = section.is_some_and(|fields| fields.mentions("keys") || fields.mentions("file"));
@@ -25,11 +27,12 @@ pub fn read(
         .into_iter()
         .chain(bearer)
         .collect();
+    let fairs = upstreams.iter().flat_map(|upstream| &upstream.fair);
     let Some(fields) = section else {
+        let is_by_api_key = |key: &Key| key.leaves().any(|part| *part == Part::ApiKey);
         let tests_key = |scope: &Scope| scope.tests().any(|test| matches!(test, Test::ApiKey(_)));
-        let uses_key = |limit: &&Limit| {
-            tests_key(&limit.scope) || limit.key.leaves().any(|part| *part == Part::ApiKey)
-        };
+        let uses_key = |limit: &&Limit| tests_key(&limit.scope) || limit.keys().any(is_by_api_key);
+        let by_upstreams = fairs.filter(|fair| is_by_api_key(&fair.by)).map(|_| false);
         let by_limits = limits
             .iter()
             .map(|declared| &declared.limit)
@@ -39,7 +42,7 @@ pub fn read(
             .iter()
             .filter(|declared| tests_key(&declared.route.scope))
             .map(|_| false);
-        let only_in_shadow = by_limits.chain(by_routes).min()?;
+        let only_in_shadow = by_limits.chain(by_routes).chain(by_upstreams).min()?;
         return Some(ApiKeys {
             from,
             listed,
@@ -57,8 +60,13 @@ pub fn read(
     };
     let from = fields.get("from").map_or(from, |entry| entry.each(place));
 
+    let fairs = fairs.chain(limits.iter().flat_map(|declared| &declared.limit.fair));
+    let weighed = fairs
+        .flat_map(|fair| fair.weights.keys().cloned())
+        .collect();
     let mut list = List {
         limits,
+        settled_plans: weighed,
         ..List::default()
     };
     if let Some(keys) = fields.get("keys") {
@@ -103,7 +111,8 @@ struct List<'l, 'a> {
     tenants: HashMap<String, (Option<String>, String)>,
     /// Keys with the same own numbers share a tier.
     tiers: HashMap<(usize, Option<Quota>), usize>,
-    warned_plans: HashSet<String>,
+    /// Those that need no warning: they have a weight, or have been checked.
+    settled_plans: HashSet<String>,
 }
 
 impl List<'_, '_> {
@@ -186,8 +195,8 @@ impl List<'_, '_> {
 
     fn plan(&mut self, entry: Entry<'_>) -> Option<String> {
         let plan = entry.name()?;
-        if !self.warned_plans.contains(&plan) {
-            self.warned_plans.insert(plan.clone());
+        if !self.settled_plans.contains(&plan) {
+            self.settled_plans.insert(plan.clone());
             let limits = self.limits.iter().map(|declared| &declared.limit);
             let names = |test: &Test| matches!(test, Test::Plan(plans) if plans.iter().any(|glob| glob.matches(plan.as_bytes())));
             if !limits

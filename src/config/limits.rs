@@ -4,31 +4,13 @@ use std::time::Duration;
 
 use super::conditions::{self, Owner};
 use super::entry::{Entry, Fields};
-use super::schema;
 use super::words::{AlgorithmWord, Mode, StoreError, Unit};
+use super::{keys, schema};
 use crate::limit::{Algorithm, Lockout, MAX_COUNT, Quota};
-use crate::policy::{Key, Limit, Missing, OnStoreError, Part, Placement, Statuses, Tier, Wait};
+use crate::policy::{Key, Limit, Missing, OnStoreError, Placement, Statuses, Tier, Wait};
 use crate::units::{parse_count, parse_rate, parse_statuses};
 
 const MAX_LIMITS: usize = 1_000;
-const KEYS: [&str; 16] = [
-    "global",
-    "ip",
-    "network",
-    "api_key",
-    "tenant",
-    "user",
-    "route",
-    "host",
-    "method",
-    "header.NAME",
-    "query.NAME",
-    "cookie.NAME",
-    "param.NAME",
-    "form.NAME",
-    "json.NAME",
-    "basic_auth",
-];
 
 /// A limit, with the place that declares it.
 pub struct DeclaredLimit<'a> {
@@ -88,7 +70,7 @@ fn limit<'a>(
         MAX_COUNT,
     );
     let quota = numbers(&fields, algorithm).or(stand_in.ok())?;
-    let parts = fields.get("key").map(key_parts).unwrap_or_default();
+    let parts = fields.get("key").map(keys::parts).unwrap_or_default();
     let key = Key {
         parts,
         fold: fields.flag("fold", false),
@@ -105,6 +87,7 @@ fn limit<'a>(
         .get("wait")
         .and_then(Entry::duration)
         .map(|up_to| Wait { up_to, queue });
+    limit.fair = fields.get("fair").and_then(keys::fair);
     limit.warn_at = fields.get("warn_at").and_then(percentage);
     limit.count_if = fields
         .section("count_if", &schema::COUNT_IF)
@@ -262,42 +245,6 @@ pub fn quota(
         );
     }
     Some(quota)
-}
-
-fn key_parts(entry: Entry<'_>) -> Vec<Part> {
-    if entry.is_one_of(&["global"])
-        || matches!(entry.list()[..], [only] if only.is_one_of(&["global"]))
-    {
-        return Vec::new();
-    }
-    entry.each(|item| match item.is_map() {
-        true => Some(Part::Any(
-            item.fields(&schema::ANY)?.get("any")?.each(key_part),
-        )),
-        false => key_part(item),
-    })
-}
-
-fn key_part(entry: Entry<'_>) -> Option<Part> {
-    let text = entry.text()?;
-    Some(match text.to_ascii_lowercase().as_str() {
-        "global" => {
-            return entry.error(
-                "`global` cannot be combined with another key",
-                "remove `global`",
-            );
-        }
-        "ip" => Part::Ip,
-        "network" => Part::Network,
-        "api_key" => Part::ApiKey,
-        "tenant" => Part::Tenant,
-        "user" => Part::User,
-        "route" => Part::Route,
-        "host" => Part::Host,
-        "method" => Part::Method,
-        word if word.len() > 6 && word.starts_with("param.") => Part::Param(text[6..].to_owned()),
-        _ => Part::Field(conditions::source(entry, &text, &KEYS)?),
-    })
 }
 
 fn percentage(entry: Entry<'_>) -> Option<u64> {

@@ -6,8 +6,10 @@ use foldhash::{HashMap, HashSet};
 use super::entry::{Entry, Fields, suggest};
 use super::limits::DeclaredLimit;
 use super::routes::DeclaredRoute;
+use crate::engine::Capacity;
+use crate::limit::Algorithm;
 use crate::policy::{
-    ApiKeys, Glob, Jwt, Limit, OnStoreError, Part, Placement, Route, Router, Scope, Test,
+    ApiKeys, Glob, Jwt, Key, Limit, OnStoreError, Part, Placement, Route, Router, Scope, Test,
     describe_numbers,
 };
 
@@ -32,6 +34,7 @@ pub fn check<'a>(
     routes: &[DeclaredRoute<'a>],
     keys: Option<&ApiKeys>,
     jwt: Option<&Jwt>,
+    upstreams: &[Capacity],
 ) {
     let (all, keys) = (
         routes.iter().map(|declared| &declared.route),
@@ -64,8 +67,29 @@ pub fn check<'a>(
     {
         whole.route_names(declared);
         whole.key(index, declared);
-        whole.plans(declared);
+        whole.plans(declared.fields.get("plans"));
+        whole.fair(index, declared);
         whole.scope(&declared.limit.scope, declared.fields.entry);
+    }
+    let declared_upstreams = file
+        .get("upstreams")
+        .filter(|entry| entry.is_map())
+        .map(Entry::pairs)
+        .unwrap_or_default();
+    for (name, entry) in declared_upstreams {
+        let upstream = upstreams
+            .iter()
+            .position(|upstream| name.is_one_of(&[&upstream.upstream]));
+        if let (Some(index), Some(entry)) = (upstream, entry.member("fair"))
+            && let Some(fair) = &upstreams[index].fair
+        {
+            let routes = routes
+                .iter()
+                .map(|declared| &declared.route)
+                .filter(|route| route.upstream == Some(index));
+            whole.parts(entry, &fair.by, &routes.collect::<Vec<_>>());
+            whole.plans(entry.member("weights"));
+        }
     }
     for (index, declared) in routes.iter().enumerate() {
         whole.scope(&declared.route.scope, declared.entry);
@@ -132,10 +156,8 @@ impl Whole<'_, '_> {
         }
     }
 
-    fn key(&self, index: usize, declared: &DeclaredLimit<'_>) {
-        let Some(entry) = declared.fields.get("key") else {
-            return;
-        };
+    /// Checks that requests on `routes` can have each part of a key.
+    fn parts(&self, entry: Entry<'_>, key: &Key, routes: &[&Route]) {
         let has_tenants = self.keys.is_some()
             || self
                 .jwt
@@ -147,7 +169,7 @@ impl Whole<'_, '_> {
         };
         let has_param =
             |route: &Route, name| route.paths.iter().any(|path| path.position(name).is_some());
-        for part in declared.limit.key.leaves() {
+        for part in key.leaves() {
             match part {
                 Part::User if !self.has_jwt => entry.reject("`user` comes from a token", "add `jwt`"),
                 Part::Tenant if !has_tenants => {
@@ -156,16 +178,67 @@ impl Whole<'_, '_> {
                         "list keys under `api_keys`, or set `jwt.claims.tenant`",
                     );
                 }
-                Part::Param(name) if !self.covered_by(index).any(|route| has_param(route, name)) => {
+                Part::Param(name) if !routes.iter().any(|route| has_param(route, name)) => {
                     entry.reject(format!("no route that this limit covers has `{{{name}}}` in its path"), "");
                 }
-                Part::ApiKey if self.keys.is_none() && !self.covered_by(index).all(per_address) => entry.warn(
+                Part::ApiKey if self.keys.is_none() && !routes.iter().copied().all(per_address) => entry.warn(
                     "keys are not listed, so a client gets a new allowance with each key that it makes up",
                     "list keys under `api_keys`, or add a per-IP limit on the same routes",
                 ),
                 _ => {}
             }
         }
+    }
+
+    fn fair(&self, index: usize, DeclaredLimit { limit, fields, .. }: &DeclaredLimit<'_>) {
+        let (Some(entry), Some(fair)) = (fields.get("fair"), &limit.fair) else {
+            return;
+        };
+        self.parts(entry, &fair.by, &self.covered_by(index).collect::<Vec<_>>());
+        self.plans(entry.member("weights"));
+        fields.forbid(&["lockout"], "with `fair`");
+
+        let fallback = if let OnStoreError::Local(quota) = limit.on_store_error {
+            quota
+        } else {
+            None
+        };
+        let mut quotas = limit
+            .tiers
+            .iter()
+            .filter_map(|tier| tier.quota)
+            .chain(fallback);
+        if quotas.any(|quota| quota.algorithm != Algorithm::TokenBucket && !quota.is_concurrency())
+        {
+            entry.reject(
+                "a window cannot be shared fairly",
+                "use a token bucket, or `concurrency`",
+            );
+        } else if fair.by == limit.key {
+            entry.warn(
+                "each allowance has only one client to divide it among",
+                "write another key than `key` has",
+            );
+        } else if !limit.quota().is_concurrency()
+            && limit.quota().capacity < 5
+            && limit.wait.is_none()
+        {
+            entry.warn(
+                "so small a burst leaves nothing to keep for lighter clients",
+                "raise `burst`, or add `wait`",
+            );
+        }
+    }
+
+    fn key(&self, index: usize, declared: &DeclaredLimit<'_>) {
+        let Some(entry) = declared.fields.get("key") else {
+            return;
+        };
+        self.parts(
+            entry,
+            &declared.limit.key,
+            &self.covered_by(index).collect::<Vec<_>>(),
+        );
         if declared.limit.placement != Placement::Local
             && declared.limit.key.is_private()
             && !self.has_secret
@@ -197,10 +270,9 @@ impl Whole<'_, '_> {
 
     /// Only a warning, like the others about keys: an error here would stop a key from being
     /// revoked.
-    fn plans(&self, declared: &DeclaredLimit<'_>) {
-        for (entry, _) in declared
-            .fields
-            .get("plans")
+    fn plans(&self, by_plan: Option<Entry<'_>>) {
+        for (entry, _) in by_plan
+            .filter(|map| map.is_map())
             .map(Entry::pairs)
             .unwrap_or_default()
         {

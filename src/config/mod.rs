@@ -5,6 +5,7 @@ mod conditions;
 mod diagnostic;
 mod entry;
 mod jwt;
+mod keys;
 mod limits;
 mod lints;
 mod login;
@@ -105,9 +106,16 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
     let mut limits = limits::read(file);
     let mut routes = routes::read(file, &mut limits);
     limits.sort_by(|a, b| a.limit.order().cmp(&b.limit.order()));
-    let api_keys = api_keys::read(file, &mut limits, &routes);
+    let api_keys = api_keys::read(file, &mut limits, &routes, &settings.capacities());
     routes::attach_limits(&mut routes, &limits);
-    lints::check(file, &limits, &routes, api_keys.as_ref(), jwt.as_ref());
+    lints::check(
+        file,
+        &limits,
+        &routes,
+        api_keys.as_ref(),
+        jwt.as_ref(),
+        &settings.capacities(),
+    );
 
     let routes: Vec<_> = routes.into_iter().map(|declared| declared.route).collect();
     let limits: Vec<Limit> = limits.into_iter().map(|declared| declared.limit).collect();

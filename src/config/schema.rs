@@ -52,6 +52,8 @@ const SCALARS: Shape = List(&Scalar);
 const ADDRESSES: Shape = List(&Either(&Scalar, &Fields(&ADDRESS_FILE)));
 const CONDITION: Shape = List(&Named(&ADDRESSES));
 const PLANS: Shape = Named(&Either(&Scalar, &Fields(&NUMBERS)));
+const KEY: Shape = List(&Either(&Scalar, &Fields(&ANY)));
+const FAIRNESS: Shape = Either(&KEY, &Fields(&FAIR));
 const MODE: Shape = Word(Mode::VARIANTS);
 const STORE: Shape = Word(Placement::VARIANTS);
 const ON_STORE_ERROR: Shape = Either(&Word(StoreError::VARIANTS), &Fields(&NUMBERS));
@@ -71,6 +73,8 @@ section!(FILE, "the file", ["listen", "upstreams"],
     "state_dir": Scalar, "A folder in which counts survive a restart.";
     "timeouts": Fields(&TIMEOUTS), "Timeouts toward clients.";
     "max_connections": Scalar, "Client connections open at once. Default 50000.";
+    "max_connections_per_ip": Scalar, "Connections from one address, unless it is a trusted proxy. Default: no cap.";
+    "max_buffered": Scalar, "Bytes that wait in memory for slow clients or for a decision. Default 256MiB.";
     "threads": Scalar, "Worker threads. Default: the cores that the process may use.";
     "log": Fields(&LOG), "Weir's own log and the access log.";
 );
@@ -95,6 +99,7 @@ section!(UPSTREAM, "an upstream", ["servers"],
     "set_headers": Named(&Scalar), "Headers to set on every request.";
     "forwarded_headers": Flag, "`false` tells the servers nothing about the client.";
     "max_in_flight": Scalar, "Requests at once, past which routes are shed by priority.";
+    "fair": FAIRNESS, "Divides `max_in_flight` among the values of this key, as `ip`.";
 );
 
 section!(HEALTH_CHECK, "`health_check`", ["path"],
@@ -115,7 +120,7 @@ section!(UPSTREAM_TLS, "an upstream's `tls`", [],
 );
 
 section!(LIMIT, "a limit", ["key"],
-    "key": List(&Either(&Scalar, &Fields(&ANY))), "What to count by: `global`, `ip`, `api_key`, `header.NAME` and so on.";
+    "key": KEY, "What to count by: `global`, `ip`, `api_key`, `header.NAME` and so on.";
     "fold": Flag, "Fold the key as account names are folded.";
     "rate": Scalar, "A count per period, as `100/min`.";
     "concurrency": Scalar, "Requests in flight.";
@@ -129,6 +134,7 @@ section!(LIMIT, "a limit", ["key"],
     "missing": Word(Missing::VARIANTS), "What to do when the request lacks the key. Default `ip`.";
     "wait": Scalar, "Hold a request up to this long rather than refuse it.";
     "queue": Scalar, "Waiters per key. Default 100.";
+    "fair": FAIRNESS, "Divides each allowance among the values of this key, as `ip`.";
     "warn_at": Scalar, "Mark answers from this share of the allowance, as `80%`.";
     "mode": MODE, "`shadow` counts and reports, but never refuses.";
     "count_if": Fields(&COUNT_IF), "Count only requests that get these answers.";
@@ -136,6 +142,11 @@ section!(LIMIT, "a limit", ["key"],
     "max_keys": Scalar, "Keys held in memory. Default 1000000.";
     "store": STORE, "Default `shared` with `redis`, otherwise `local`.";
     "on_store_error": ON_STORE_ERROR, "What to do while Redis fails. Default `local`.";
+);
+
+section!(FAIR, "`fair`", ["by"],
+    "by": KEY, "The key whose values share, as `tenant`.";
+    "weights": Named(&Scalar), "Shares by plan, as `pro: 3`. Any other client weighs 1.";
 );
 
 section!(ANY, "a choice of keys", ["any"],

@@ -16,6 +16,7 @@ use crate::request::ClientIp;
 use crate::server::{self, Timeouts};
 use crate::store::RedisSettings;
 use crate::telemetry::{self, Access};
+use crate::units::parse_size;
 use crate::upstream;
 
 /// Each module's own settings, and those of the process.
@@ -66,7 +67,14 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
                 drain: timeout("drain", 30),
             },
             max_connections: count("max_connections", 100_000_000).unwrap_or(50_000),
-            trusted_proxies: client_ip.trusted.clone(),
+            max_connections_per_ip: file
+                .get("max_connections_per_ip")
+                .and_then(|entry| entry.count(1, 100_000_000)),
+            max_buffered: file
+                .get("max_buffered")
+                .and_then(max_buffered)
+                .unwrap_or(256 << 20),
+            client_ip: client_ip.clone(),
         },
         upstreams: file
             .get("upstreams")
@@ -79,6 +87,16 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
         response: response(file.section("response", &schema::RESPONSE)),
         threads: count("threads", 1_024),
         log: log(file.section("log", &schema::LOG)),
+    }
+}
+
+fn max_buffered(entry: Entry<'_>) -> Option<usize> {
+    match entry.parse("a size", parse_size)? {
+        ..0x10_0000 => entry.error(
+            "this is too little for one slow download",
+            "write at least `1MiB`",
+        ),
+        bytes => Some(bytes.min(isize::MAX as u64) as usize),
     }
 }
 

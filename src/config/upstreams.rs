@@ -7,7 +7,8 @@ use http::{HeaderName, HeaderValue, Uri};
 use rustls::pki_types::ServerName;
 
 use super::entry::{Entry, Fields};
-use super::{network, schema};
+use super::{keys, network, schema};
+use crate::policy::Fair;
 use crate::upstream::{
     Endpoint, HealthCheck, HostHeader, Scheme, Settings, UpstreamTls, parse_url,
 };
@@ -72,8 +73,24 @@ fn upstream(name: Option<String>, entry: Entry<'_>) -> Option<Settings> {
             .and_then(Entry::flag)
             .unwrap_or(true),
         max_in_flight: get("max_in_flight").and_then(|max| max.count(1, 1_000_000_000)),
+        fair: fields.and_then(|fields| fair(&fields)),
         name: name?,
     })
+}
+
+fn fair(fields: &Fields<'_>) -> Option<Fair> {
+    if !fields.mentions("max_in_flight") {
+        fields.forbid(&["fair"], "without `max_in_flight`");
+    }
+    let entry = fields.get("fair")?;
+    let fair = keys::fair(entry)?;
+    if fair.by.reads_body() {
+        return entry.error(
+            "an upstream cannot be divided by a field of the body",
+            "use a limit with `concurrency`",
+        );
+    }
+    Some(fair)
 }
 
 fn server(entry: Entry<'_>) -> Option<Endpoint> {

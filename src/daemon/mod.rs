@@ -180,6 +180,7 @@ impl Daemon {
             ADMIN,
         );
         let proxy = gateway.service(gateway.clone(), Role::Public);
+        tokio::spawn(gateway::disconnect_blocked(gateway.clone(), proxy.clone()));
         let daemon = Daemon {
             gateway,
             sockets,

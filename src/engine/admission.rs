@@ -9,11 +9,12 @@ use std::time::Duration;
 use super::charges::{Charges, Ending, Entry, Hurdle};
 use super::gates::Slot;
 use super::login::{Standing, Visitor};
-use super::queue::Waiter;
 use super::refusal::Stop;
+use super::stakes::{Manner, Pool, Stake, Stakes};
+use super::waiters::Waiter;
 use super::waiting::Patience;
 use super::{Engine, Findings, Permit, Recorded, Refusal, Verdict};
-use crate::limit::{Ask, Time};
+use crate::limit::{Ask, RESERVE_PARTS, Time};
 use crate::policy::{BodyNeed, Claim, Kind, Limit, Login, Plan, Stage};
 use crate::request::{Invalid, Request};
 
@@ -26,6 +27,7 @@ pub(super) struct Admission<'e> {
     findings: Findings<'e>,
     charges: Charges<'e>,
     patience: Patience,
+    stakes: Stakes<'e>,
     /// Its place among the upstream's requests in flight.
     slot: Option<Slot<'e>>,
     /// Set once it is known to be a login attempt.
@@ -64,6 +66,7 @@ impl<'e> Admission<'e> {
             findings,
             charges: Charges::new(engine),
             patience: Patience::new(now),
+            stakes: Stakes::default(),
             slot: None,
             visitor: None,
         }
@@ -77,15 +80,24 @@ impl<'e> Admission<'e> {
         self.patience.waiter()
     }
 
+    pub fn leave_queues(&mut self) {
+        self.patience.leave_queues();
+    }
+
     /// Takes the request as far as it can go at `now`. It waits only for Redis.
     pub async fn pass(&mut self, request: &Request<'_>, now: Time) -> Pass {
         self.charges.start_pass();
         let outcome = self.run_stages(request, now).await;
         self.findings.verdicts = self.charges.verdicts();
+        self.stakes.judged(&self.findings.verdicts, now);
+        if !matches!(outcome, Ok(Pass::Admit)) {
+            self.slot = None;
+            self.stakes.vacate();
+        }
         let refusal = match outcome {
             Ok(pass) => return pass,
             Err(Stop::Refused(refusal)) => refusal,
-            Err(Stop::Limited) => match self.queue_up(now).await {
+            Err(Stop::Limited) => match self.queue_up(request, now).await {
                 Ok(until) => return Pass::Wait(until),
                 Err(refusal) => refusal,
             },
@@ -97,11 +109,13 @@ impl<'e> Admission<'e> {
     /// Ends the admission of a request that has passed every stage.
     pub fn into_permit(mut self, now: Time) -> Permit<'e> {
         self.charges.commit(now);
+        self.stakes.admitted(&self.findings.verdicts, now);
         Permit::new(
             self.plan.route,
             self.findings,
             self.charges,
             self.slot,
+            self.stakes,
             self.visitor,
         )
     }
@@ -110,7 +124,6 @@ impl<'e> Admission<'e> {
     /// client has left.
     pub async fn end(&mut self, status: Option<u16>, now: Time) {
         self.patience.leave_queues();
-        self.slot = None;
         if self.charges.is_holding() {
             self.charges.settle(Ending::NotForwarded(status), now).await;
             self.findings.verdicts = self.charges.verdicts();
@@ -129,20 +142,19 @@ impl<'e> Admission<'e> {
                 Stage::Limits(limits) => {
                     // A place at the upstream comes first, since units that are spent outright
                     // cannot be given back.
-                    let is_last = position + 1 == stages.len() && self.occupy();
+                    let is_last = position + 1 == stages.len() && self.occupy(request, now).is_ok();
                     let hurdle = if is_last {
                         Hurdle::Last
                     } else {
                         Hurdle::NotLast
                     };
                     self.draw(request, limits, |limit| plan.meets(limit), now)?;
-                    self.charges.take(hurdle, now).await?;
+                    self.charges.take(hurdle, request.ip, now).await?;
                 }
                 Stage::ReadBody(_) if request.body.is_some() => {}
                 Stage::ReadBody(need) => {
                     self.charges.commit_address(now);
                     self.charges.give_back_unpaid(now).await;
-                    self.patience.leave_queues();
                     return Ok(Pass::ReadBody(need));
                 }
                 Stage::Login(login) => Box::pin(self.take_budgets(request, login, now)).await?,
@@ -153,9 +165,7 @@ impl<'e> Admission<'e> {
                 Stage::Deny(status) => return Err(Refusal::Denied(status).into()),
             }
         }
-        if !self.occupy() {
-            return Err(Refusal::Shed.into());
-        }
+        self.occupy(request, now)?;
         Ok(Pass::Admit)
     }
 
@@ -183,6 +193,7 @@ impl<'e> Admission<'e> {
             let ask = Ask {
                 units: limit.units(self.cost()),
                 ahead: 0,
+                reserve: 0,
                 patience: self.patience.left(limit, now),
                 lockout: limit.lockout,
             };
@@ -190,9 +201,24 @@ impl<'e> Admission<'e> {
             let Some(mut entry) = Entry::new(engine, index, draw.tier, subject, ask) else {
                 continue;
             };
+            let mut turns = None;
+            if let (Some(fair), Some(shares)) = (&limit.fair, &engine.bound[index].shares) {
+                let member = engine.member(fair, subject, &context);
+                let stake = Stake::new(
+                    Pool::Limit(index),
+                    shares,
+                    member,
+                    entry.charge.numbers.quota,
+                    ask.units,
+                );
+                let terms = self.stakes.claim(stake, Manner::of(limit), now);
+                entry.charge.ask.reserve = terms.reserve;
+                entry.margin = terms.margin;
+                turns = terms.turns;
+            }
             entry.charge.ask.ahead =
                 self.patience
-                    .ahead(&engine.state.queues, limit, entry.charge.cell());
+                    .ahead(&engine.state.queues, limit, entry.charge.cell(), turns);
             entry.awaits_answer = limit.awaits_answer() || (limit.by_cost && is_cost_settled);
             self.charges.add(entry);
         }
@@ -208,23 +234,45 @@ impl<'e> Admission<'e> {
 
     /// The route's cost or estimate. A log's own figure replaces a fixed cost.
     fn cost(&self) -> u64 {
-        let cost = &self.plan.route.cost;
         match self.recorded.as_ref().and_then(|recorded| recorded.cost) {
-            Some(logged) if cost.from.is_none() => logged,
-            _ => cost.units,
+            Some(logged) if self.plan.route.cost.from.is_none() => logged,
+            _ => self.plan.cost(),
         }
     }
 
-    /// Takes a place among the upstream's requests in flight, unless the request has one. `false`
-    /// if there is none.
-    fn occupy(&mut self) -> bool {
-        let Some(gate) = &self.engine.gates[self.plan.found.route] else {
-            return true;
+    /// Takes a place among the upstream's requests in flight, unless the request has one.
+    fn occupy(&mut self, request: &Request<'_>, now: Time) -> Result<(), Refusal> {
+        let engine = self.engine;
+        let Some(gate) = engine.gates[self.plan.found.route]
+            .as_ref()
+            .filter(|_| self.slot.is_none())
+        else {
+            return Ok(());
         };
-        if self.slot.is_none() {
-            self.slot = gate.enter();
+        let mut reserve = 0;
+        if let Some((fair, shares)) = &gate.fair {
+            let context = self
+                .findings
+                .context(&engine.policy, request, self.plan.found);
+            let stake = Stake::new(
+                Pool::Upstream,
+                shares,
+                engine.member(fair, 0, &context),
+                gate.level,
+                1,
+            );
+            reserve = self.stakes.claim(stake, Manner::Reserve, now).reserve / RESERVE_PARTS;
         }
-        self.slot.is_some()
+        self.slot = gate.enter(reserve);
+        if self.slot.is_some() {
+            return Ok(());
+        }
+        self.stakes.refused(Pool::Upstream, now);
+        Err(if reserve > 0 {
+            Refusal::OverShare
+        } else {
+            Refusal::Shed
+        })
     }
 
     /// The login stage: an attempt draws on the budgets of the first of its client's standings that
@@ -258,7 +306,9 @@ impl<'e> Admission<'e> {
                     .is_some_and(|budget| budget.applies(is_named, is_known))
             };
             self.draw(request, &login.budgets, applies, now)?;
-            if let Err(Stop::Refused(refusal)) = self.charges.take(Hurdle::NotLast, now).await {
+            if let Err(Stop::Refused(refusal)) =
+                self.charges.take(Hurdle::NotLast, request.ip, now).await
+            {
                 return Err(refusal.into());
             }
             let Some(distance) = self.distance(start, now) else {
@@ -337,12 +387,20 @@ impl<'e> Admission<'e> {
     }
 
     /// Joins the queues of the limits that refuse, and gives back all that the request holds.
-    async fn queue_up(&mut self, now: Time) -> Result<Time, Refusal> {
-        let (waiter, until) =
-            self.patience
-                .join_queues(self.engine, &self.findings.verdicts, now)?;
+    async fn queue_up(&mut self, request: &Request<'_>, now: Time) -> Result<Time, Refusal> {
+        let deadline = self
+            .patience
+            .deadline_for_all(&self.findings.verdicts, now)?;
+        let address = self.engine.policy.client_ip.id(request.ip);
+        let (waiter, next_turn) = self.patience.join_queues(
+            self.engine,
+            &self.findings.verdicts,
+            address,
+            &self.stakes,
+            now,
+        )?;
+        let until = next_turn.min(deadline);
         self.findings.was_delayed = true;
-        self.slot = None;
         self.charges.give_back(waiter, now).await;
         Ok(until)
     }

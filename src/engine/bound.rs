@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::shares::Shares;
 use crate::limit::{Quota, Time};
 use crate::policy::{Limit, OnStoreError, Wording};
 use crate::store::{BoundQuota, Memory, Table};
@@ -12,6 +13,8 @@ pub(super) struct BoundLimit {
     pub tiers: Vec<Option<BoundTier>>,
     /// The numbers of `on_store_error`.
     pub fallback: Option<BoundTier>,
+    /// Set if the limit is fair.
+    pub shares: Option<Arc<Shares>>,
 }
 
 /// One set of a limit's numbers: as its table knows them, and as clients are told of them.
@@ -22,7 +25,12 @@ pub(super) struct BoundTier {
 
 impl BoundLimit {
     /// Finds or makes the limit's table, and puts its numbers in force there.
-    pub fn new(limit: &Limit, memory: &Memory, now: Time) -> BoundLimit {
+    pub fn new(
+        limit: &Limit,
+        memory: &Memory,
+        shares: Option<Arc<Shares>>,
+        now: Time,
+    ) -> BoundLimit {
         let table = memory.table(&limit.identity(), limit.max_keys, limit.is_global());
         let bind = |name: &str, quota: Quota| BoundTier {
             numbers: table.declare(name, quota, now),
@@ -41,6 +49,7 @@ impl BoundLimit {
             table,
             tiers,
             fallback,
+            shares,
         }
     }
 }

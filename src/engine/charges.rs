@@ -16,11 +16,14 @@
 //! The invariant: every hold is ended exactly once. Those that are left when [`Charges`] is dropped
 //! end then.
 
+use std::net::IpAddr;
+use std::time::Duration;
+
 use smallvec::SmallVec;
 
 use super::bound::BoundTier;
-use super::queue::Waiter;
 use super::refusal::Stop;
+use super::waiters::Waiter;
 use super::{Engine, Refusal, Verdict, Verdicts};
 use crate::clock;
 use crate::limit::{Ask, Reading, Time};
@@ -39,6 +42,8 @@ pub(super) struct Entry<'e> {
     /// Whether the answer, or the request's end, decides what is spent. Any other hold is there
     /// only because a later stage may refuse.
     pub awaits_answer: bool,
+    /// Is added to the wait that a refusal gives.
+    pub margin: Duration,
     /// Whether it stands from an earlier pass, and so is not taken again.
     is_paid: bool,
 }
@@ -102,11 +107,16 @@ impl<'e> Entry<'e> {
             limit,
             wording,
             awaits_answer: false,
+            margin: Duration::ZERO,
             is_paid: false,
         })
     }
 
     pub fn verdict(&self) -> Verdict<'e> {
+        let mut reading = self.charge.reading;
+        if reading.refused.is_some() {
+            reading.after = reading.after.saturating_add(self.margin);
+        }
         Verdict {
             index: self.index,
             limit: self.limit,
@@ -115,7 +125,7 @@ impl<'e> Entry<'e> {
             subject: self.charge.subject,
             cell: self.charge.cell(),
             units: self.charge.ask.units,
-            reading: self.charge.reading,
+            reading,
         }
     }
 
@@ -218,7 +228,7 @@ impl<'e> Charges<'e> {
     }
 
     /// Takes the stage that has been added: first what is in memory, and then what is in Redis.
-    pub async fn take(&mut self, hurdle: Hurdle, now: Time) -> Result<(), Stop> {
+    pub async fn take(&mut self, hurdle: Hurdle, ip: IpAddr, now: Time) -> Result<(), Stop> {
         let engine = self.engine;
         let is_in_redis = |entry: &Entry<'_>| engine.redis_for(entry.limit).is_some();
         let stage = &mut self.entries[self.judged..];
@@ -241,7 +251,10 @@ impl<'e> Charges<'e> {
         let Some(redis) = engine.redis.as_ref().filter(|_| !in_redis.is_empty()) else {
             return Ok(());
         };
-        match redis.take(in_redis, now).await {
+        match redis
+            .take(in_redis, || engine.policy.client_ip.id(ip), now)
+            .await
+        {
             Ok(taken) => {
                 self.judged = self.entries.len();
                 outcome(taken)
@@ -265,6 +278,10 @@ impl<'e> Charges<'e> {
                 continue;
             }
             if let Some(fallback) = &self.engine.bound[entry.index].fallback {
+                let [before, after] = [entry.charge.numbers, &fallback.numbers]
+                    .map(|numbers| u128::from(numbers.quota.capacity));
+                entry.charge.ask.reserve =
+                    (u128::from(entry.charge.ask.reserve) * after / before) as u64;
                 entry.charge.numbers = &fallback.numbers;
                 entry.wording = &fallback.wording;
             }
@@ -300,7 +317,7 @@ impl<'e> Charges<'e> {
 
     /// Gives back every hold of a request that is to wait as `waiter`.
     pub async fn give_back(&mut self, waiter: &Waiter, now: Time) {
-        self.arrival = Some(waiter.arrival());
+        self.arrival = Some(waiter.number());
         let in_redis = self.end_holds(0, |_| Some(0), now);
         self.end_in_redis(&in_redis, now).await;
     }

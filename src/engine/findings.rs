@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Verdicts;
+use super::{Refusal, Verdict, Verdicts};
 use crate::policy::{Attempt, Context, Identity, Judgement, Match, Policy, Subject};
 use crate::request::Request;
 
@@ -32,6 +32,15 @@ pub struct Recorded {
 }
 
 impl Findings<'_> {
+    /// Whether `refusal` is for being over the client's fair share, of a limit or of the upstream.
+    pub fn is_over_share(&self, refusal: &Refusal) -> bool {
+        match refusal {
+            Refusal::OverShare => true,
+            Refusal::Limited { .. } => self.verdicts.refusing().any(Verdict::is_over_share),
+            _ => false,
+        }
+    }
+
     /// What conditions and keys see of the request.
     pub(super) fn context<'a>(
         &'a self,
@@ -55,5 +64,22 @@ impl Findings<'_> {
         let context = self.context(policy, request, self.route?);
         let draw = policy.draw(index, &context).ok()?.ok()?;
         Some(draw.subject)
+    }
+
+    /// The request's client in the limit at `index`: among whom it is divided if it is fair, or
+    /// else whose allowance it is.
+    pub fn client<'a>(
+        &'a self,
+        policy: &'a Policy,
+        request: &Request<'a>,
+        index: usize,
+    ) -> Option<Subject<'a>> {
+        match &policy.limits[index].fair {
+            Some(fair) => Some(fair.client(
+                &self.context(policy, request, self.route?),
+                &policy.client_ip,
+            )),
+            None => self.subject(policy, request, index),
+        }
     }
 }

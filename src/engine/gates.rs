@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use crate::policy::{Priority, Route};
+use super::shares::Shares;
+use crate::limit::Quota;
+use crate::policy::{Fair, Priority, Route};
 
 /// How much one upstream can take.
 #[derive(Clone, Debug)]
@@ -15,6 +17,7 @@ pub struct Capacity {
     /// Requests in flight are counted by this name, so they stay counted through a reload.
     pub upstream: String,
     pub max_in_flight: Option<u64>,
+    pub fair: Option<Fair>,
 }
 
 /// Requests in flight, by the upstream's name.
@@ -25,14 +28,20 @@ pub(super) struct InFlight(Mutex<HashMap<String, Arc<AtomicU64>>>);
 pub(super) struct Gate {
     in_flight: Arc<AtomicU64>,
     /// The route's requests enter while fewer than this are in flight.
-    level: u64,
+    pub level: Quota,
+    pub fair: Option<(Fair, Arc<Shares>)>,
 }
 
 pub(super) struct Slot<'e>(&'e AtomicU64);
 
 impl InFlight {
     /// A gate for each route whose upstream has a cap.
-    pub fn gates(&self, routes: &[Route], upstreams: &[Capacity]) -> Vec<Option<Gate>> {
+    pub fn gates(
+        &self,
+        routes: &[Route],
+        upstreams: &[Capacity],
+        shares: impl Fn(&str, &Fair) -> Arc<Shares>,
+    ) -> Vec<Option<Gate>> {
         let mut counts = self.0.lock();
         counts.retain(|name, _| upstreams.iter().any(|upstream| upstream.upstream == *name));
         let critical: Vec<_> = routes
@@ -47,10 +56,17 @@ impl InFlight {
                 Priority::Normal if critical.contains(&route.upstream) => 90,
                 Priority::Normal | Priority::Critical => 100,
             };
-            let level = (upstream.max_in_flight? * percent / 100).max(1);
+            let level =
+                Quota::concurrency((upstream.max_in_flight? * percent / 100).max(1)).ok()?;
+            let name = format!("upstream {}", upstream.upstream);
+            let fair = upstream
+                .fair
+                .as_ref()
+                .map(|fair| (fair.clone(), shares(&name, fair)));
             Some(Gate {
                 in_flight: counts.entry(upstream.upstream.clone()).or_default().clone(),
                 level,
+                fair,
             })
         };
         routes.iter().map(gate).collect()
@@ -58,9 +74,12 @@ impl InFlight {
 }
 
 impl Gate {
-    pub fn enter(&self) -> Option<Slot<'_>> {
+    /// `None` unless `reserve` slots would stay free. No reserve keeps a request from an idle
+    /// upstream.
+    pub fn enter(&self, reserve: u64) -> Option<Slot<'_>> {
+        let level = self.level.capacity.saturating_sub(reserve).max(1);
         let entered = self.in_flight.fetch_update(Relaxed, Relaxed, |count| {
-            (count < self.level).then_some(count + 1)
+            (count < level).then_some(count + 1)
         });
         entered.ok().map(|_| Slot(&self.in_flight))
     }

@@ -6,6 +6,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
+use super::shares::Member;
+use super::stakes::{Manner, Pool, Stake, Terms};
 use crate::limit::{Ask, Cause, Quota, Reading, Time};
 use crate::policy::{Credential, Identity, Kind, Limit, Missing, Part, Subject, Value};
 use crate::request::{Source, fold};
@@ -32,6 +34,8 @@ pub struct Usage<'e> {
     pub key: String,
     /// For one more unit.
     pub reading: Reading,
+    /// Whether it refuses this client, and may not refuse lighter ones.
+    pub is_over_share: bool,
 }
 
 /// An allowance, as a client's name leads to it.
@@ -42,6 +46,8 @@ struct Found {
     label: String,
     /// Whether it is the client's alone, not its tenant's, its network's or everyone's.
     own: bool,
+    /// The client, if the limit is fair and its name says as whom it shares.
+    member: Option<Member>,
 }
 
 /// A reset, in the form in which it goes to other instances through Redis.
@@ -73,16 +79,44 @@ impl Engine {
         let mut usages = Vec::new();
         for found in allowances {
             if let Some((limit, numbers)) = self.numbers(found.limit, found.tier) {
-                let (quota, reading) = self.peek(found.limit, numbers, found.subject, now).await;
+                let terms = self.terms(&found, &numbers.quota, now);
+                let ask = Ask {
+                    units: 1,
+                    reserve: terms.reserve,
+                    ..Ask::default()
+                };
+                let (quota, mut reading) = self
+                    .peek(found.limit, numbers, found.subject, ask, now)
+                    .await;
+                if reading.refused.is_some() {
+                    reading.after = reading.after.saturating_add(terms.margin);
+                }
+                let is_over_share = reading.refused == Some(Cause::Share);
                 usages.push(Usage {
                     limit,
                     quota,
                     key: found.label,
                     reading,
+                    is_over_share,
                 });
             }
         }
         usages
+    }
+
+    /// What the client's share would add to its next request.
+    fn terms(&self, found: &Found, quota: &Quota, now: Time) -> Terms {
+        let (Some(member), Some(shares)) = (found.member, &self.bound[found.limit].shares) else {
+            return Terms::default();
+        };
+        let stake = Stake::new(
+            Pool::Limit(found.limit),
+            shares,
+            shares.look_up(member, quota, now),
+            *quota,
+            1,
+        );
+        stake.terms(Manner::of(&self.policy.limits[found.limit]), now)
     }
 
     /// Up to `most` of the lockouts in force that this instance has lately seen refuse, newest
@@ -108,6 +142,11 @@ impl Engine {
         let mut allowances = Vec::new();
         for found in self.allowances(who) {
             let name = &self.policy.limits[found.limit].name;
+            if let (Some(member), Some(shares)) = (&found.member, &self.bound[found.limit].shares)
+                && limit.is_none_or(|wanted| wanted == name)
+            {
+                shares.forget(member);
+            }
             if limit.map_or(found.own, |wanted| wanted == name) {
                 allowances.push((name.clone(), found.subject));
             }
@@ -312,12 +351,23 @@ impl Engine {
             );
             let tier = self.policy.tier(index, &identity);
             let label = subject.label(&self.secret);
+            let subject = subject.digest(&self.secret);
+            let member = limit.fair.as_ref().and_then(|fair| {
+                let by_key = fair.by.subject_from(|part| Ok(value(part))).ok().flatten();
+                let client = by_key.or_else(|| value(&Part::Ip).map(Subject::of))?;
+                Some(Member::new(
+                    subject,
+                    client.digest(&self.secret),
+                    fair.weight(&identity),
+                ))
+            });
             all.push(Found {
                 limit: index,
                 tier,
-                subject: subject.digest(&self.secret),
+                subject,
                 label,
                 own: !wider,
+                member,
             });
         }
         all.sort_by_key(|found| (found.limit, found.subject));
@@ -347,6 +397,7 @@ impl Engine {
                     subject: entry.subject,
                     label: entry.label,
                     own: true,
+                    member: None,
                 })
             })
     }
@@ -363,21 +414,13 @@ impl Engine {
         limit: usize,
         numbers: &'e BoundQuota,
         subject: u64,
+        ask: Ask,
         now: Time,
     ) -> (&'e Quota, Reading) {
         let bound = &self.bound[limit];
-        let mut charge = [Charge::new(
-            &bound.table,
-            numbers,
-            subject,
-            Ask {
-                units: 1,
-                ..Ask::default()
-            },
-            Mode::Peek,
-        )];
+        let mut charge = [Charge::new(&bound.table, numbers, subject, ask, Mode::Peek)];
         if let Some(redis) = self.redis_for(&self.policy.limits[limit]) {
-            if redis.take(&mut charge, now).await.is_ok() {
+            if redis.take(&mut charge, || subject, now).await.is_ok() {
                 return (&numbers.quota, charge[0].reading);
             }
             charge[0].numbers = bound

@@ -18,10 +18,13 @@ mod phase;
 mod queue;
 mod recent;
 mod refusal;
+mod shares;
+mod stakes;
 #[cfg(test)]
 mod tests;
 mod tokens;
 mod verdict;
+mod waiters;
 mod waiting;
 
 use std::sync::Arc;
@@ -30,20 +33,22 @@ pub use findings::{Findings, Recorded};
 pub use gates::Capacity;
 pub use inspect::{Usage, Who};
 pub use permit::{Answer, Permit};
-pub use phase::{Phase, Refused, Waiting};
+pub use phase::{NeedsBody, Phase, Refused, Waiting};
 pub use refusal::Refusal;
 pub use verdict::{Verdict, Verdicts};
 
 use crate::limit::Time;
-use crate::policy::{Kind, Limit, Placement, Policy, Secret, Subject, Value};
+use crate::policy::{Context, Fair, Kind, Limit, Placement, Policy, Secret, Subject, Value};
 use crate::store::{Block, Blocked, Memory, RedisStore, Table};
 use bound::BoundLimit;
+use shares::Member;
 
 /// What outlives a reload.
 #[derive(Default)]
 pub struct State {
     pub memory: Memory,
-    pub queues: Arc<queue::Queues>,
+    pub queues: Arc<waiters::Queues>,
+    shares: shares::Registry,
     recent: recent::Recent,
     in_flight: gates::InFlight,
 }
@@ -73,14 +78,23 @@ impl Engine {
         redis: Option<Arc<RedisStore>>,
         now: Time,
     ) -> Engine {
-        let bind = |limit| BoundLimit::new(limit, &state.memory, now);
+        let salt = Subject::of(Value::Text(Kind::Account, b"shares".into())).digest(&secret);
+        let shares =
+            |name: &str, fair: &Fair| state.shares.shares(&format!("{name} by {}", fair.by), salt);
+        let bind = |limit: &Limit| {
+            let shares = limit
+                .fair
+                .as_ref()
+                .map(|fair| shares(&limit.identity(), fair));
+            BoundLimit::new(limit, &state.memory, shares, now)
+        };
         let bound: Vec<BoundLimit> = policy.limits.iter().map(bind).collect();
         let identities: foldhash::HashSet<&str> =
             bound.iter().map(|limit| limit.table.identity()).collect();
         state
             .memory
             .retain(|identity| identities.contains(identity));
-        let gates = state.in_flight.gates(&policy.routes, upstreams);
+        let gates = state.in_flight.gates(&policy.routes, upstreams, shares);
         let tokens = tokens::Tokens::new(policy.jwt.as_ref());
         Engine {
             policy,
@@ -112,6 +126,14 @@ impl Engine {
         self.redis
             .as_ref()
             .filter(|_| limit.placement != Placement::Local)
+    }
+
+    /// The request's client, among those that share `allowance`.
+    fn member(&self, fair: &Fair, allowance: u64, context: &Context<'_>) -> Member {
+        let client = fair
+            .client(context, &self.policy.client_ip)
+            .digest(&self.secret);
+        Member::new(allowance, client, fair.weight(context.identity))
     }
 
     /// The digest under which a client with this name is counted and blocked.

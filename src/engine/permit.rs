@@ -15,6 +15,7 @@ use super::Findings;
 use super::charges::{Charges, Ending};
 use super::gates::Slot;
 use super::login::Visitor;
+use super::stakes::Stakes;
 use crate::clock;
 use crate::limit::{MAX_COUNT, Time};
 use crate::policy::{Judgement, Route};
@@ -26,6 +27,7 @@ pub struct Permit<'e> {
     findings: Findings<'e>,
     charges: Charges<'e>,
     slot: Option<Slot<'e>>,
+    stakes: Stakes<'e>,
     /// Set for a login attempt.
     visitor: Option<Box<Visitor<'e>>>,
     delivery: Delivery,
@@ -54,6 +56,7 @@ impl<'e> Permit<'e> {
         findings: Findings<'e>,
         charges: Charges<'e>,
         slot: Option<Slot<'e>>,
+        stakes: Stakes<'e>,
         visitor: Option<Box<Visitor<'e>>>,
     ) -> Permit<'e> {
         Permit {
@@ -61,6 +64,7 @@ impl<'e> Permit<'e> {
             findings,
             charges,
             slot,
+            stakes,
             visitor,
             delivery: Delivery::Unsent,
             status: None,
@@ -101,6 +105,9 @@ impl<'e> Permit<'e> {
         self.status = Some(answer.status);
         self.findings.settled_cost = self.stated_cost(answer.headers);
         self.findings.judgement = self.judge(answer, now);
+        if let Some(cost) = self.findings.settled_cost {
+            self.stakes.settled(&self.findings.verdicts, cost, now);
+        }
         if self.charges.is_holding() {
             self.charges.settle_counts(self.ending(), now).await;
             self.findings.verdicts = self.charges.verdicts();
@@ -141,6 +148,7 @@ impl<'e> Permit<'e> {
 
     fn close(&mut self) {
         self.slot = None;
+        self.stakes.vacate();
         // Whoever hangs up on a login may already have seen how it went.
         if self.visitor.is_some() && self.delivery == Delivery::Sent {
             self.findings.judgement.get_or_insert(Judgement::Failure);

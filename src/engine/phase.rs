@@ -39,7 +39,7 @@ pub struct Waiting<'e> {
 }
 
 /// A request whose body must be read before it can go on. It holds only what its own address has
-/// paid.
+/// paid, and any places in queues.
 pub struct NeedsBody<'e> {
     admission: Box<Admission<'e>>,
     pub need: BodyNeed,
@@ -144,6 +144,12 @@ impl<'e> NeedsBody<'e> {
     pub fn findings(&self) -> &Findings<'e> {
         self.admission.findings()
     }
+    /// Lets those behind it in queues pass, while its body is slow to come. It comes back ahead of
+    /// later arrivals.
+    pub fn step_aside(&mut self) {
+        self.admission.leave_queues();
+    }
+
     /// Goes on with a `request` that now has its body.
     pub async fn resume(self, request: &Request<'_>, now: Time) -> Phase<'e> {
         advance(self.admission, request, now).await

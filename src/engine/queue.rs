@@ -1,198 +1,201 @@
-//! Requests that wait for an allowance, in order of arrival.
+//! The order in which the waiters for one allowance are served.
 //!
-//! A waiter holds no units, so it keeps nothing from anyone. It stands in the queue of each
-//! allowance that refused it, is woken when it comes to the front of one, and then tries all its
-//! limits afresh. Newcomers are told how many units wait ahead of them, so they do not overtake.
+//! That is by arrival, unless the limit is fair. Then clients take turns, by start-time fair
+//! queueing: each request is given the queue's current turn, or if its client already has that one,
+//! the turn after that client's last. A turn is longer by the request's units and shorter by its
+//! client's weight. Within a turn, the lightest client goes first.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::task::{Context, Poll};
+use std::collections::BTreeMap;
 
-use foldhash::HashMap;
-use futures_util::task::AtomicWaker;
-use parking_lot::Mutex;
-use smallvec::SmallVec;
+use foldhash::{HashMap, HashSet};
 
+use crate::crowd::{ClientId, Crowd, Ticket};
 use crate::limit::Time;
-use crate::store::CellId;
 
-const MAX_WAITERS: usize = 10_000;
+/// The length of a turn for one unit, at a weight of one.
+const TURN: u64 = 1 << 12;
+/// Clients that have left the queue and are remembered, so that coming back at once gains them no
+/// turn.
+const MAX_DEPARTED: usize = 256;
 
-#[derive(Default)]
-pub struct Queues {
-    queues: Mutex<HashMap<CellId, VecDeque<Place>>>,
-    waiters: AtomicUsize,
-    arrivals: AtomicU64,
+/// When a request's head came, and its number among all who have waited.
+pub type Arrival = (Time, u64);
+
+/// A waiter's rank. The least is served first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Order {
+    turn: u64,
+    standing: u64,
+    arrival: Arrival,
 }
 
-struct Place {
-    arrival: u64,
-    units: u64,
-    bell: Arc<Bell>,
+/// What a fair queue knows of a request's client.
+#[derive(Clone, Copy)]
+pub struct Turns {
+    pub client: ClientId,
+    pub weight: u64,
+    /// Grows with what the client has lately had and asked for.
+    pub standing: u64,
 }
 
-/// Tells a waiter that its turn may have come.
-#[derive(Default)]
-struct Bell {
-    rung: AtomicBool,
-    waker: AtomicWaker,
+/// A request that wants a place.
+#[derive(Clone, Copy)]
+pub struct Entrant {
+    pub address: ClientId,
+    pub units: u64,
+    pub turns: Option<Turns>,
 }
 
-/// A request's places, which it gives up when this is dropped.
-pub(super) struct Waiter {
-    queues: Arc<Queues>,
-    /// Kept when the request moves between queues, so that it is never sent to the back.
-    arrival: u64,
-    since: Time,
-    bell: Arc<Bell>,
-    cells: SmallVec<[CellId; 2]>,
+struct Place<T> {
+    entrant: Entrant,
+    ticket: Ticket,
+    occupant: T,
 }
 
-/// Where a waiter stands in one queue.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Position {
-    Front,
-    Behind,
+pub struct Queue<T> {
+    places: BTreeMap<Order, Place<T>>,
+    by_address: Crowd<Order>,
+    /// That of the last waiter to leave from the front.
+    turn: u64,
+    next_turns: HashMap<ClientId, u64>,
 }
 
-impl Queues {
-    /// The units that wait for `cell` and arrived before `waiter`.
-    pub(super) fn ahead(&self, cell: CellId, waiter: Option<&Waiter>) -> u64 {
-        if self.waiters.load(SeqCst) == 0 {
-            return 0;
-        }
-        let arrival = waiter.map_or(u64::MAX, Waiter::arrival);
-        let queues = self.queues.lock();
-        let places = queues.get(&cell).into_iter().flatten();
-        places
-            .take_while(|place| place.arrival < arrival)
-            .map(|place| place.units)
-            .sum()
-    }
-
-    /// Wakes the first waiter for `cell`, unless its arrival is `except`.
-    pub(super) fn wake(&self, cell: CellId, except: Option<u64>) {
-        if self.waiters.load(SeqCst) > 0
-            && let Some(first) = self.queues.lock().get(&cell).and_then(VecDeque::front)
-            && except != Some(first.arrival)
-        {
-            first.bell.ring();
-        }
-    }
-
-    /// How many requests wait for the limit whose table has this id.
-    pub fn depth(&self, table: u64) -> usize {
-        let queues = self.queues.lock();
-        queues
-            .iter()
-            .filter(|(cell, _)| cell.table == table)
-            .map(|(_, queue)| queue.len())
-            .sum()
-    }
-
-    fn leave(&self, cell: CellId, arrival: u64) {
-        let mut queues = self.queues.lock();
-        let Some(queue) = queues.get_mut(&cell) else {
-            return;
-        };
-        let Ok(position) = queue.binary_search_by_key(&arrival, |place| place.arrival) else {
-            return;
-        };
-        queue.remove(position);
-        match queue.front() {
-            Some(next) if position == 0 => next.bell.ring(),
-            Some(_) => {}
-            None => drop(queues.remove(&cell)),
-        }
-    }
-}
-
-impl Bell {
-    fn ring(&self) {
-        self.rung.store(true, SeqCst);
-        self.waker.wake();
-    }
-}
-
-impl Waiter {
-    /// `None` at the cap on waiters.
-    pub fn new(queues: &Arc<Queues>, now: Time) -> Option<Waiter> {
-        let one_more = |count| (count < MAX_WAITERS).then_some(count + 1);
-        queues.waiters.fetch_update(SeqCst, SeqCst, one_more).ok()?;
-        let arrival = queues.arrivals.fetch_add(1, SeqCst);
-        Some(Waiter {
-            queues: queues.clone(),
+impl Order {
+    /// The rank of a request that joins an empty queue, or one that is not fair.
+    pub fn first_come(arrival: Arrival) -> Order {
+        Order {
+            turn: 0,
+            standing: 0,
             arrival,
-            since: now,
-            bell: Arc::default(),
-            cells: SmallVec::new(),
-        })
-    }
-
-    /// Its number among all who have waited.
-    pub fn arrival(&self) -> u64 {
-        self.arrival
-    }
-
-    /// When it began to wait.
-    pub fn since(&self) -> Time {
-        self.since
-    }
-
-    pub fn poll_woken(&self, task: &mut Context<'_>) -> Poll<()> {
-        self.bell.waker.register(task.waker());
-        if self.bell.rung.swap(false, SeqCst) {
-            Poll::Ready(())
-        } else {
-            Poll::Pending
         }
-    }
-
-    /// Stands in the queue for `cell`. `None` if `room` others are there before it.
-    pub fn join(&mut self, cell: CellId, units: u64, room: usize) -> Option<Position> {
-        let mut queues = self.queues.queues.lock();
-        let queue = queues.entry(cell).or_default();
-        let index = match queue.binary_search_by_key(&self.arrival, |place| place.arrival) {
-            Ok(index) => index,
-            Err(index) if index >= room => return None,
-            Err(index) => {
-                queue.insert(
-                    index,
-                    Place {
-                        arrival: self.arrival,
-                        units,
-                        bell: self.bell.clone(),
-                    },
-                );
-                self.cells.push(cell);
-                // Whatever the request waits for may have ended before it was in the queue to be
-                // told.
-                if index == 0 {
-                    self.bell.ring();
-                }
-                index
-            }
-        };
-        Some(if index == 0 {
-            Position::Front
-        } else {
-            Position::Behind
-        })
-    }
-
-    pub fn stay_only_in(&mut self, cells: &[CellId]) {
-        for cell in self.cells.iter().filter(|cell| !cells.contains(cell)) {
-            self.queues.leave(*cell, self.arrival);
-        }
-        self.cells.retain(|cell| cells.contains(cell));
     }
 }
 
-impl Drop for Waiter {
-    fn drop(&mut self) {
-        self.stay_only_in(&[]);
-        self.queues.waiters.fetch_sub(1, SeqCst);
+impl Entrant {
+    /// Its client, and the turn that follows one that it takes at `turn`.
+    fn turn_after(&self, turn: u64) -> Option<(ClientId, u64)> {
+        let Turns { client, weight, .. } = self.turns?;
+        Some((
+            client,
+            turn.saturating_add((self.units.saturating_mul(TURN) / weight).max(1)),
+        ))
+    }
+}
+
+impl<T> Default for Queue<T> {
+    fn default() -> Queue<T> {
+        Queue {
+            places: BTreeMap::new(),
+            by_address: Crowd::default(),
+            turn: 0,
+            next_turns: HashMap::default(),
+        }
+    }
+}
+
+impl<T> Queue<T> {
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn front(&self) -> Option<(Order, &T)> {
+        self.places
+            .first_key_value()
+            .map(|(order, place)| (*order, &place.occupant))
+    }
+
+    /// The rank that a request would get if it joined now.
+    pub fn order_for(&self, arrival: Arrival, turns: Option<Turns>) -> Order {
+        let Some(Turns {
+            client, standing, ..
+        }) = turns
+        else {
+            return Order::first_come(arrival);
+        };
+        let turn = self
+            .next_turns
+            .get(&client)
+            .map_or(self.turn, |next| self.turn.max(*next));
+        Order {
+            turn,
+            standing,
+            arrival,
+        }
+    }
+
+    /// The units that are served before `order`.
+    pub fn ahead(&self, order: Order) -> u64 {
+        self.places
+            .range(..order)
+            .map(|(_, place)| place.entrant.units)
+            .sum()
+    }
+
+    /// In a full queue, the waiter that must give way to `entrant`: the last of whoever holds the
+    /// most.
+    pub fn loser_to(&self, entrant: &Entrant, order: Order) -> Option<Order> {
+        let last = self
+            .places
+            .last_key_value()
+            .map(|(last, _)| *last)
+            .filter(|last| order < *last);
+        if entrant.turns.is_some() {
+            return last;
+        }
+        let mut heaviest = self
+            .by_address
+            .heavier_than(self.by_address.held_by(entrant.address));
+        heaviest.next_back().map(|(_, order)| *order)
+    }
+
+    /// Whether fewer than `room` are served before `order`.
+    pub fn is_within(&self, order: Order, room: usize) -> bool {
+        self.places.range(..order).nth(room - 1).is_none()
+    }
+
+    pub fn insert(&mut self, order: Order, entrant: Entrant, occupant: T) {
+        let ticket = self.by_address.enter(entrant.address, order);
+        self.places.insert(
+            order,
+            Place {
+                entrant,
+                ticket,
+                occupant,
+            },
+        );
+        if let Some((client, next)) = entrant.turn_after(order.turn) {
+            self.next_turns.insert(client, next);
+            self.forget_departed();
+        }
+    }
+
+    pub fn remove(&mut self, order: Order) -> Option<T> {
+        let is_front = self.front()?.0 == order;
+        let place = self.places.remove(&order)?;
+        self.by_address.leave(place.ticket);
+        if is_front {
+            self.turn = self.turn.max(order.turn);
+        } else if let Some((client, next)) = place.entrant.turn_after(order.turn)
+            && self.next_turns.get(&client) == Some(&next)
+        {
+            // It was not served, so its client has not used that turn.
+            self.next_turns.insert(client, order.turn);
+        }
+        Some(place.occupant)
+    }
+
+    /// An endless stream of new clients would never finish a turn. So when too many have passed,
+    /// the turn moves on.
+    fn forget_departed(&mut self) {
+        if self.next_turns.len() <= 2 * self.places.len() + MAX_DEPARTED {
+            return;
+        }
+        let present: HashSet<ClientId> = self
+            .places
+            .values()
+            .filter_map(|place| Some(place.entrant.turns?.client))
+            .collect();
+        self.next_turns.retain(|client, _| present.contains(client));
+        self.turn = self.turn.saturating_add(TURN);
     }
 }

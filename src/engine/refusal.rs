@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use crate::crowd::Cap;
 use crate::request::Invalid;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,10 +20,12 @@ pub enum Refusal {
     Unauthenticated,
     /// The upstream is at `max_in_flight`.
     Shed,
+    /// The upstream keeps what is left of `max_in_flight` for clients that hold less.
+    OverShare,
     /// A limit with `on_store_error: closed` could not reach Redis.
     StoreDown,
     /// The named cap on this instance is reached.
-    Full(&'static str),
+    Full(Cap),
 }
 
 /// Why a request's plan was not run to its end.
@@ -62,13 +65,14 @@ impl Refusal {
             Refusal::Unauthenticated => "the request needs a valid API key or token".into(),
             Refusal::Shed => "the upstream is at capacity".into(),
             Refusal::StoreDown => "limits cannot be checked at the moment".into(),
-            Refusal::Full(cap) => format!("the gateway is at its cap on {cap}").into(),
+            Refusal::Full(cap) => format!("the gateway is at its cap on {}", cap.things()).into(),
+            Refusal::OverShare => "the client is over its fair share of the upstream".into(),
         })
     }
 
     pub fn status(&self) -> u16 {
         match self {
-            Refusal::Limited { .. } => 429,
+            Refusal::Limited { .. } | Refusal::OverShare => 429,
             Refusal::Invalid(invalid) => invalid.status,
             Refusal::NoRoute => 404,
             Refusal::Denied(status) => *status,

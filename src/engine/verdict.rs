@@ -42,6 +42,12 @@ impl Verdict<'_> {
         self.reading.refused.is_some() && self.limit.shadow
     }
 
+    /// Whether it refuses so that lighter clients can be served.
+    pub fn is_over_share(&self) -> bool {
+        self.limit.fair.is_some()
+            && matches!(self.reading.refused, Some(Cause::Share | Cause::Queued))
+    }
+
     /// Whether use has reached `warn_at`.
     pub fn warns(&self) -> bool {
         let Some(percent) = self.limit.warn_at else {
@@ -57,6 +63,7 @@ impl Verdict<'_> {
         match self.reading.refused {
             Some(Cause::Never) => None,
             Some(Cause::Held) => Some(UNKNOWN_WAIT),
+            Some(Cause::Share) if self.quota.is_concurrency() => Some(UNKNOWN_WAIT),
             Some(Cause::Queued) if after.is_zero() => Some(UNKNOWN_WAIT),
             _ if after == Duration::MAX => None,
             _ => Some(after),

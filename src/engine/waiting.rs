@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::queue::{Position, Queues, Waiter};
+use super::queue::{Arrival, Entrant, Turns};
+use super::stakes::Stakes;
+use super::waiters::{Displaced, Position, Queues, Waiter};
 use super::{Engine, Refusal, Verdict, Verdicts};
+use crate::crowd::{Cap, ClientId};
 use crate::limit::{Cause, Time};
 use crate::policy::Limit;
 use crate::store::CellId;
@@ -23,6 +26,8 @@ const TIMER_SLACK: Duration = Duration::from_millis(100);
 /// One request's time to wait, and its places in queues.
 pub(super) struct Patience {
     arrived: Time,
+    /// Given at its first wait, and kept when it steps out of the queues.
+    number: Option<u64>,
     waiter: Option<Waiter>,
 }
 
@@ -30,8 +35,13 @@ impl Patience {
     pub fn new(arrived: Time) -> Patience {
         Patience {
             arrived,
+            number: None,
             waiter: None,
         }
+    }
+
+    fn arrival(&self) -> Arrival {
+        (self.arrived, self.number.unwrap_or(u64::MAX))
     }
 
     /// Set from the request's first wait until it leaves the queues.
@@ -51,11 +61,11 @@ impl Patience {
     }
 
     /// The units that others wait for in `cell`, and that this request must not overtake.
-    pub fn ahead(&self, queues: &Queues, limit: &Limit, cell: CellId) -> u64 {
+    pub fn ahead(&self, queues: &Queues, limit: &Limit, cell: CellId, turns: Option<Turns>) -> u64 {
         if limit.wait.is_none() || limit.shadow {
             return 0;
         }
-        queues.ahead(cell, self.waiter())
+        queues.ahead(cell, self.arrival(), turns, self.waiter())
     }
 
     /// When the request must give up on a limit that refuses. `None` if it is not to wait for it at
@@ -70,7 +80,7 @@ impl Patience {
             }
             Cause::Used | Cause::Queued => {
                 let with_slack = by_wait? + TIMER_SLACK;
-                let must_fit_by = if self.waiter.is_some() {
+                let must_fit_by = if self.number.is_some() {
                     with_slack
                 } else {
                     by_wait?
@@ -80,36 +90,62 @@ impl Patience {
                 }
                 with_slack
             }
-            Cause::Locked | Cause::Never => return None,
+            Cause::Locked | Cause::Never | Cause::Share => return None,
         };
         (now < deadline).then_some(deadline)
     }
 
-    /// Joins the queue of each limit that refuses, if the request may wait for them all. Gives the
-    /// time of its next try.
+    /// When the request must give up, or its 429 if it may not wait for every limit that refuses.
+    pub fn deadline_for_all(&self, verdicts: &Verdicts<'_>, now: Time) -> Result<Time, Refusal> {
+        let earliest = verdicts
+            .refusing()
+            .map(|verdict| self.deadline(verdict, now))
+            .min();
+        earliest.flatten().ok_or_else(|| verdicts.refusal())
+    }
+
+    /// Joins the queues of the limits that refuse. Gives the time of its next try.
+    ///
+    /// Nobody may wait for another client's limit. So a request stays out of a queue whose turn
+    /// would come before that of another, and it is tried as soon as any of its turns comes, so
+    /// that it leaves a queue which it would hold up.
     pub fn join_queues(
         &mut self,
         engine: &Engine,
         verdicts: &Verdicts<'_>,
+        address: ClientId,
+        stakes: &Stakes<'_>,
         now: Time,
     ) -> Result<(&Waiter, Time), Refusal> {
-        let mut deadline = Time::NEVER;
-        let mut cells = SmallVec::<[CellId; 2]>::new();
-        for verdict in verdicts.refusing() {
-            let own = self
-                .deadline(verdict, now)
-                .ok_or_else(|| verdicts.refusal())?;
-            deadline = deadline.min(own);
-            cells.push(verdict.cell);
-        }
+        let mut next_try = Time::NEVER;
 
-        let waiter = self.waiter_or_new(&engine.state.queues, now)?;
-        waiter.stay_only_in(&cells);
-        let mut ready = now;
-        for verdict in verdicts.refusing() {
+        let longest = verdicts.refusing().filter_map(known_wait).max();
+        let awaited = || {
+            verdicts
+                .refusing()
+                .filter(|verdict| known_wait(verdict).is_none_or(|wait| Some(wait) == longest))
+        };
+
+        let waiter = self.waiter_or_new(&engine.state.queues, address, now)?;
+        match waiter.displaced() {
+            Some(Displaced::FromQueue) => return Err(verdicts.refusal()),
+            Some(Displaced::FromInstance) => return Err(Refusal::Full(Cap::Waiters)),
+            None => {}
+        }
+        waiter.stay_only_in(
+            &awaited()
+                .map(|verdict| verdict.cell)
+                .collect::<SmallVec<[CellId; 2]>>(),
+        );
+        for verdict in awaited() {
             let room = verdict.limit.wait.map_or(HOLD_QUEUE, |wait| wait.queue);
+            let entrant = Entrant {
+                address,
+                units: verdict.units,
+                turns: stakes.turns(verdict.index),
+            };
             let position = waiter
-                .join(verdict.cell, verdict.units, room)
+                .join(verdict.cell, entrant, room)
                 .ok_or_else(|| verdicts.refusal())?;
             let must_poll = verdict.reading.refused == Some(Cause::Held)
                 && engine.redis_for(verdict.limit).is_some();
@@ -119,16 +155,29 @@ impl Patience {
                 Position::Front if must_poll => verdict.reading.after.min(POLL),
                 Position::Front => verdict.reading.after,
             };
-            ready = ready.max(now + after);
+            next_try = next_try.min(now + after);
         }
-        Ok((waiter, ready.min(deadline)))
+        Ok((waiter, next_try))
     }
 
-    fn waiter_or_new(&mut self, queues: &Arc<Queues>, now: Time) -> Result<&mut Waiter, Refusal> {
+    fn waiter_or_new(
+        &mut self,
+        queues: &Arc<Queues>,
+        address: ClientId,
+        now: Time,
+    ) -> Result<&mut Waiter, Refusal> {
+        self.number.get_or_insert_with(|| queues.next_number());
         let waiter = match self.waiter.take() {
             Some(waiter) => waiter,
-            None => Waiter::new(queues, now).ok_or(Refusal::Full("waiting requests"))?,
+            None => Waiter::new(queues, address, self.arrival(), now)
+                .ok_or(Refusal::Full(Cap::Waiters))?,
         };
         Ok(self.waiter.insert(waiter))
     }
+}
+
+/// How long a refusing limit will take. `None` where that depends on when other requests end.
+fn known_wait(verdict: &Verdict<'_>) -> Option<Duration> {
+    let is_by_time = matches!(verdict.reading.refused, Some(Cause::Used | Cause::Queued));
+    Some(verdict.reading.after).filter(|after| is_by_time && !after.is_zero())
 }

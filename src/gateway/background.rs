@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{Gateway, watch};
 use crate::clock;
+use crate::server::{Handler, Service};
 
 /// Also keeps the connection to Redis from looking idle.
 const TICK: Duration = Duration::from_millis(250);
@@ -22,6 +23,18 @@ pub async fn start(gateway: &Arc<Gateway>) -> std::io::Result<()> {
         watch::start(gateway.clone())?;
     }
     Ok(())
+}
+
+/// Ends an address's connections when it is blocked, here or on another instance.
+pub async fn disconnect_blocked(gateway: Arc<Gateway>, service: Arc<Service<impl Handler>>) {
+    let blocks = &gateway.process.engine.memory.blocks;
+    let mut news = blocks.news();
+    loop {
+        news.await;
+        news = blocks.news();
+        let now = clock::now();
+        service.disconnect(|peer| blocks.find_address(peer, now).is_some());
+    }
 }
 
 async fn sync_forever(gateway: Arc<Gateway>) {

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tracing::{error, warn};
 
-pub use background::start;
+pub use background::{disconnect_blocked, start};
 pub use jwks::fetch_keys;
 pub use process::Process;
 pub use snapshot::Snapshot;

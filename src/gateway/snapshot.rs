@@ -56,16 +56,13 @@ impl Snapshot {
 
         log::configure(&settings.log);
         process.telemetry.access.send_to(access_log);
-        let names = settings
-            .upstreams
-            .iter()
-            .map(|upstream| upstream.name.as_str());
+        let capacities = settings.capacities();
         // Nothing can read the heaviest clients without an admin listener.
         let tracks_top = settings.admin.is_some();
         let recorder = Recorder::new(
             process.telemetry.clone(),
             &policy,
-            names,
+            &capacities,
             settings.log.access,
             tracks_top,
         );
@@ -73,7 +70,7 @@ impl Snapshot {
         let secret = secret(&settings, process);
         let engine = Engine::new(
             policy,
-            &settings.capacities(),
+            &capacities,
             secret,
             process.engine.clone(),
             redis,

@@ -2,6 +2,9 @@ use std::time::Duration;
 
 use super::{Lock, Lockout, Meter, Quota, Time};
 
+/// A bucket refills by less than a unit at a time, so a reserve is finer than one.
+pub(crate) const RESERVE_PARTS: u64 = 1_024;
+
 /// All that is known of one key: settled use, units that await an answer, and a lockout.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Cell {
@@ -17,6 +20,9 @@ pub(crate) struct Ask {
     /// Units that earlier requests are waiting for. While there are any, this one does not overtake
     /// them.
     pub ahead: u64,
+    /// What must be left afterwards, in [`RESERVE_PARTS`] of a unit. Only for a token bucket or
+    /// slots.
+    pub reserve: u64,
     /// How long the request may wait. A refusal that it can outwait starts no lockout.
     pub patience: Duration,
     pub lockout: Option<Lockout>,
@@ -34,6 +40,8 @@ pub(crate) enum Cause {
     Queued = 4,
     /// The units exceed the capacity.
     Never = 5,
+    /// Less than the ask's reserve would be left.
+    Share = 6,
 }
 
 /// A cell's answer to an [`Ask`], or its state after a charge.
@@ -58,7 +66,7 @@ impl Cell {
     /// The refusal, if `ask` cannot be admitted. It spends nothing, but may start a lockout.
     pub fn refusal(&mut self, quota: &Quota, ask: &Ask, now: Time) -> Option<Reading> {
         let (cause, until) = self.obstacle(quota, ask)?;
-        let remaining = if matches!(cause, Cause::Locked | Cause::Queued) {
+        let remaining = if matches!(cause, Cause::Locked | Cause::Queued | Cause::Share) {
             0
         } else {
             self.remaining(quota)
@@ -97,6 +105,11 @@ impl Cell {
                 self.meter.free_at(quota, ask.ahead + ask.units),
             ));
         }
+        if ask.reserve > 0
+            && let Some(free) = self.reserve_free_at(quota, ask)
+        {
+            return Some((Cause::Share, free));
+        }
         let occupied = self.meter.occupied(quota);
         if occupied + ask.units > quota.capacity {
             let free = self.meter.free_at(quota, ask.units);
@@ -119,6 +132,21 @@ impl Cell {
                 },
             )
         })
+    }
+
+    /// When the ask would leave its reserve, if it would not now. Holds count as spent.
+    fn reserve_free_at(&self, quota: &Quota, ask: &Ask) -> Option<Time> {
+        // What others may be using, in parts. No reserve keeps a request out of an allowance that
+        // is unused.
+        let spare = ((quota.capacity - ask.units) * RESERVE_PARTS).saturating_sub(ask.reserve);
+        if quota.is_concurrency() {
+            return (self.held.saturating_mul(RESERVE_PARTS) > spare).then_some(Time::NEVER);
+        }
+        // In floating point, so that the Lua script gets the same.
+        let refill = spare as f64 / RESERVE_PARTS as f64 * quota.period as f64 / quota.count as f64;
+        let full = self.meter.free_at(quota, quota.capacity + self.held);
+        let free = Time::from_micros(full.as_micros().saturating_sub(refill as u64));
+        (free > self.meter.at).then_some(free)
     }
 
     /// What is left, for a request that was admitted.

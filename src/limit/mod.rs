@@ -32,7 +32,7 @@ pub use limiter::{Limiter, Verdict};
 pub use quota::{Quota, QuotaError};
 pub use time::Time;
 
-pub(crate) use cell::{Ask, Cause, Cell, Reading};
+pub(crate) use cell::{Ask, Cause, Cell, RESERVE_PARTS, Reading};
 pub(crate) use lockout::{Lock, Lockout};
 pub(crate) use meter::Meter;
 pub(crate) use quota::{Algorithm, MAX_COUNT};

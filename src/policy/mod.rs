@@ -4,6 +4,7 @@
 mod budget;
 mod condition;
 mod context;
+mod fair;
 mod glob;
 mod identity;
 mod key;
@@ -22,6 +23,7 @@ use smallvec::SmallVec;
 pub use budget::Budget;
 pub use condition::{Condition, Scope, Test};
 pub use context::{Attempt, Context, Matched};
+pub use fair::Fair;
 pub use glob::Glob;
 pub use identity::{ApiKey, ApiKeys, Credential, Identity};
 pub use key::{Key, Kind, Missing, Part, Subject, Value};

@@ -152,6 +152,15 @@ impl<'p> Plan<'p> {
         }
     }
 
+    /// The route's cost or estimate. A preflight does none of the route's work, so it costs as
+    /// little as any request.
+    pub fn cost(&self) -> u64 {
+        match self.treatment {
+            Treatment::Preflight => self.route.cost.units.min(1),
+            _ => self.route.cost.units,
+        }
+    }
+
     /// Whether a limit in one of the stages is charged under this treatment.
     pub fn meets(&self, limit: &Limit) -> bool {
         match self.treatment {

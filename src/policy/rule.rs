@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Budget, Key, Missing, Part, Scope};
+use super::{Budget, Fair, Key, Missing, Part, Scope};
 use crate::limit::{Lockout, Quota};
 
 #[derive(Clone, Debug)]
@@ -21,6 +21,7 @@ pub struct Limit {
     pub scope: Scope,
     pub missing: Missing,
     pub wait: Option<Wait>,
+    pub fair: Option<Fair>,
     /// A percentage of the capacity.
     pub warn_at: Option<u64>,
     pub shadow: bool,
@@ -114,6 +115,7 @@ impl Limit {
             scope: Scope::default(),
             missing: Missing::Ip,
             wait: None,
+            fair: None,
             warn_at: None,
             shadow: false,
             count_if: None,
@@ -174,7 +176,14 @@ impl Limit {
     }
 
     pub fn reads_body(&self) -> bool {
-        self.key.reads_body() || self.scope.reads_body()
+        self.keys().any(Key::reads_body) || self.scope.reads_body()
+    }
+
+    /// What it counts by, and what it is divided by if it is fair.
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        [&self.key]
+            .into_iter()
+            .chain(self.fair.iter().map(|fair| &fair.by))
     }
 
     /// Names the counts in memory, in the state file and in Redis: two limits with one identity

@@ -2,18 +2,18 @@
 //! reading are here.
 
 use std::future::poll_fn;
+use std::net::IpAddr;
+use std::pin::pin;
 
-use tokio::sync::Semaphore;
-
+use super::bodies::BodyReaders;
 use super::caller::Caller;
 use crate::clock;
-use crate::engine::{Engine, Findings, Permit, Phase, Refusal, Refused, Waiting};
+use crate::crowd::ClientId;
+use crate::engine::{Engine, Findings, NeedsBody, Permit, Phase, Refusal, Refused, Waiting};
 use crate::limit::Time;
-use crate::policy::BodyNeed;
+
 use crate::request::{Body, Request, Target};
 use crate::server::Client;
-
-const MAX_BODIES_BEING_READ: usize = 1_024;
 
 pub enum Decision<'e> {
     Admitted(Permit<'e>),
@@ -21,9 +21,6 @@ pub enum Decision<'e> {
     /// The client left while it waited.
     Abandoned(Findings<'e>),
 }
-
-/// Bounds the bodies that are being read for a decision.
-pub struct BodyReaders(Semaphore);
 
 /// Why a wait is over.
 enum Woken {
@@ -57,7 +54,16 @@ pub async fn decide<'e>(
         Phase::Refused(refused) => (Decision::Refused(refused), now),
         // Boxed, so that the many requests which are decided at once need no room for it.
         undecided => {
-            let decision = Box::pin(see_through(undecided, readers, client, caller, &target)).await;
+            let _held_up = client.hold_up(0);
+            let id = engine.policy.client_ip.id(caller.ip);
+            let decision = Box::pin(see_through(
+                undecided,
+                readers,
+                client,
+                (caller.ip, id),
+                &target,
+            ))
+            .await;
             (decision, clock::now())
         }
     }
@@ -68,10 +74,9 @@ async fn see_through<'e>(
     mut phase: Phase<'e>,
     readers: &BodyReaders,
     client: &mut Client,
-    caller: &Caller,
+    (ip, id): (IpAddr, ClientId),
     target: &Target,
 ) -> Decision<'e> {
-    let ip = caller.ip;
     let mut body = None;
     loop {
         phase = match phase {
@@ -89,18 +94,20 @@ async fn see_through<'e>(
                 }
                 Woken::ClientLeft => return Decision::Abandoned(waiting.leave(clock::now()).await),
             },
-            Phase::NeedsBody(needing) => match readers.read(client, needing.need).await {
-                Ok(read) => {
-                    let request = Request {
-                        head: client.head(),
-                        ip,
-                        target,
-                        body: Some(body.insert(read)),
-                    };
-                    needing.resume(&request, clock::now()).await
+            Phase::NeedsBody(mut needing) => {
+                match read_body(readers, client, id, &mut needing).await {
+                    Ok(read) => {
+                        let request = Request {
+                            head: client.head(),
+                            ip,
+                            target,
+                            body: Some(body.insert(read)),
+                        };
+                        needing.resume(&request, clock::now()).await
+                    }
+                    Err(refusal) => Phase::Refused(needing.refuse(refusal, clock::now()).await),
                 }
-                Err(refusal) => Phase::Refused(needing.refuse(refusal, clock::now()).await),
-            },
+            }
         };
     }
 }
@@ -114,31 +121,21 @@ async fn wait(client: &mut Client, waiting: &Waiting<'_>) -> Woken {
     }
 }
 
-impl Default for BodyReaders {
-    fn default() -> BodyReaders {
-        BodyReaders(Semaphore::new(MAX_BODIES_BEING_READ))
-    }
-}
-
-impl BodyReaders {
-    /// The body, or an empty one if only shadow limits want it and it cannot be read.
-    async fn read(&self, client: &mut Client, need: BodyNeed) -> Result<Body, Refusal> {
-        match self.read_strictly(client).await {
-            Err(_) if need == BodyNeed::IfReadable && !client.is_broken() => Ok(Body::default()),
-            read => read,
+/// A request whose body is at hand keeps its places in queues. One that has to wait for it lets
+/// others pass.
+async fn read_body(
+    readers: &BodyReaders,
+    client: &mut Client,
+    id: ClientId,
+    needing: &mut NeedsBody<'_>,
+) -> Result<Body, Refusal> {
+    let mut reading = pin!(readers.read(client, id, needing.need));
+    poll_fn(|task| {
+        let progress = reading.as_mut().poll(task);
+        if progress.is_pending() {
+            needing.step_aside();
         }
-    }
-
-    async fn read_strictly(&self, client: &mut Client) -> Result<Body, Refusal> {
-        if !client.has_body() {
-            return Ok(Body::default());
-        }
-        Body::check_encoding(&client.request().headers)?;
-        let _place = self
-            .0
-            .try_acquire()
-            .map_err(|_| Refusal::Full("bodies being read"))?;
-        let bytes = client.read_whole().await?;
-        Ok(Body::parse(&client.request().headers, bytes)?)
-    }
+        progress
+    })
+    .await
 }

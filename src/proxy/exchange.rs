@@ -38,6 +38,8 @@ pub struct Exchange<'a, 'e> {
     outbound: Outbound<'a>,
     dialects: &'a [Dialect],
     upload: Upload,
+    /// Of the last piece that was sent.
+    piece_length: usize,
     interim_heads: usize,
     /// When the try began, and then when its answer did.
     now: Time,
@@ -87,6 +89,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
             outbound,
             dialects,
             upload: Upload::Done,
+            piece_length: 0,
             interim_heads: 0,
             now,
         }
@@ -123,6 +126,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
     /// Sends the head, and as much of the body as has been read.
     async fn begin(&mut self) -> Result<(), Failure> {
         let has_body = self.client.has_body();
+        self.client.source_buffers = self.connection.buffers();
         let unsent = |error: Box<pingora::Error>| Failure::of_sending_head(&error);
         let (line, fields) = self
             .outbound
@@ -147,6 +151,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
 
     async fn send(&mut self, piece: Piece) {
         let is_last = piece.is_last;
+        self.piece_length = piece.bytes.len();
         self.upload = match self.connection.send_body(piece).await {
             Ok(()) => Upload::Sending { is_last },
             Err(_) => Upload::Cut,
@@ -164,6 +169,9 @@ impl<'a, 'e> Exchange<'a, 'e> {
         } else {
             Keep::No
         };
+        // While the server takes no more of the body, the client's next pieces pile up.
+        let is_stuck = matches!(self.upload, Upload::Sending { .. } | Upload::Cut);
+        let _held_up = is_stuck.then(|| self.client.hold_up(self.piece_length));
         let mut alarm = std::mem::take(&mut self.client.alarm);
         // In a block, so that the clock is read only if neither side is ready.
         let silence = async { alarm.at(clock::now() + patience).await };

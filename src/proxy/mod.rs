@@ -7,6 +7,7 @@
 //! is then one function with its permit on the stack, and every protocol shares the same headers,
 //! timeouts and retries.
 
+mod bodies;
 mod caller;
 mod decide;
 mod exchange;
@@ -24,13 +25,14 @@ use std::sync::Arc;
 pub use settings::{Dialect, Settings};
 
 use crate::clock;
-use crate::engine::{Engine, Findings};
+use crate::engine::{Engine, Findings, Refusal, Refused};
 use crate::limit::Time;
 use crate::server::{Client, Peer};
 use crate::telemetry::{Outcome, Record, Recorder};
 use crate::upstream::Upstream;
+use bodies::BodyReaders;
 use caller::{Caller, Callers};
-use decide::{BodyReaders, Decision};
+use decide::Decision;
 use forward::Forwarder;
 use refuse::Refuser;
 
@@ -55,6 +57,7 @@ pub struct State {
 struct End<'a> {
     findings: &'a Findings<'a>,
     outcome: Outcome,
+    refusal: Option<&'a Refusal>,
     /// `None` if the client left before any answer.
     status: Option<u16>,
     decided: Time,
@@ -63,15 +66,41 @@ struct End<'a> {
 impl Proxy {
     /// Answers the request whose head `client` has read.
     pub async fn handle(&self, client: &mut Client, peer: Peer) {
-        let policy = &self.engine.policy;
-        let caller = self.state.callers.meet(&policy.client_ip, client, peer);
+        let caller = self
+            .state
+            .callers
+            .meet(&self.engine.policy.client_ip, client, peer);
+        let is_proxied = caller.is_peer_trusted();
+        if is_proxied {
+            client.occupancy.is_for(caller.ip);
+        }
+        // A block ends a client's own connections. A proxy's must stay, so there it ends the
+        // request.
+        tokio::select! {
+            biased;
+            () = self.engine.state.memory.blocks.until_blocked(caller.ip, clock::now), if is_proxied => {}
+            () = self.serve(client, &caller) => return,
+        }
+        client.abort();
+        let findings = &Findings::default();
+        let end = End {
+            findings,
+            outcome: Outcome::Blocked,
+            refusal: None,
+            status: None,
+            decided: caller.arrived,
+        };
+        self.record(client, &caller, end);
+    }
+
+    async fn serve(&self, client: &mut Client, caller: &Caller) {
         let refuser = Refuser {
-            policy,
+            policy: &self.engine.policy,
             settings: &self.settings,
-            caller: &caller,
+            caller,
         };
         let (decision, decided) =
-            decide::decide(&self.engine, &self.state.body_readers, client, &caller).await;
+            decide::decide(&self.engine, &self.state.body_readers, client, caller).await;
         match decision {
             Decision::Admitted(mut permit) => {
                 let upstream = permit
@@ -92,40 +121,49 @@ impl Proxy {
                 };
                 self.record(
                     client,
-                    &caller,
+                    caller,
                     End {
                         findings,
                         outcome,
+                        refusal: None,
                         status,
                         decided,
                     },
                 );
             }
             Decision::Refused(refused) => {
+                let Refused { refusal, findings } = &refused;
+                if *refusal == Refusal::Blocked && self.is_peer_blocked(caller) {
+                    client.close_after();
+                    client.occupancy.dismiss();
+                }
+                let outcome = Outcome::of(refusal);
+                let end = End {
+                    findings,
+                    outcome,
+                    refusal: Some(refusal),
+                    status: Some(refusal.status()),
+                    decided,
+                };
                 refuser.refuse(client, &refused, decided).await;
-                let outcome = Outcome::of(&refused.refusal);
-                let status = Some(refused.refusal.status());
-                self.record(
-                    client,
-                    &caller,
-                    End {
-                        findings: &refused.findings,
-                        outcome,
-                        status,
-                        decided,
-                    },
-                );
+                self.record(client, caller, end);
             }
             Decision::Abandoned(findings) => {
                 let end = End {
                     findings: &findings,
                     outcome: Outcome::Abandoned,
+                    refusal: None,
                     status: None,
                     decided,
                 };
-                self.record(client, &caller, end);
+                self.record(client, caller, end);
             }
         }
+    }
+
+    fn is_peer_blocked(&self, caller: &Caller) -> bool {
+        let blocks = &self.engine.state.memory.blocks;
+        !caller.is_peer_trusted() && blocks.find_address(caller.ip, caller.arrived).is_some()
     }
 
     fn record(&self, client: &Client, caller: &Caller, end: End<'_>) {
@@ -136,6 +174,7 @@ impl Proxy {
             head: client.head(),
             findings: end.findings,
             outcome: end.outcome,
+            refusal: end.refusal,
             status: end.status,
             started: caller.arrived,
             delay: end.decided.since(caller.arrived),

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::caller::Caller;
 use super::{Settings, quota};
-use crate::engine::{Refusal, Refused, Verdicts};
+use crate::engine::{Refusal, Refused, Verdict, Verdicts};
 use crate::limit::{Time, micros};
 use crate::policy::Policy;
 use crate::server::{Client, Problem};
@@ -21,7 +21,7 @@ const PAGE: &str = include_str!("refusal.html");
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
 const EXPOSED: &str = "Retry-After, RateLimit, RateLimit-Policy, RateLimit-Limit, \
     RateLimit-Remaining, RateLimit-Reset, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset";
-/// When a 503 will end cannot be known, so it asks for this wait.
+/// When a cap or a full upstream will have room cannot be known, so its refusal asks for this wait.
 const UNAVAILABLE_FOR: Duration = Duration::from_secs(1);
 
 /// Gives Weir's own answer to one request.
@@ -48,6 +48,7 @@ impl Refuser<'_> {
             Refusal::Limited { retry_after } => {
                 self.limited(client, &findings.verdicts, *retry_after, now)
             }
+            Refusal::OverShare => self.over_share(client, &refusal.detail().unwrap_or_default()),
             _ => self.other(
                 client,
                 refusal.status(),
@@ -73,7 +74,11 @@ impl Refuser<'_> {
         let limit = verdicts
             .decisive()
             .map_or("", |verdict| &verdict.wording.detail);
+        let is_over_share = verdicts.refusing().any(Verdict::is_over_share);
         let detail = match wait {
+            Some(_) if is_over_share => {
+                format!("the client is over its fair share: {limit}").into()
+            }
             Some(_) => Cow::Borrowed(limit),
             None => format!("the request costs more than can ever be admitted: {limit}").into(),
         };
@@ -85,6 +90,7 @@ impl Refuser<'_> {
         draft.problem.kind = QUOTA_EXCEEDED;
         draft.problem.title = "Quota Exceeded";
         draft.problem.violated = &violated;
+        draft.problem.fair_share = is_over_share;
         quota::add(
             &mut draft.fields,
             &HeaderMap::new(),
@@ -92,6 +98,12 @@ impl Refuser<'_> {
             &self.settings.dialects,
             now,
         );
+        self.finish(client, draft)
+    }
+
+    fn over_share(&self, client: &Client, detail: &str) -> (Fields, Bytes) {
+        let mut draft = self.draft(429, detail, Some(UNAVAILABLE_FOR));
+        draft.problem.fair_share = true;
         self.finish(client, draft)
     }
 

@@ -21,6 +21,8 @@ struct Line<'a> {
     retry_after_ms: Option<u64>,
     delay_ms: u64,
     remaining: Option<u64>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    fair_share: bool,
 }
 
 /// Requests are decided in order of time, and written in the order of their file.
@@ -56,6 +58,7 @@ impl Decisions {
                 verdicts.decisive().map(|verdict| verdict.index),
                 retry_after.map(millis),
             ),
+            Some(Refusal::OverShare) => ("refused", None, Some(1_000)),
             Some(refusal) => ("refused", None, (refusal.status() == 503).then_some(1_000)),
         };
         let line = Line {
@@ -65,6 +68,9 @@ impl Decisions {
             limit: limit.map(|index| decided.policy.limits[index].name.as_str()),
             retry_after_ms,
             delay_ms: millis(decided.delay),
+            fair_share: decided
+                .refusal
+                .is_some_and(|refusal| decided.findings.is_over_share(refusal)),
             remaining: verdicts
                 .iter()
                 .filter(|verdict| !verdict.limit.shadow)

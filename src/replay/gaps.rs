@@ -8,7 +8,7 @@ use http::header::{AUTHORIZATION, COOKIE, REFERER, USER_AGENT};
 use serde::Serialize;
 
 use super::record::{Format, Record};
-use crate::policy::{Limit, Part, Policy, Test};
+use crate::policy::{Key, Limit, Part, Policy, Test};
 use crate::request::Source;
 
 /// Which fields a line has. Most logs have only one or two such shapes.
@@ -95,10 +95,16 @@ impl<'e> Gaps<'e> {
             missing.extend(self.lacks_to_test(limit.scope.tests()));
             missing.extend(
                 limit
-                    .key
-                    .leaves()
+                    .keys()
+                    .flat_map(Key::leaves)
                     .filter_map(|part| self.never_seen(part))
                     .map(str::to_owned),
+            );
+            let sharers = limit.fair.iter().flat_map(|fair| &fair.by.parts);
+            missing.extend(
+                sharers
+                    .filter(|part| shapes().any(|shape| !shape.has(part)))
+                    .map(Part::to_string),
             );
             let no_account = limit.budget.is_some() && missing.contains("account");
             let left_out = no_account || self.skips.values().all(|skips| skips[index]);

@@ -105,10 +105,15 @@ fn limit_section(limit: &LimitReport) -> String {
         if limit.exact { "" } else { "at least " },
     );
     let mut text = format!(
-        "\n{}: {} by {}\n  {verb} {} of {} ({}), from {about}{} of {about}{}",
+        "\n{}: {} by {}{}\n  {verb} {} of {} ({}), from {about}{} of {about}{}",
         limit.name,
         limit.numbers,
         limit.key,
+        limit
+            .fair
+            .as_ref()
+            .map(|by| format!(", shared fairly by {by}"))
+            .unwrap_or_default(),
         grouped(limit.refused),
         counted(limit.requests, "request"),
         share(limit.refused, limit.requests),

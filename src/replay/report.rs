@@ -32,6 +32,9 @@ pub struct LimitReport {
     pub name: String,
     pub numbers: String,
     pub key: String,
+    /// If it is fair, the key that it is divided by. The clients below are then that key's values.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fair: Option<String>,
     pub shadow: bool,
     /// Those that it covers.
     pub requests: u64,

@@ -89,6 +89,7 @@ impl<'e> Tally<'e> {
                     .inspect(|&index| self.limits[index].delayed += 1);
             }
             Some(Refusal::Limited { .. }) => {}
+            Some(Refusal::OverShare) => *self.turned_away.entry("over_share").or_default() += 1,
             Some(other) => {
                 *self
                     .turned_away
@@ -98,17 +99,20 @@ impl<'e> Tally<'e> {
         }
         self.refused += u64::from(decided.refusal.is_some());
         for verdict in decided.findings.verdicts.iter() {
+            let client = || {
+                decided
+                    .findings
+                    .client(decided.policy, &decided.request?, verdict.index)
+            };
+            // A fair limit is reported by the clients that share it.
+            let sharer = verdict.limit.fair.as_ref().and_then(|_| client());
+            let id = sharer.map_or(verdict.subject, |sharer| sharer.digest(&self.engine.secret));
             let label = || {
-                let subject = decided.request.and_then(|request| {
-                    decided
-                        .findings
-                        .subject(decided.policy, &request, verdict.index)
-                });
-                subject
-                    .map(|subject| subject.to_string())
+                client()
+                    .map(|client| client.to_string())
                     .unwrap_or_default()
             };
-            self.limits[verdict.index].count(verdict, time, label);
+            self.limits[verdict.index].count(verdict, id, time, label);
         }
     }
 
@@ -137,7 +141,13 @@ impl<'e> Tally<'e> {
 }
 
 impl LimitTally {
-    fn count(&mut self, verdict: &Verdict<'_>, time: Time, label: impl FnOnce() -> String) {
+    fn count(
+        &mut self,
+        verdict: &Verdict<'_>,
+        id: u64,
+        time: Time,
+        label: impl FnOnce() -> String,
+    ) {
         if self.clients.len() >= MAX_CLIENTS {
             self.floor = Some(self.client_counts());
             keep_heavier_half(&mut self.clients, |client| {
@@ -157,7 +167,7 @@ impl LimitTally {
             report,
             second,
             period,
-        } = self.clients.entry(verdict.subject).or_insert_with(new);
+        } = self.clients.entry(id).or_insert_with(new);
         (report.requests, report.refused) = (report.requests + 1, report.refused + refused);
         let spans = [
             (second, &mut report.peak_per_second, 1_000_000),
@@ -205,6 +215,7 @@ impl LimitTally {
             name: limit.name.clone(),
             numbers: describe_numbers(limit.quota()),
             key: limit.key.to_string(),
+            fair: limit.fair.as_ref().map(|fair| fair.by.to_string()),
             shadow: limit.shadow,
             requests: self.requests,
             refused: self.refused,

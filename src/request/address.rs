@@ -1,10 +1,14 @@
 //! Who the client is, behind any trusted proxies.
 
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use http::header::FORWARDED;
 use http::{HeaderMap, HeaderName};
 use ipnet::IpNet;
+use siphasher::sip::SipHasher13;
+
+use crate::crowd::ClientId;
 
 /// A set of networks, searched in logarithmic time.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -90,6 +94,13 @@ impl ClientIp {
     /// The address, or for IPv6 the prefix, that counts as one client.
     pub fn client(&self, ip: IpAddr) -> IpNet {
         mask(ip, 32, self.ipv6_prefix)
+    }
+
+    /// Names the client at `ip` wherever the heaviest gives way.
+    pub fn id(&self, ip: IpAddr) -> ClientId {
+        let mut hasher = SipHasher13::new();
+        self.client(ip).hash(&mut hasher);
+        hasher.finish()
     }
 }
 

@@ -6,8 +6,26 @@ use unicode_normalization::char::is_combining_mark;
 /// characters or Unicode compatibility forms. It merges more than most applications do, since a
 /// spelling that it missed would be a new allowance.
 pub fn fold(name: &[u8]) -> String {
-    String::from_utf8_lossy(name)
-        .nfkd()
+    fold_up_to(name, usize::MAX)
+}
+
+/// The first `most` characters of the folded name. The work stops there, so a long name is cheap to
+/// rule out.
+pub(super) fn fold_up_to(name: &[u8], most: usize) -> String {
+    if name.is_ascii() {
+        let letters = name.iter().filter(|byte| byte.is_ascii_graphic());
+        return letters
+            .take(most)
+            .map(|byte| char::from(byte.to_ascii_lowercase()))
+            .collect();
+    }
+    fold_unicode(&String::from_utf8_lossy(name))
+        .take(most)
+        .collect()
+}
+
+pub(super) fn fold_unicode(name: &str) -> impl Iterator<Item = char> {
+    name.nfkd()
         .default_case_fold()
         .nfkd()
         .default_case_fold()
@@ -16,7 +34,6 @@ pub fn fold(name: &[u8]) -> String {
         })
         .filter(|&letter| !is_invisible(letter))
         .map(without_stroke)
-        .collect()
 }
 
 /// Unicode's default-ignorable characters that are not combining marks.

@@ -11,6 +11,7 @@ use http::header::CONTENT_TYPE;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::body::malformed;
+use super::fold::{fold_unicode, fold_up_to};
 use super::pairs::{decode, pairs};
 use super::{Invalid, Request, Values, fold};
 
@@ -81,12 +82,36 @@ impl<'a> Search<'_, 'a> {
         Ok(())
     }
 
+    /// Whether a name starts as the one sought does. That rules nearly all others out, with nothing
+    /// allocated.
+    fn may_be_named(&self, name: &[u8]) -> bool {
+        let mut wanted = self.flat.chars().filter(char::is_ascii_alphanumeric);
+        if name.is_ascii() {
+            let mut letters = name.iter().filter(|byte| byte.is_ascii_alphanumeric());
+            return wanted
+                .all(|wanted| letters.next().map(u8::to_ascii_lowercase) == Some(wanted as u8));
+        }
+        let name = String::from_utf8_lossy(name);
+        let first = fold_unicode(&name).find(|letter| letter.is_alphanumeric());
+        first == self.flat.chars().find(|letter| letter.is_alphanumeric())
+    }
+
+    /// As [`form_path`], but only as far as it takes to tell the name from the one sought.
+    fn path_of(&self, name: &[u8]) -> Vec<String> {
+        let most = self.flat.len() + 1;
+        let parts = name.split(is_nesting).map(|part| fold_up_to(part, most));
+        parts.filter(|part| !part.is_empty()).take(most).collect()
+    }
+
     /// Whether a form field's name is the one sought. `name[]` and `name[x]` make it a list or a
     /// map, which is refused.
     fn is_named(&self, name: &[u8]) -> Result<bool, Invalid> {
         // PHP ends a name at a zero byte.
         let name = &name[..memchr::memchr(0, name).unwrap_or(name.len())];
-        let path = form_path(name);
+        if !self.may_be_named(name) {
+            return Ok(false);
+        }
+        let path = self.path_of(name);
         if (path.len() > self.path.len() && path.starts_with(self.path))
             || (path == self.path && name.ends_with(b"[]"))
         {
@@ -100,7 +125,7 @@ impl<'a> Search<'_, 'a> {
                 .collect::<Vec<_>>()
         };
         Ok(flatten(&path) == self.flat
-            || (name.contains(&b' ') && flatten(&form_path(&spaced())) == self.flat))
+            || (name.contains(&b' ') && flatten(&self.path_of(&spaced())) == self.flat))
     }
 
     fn json(&mut self, body: &[u8], claimed: bool) -> Result<(), Invalid> {
@@ -156,10 +181,14 @@ fn number_text(number: &serde_json::Number) -> String {
 
 /// `user[email]` and `user.email` both name `email` inside `user`.
 pub(super) fn form_path(name: &[u8]) -> Vec<String> {
-    name.split(|byte| b"[].".contains(byte))
+    name.split(is_nesting)
         .map(fold)
         .filter(|part| !part.is_empty())
         .collect()
+}
+
+fn is_nesting(byte: &u8) -> bool {
+    b"[].".contains(byte)
 }
 
 /// PHP reads `.` and an unclosed `[` in a name as `_`.
@@ -191,9 +220,11 @@ impl<'de> Visitor<'de> for Members<'_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some(name) = map.next_key::<String>()? {
+            let folds_to =
+                |wanted: &String| *wanted == fold_up_to(name.as_bytes(), wanted.len() + 1);
             match self.path {
-                [last] if *last == fold(name.as_bytes()) => self.found.push(map.next_value()?),
-                [next, path @ ..] if *next == fold(name.as_bytes()) => {
+                [last] if folds_to(last) => self.found.push(map.next_value()?),
+                [next, path @ ..] if folds_to(next) => {
                     let inner: &serde_json::value::RawValue = map.next_value()?;
                     if inner.get().starts_with('{') {
                         let walk = Members {

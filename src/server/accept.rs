@@ -11,10 +11,16 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
+use super::connection::Severable;
+use super::connections::Seat;
 use super::{Acceptor, Handler, Peer, Service, http1, http2, read_proxy_header};
 use crate::clock;
 use crate::request::Scheme;
 use crate::wire;
+
+/// Connections that are closed when descriptors run out. Newcomers need some for their upstream
+/// too.
+const SHED_AT_ONCE: usize = 16;
 
 /// Accepts until the service drains. `index` is the listener's among the service's settings, if it
 /// is one of those.
@@ -32,17 +38,32 @@ pub async fn accept<H: Handler>(
         };
         match accepted {
             Ok((socket, address)) => {
-                let Some(open) = service.open() else { continue };
                 let ip = address.ip().to_canonical();
-                tokio::spawn(async move { serve(&open.0, socket, ip, index).await });
+                let Some(seat) = service.connections.seat(ip) else {
+                    continue;
+                };
+                let service = service.clone();
+                let busy = service.busy();
+                tokio::spawn(async move {
+                    let connection = seat.connection.clone();
+                    tokio::select! {
+                        biased;
+                        () = serve(&service, socket, seat, ip, index) => {}
+                        () = connection.overdue() => {}
+                    }
+                    drop(busy);
+                });
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            // Usually a lack of file descriptors. The connection waits in the kernel's queue
-            // meanwhile.
+            // Usually a lack of file descriptors, which is a cap like any other. The connection
+            // waits in the kernel's queue meanwhile.
             Err(error) => {
                 service
                     .complain(|| warn!("cannot accept connections, and will keep trying: {error}"));
-                sleep(Duration::from_millis(100)).await;
+                for _ in 0..SHED_AT_ONCE {
+                    service.connections.shed_one();
+                }
+                sleep(Duration::from_millis(10)).await;
             }
         }
     }
@@ -51,6 +72,7 @@ pub async fn accept<H: Handler>(
 async fn serve<H: Handler>(
     service: &Arc<Service<H>>,
     socket: TcpStream,
+    mut seat: Seat,
     ip: IpAddr,
     index: Option<usize>,
 ) {
@@ -58,26 +80,32 @@ async fn serve<H: Handler>(
     let acceptor = index
         .map(|index| service.configured().acceptors[index].clone())
         .unwrap_or_default();
-    let handshake = Box::pin(handshake(service, socket, ip, acceptor));
-    let (stream, peer) = match timeout(service.timeouts().header, handshake).await {
+    let handshake = handshake(service, socket, &mut seat, ip, acceptor);
+    let (stream, peer) = match Box::pin(timeout(service.timeouts().header, handshake)).await {
         Ok(Ok(connection)) => connection,
         Ok(Err(error)) => return debug!("{ip}: {error}"),
         Err(_) => return debug!("{ip}: the handshake took too long"),
     };
-    if let Some(stream) = http1::serve(service, stream, peer, accepted).await {
-        Box::pin(http2::serve(service, stream, peer)).await;
+    let seat = Arc::new(seat);
+    if let Some(stream) = http1::serve(service, stream, &seat, peer, accepted).await {
+        Box::pin(http2::serve(service, stream, &seat, peer)).await;
     }
 }
 
 async fn handshake<H: Handler>(
     service: &Service<H>,
-    mut socket: TcpStream,
+    socket: TcpStream,
+    seat: &mut Seat,
     mut ip: IpAddr,
     acceptor: Acceptor,
 ) -> io::Result<(Stream, Peer)> {
     socket.set_nodelay(true)?;
+    let mut socket = Severable {
+        socket,
+        connection: seat.connection.clone(),
+    };
     if acceptor.proxy_protocol {
-        if !service.configured().settings.trusted_proxies.contains(ip) {
+        if !service.configured().settings.client_ip.trusted.contains(ip) {
             service.complain(|| {
                 warn!("{ip} is not in `client_ip.trusted_proxies`, so it cannot use a `proxy_protocol` listener")
             });
@@ -85,6 +113,9 @@ async fn handshake<H: Handler>(
         }
         if let Some(client) = read_proxy_header(&mut socket).await? {
             ip = client.to_canonical();
+            if !seat.pass_to(ip) {
+                return Err(io::Error::other("its client is at a cap on connections"));
+            }
         }
     }
     let patience = Some(service.timeouts().body);

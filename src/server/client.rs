@@ -4,6 +4,8 @@
 //! upstream, or for a second try. So its start is kept while it is small. The invariant: what is
 //! kept is all that has been read, or nothing.
 
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -16,14 +18,21 @@ use pingora::protocols::Stream;
 use pingora::protocols::http::ServerSession;
 use tokio::time::timeout;
 
-use super::Problem;
 use super::alarm::Alarm;
+use super::connections::Seat;
+use super::occupancy::Occupancy;
+use super::{Buffered, Problem};
 use crate::request::{Body, Head, Invalid, MAX_BODY, split_absolute};
 use crate::wire::{Fields, Piece};
 
 /// The request line and all headers, in bytes.
 pub(super) const MAX_HEAD: usize = 64 * 1024;
 
+/// What an HTTP/2 client may send of one body before any of it is read.
+pub(super) const STREAM_WINDOW: usize = 256 << 10;
+/// The last piece of an HTTP/1 answer is not counted as buffered if it is this small. Most answers
+/// are.
+const SMALL_PIECE: usize = 8 << 10;
 /// In total, for a body that Weir must have before it can decide.
 const BODY_DEADLINE: Duration = Duration::from_secs(10);
 /// For reading the rest of a body that nobody wants.
@@ -31,12 +40,17 @@ const DISCARD_DEADLINE: Duration = Duration::from_secs(1);
 
 pub struct Client {
     session: ServerSession,
+    pub occupancy: Occupancy,
+    /// The most that can wait behind each piece of the answer, in the buffers of whatever it comes
+    /// from.
+    pub source_buffers: usize,
     /// The connection's, lent for this request.
     pub alarm: Alarm,
     /// How long the client may be silent while its body is due.
     pub patience: Duration,
     /// All of the body that has been read. `None` once some of it has been let go.
     kept: Option<BytesMut>,
+    kept_count: Option<Buffered>,
     /// Whether it has been sent `100 Continue`.
     has_continued: bool,
     /// Whether the body was cut short, or its framing broken.
@@ -53,9 +67,17 @@ pub enum Keep {
 }
 
 impl Client {
-    pub(super) fn new(session: ServerSession, alarm: Alarm, patience: Duration) -> Client {
+    pub(super) fn new(
+        session: ServerSession,
+        seat: &Arc<Seat>,
+        alarm: Alarm,
+        patience: Duration,
+    ) -> Client {
         Client {
             session,
+            occupancy: Occupancy::new(seat),
+            source_buffers: 0,
+            kept_count: None,
             alarm,
             patience,
             kept: Some(BytesMut::new()),
@@ -227,6 +249,10 @@ impl Client {
             Some(kept) if keeps || bytes.is_empty() => kept.extend_from_slice(&bytes),
             _ => self.kept = None,
         }
+        self.kept_count = None;
+        if let Some(kept) = self.kept.as_ref().filter(|kept| !kept.is_empty()) {
+            self.kept_count = Some(self.occupancy.buffer(kept.capacity()));
+        }
         Ok(Piece { bytes, is_last })
     }
 
@@ -240,13 +266,43 @@ impl Client {
         Ok(())
     }
 
+    fn declared_length(&self) -> Option<u64> {
+        self.request()
+            .headers
+            .get(CONTENT_LENGTH)?
+            .to_str()
+            .ok()?
+            .parse()
+            .ok()
+    }
+
     fn is_declared_too_large(&self) -> bool {
-        let declared = self
+        self.declared_length()
+            .is_some_and(|length| length > MAX_BODY as u64)
+    }
+
+    /// The most of the body that can pile up in memory while it is not read. Over HTTP/1 the kernel
+    /// has that.
+    fn unread_buffers(&mut self) -> usize {
+        if !self.is_http2() || self.is_body_read() {
+            return 0;
+        }
+        self.declared_length()
+            .unwrap_or(u64::MAX)
+            .min(STREAM_WINDOW as u64) as usize
+    }
+
+    /// Counts the request against `max_buffered` while it waits, with `more` bytes that are kept
+    /// for it.
+    pub fn hold_up(&mut self, more: usize) -> Buffered {
+        let fields = self
             .request()
             .headers
-            .get(CONTENT_LENGTH)
-            .and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
-        declared.is_some_and(|length| length > MAX_BODY as u64)
+            .iter()
+            .map(|(name, value)| name.as_str().len() + value.len());
+        let head = fields.sum::<usize>() + self.request().raw_path().len();
+        let unread = self.unread_buffers();
+        self.occupancy.hold_up(head + unread + more)
     }
 
     /// The whole of a small body, which is also kept to be forwarded.
@@ -326,16 +382,26 @@ impl Client {
     }
 
     pub async fn write_body(&mut self, Piece { bytes, is_last }: Piece) -> Result<()> {
+        let behind = self.source_buffers + self.unread_buffers();
         match &mut self.session {
             ServerSession::H2(session) if is_last || !bytes.is_empty() => {
-                session.write_body(bytes, is_last).await?
+                let write = pin!(session.write_body(self.occupancy.counted(bytes), is_last));
+                self.occupancy.write(behind, write).await?;
             }
             ServerSession::H1(session) => {
-                if !bytes.is_empty() {
-                    session.write_body(&bytes).await?;
-                }
-                if is_last {
-                    session.finish_body().await?;
+                let write = pin!(async {
+                    if !bytes.is_empty() {
+                        session.write_body(&bytes).await?;
+                    }
+                    if is_last {
+                        session.finish_body().await?;
+                    }
+                    Result::<()>::Ok(())
+                });
+                if is_last && bytes.len() <= SMALL_PIECE {
+                    write.await?;
+                } else {
+                    self.occupancy.write(behind + bytes.len(), write).await?;
                 }
             }
             _ => {}

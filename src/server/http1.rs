@@ -8,6 +8,7 @@ use std::future::poll_fn;
 use std::mem::MaybeUninit;
 use std::pin::{Pin, pin};
 
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ use tokio::time::timeout;
 
 use super::alarm::Alarm;
 use super::client::MAX_HEAD;
+use super::connections::Seat;
 use super::{Client, Handler, Peer, Problem, Service};
 use crate::clock;
 use crate::limit::Time;
@@ -43,6 +45,7 @@ enum End {
 pub async fn serve<H: Handler>(
     service: &Service<H>,
     mut stream: Stream,
+    seat: &Arc<Seat>,
     peer: Peer,
     accepted: Time,
 ) -> Option<Stream> {
@@ -54,6 +57,7 @@ pub async fn serve<H: Handler>(
     loop {
         match read_head(
             service,
+            seat,
             &mut stream,
             &mut buffer,
             first,
@@ -77,8 +81,10 @@ pub async fn serve<H: Handler>(
             ));
         }
         // Boxed, so that an idle connection does not keep room for a request.
-        (stream, buffer) =
-            Box::pin(serve_request(service, stream, buffer, &mut alarm, peer)).await?;
+        (stream, buffer) = Box::pin(serve_request(
+            service, seat, stream, buffer, &mut alarm, peer,
+        ))
+        .await?;
     }
 }
 
@@ -86,13 +92,19 @@ pub async fn serve<H: Handler>(
 /// if there may be one.
 async fn serve_request<H: Handler>(
     service: &Service<H>,
+    seat: &Arc<Seat>,
     stream: Stream,
     buffer: BytesMut,
     alarm: &mut Alarm,
     peer: Peer,
 ) -> Option<(Stream, BytesMut)> {
     let session = ServerSession::new_http1(stream);
-    let mut client = Client::new(session, std::mem::take(alarm), service.timeouts().body);
+    let mut client = Client::new(
+        session,
+        seat,
+        std::mem::take(alarm),
+        service.timeouts().body,
+    );
     // A client that sends requests back to back must not keep the thread to itself.
     tokio::task::consume_budget().await;
     if !client.parse_head(buffer) {
@@ -127,6 +139,7 @@ fn has_empty_line(bytes: &[u8]) -> bool {
 /// byte.
 async fn read_head<H: Handler>(
     service: &Service<H>,
+    seat: &Arc<Seat>,
     stream: &mut Stream,
     buffer: &mut BytesMut,
     mut started: Option<Time>,
@@ -172,6 +185,7 @@ async fn read_head<H: Handler>(
         if let Some(draining) = service.draining_since().filter(|_| buffer.is_empty()) {
             deadline = deadline.min(draining.min(idle_since) + DRAIN_GRACE);
         }
+        let _unfinished = (!buffer.is_empty()).then(|| seat.buffer(buffer.capacity()));
         tokio::select! {
             biased;
             is_open = poll_fn(|task| poll_more(stream, buffer, task)) => if !is_open {

@@ -12,7 +12,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::alarm::Alarm;
-use super::client::MAX_HEAD;
+use super::client::{MAX_HEAD, STREAM_WINDOW};
+use super::connections::Seat;
 use super::{Client, Handler, Peer, Service};
 
 const MAX_STREAMS: usize = 256;
@@ -35,15 +36,22 @@ fn options() -> H2Options {
     let mut options = default_h2_options();
     options.max_concurrent_streams(MAX_STREAMS as u32);
     options.max_header_list_size(MAX_HEAD as u32);
-    options.initial_window_size(256 << 10);
-    options.initial_connection_window_size(4 << 20);
+    options.initial_window_size(STREAM_WINDOW as u32);
+    // Every stream's window must fit, or requests that wait would keep an admitted one from sending
+    // its body.
+    options.initial_connection_window_size((MAX_STREAMS * STREAM_WINDOW) as u32);
     // Each small frame that waits is charged up to 256 bytes of this. It covers a stream's window
     // of 8-byte messages.
     options.data_frame_budget(8 << 20);
     options
 }
 
-pub async fn serve<H: Handler>(service: &Arc<Service<H>>, stream: Stream, peer: Peer) {
+pub async fn serve<H: Handler>(
+    service: &Arc<Service<H>>,
+    stream: Stream,
+    seat: &Arc<Seat>,
+    peer: Peer,
+) {
     let handshake = handshake(stream, Some(options()));
     let Ok(Ok(mut connection)) = timeout(service.timeouts().header, handshake).await else {
         return;
@@ -55,6 +63,10 @@ pub async fn serve<H: Handler>(service: &Arc<Service<H>>, stream: Stream, peer: 
     let mut state = State::New;
     let mut rejected = 0;
     while rejected < MAX_REJECTED && requests.len() < MAX_TASKS {
+        if seat.connection.is_ending() && state != State::Closing {
+            state = State::Closing;
+            connection.graceful_shutdown();
+        }
         let timeouts = service.timeouts();
         let silence = if state == State::Serving {
             timeouts.idle
@@ -73,7 +85,7 @@ pub async fn serve<H: Handler>(service: &Arc<Service<H>>, stream: Stream, peer: 
                     if state == State::New {
                         state = State::Serving;
                     }
-                    requests.spawn(serve_request(service.clone(), session, peer));
+                    requests.spawn(serve_request(service.clone(), seat.clone(), session, peer));
                 }
                 Ok(Some(H2Accept::Rejected)) => rejected += 1,
                 Ok(None) | Err(_) => break,
@@ -93,11 +105,17 @@ pub async fn serve<H: Handler>(service: &Arc<Service<H>>, stream: Stream, peer: 
     while requests.join_next().await.is_some() {}
 }
 
-async fn serve_request<H: Handler>(service: Arc<Service<H>>, mut session: HttpSession, peer: Peer) {
+async fn serve_request<H: Handler>(
+    service: Arc<Service<H>>,
+    seat: Arc<Seat>,
+    mut session: HttpSession,
+    peer: Peer,
+) {
     let patience = service.timeouts().body;
     session.set_write_timeout(Some(patience));
     let mut client = Client::new(
         ServerSession::new_http2(session),
+        &seat,
         Alarm::default(),
         patience,
     );

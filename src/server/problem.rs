@@ -14,6 +14,9 @@ pub struct Problem<'a> {
     /// The names of the limits that refuse.
     #[serde(rename = "violated-policies", skip_serializing_if = "<[_]>::is_empty")]
     pub violated: &'a [&'a str],
+    /// Whether the client is over its fair share of something that has room for others.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fair_share: bool,
     /// In seconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_after: Option<u64>,
@@ -33,6 +36,7 @@ impl<'a> Problem<'a> {
             status,
             detail,
             violated: &[],
+            fair_share: false,
             retry_after: None,
             request_id: "",
         }

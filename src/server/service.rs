@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use arc_swap::Guard;
 use tokio::sync::watch;
-use tracing::warn;
 
 use super::configuration::Configured;
-use super::{Client, Configuration, Timeouts};
+use super::connections::Connections;
+use super::{Client, Configuration, Role, Timeouts};
 use crate::clock;
 use crate::limit::Time;
 use crate::request::Scheme;
@@ -35,29 +35,16 @@ pub trait Handler: Send + Sync + 'static {
     fn handle(&self, client: &mut Client, peer: Peer) -> impl Future<Output = ()> + Send;
 }
 
-/// Whom a service is for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    /// The gateway's clients. Their connections are capped by `max_connections`, and shown in the
-    /// metrics.
-    Public,
-    /// Anyone else, with a cap of its own.
-    Private { max_connections: usize },
-}
-
 pub struct Service<H> {
     pub(super) handler: H,
-    role: Role,
     configuration: Arc<Configuration>,
-    telemetry: Arc<Telemetry>,
+    pub(super) connections: Arc<Connections>,
     /// Since when the service has been draining.
     draining: watch::Sender<Option<Time>>,
-    connections: watch::Sender<usize>,
+    /// Each connection's task has a receiver, so this is closed when there is none.
+    tasks: watch::Sender<()>,
     complaints: Throttle,
 }
-
-/// Counts one connection while it lives.
-pub(super) struct Open<H: Handler>(pub Arc<Service<H>>);
 
 impl<H: Handler> Service<H> {
     pub fn new(
@@ -68,11 +55,10 @@ impl<H: Handler> Service<H> {
     ) -> Arc<Service<H>> {
         Arc::new(Service {
             handler,
-            role,
+            connections: Arc::new(Connections::new(role, configuration.clone(), telemetry)),
             configuration,
-            telemetry,
             draining: watch::Sender::new(None),
-            connections: watch::Sender::new(0),
+            tasks: watch::Sender::new(()),
             complaints: Throttle::new(),
         })
     }
@@ -89,11 +75,13 @@ impl<H: Handler> Service<H> {
 
     /// Returns when no connection is open.
     pub async fn idle(&self) {
-        let _ = self
-            .connections
-            .subscribe()
-            .wait_for(|open| *open == 0)
-            .await;
+        self.tasks.closed().await;
+    }
+
+    /// Ends the connections of the addresses that are picked, with their requests. Trusted proxies
+    /// keep theirs.
+    pub fn disconnect(&self, is_picked: impl Fn(IpAddr) -> bool) {
+        self.connections.sever_where(is_picked);
     }
 
     pub(super) fn draining_since(&self) -> Option<Time> {
@@ -123,37 +111,8 @@ impl<H: Handler> Service<H> {
         }
     }
 
-    /// Counts a new connection. `None` at the cap.
-    pub(super) fn open(self: &Arc<Self>) -> Option<Open<H>> {
-        let cap = match self.role {
-            Role::Public => self.configured().settings.max_connections,
-            Role::Private { max_connections } => max_connections,
-        };
-        let has_room = self.connections.send_if_modified(|open| {
-            let has_room = *open < cap;
-            *open += usize::from(has_room);
-            has_room
-        });
-        if !has_room {
-            self.telemetry.metrics.connections_refused.inc();
-            self.complain(|| {
-                warn!("{cap} connections are open, which is the cap, so new ones are closed")
-            });
-            return None;
-        }
-        if self.role == Role::Public {
-            self.telemetry.metrics.connections.inc();
-        }
-        Some(Open(self.clone()))
-    }
-}
-
-impl<H: Handler> Drop for Open<H> {
-    fn drop(&mut self) {
-        let service = &self.0;
-        service.connections.send_modify(|open| *open -= 1);
-        if service.role == Role::Public {
-            service.telemetry.metrics.connections.dec();
-        }
+    /// Keeps [`Service::idle`] waiting until what it gives is dropped.
+    pub(super) fn busy(&self) -> watch::Receiver<()> {
+        self.tasks.subscribe()
     }
 }

@@ -6,15 +6,18 @@ use std::time::Duration;
 
 use rustls::sign::CertifiedKey;
 
-use crate::request::AddressSet;
+use crate::request::ClientIp;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub listeners: Vec<Listener>,
     pub timeouts: Timeouts,
     pub max_connections: usize,
-    /// The peers that may send a PROXY header.
-    pub trusted_proxies: AddressSet,
+    pub max_connections_per_ip: Option<u64>,
+    /// In bytes.
+    pub max_buffered: usize,
+    /// Which peers are proxies, and which addresses are one client.
+    pub client_ip: ClientIp,
 }
 
 #[derive(Clone, Debug)]

@@ -12,6 +12,8 @@ use ipnet::IpNet;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use tokio::sync::Notify;
+
 use crate::limit::Time;
 
 /// Its JSON form is stored in the state file and in Redis.
@@ -39,6 +41,8 @@ pub enum Blocked {
 pub struct Blocks {
     list: ArcSwap<List>,
     writing: Mutex<()>,
+    /// Told when a network is blocked.
+    news: Notify,
 }
 
 #[derive(Default)]
@@ -78,6 +82,23 @@ impl Blocks {
         networks.find_map(|network| self.find(Blocked::Network(network.trunc()), now))
     }
 
+    /// Returns when a network is next blocked. That counts from this call, not from the first poll.
+    pub fn news(&self) -> impl Future<Output = ()> {
+        self.news.notified()
+    }
+
+    /// Returns when a new block covers `ip`.
+    pub async fn until_blocked(&self, ip: IpAddr, clock: fn() -> Time) {
+        let mut news = self.news.notified();
+        loop {
+            news.await;
+            news = self.news.notified();
+            if self.find_address(ip, clock()).is_some() {
+                return;
+            }
+        }
+    }
+
     /// Every record, those of lifted blocks included.
     pub fn records(&self) -> Vec<Block> {
         self.list.load().by_target.values().cloned().collect()
@@ -87,11 +108,13 @@ impl Blocks {
     pub fn merge(&self, records: impl IntoIterator<Item = Block>, now: Time) {
         let _writing = self.writing.lock();
         let mut by_target = self.list.load().by_target.clone();
+        let mut is_news = false;
         for record in records {
             if by_target
                 .get(&record.target)
                 .is_none_or(|known| known.stamp < record.stamp)
             {
+                is_news |= matches!(record.target, Blocked::Network(_)) && record.is_in_force(now);
                 by_target.insert(record.target, record);
             }
         }
@@ -110,6 +133,9 @@ impl Blocks {
             by_target,
             prefix_lengths,
         }));
+        if is_news {
+            self.news.notify_waiters();
+        }
     }
 
     pub fn sweep(&self, now: Time) {

@@ -2,6 +2,7 @@
 
 use super::memory::cell_key;
 use super::{BoundQuota, Table};
+use crate::crowd::Cap;
 use crate::limit::{Ask, Reading};
 
 /// Tells one allowance from every other in the process.
@@ -63,7 +64,7 @@ pub enum Taken {
     /// Nothing was charged. The readings say which refused.
     Refused,
     /// Nothing was charged, because the named cap on this instance is reached.
-    Full(&'static str),
+    Full(Cap),
 }
 
 impl<'a> Charge<'a> {

@@ -78,6 +78,8 @@ struct Line<'a> {
     outcome: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     limit: Option<&'a str>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    fair_share: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     shadow: Vec<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -254,6 +256,7 @@ fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
             .decisive()
             .filter(|_| outcome == Outcome::Refused)
             .map(|verdict| verdict.limit.name.as_str()),
+        fair_share: request.is_over_share(),
         shadow: shadowed
             .map(|verdict| verdict.limit.name.as_str())
             .collect(),

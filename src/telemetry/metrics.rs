@@ -16,6 +16,8 @@ pub struct Metrics {
     pub(super) logins: IntCounterVec,
     pub(super) access_dropped: IntCounter,
     pub(super) upstream_errors: IntCounterVec,
+    pub(super) caps: IntCounterVec,
+    pub(super) over_share: IntCounterVec,
     pub reloads: IntCounterVec,
     pub state_errors: IntCounter,
     pub connections: IntGauge,
@@ -90,6 +92,16 @@ impl Metrics {
                 "Requests that an upstream failed.",
                 &["upstream"],
             ),
+            caps: counters(
+                "weir_cap_reached_total",
+                "Connections and requests that a cap turned away or ended.",
+                &["cap"],
+            ),
+            over_share: counters(
+                "weir_over_share_total",
+                "Requests refused for being over their client's fair share.",
+                &["limit", "upstream"],
+            ),
             state_errors: counter(
                 "weir_state_save_errors_total",
                 "Saves of the state file that failed.",
@@ -100,7 +112,7 @@ impl Metrics {
             ),
             connections_refused: counter(
                 "weir_connections_refused_total",
-                "Connections closed at max_connections.",
+                "Connections closed at a cap on their number.",
             ),
             reloads,
             registry,

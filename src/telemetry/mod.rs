@@ -1,6 +1,7 @@
 //! What Weir tells its operator: its log, the access log, metrics and the heaviest clients.
 
 mod access;
+mod caps;
 pub mod log;
 mod metrics;
 mod record;
@@ -20,12 +21,14 @@ pub struct Telemetry {
     pub metrics: Metrics,
     pub access: AccessLog,
     pub top: Top,
+    pub caps: caps::Caps,
 }
 
 impl Telemetry {
     pub fn start() -> std::io::Result<Telemetry> {
         let metrics = Metrics::new();
         Ok(Telemetry {
+            caps: caps::Caps::new(&metrics.caps),
             access: AccessLog::start(metrics.access_dropped.clone())?,
             metrics,
             top: Top::new(crate::clock::now()),

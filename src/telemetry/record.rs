@@ -18,12 +18,21 @@ pub struct Record<'a> {
     pub head: Head<'a>,
     pub findings: &'a Findings<'a>,
     pub outcome: Outcome,
+    pub refusal: Option<&'a Refusal>,
     /// `None` if the client left before any answer.
     pub status: Option<u16>,
     pub started: Time,
     /// From the start to the decision, and to the end.
     pub delay: Duration,
     pub duration: Duration,
+}
+
+impl Record<'_> {
+    /// Whether it was refused for being over its client's fair share.
+    pub fn is_over_share(&self) -> bool {
+        self.refusal
+            .is_some_and(|refusal| self.findings.is_over_share(refusal))
+    }
 }
 
 /// What became of a request.
@@ -66,7 +75,7 @@ impl Outcome {
 
     pub fn of(refusal: &Refusal) -> Outcome {
         match refusal {
-            Refusal::Limited { .. } => Outcome::Refused,
+            Refusal::Limited { .. } | Refusal::OverShare => Outcome::Refused,
             Refusal::Invalid(_) => Outcome::Invalid,
             Refusal::NoRoute => Outcome::NoRoute,
             Refusal::Denied(_) => Outcome::Denied,

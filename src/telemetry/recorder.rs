@@ -8,8 +8,8 @@ use prometheus::{Histogram, IntCounter};
 use tracing::warn;
 
 use super::{Access, Outcome, Record, Telemetry};
-use crate::engine::Verdict;
-use crate::policy::{Judgement, Policy};
+use crate::engine::{Capacity, Refusal, Verdict};
+use crate::policy::{Judgement, Limit, Policy, Route};
 
 /// Logins in a row with one result, from a config's start, that suggest a wrong `success`. Real
 /// users mistype, so never failing takes longer to be suspect.
@@ -32,6 +32,8 @@ pub struct Recorder {
     /// One for each route, and a last for requests that have none.
     routes: Vec<RouteCounters>,
     decisions: Vec<[IntCounter; 4]>,
+    /// For each limit that is fair.
+    over_share: Vec<Option<IntCounter>>,
     access: Access,
 
     tracks_top: bool,
@@ -43,6 +45,8 @@ struct RouteCounters {
     requests: [OnceLock<IntCounter>; Outcome::Abandoned as usize + 1],
     duration: OnceLock<Histogram>,
     logins: Option<[IntCounter; 3]>,
+    /// Its upstream's, if that is fair.
+    over_share: Option<IntCounter>,
     /// Successes and failures since this config took effect.
     judged: [AtomicU64; 2],
 }
@@ -68,32 +72,47 @@ impl Decision {
 
 impl Recorder {
     /// `tracks_top` says whether to keep the list of heaviest clients.
-    pub fn new<'a>(
+    pub fn new(
         telemetry: Arc<Telemetry>,
         policy: &Policy,
-        upstreams: impl Iterator<Item = &'a str>,
+        upstreams: &[Capacity],
         access: Access,
         tracks_top: bool,
     ) -> Recorder {
         let metrics = &telemetry.metrics;
-        for name in upstreams {
-            metrics.upstream_errors.with_label_values(&[name]);
+        for upstream in upstreams {
+            metrics
+                .upstream_errors
+                .with_label_values(&[&upstream.upstream]);
         }
-        let route = |(name, is_login): (&str, bool)| RouteCounters {
-            name: name.to_owned(),
-            requests: Default::default(),
-            duration: OnceLock::new(),
-            logins: is_login.then(|| {
-                Judgement::ALL
-                    .map(|result| metrics.logins.with_label_values(&[name, result.word()]))
-            }),
-            judged: Default::default(),
+        let route = |route: Option<&Route>| {
+            let name = route.map_or("", |route| &route.name);
+            let is_login = route.is_some_and(|route| route.login.is_some());
+            let upstream = route.and_then(|route| upstreams.get(route.upstream?));
+            let fair = upstream.filter(|upstream| upstream.fair.is_some());
+            RouteCounters {
+                name: name.to_owned(),
+                requests: Default::default(),
+                duration: OnceLock::new(),
+                logins: is_login.then(|| {
+                    Judgement::ALL
+                        .map(|result| metrics.logins.with_label_values(&[name, result.word()]))
+                }),
+                over_share: fair.map(|upstream| {
+                    metrics
+                        .over_share
+                        .with_label_values(&["", &upstream.upstream])
+                }),
+                judged: Default::default(),
+            }
         };
-        let routes = policy
-            .routes
-            .iter()
-            .map(|route| (route.name.as_str(), route.login.is_some()))
-            .chain([("", false)]);
+        let routes = policy.routes.iter().map(Some).chain([None]);
+        let over_share = |limit: &Limit| {
+            limit
+                .fair
+                .as_ref()
+                .map(|_| metrics.over_share.with_label_values(&[&limit.name, ""]))
+        };
         let decisions = |name: &str| {
             Decision::WORDS.map(|outcome| metrics.decisions.with_label_values(&[name, outcome]))
         };
@@ -104,6 +123,7 @@ impl Recorder {
                 .iter()
                 .map(|limit| decisions(&limit.name))
                 .collect(),
+            over_share: policy.limits.iter().map(over_share).collect(),
             access,
             tracks_top,
             telemetry,
@@ -136,7 +156,19 @@ impl Recorder {
             if let Some(decision) = Decision::of(verdict, outcome) {
                 self.decisions[verdict.index][decision as usize].inc();
                 shadowed |= decision == Decision::ShadowRefused;
+                if let Some(counter) = self.over_share[verdict.index]
+                    .as_ref()
+                    .filter(|_| verdict.is_over_share())
+                {
+                    counter.inc();
+                }
             }
+        }
+        if let Some(Refusal::Full(cap)) = request.refusal {
+            self.telemetry.caps.reached(*cap);
+        }
+        if let (Some(Refusal::OverShare), Some(counter)) = (request.refusal, &route.over_share) {
+            counter.inc();
         }
         if let Some(judgement) = findings.judgement {
             route.count_login(judgement);

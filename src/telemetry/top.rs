@@ -25,6 +25,7 @@ const MAX_NAME: usize = 256;
 pub struct Top {
     requests: Box<[Mutex<Bucket>]>,
     refusals: Box<[Mutex<Bucket>]>,
+    over_share: Box<[Mutex<Bucket>]>,
     hasher: RandomState,
     started: Time,
 }
@@ -56,6 +57,9 @@ pub struct Row {
     pub client: String,
     pub requests: u64,
     pub refused: u64,
+    /// Those of the refused that were over the client's fair share.
+    #[serde(default)]
+    pub over_share: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -72,6 +76,7 @@ impl Top {
         Top {
             requests: buckets(),
             refusals: buckets(),
+            over_share: buckets(),
             hasher: RandomState::default(),
             started: now,
         }
@@ -99,13 +104,24 @@ impl Top {
                     .lock()
                     .count(hash, client, window);
             }
+            if request.is_over_share() {
+                self.over_share[hash as usize % BUCKETS]
+                    .lock()
+                    .count(hash, client, window);
+            }
         }
     }
 
     pub fn report(&self, most: usize, now: Time) -> Report {
         let window = now.as_micros() / WINDOW;
         let mut rows = HashMap::<u64, Row>::default();
-        for (buckets, refused) in [(&self.requests, false), (&self.refusals, true)] {
+        type Column = fn(&mut Row) -> &mut u64;
+        let columns: [(_, Column); 3] = [
+            (&self.requests, |row| &mut row.requests),
+            (&self.refusals, |row| &mut row.refused),
+            (&self.over_share, |row| &mut row.over_share),
+        ];
+        for (buckets, column) in columns {
             for bucket in buckets {
                 let bucket = bucket.lock();
                 let current = bucket
@@ -117,11 +133,8 @@ impl Top {
                     current.filter_map(|counter| Some((counter, counter.client.as_ref()?)))
                 {
                     let row = rows.entry(counter.hash).or_insert_with(|| client.row());
-                    *(if refused {
-                        &mut row.refused
-                    } else {
-                        &mut row.requests
-                    }) += counter.count;
+                    *column(row) += counter.count;
+                    row.refused = row.refused.max(row.over_share);
                     row.requests = row.requests.max(row.refused);
                 }
             }
@@ -180,6 +193,7 @@ impl Client<String> {
             client,
             requests: 0,
             refused: 0,
+            over_share: 0,
         }
     }
 }

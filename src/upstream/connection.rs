@@ -17,6 +17,11 @@ use pingora::{Error, ErrorType, OrErr, Result};
 
 use crate::wire::{self, Backlog, Fields, Piece};
 
+/// The size in which Pingora reads a body.
+const HTTP1_BUFFER: usize = 64 << 10;
+/// What an HTTP/2 server may send of one answer before any of it is read.
+pub(super) const STREAM_WINDOW: u32 = 1 << 20;
+
 pub struct Connection {
     session: Session,
     has_final_head: bool,
@@ -88,6 +93,14 @@ impl Connection {
 
     pub fn is_http2(&self) -> bool {
         matches!(self.session, Session::Http2(..))
+    }
+
+    /// The most of an answer that can wait in this connection's buffers while it is not read.
+    pub fn buffers(&self) -> usize {
+        match self.session {
+            Session::Http1(_) => HTTP1_BUFFER,
+            Session::Http2(..) => STREAM_WINDOW as usize,
+        }
     }
 
     /// `head` has only the request line, and `fields` are as HTTP/1.1 has them. Does not wait for

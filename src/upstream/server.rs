@@ -18,6 +18,7 @@ use pingora::protocols::Stream;
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
+use super::connection::STREAM_WINDOW;
 use super::tls::Tls;
 use super::{Connection, Endpoint, Scheme, describe};
 use crate::limit::Time;
@@ -135,7 +136,7 @@ impl Server {
             }
             let mut settings = H2HandshakeSettings::new();
             settings.max_streams = 100;
-            settings.stream_window_size = Some(1 << 20);
+            settings.stream_window_size = Some(STREAM_WINDOW);
             // Each stream's unread window must fit, or one slow client would hold up the others.
             settings.connection_window_size = Some(128 << 20);
             let connection = handshake(stream, settings)

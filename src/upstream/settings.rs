@@ -9,6 +9,7 @@ use http::{HeaderName, HeaderValue, Uri};
 use rustls::pki_types::{CertificateDer, ServerName};
 
 use crate::engine::Capacity;
+use crate::policy::Fair;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -23,6 +24,7 @@ pub struct Settings {
     pub set_headers: Vec<(HeaderName, HeaderValue)>,
     pub forwarded_headers: bool,
     pub max_in_flight: Option<u64>,
+    pub fair: Option<Fair>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +70,7 @@ impl Settings {
         Capacity {
             upstream: self.name.clone(),
             max_in_flight: self.max_in_flight,
+            fair: self.fair.clone(),
         }
     }
 }

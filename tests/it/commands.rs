@@ -82,6 +82,7 @@ fn the_demos_own_curl_lines_show_each_layer() {
         "[\"login.per_account_ip\"]",
         "welcome",
         "[\"everyone\"]",
+        "hello from the sample backend",
     ];
     assert_eq!(printed.len(), expected.len());
     printed

@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+const FAIR: &str = "upstreams: { app: { servers: BACKEND, max_in_flight: 9, fair: ip } }";
+
 fn shipped(name: &str) -> String {
     std::fs::read_to_string(format!("{ROOT}/{name}")).unwrap()
 }
@@ -26,7 +28,8 @@ fn queries(value: &Value) -> Vec<String> {
 
 #[test]
 fn promtool_accepts_the_metrics_and_the_rules_which_name_only_real_metrics() {
-    let (_redis, [weir], _) = crate::redis::fleet(&crate::admin::customers());
+    let (_redis, [weir], _) =
+        crate::redis::fleet(&format!("{}\n{FAIR}", crate::admin::customers()));
     weir.send(&get("/"));
     weir.send(&get("/").header("X-Do", "drop"));
     let metrics = get("/metrics").to(weir.admin()).text();

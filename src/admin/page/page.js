@@ -78,7 +78,7 @@ function limitCard(limit) {
     element('p', '', element('span', '', `${whole(limit.allowed)} allowed`), element('span', limit.refused ? 'bad' : 'muted', refused)));
 }
 
-function showStatus({ version, config, store, upstreams, limits, logins }) {
+function showStatus({ version, config, store, upstreams, limits, logins, caps_reached: caps }) {
   const failed = config.last_reload && !config.last_reload.ok;
   const servers = upstreams.flatMap(({ name, servers }) => servers.map((server) => ({ name, ...server })));
   const healthy = servers.filter((server) => server.healthy).length;
@@ -87,7 +87,8 @@ function showStatus({ version, config, store, upstreams, limits, logins }) {
   show('health',
     pill(failed, failed ? 'Reload failed' : `Config ${config.version}`),
     pill(store.error, store.kind === 'memory' ? 'Counts in memory' : `Redis ${store.error ? 'is down' : 'connected'}`),
-    pill(healthy < servers.length, `${healthy} of ${servers.length} servers up`));
+    pill(healthy < servers.length, `${healthy} of ${servers.length} servers up`),
+    ...Object.entries(caps).map(([cap, count]) => pill(true, `Cap on ${cap.replaceAll('_', ' ')} reached: ${whole(count)}`)));
   warn([
     failed && `The last reload failed, so config ${config.version} keeps serving.\n\n${config.last_reload.diagnostics}`,
     config.needs_restart.length > 0 && `These changes need a restart: ${config.needs_restart.join(', ')}`,
@@ -125,7 +126,7 @@ async function showWhy() {
   const state = (usage) => {
     if (usage.locked_until) return element('span', 'bad', `locked until ${moment(usage.locked_until)}`);
     if (usage.retry_after_ms === null) return 'open';
-    return element('span', 'bad', `${usage.shadow ? 'would refuse' : 'refusing'} for ${whole(Math.ceil(usage.retry_after_ms / 1000))} s`);
+    return element('span', 'bad', `${usage.shadow ? 'would refuse' : 'refusing'} for ${whole(Math.ceil(usage.retry_after_ms / 1000))} s${usage.fair_share ? ': over its fair share' : ''}`);
   };
   const refusingFirst = why.limits.sort((a, b) => (b.retry_after_ms ?? 0) - (a.retry_after_ms ?? 0));
   const rows = refusingFirst.map((usage) => [usage.limit, usage.key, usage.numbers, usage.used, usage.left, state(usage)]);

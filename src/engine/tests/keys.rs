@@ -446,7 +446,7 @@ fn past_the_cap_on_log_entries_only_sliding_logs_answer_503_until_some_expire() 
     assert_eq!(log.status(&engine), 200);
     assert_eq!(
         log.start(&engine, START).1,
-        Step::Refuse(Refusal::Full("sliding-log entries"))
+        Step::Refuse(Refusal::Full(crate::crowd::Cap::LogEntries))
     );
     assert_eq!(
         [&log, &other, &other, &other].map(|call| call.status(&engine)),

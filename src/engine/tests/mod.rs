@@ -1,9 +1,12 @@
 //! The engine under real configs, on a fake clock.
 
 mod accounts;
+mod crowding;
+mod fair;
 mod keys;
 mod login;
 mod simulation;
+mod traffic;
 mod waiting;
 
 use std::net::IpAddr;

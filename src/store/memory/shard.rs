@@ -250,10 +250,6 @@ impl Shard {
             .map(move |slot| self.copy(slot, tiers, now))
     }
 
-    pub fn log_entries(&self) -> usize {
-        self.aside.values().map(|aside| aside.log.len()).sum()
-    }
-
     fn copy(&self, slot: Slot, tiers: &Tiers, now: Time) -> Loaded {
         let mut loaded = Loaded::new(slot.key, 0);
         loaded.unpack(&slot);

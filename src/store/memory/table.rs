@@ -19,6 +19,11 @@ const SHARD_KEYS: usize = 2_048;
 /// Calls of [`Table::sweep`] that together visit every shard.
 const SWEEPS_PER_PASS: usize = 32;
 
+/// Over all limits. An entry takes 16 bytes.
+const MAX_LOG_ENTRIES: isize = 10_000_000;
+/// Past that cap, each limit can still have an equal part of this many.
+const SPARE_LOG_ENTRIES: isize = 1_000_000;
+
 pub struct Table {
     identity: String,
     id: u64,
@@ -28,7 +33,8 @@ pub struct Table {
     pub(super) max_keys: AtomicUsize,
     keys: AtomicIsize,
     /// Over all tables.
-    pub(super) log_entries: Arc<AtomicIsize>,
+    log_entries: Arc<AtomicIsize>,
+    own_log_entries: AtomicIsize,
     next_sweep: AtomicUsize,
     /// For a limit with one key: until when it is known to refuse. See `take.rs`.
     pub(super) closed: Option<AtomicU64>,
@@ -69,6 +75,7 @@ impl Table {
             max_keys: AtomicUsize::new(max_keys),
             keys: AtomicIsize::new(0),
             log_entries,
+            own_log_entries: AtomicIsize::new(0),
             next_sweep: AtomicUsize::new(0),
             closed: one_key.then(AtomicU64::default),
             evictions: AtomicU64::new(0),
@@ -116,14 +123,22 @@ impl Table {
         self.tally(shard);
     }
 
+    /// Whether the sliding logs are full, and this limit is among those that have filled them.
+    pub(super) fn lacks_log_entries(&self) -> bool {
+        let tables = Arc::strong_count(&self.log_entries) as isize;
+        self.log_entries.load(Relaxed) >= MAX_LOG_ENTRIES
+            && self.own_log_entries.load(Relaxed) >= SPARE_LOG_ENTRIES / tables
+    }
+
     fn tally(&self, shard: &mut Shard) {
-        for (change, total) in [
-            (&mut shard.new_keys, &self.keys),
-            (&mut shard.new_log_entries, &*self.log_entries),
-        ] {
-            if *change != 0 {
-                total.fetch_add(std::mem::take(change), Relaxed);
-            }
+        if shard.new_keys != 0 {
+            self.keys
+                .fetch_add(std::mem::take(&mut shard.new_keys), Relaxed);
+        }
+        if shard.new_log_entries != 0 {
+            let change = std::mem::take(&mut shard.new_log_entries);
+            self.log_entries.fetch_add(change, Relaxed);
+            self.own_log_entries.fetch_add(change, Relaxed);
         }
     }
 
@@ -190,11 +205,7 @@ impl Table {
 
 impl Drop for Table {
     fn drop(&mut self) {
-        let entries: usize = self
-            .shards
-            .iter_mut()
-            .map(|shard| shard.0.get_mut().log_entries())
-            .sum();
-        self.log_entries.fetch_sub(entries as isize, Relaxed);
+        self.log_entries
+            .fetch_sub(*self.own_log_entries.get_mut(), Relaxed);
     }
 }

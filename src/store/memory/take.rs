@@ -6,11 +6,10 @@ use parking_lot::MutexGuard;
 
 use super::shard::{Loaded, OWN, Shard, Victim};
 use super::{Memory, cell_key};
+use crate::crowd::Cap;
 use crate::limit::{Algorithm, Ask, Cause, Quota, Reading, Time};
 use crate::store::{Charge, Hold, Mode, Taken};
 
-/// Over all limits. An entry takes 16 bytes.
-const MAX_LOG_ENTRIES: isize = 10_000_000;
 /// About how many allowances new keys share when no key can make room for them.
 const OVERFLOW_CELLS: u64 = 1_024;
 /// A table's `closed` holds a time above this many low bits of the id of the numbers that refuse
@@ -87,7 +86,7 @@ fn take_after<'a>(charges: &mut [impl AsMut<Charge<'a>>], mut taken: Taken, now:
     if charge.refuses() {
         taken = Taken::Refused;
     } else if taken == Taken::All && !charge.shadow && open.lacks_log_entries(charge) {
-        taken = Taken::Full("sliding-log entries");
+        taken = Taken::Full(Cap::LogEntries);
     }
     if !others.is_empty() {
         taken = take_after(others, taken, now);
@@ -98,7 +97,7 @@ fn take_after<'a>(charges: &mut [impl AsMut<Charge<'a>>], mut taken: Taken, now:
 
 /// Whether every request would get the same answer from a refusing limit with one key.
 fn is_plain(ask: &Ask) -> bool {
-    ask.units == 1 && ask.ahead == 0 && ask.lockout.is_none()
+    ask.units == 1 && ask.ahead == 0 && ask.reserve == 0 && ask.lockout.is_none()
 }
 
 /// A flood on a global limit is refused from one shared word, without its lock.
@@ -207,7 +206,7 @@ impl Open<'_> {
     fn lacks_log_entries(&self, charge: &Charge<'_>) -> bool {
         self.quota.algorithm == Algorithm::SlidingLog
             && charge.mode != Mode::Peek
-            && charge.table.log_entries.load(Relaxed) >= MAX_LOG_ENTRIES
+            && charge.table.lacks_log_entries()
     }
 
     fn close(&mut self, charge: &mut Charge<'_>, commit: bool, now: Time) {

@@ -17,7 +17,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::ids::Ids;
 use super::script::Item;
-use crate::limit::{Quota, Reading, Time};
+use crate::limit::{Quota, RESERVE_PARTS, Reading, Time};
 use crate::store::{CellId, Charge};
 
 const GOOD_FOR: Duration = Duration::from_secs(1);
@@ -107,6 +107,11 @@ impl Leases {
             ..Lease::default()
         });
         let demand = lease.demand.count(units, now);
+        // A batch that a light client checked out is not for one that the bucket is closed to.
+        let level = (lease.reading.remaining + lease.left).saturating_sub(units);
+        if now < lease.expires && level.saturating_mul(RESERVE_PARTS) < charge.ask.reserve {
+            return Source::Redis;
+        }
         if now < lease.expires && lease.left >= units && lease.numbers == charge.numbers.id {
             lease.left -= units;
             charge.reading = Reading {

@@ -25,6 +25,7 @@ use redis::{
 use tokio::time::timeout;
 use tracing::{info, warn};
 
+use super::deadline::Deadlines;
 use super::script::Call;
 use super::sentinel::Sentinels;
 use super::settings::{PATIENT, RedisSettings, Topology};
@@ -56,6 +57,7 @@ pub struct Link {
     is_down: AtomicBool,
     /// The cause of the outage, while there is one.
     outage: Mutex<Option<String>>,
+    deadlines: Deadlines,
     pub errors: AtomicU64,
 }
 
@@ -69,6 +71,7 @@ impl Link {
             failed_commands: AtomicU32::new(0),
             is_down: AtomicBool::new(false),
             outage: Mutex::default(),
+            deadlines: Deadlines::default(),
             errors: AtomicU64::new(0),
         }
     }
@@ -105,7 +108,7 @@ impl Link {
     pub async fn probe(self: &Arc<Self>, call: &Call<'_>) {
         let attempt = async {
             self.connection().await.map_err(|error| describe(&error))?;
-            within(self.settings.timeout, self.run(call)).await
+            self.within(self.settings.timeout, self.run(call)).await
         };
         match attempt.await {
             Ok(_) => {
@@ -156,7 +159,7 @@ impl Link {
         if self.is_down() {
             return Err(Unavailable);
         }
-        let outcome = within(deadline, work).await;
+        let outcome = self.within(deadline, work).await;
         // A success resets the count but does not end an outage: only a probe does.
         match &outcome {
             Ok(_) if failures.load(Relaxed) > 0 => failures.store(0, Relaxed),
@@ -169,6 +172,17 @@ impl Link {
             }
         }
         outcome.map_err(|_| Unavailable)
+    }
+
+    async fn within<T>(
+        &self,
+        deadline: Duration,
+        work: impl Future<Output = RedisResult<T>>,
+    ) -> Result<T, String> {
+        match self.deadlines.within(deadline, work).await {
+            Some(outcome) => outcome.map_err(|error| describe(&error)),
+            None => Err(format!("no answer within {deadline:?}")),
+        }
     }
 
     fn trip(&self, cause: String) {
@@ -273,16 +287,6 @@ impl Connection {
             Connection::One(connection, _) => command.query_async(&mut connection.clone()).await,
             Connection::Cluster(connection) => command.query_async(&mut connection.clone()).await,
         }
-    }
-}
-
-async fn within<T>(
-    deadline: Duration,
-    work: impl Future<Output = RedisResult<T>>,
-) -> Result<T, String> {
-    match timeout(deadline, work).await {
-        Ok(outcome) => outcome.map_err(|error| describe(&error)),
-        Err(_) => Err(format!("no answer within {deadline:?}")),
     }
 }
 

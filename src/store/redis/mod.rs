@@ -7,6 +7,7 @@
 //! | File | Sees to it that |
 //! |---|---|
 //! | `link` | No request waits past its deadline, and a Redis that is down is not called |
+//! | `line`, `deadline` | This instance's own backlog is not taken for an outage |
 //! | `take` | A stage is charged all or nothing, even over several Cluster slots |
 //! | `refusals`, `leases` | A flood or a hot limit does not cost a call for each request |
 //! | `board` | Operators' blocks and resets reach every instance |
@@ -16,8 +17,10 @@
 //! long.
 
 mod board;
+mod deadline;
 mod ids;
 mod leases;
+mod line;
 mod link;
 mod refusals;
 mod script;
@@ -48,7 +51,8 @@ use ids::Ids;
 use link::Link;
 use script::{Call, Item, Operands, Operation};
 
-const MAX_IN_FLIGHT: usize = 4_096;
+/// Calls that no request waits for.
+const MAX_IN_BACKGROUND: usize = 4_096;
 /// A hold is renewed three times within this, so the holds of a killed instance last no longer.
 const HOLD_LASTS: Duration = Duration::from_secs(24);
 /// The pause between rounds of [`RedisStore::maintain`].
@@ -66,7 +70,8 @@ pub struct RedisStore {
     holds: Mutex<HashMap<u64, Item>>,
     renewed: Mutex<Time>,
     ids: Ids,
-    in_flight: Semaphore,
+    line: line::Line,
+    in_background: Semaphore,
     /// Whether the script runs on the callers' clock instead of Redis's.
     simulated: bool,
     hold_lasts: Duration,
@@ -98,13 +103,14 @@ impl RedisStore {
         let link = Arc::new(Link::new(settings));
         RedisStore {
             board: Board::new(link.clone()),
+            line: line::Line::new(link.settings.timeout),
             link,
             refusals: refusals::Refusals::default(),
             leases: leases::Leases::default(),
             holds: Mutex::default(),
             renewed: Mutex::default(),
             ids: Ids::new(),
-            in_flight: Semaphore::new(MAX_IN_FLIGHT),
+            in_background: Semaphore::new(MAX_IN_BACKGROUND),
             simulated: false,
             hold_lasts: HOLD_LASTS,
             latency: Histogram::with_opts(options).expect("the name and buckets are valid"),
@@ -125,7 +131,11 @@ impl RedisStore {
     #[cfg(test)]
     pub async fn quiet(&self) {
         tokio::task::yield_now().await;
-        drop(self.in_flight.acquire_many(MAX_IN_FLIGHT as u32).await);
+        drop(
+            self.in_background
+                .acquire_many(MAX_IN_BACKGROUND as u32)
+                .await,
+        );
     }
 
     /// Makes the next request ask Redis, whatever it has refused before.
@@ -203,7 +213,7 @@ impl RedisStore {
 
     /// Says whether the address is known afterwards. If Redis cannot be asked, it is not.
     async fn on_account(&self, operation: Operation, pair: KnownAddress, now: Time) -> bool {
-        let Ok(_place) = self.in_flight.try_acquire() else {
+        let Some(_turn) = self.line.turn(|| pair.address).await else {
             return false;
         };
         let key = script::key(
@@ -308,7 +318,7 @@ impl RedisStore {
         };
         let store = self.clone();
         runtime.spawn(async move {
-            let _place = store.in_flight.try_acquire().map_err(|_| Unavailable)?;
+            let _place = store.in_background.try_acquire().map_err(|_| Unavailable)?;
             store.run_each(operation, &items, now).await
         });
     }

@@ -17,8 +17,8 @@ const SHARDS: usize = 16;
 /// Past this, further refusals are not remembered.
 const MAX_PER_SHARD: usize = 8_192;
 
-/// A cell, the id of its numbers, and the units that were refused.
-type Key = (CellId, u32, u64);
+/// A cell, the id of its numbers, and the units and the reserve that were refused.
+type Key = (CellId, u32, u64, u64);
 
 struct Refusal {
     reading: Reading,
@@ -35,7 +35,14 @@ pub struct Refusals {
 
 fn key(charge: &Charge<'_>) -> Option<Key> {
     let repeatable = !charge.shadow && charge.mode != Mode::Peek && charge.ask.ahead == 0;
-    repeatable.then(|| (charge.cell(), charge.numbers.id, charge.ask.units))
+    repeatable.then(|| {
+        (
+            charge.cell(),
+            charge.numbers.id,
+            charge.ask.units,
+            charge.ask.reserve,
+        )
+    })
 }
 
 impl Refusals {
@@ -69,7 +76,12 @@ impl Refusals {
     pub fn learn(&self, charge: &Charge<'_>, sent: Time) {
         let Some(key) = key(charge) else { return };
         let mut shard = self.shards[charge.subject as usize % SHARDS].lock();
-        if !matches!(charge.reading.refused, Some(Cause::Used | Cause::Locked)) {
+        let will_last = match charge.reading.refused {
+            Some(Cause::Used | Cause::Locked) => true,
+            Some(Cause::Share) => !charge.numbers.quota.is_concurrency(),
+            _ => false,
+        };
+        if !will_last {
             shard.remove(&key);
         } else if shard.len() < MAX_PER_SHARD || shard.contains_key(&key) {
             let may_pause = charge.mode == Mode::Lease && charge.ask.patience.is_zero();

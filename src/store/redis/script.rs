@@ -108,6 +108,7 @@ impl Item {
             micros(self.age),
             ask.units,
             ask.ahead,
+            ask.reserve,
             micros(ask.patience),
             ask.lockout.map_or(0, |lockout| micros(lockout.term)),
             ask.lockout.map_or(0, |lockout| micros(lockout.max)),
@@ -191,6 +192,7 @@ pub fn reading([cause, remaining, after, extra]: [i64; 4]) -> (Reading, u64) {
         Cause::Locked,
         Cause::Queued,
         Cause::Never,
+        Cause::Share,
     ];
     let refused = causes.into_iter().find(|known| *known as i64 == cause);
     let after = u64::try_from(after).map_or(Duration::MAX, Duration::from_micros);

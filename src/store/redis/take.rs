@@ -12,6 +12,7 @@ use smallvec::{SmallVec, smallvec};
 use super::leases::Source;
 use super::script::{self, Item, Operation};
 use super::{RedisStore, Unavailable};
+use crate::crowd::{Cap, ClientId};
 use crate::limit::Time;
 use crate::store::{Charge, Hold, Mode, Taken};
 
@@ -48,10 +49,11 @@ impl Sent<'_, '_> {
 
 impl RedisStore {
     /// One call, or on Cluster one for each subject. `now` is used only for what this instance
-    /// remembers.
+    /// remembers, and `client` only if calls must wait in line.
     pub async fn take<'a>(
         self: &Arc<Self>,
         charges: &mut [impl AsMut<Charge<'a>>],
+        client: impl FnOnce() -> ClientId,
         now: Time,
     ) -> Result<Taken, Unavailable> {
         if self.link.is_down() {
@@ -78,7 +80,10 @@ impl RedisStore {
         if sent.is_empty() {
             return Ok(Taken::All);
         }
-        let outcome = Box::pin(self.exchange(sent, now)).await;
+        let outcome = match self.line.turn(client).await {
+            Some(_turn) => Box::pin(self.exchange(sent, now)).await,
+            None => Ok(Taken::Full(Cap::RedisCalls)),
+        };
         if outcome != Ok(Taken::All) {
             for charge in from_batch {
                 self.leases.put_back(charge, now);
@@ -125,9 +130,6 @@ impl RedisStore {
         mut sent: Vec<Sent<'_, '_>>,
         now: Time,
     ) -> Result<Taken, Unavailable> {
-        let Ok(_place) = self.in_flight.try_acquire() else {
-            return Ok(Taken::Full("calls in flight to Redis"));
-        };
         let holds = sent
             .iter()
             .filter(|one| one.is_hold())

@@ -137,7 +137,7 @@ impl Rig {
                 redis
                     .reset(&[], now)
                     .await
-                    .and(redis.take(charges, now).await)
+                    .and(redis.take(charges, || 0, now).await)
             })
             .unwrap()
     }

@@ -150,9 +150,22 @@ fn redis_and_memory_agree_on_holds_queues_lockouts_and_shadows() {
                     any_units(&quotas[index], random) - u64::from(random.u8(..9) == 0),
                     random.u64(..40).saturating_sub(35),
                 );
+                let Quota {
+                    algorithm,
+                    capacity,
+                    ..
+                } = quotas[index];
+                let is_divisible =
+                    matches!(algorithm, Algorithm::TokenBucket | Algorithm::Concurrency);
+                let reserve = if is_divisible && random.bool() {
+                    random.u64(..capacity * 1_100)
+                } else {
+                    0
+                };
                 let ask = Ask {
                     units,
                     ahead,
+                    reserve,
                     patience: any_pause(&quotas[index], random),
                     lockout: lockout.filter(|_| index == 0),
                 };
@@ -194,8 +207,14 @@ fn redis_and_memory_agree_on_holds_queues_lockouts_and_shadows() {
         }
     }
     assert!(
-        [Cause::Used, Cause::Held, Cause::Locked, Cause::Queued]
-            .iter()
-            .all(|cause| causes.contains(cause))
+        [
+            Cause::Used,
+            Cause::Held,
+            Cause::Locked,
+            Cause::Queued,
+            Cause::Share
+        ]
+        .iter()
+        .all(|cause| causes.contains(cause))
     );
 }

@@ -347,8 +347,11 @@ fn leases_stay_within_a_tenth_of_the_burst_and_come_back() {
     let limit = rig.limit(bucket(1_000, SECOND, 1_000));
     let admitted = |requests: usize, now| {
         let take = |request: usize| {
-            rig.runtime
-                .block_on(instances[request % 3].take(&mut [limit.charge(1, 1, Mode::Lease)], now))
+            rig.runtime.block_on(instances[request % 3].take(
+                &mut [limit.charge(1, 1, Mode::Lease)],
+                || 0,
+                now,
+            ))
         };
         (0..requests)
             .filter(|&request| take(request) == Ok(Taken::All))

@@ -139,6 +139,26 @@ impl Connection {
         Connection::over(Connection::socket(address))
     }
 
+    /// From `127.0.0.{last}`.
+    pub fn open_from(last: u8, address: SocketAddr) -> Connection {
+        let socket =
+            socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+        socket
+            .bind(&SocketAddr::from(([127, 0, 0, last], 0)).into())
+            .unwrap();
+        socket.connect(&address.into()).unwrap();
+        socket
+            .set_read_timeout(Some(std::time::Duration::from_secs(60)))
+            .unwrap();
+        Connection::over(TcpStream::from(socket))
+    }
+
+    /// Reads on to the end, and says whether that came within the timeout.
+    pub fn is_closed(&mut self) -> bool {
+        let end = std::io::copy(&mut self.0, &mut std::io::sink());
+        !end.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+    }
+
     pub fn over(socket: impl Socket + 'static) -> Connection {
         Connection(BufReader::new(Box::new(socket)))
     }

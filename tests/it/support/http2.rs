@@ -77,6 +77,28 @@ impl Http2 {
         answer
     }
 
+    /// The statuses of `count` requests that are all sent before any is read.
+    pub fn at_once(&self, request: &Request, count: usize) -> Vec<u16> {
+        let answers: Vec<_> = (0..count).map(|_| self.start(request)).collect();
+        answers
+            .into_iter()
+            .map(|answer| self.status(answer).unwrap())
+            .collect()
+    }
+
+    /// Reads an answer to its end. `None` if its stream is reset.
+    pub fn status(&self, answer: ResponseFuture) -> Option<u16> {
+        self.runtime.block_on(async {
+            let (head, mut body) = answer.await.ok()?.into_parts();
+            while let Some(data) = body.data().await {
+                body.flow_control()
+                    .release_capacity(data.ok()?.len())
+                    .ok()?;
+            }
+            Some(head.status.as_u16())
+        })
+    }
+
     /// Trailers come after the headers, under names that start with `trailer:`.
     pub fn send(&self, request: &Request) -> Message {
         let answer = self.start(request);

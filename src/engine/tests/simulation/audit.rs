@@ -1,8 +1,8 @@
 //! Holds each step of the engine to the promises of docs/limits.md.
 //!
-//! The engine says what it did and why. The audit checks each reason against its own [`Ledger`], and then books what
-//! the docs say is charged. A charge that the engine got wrong shows in the next verdict on that allowance. Each
-//! failure starts with the name of the promise that is broken.
+//! The engine says what it did and why. The audit checks each reason against its own [`Ledger`],
+//! and then books what the docs say is charged. A charge that the engine got wrong shows in the
+//! next verdict on that allowance. Each failure starts with the name of the promise that is broken.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -43,6 +43,8 @@ struct Judged {
     cause: Option<Cause>,
     /// For a refusal, the wait that the client must be told. `None` where the model cannot know it.
     wait: Option<Duration>,
+    /// How long the engine expects its queue to take, if time alone decides that.
+    queue_time: Option<Duration>,
     remaining: u64,
 }
 
@@ -52,8 +54,8 @@ pub struct Audit {
     pub is_redis_down: bool,
     ledger: Ledger,
     in_flight: u64,
-    /// By their tickets: the allowances that waiters wait for.
-    waiters: BTreeMap<usize, Vec<Allowance>>,
+    /// By their arrivals and tickets: each waiter's client, and the allowances that it waits for.
+    waiters: BTreeMap<(Time, usize), (u32, Vec<Allowance>)>,
     tickets: usize,
     /// The kinds of thing that have happened, so that a run can show what it covered.
     pub seen: BTreeSet<&'static str>,
@@ -175,8 +177,14 @@ impl Audit {
             .obstacle(&quota, claim.units, self.now);
         let cause = verdict.reading.refused;
         let is_leased = matches!(rule.store, Store::Leased(_));
-        let is_behind =
-            self.is_behind_a_waiter(visit, &claim.allowance) && rule.wait.is_some() && !rule.shadow;
+        let has_queue = rule.wait.is_some() && !rule.shadow;
+        let is_behind = has_queue && self.is_behind_a_waiter(visit, &claim.allowance);
+        let must_yield = has_queue && self.must_yield(visit, &claim.allowance);
+        let is_untouched = self
+            .ledger
+            .book(&claim.allowance)
+            .remaining(&quota, self.now)
+            == quota.capacity;
         let name = &rule.name;
 
         let wait = match (cause, obstacle) {
@@ -185,12 +193,34 @@ impl Audit {
                 panic!("exact: {name} admits, though it has no room: {obstacle:?}")
             }
             (None, None) => {
-                assert!(!is_behind, "in order: {name} lets it overtake a waiter");
+                assert!(!must_yield, "in order: {name} lets it overtake a waiter");
                 None
             }
             // Batches that are out can make it refuse early.
             (Some(_), _) if is_leased => None,
             (Some(Cause::Queued), _) if is_behind => None,
+            (Some(Cause::Share), _) if rule.fair && !has_queue => {
+                assert!(
+                    !is_untouched || !is_exact,
+                    "nothing is wasted: {name} is kept from its only client"
+                );
+                if let Some(Obstacle::Spent(wait)) = obstacle.filter(|_| is_exact) {
+                    assert!(
+                        verdict.reading.after >= wait,
+                        "honest: {name} says too little"
+                    );
+                }
+                self.seen.insert("a refusal over a share");
+                None
+            }
+            // The wait allows for the reserve that the next try will have.
+            (Some(Cause::Used), Some(Obstacle::Spent(wait))) if rule.fair && !has_queue => {
+                assert!(
+                    verdict.reading.after >= wait || !is_exact,
+                    "honest: {name} says too little"
+                );
+                None
+            }
             (Some(Cause::Held), Some(Obstacle::Holds)) => Some(SECOND),
             (
                 Some(Cause::Used | Cause::Locked),
@@ -216,12 +246,15 @@ impl Audit {
                 panic!("all or nothing: {name} refuses as {cause:?}, not {obstacle:?}")
             }
         };
+        let is_by_time = matches!(cause, Some(Cause::Used | Cause::Queued));
+        let queue_time = Some(verdict.reading.after).filter(|after| is_by_time && !after.is_zero());
         Judged {
             claim,
             rule,
             quota,
             cause,
             wait,
+            queue_time,
             remaining: verdict.reading.remaining,
         }
     }
@@ -252,16 +285,39 @@ impl Audit {
         }
     }
 
+    /// Whether some waiter may be served before the visit. In a fair queue that can be one that
+    /// came later.
     fn is_behind_a_waiter(&self, visit: &Visit, allowance: &Allowance) -> bool {
+        let is_fair = visit.setup.rules[allowance.rule].fair;
+        self.waiting_for(allowance)
+            .any(|(order, _)| order < visit.order() || (is_fair && order != visit.order()))
+    }
+
+    /// Whether some waiter must be. In a fair queue a client's requests go in the order in which
+    /// they joined it, which the model knows only for a request that has just come.
+    fn must_yield(&self, visit: &Visit, allowance: &Allowance) -> bool {
+        if !visit.setup.rules[allowance.rule].fair {
+            return self.is_behind_a_waiter(visit, allowance);
+        }
+        visit.ticket.is_none()
+            && self
+                .waiting_for(allowance)
+                .any(|(_, client)| client == visit.client)
+    }
+
+    /// The order and the client of each waiter for the allowance.
+    fn waiting_for(&self, allowance: &Allowance) -> impl Iterator<Item = ((Time, usize), u32)> {
         let is_same =
             |other: &Allowance| other.rule == allowance.rule && other.whose == allowance.whose;
-        let earlier = self.waiters.range(..visit.ticket.unwrap_or(usize::MAX));
-        earlier.flat_map(|(_, allowances)| allowances).any(is_same)
+        let waiters = self
+            .waiters
+            .iter()
+            .filter(move |(_, (_, allowances))| allowances.iter().any(is_same));
+        waiters.map(|(order, (client, _))| (*order, *client))
     }
 
     fn leave_queues(&mut self, visit: &Visit) {
-        self.waiters
-            .retain(|ticket, _| Some(*ticket) != visit.ticket);
+        self.waiters.remove(&visit.order());
     }
 
     /// Checks that exactly the rules up to the first refusal were asked, and in the right order.
@@ -407,7 +463,7 @@ impl Audit {
             .collect();
         visit.has_body = true;
         visit.waiting_since = None;
-        visit.ticket = None;
+
         self.seen.insert("a body");
     }
 
@@ -429,12 +485,18 @@ impl Audit {
         let stays_paid = |&index: &usize| !visit.awaits_answer(&visit.setup.rules[index]);
         visit.paid = visit.paid.iter().copied().filter(stays_paid).collect();
         self.tickets += 1;
+        visit.ticket.get_or_insert(self.tickets);
+        // It stands only in the queue that takes longest, and in those whose time cannot be told.
+        let longest = refusing.iter().filter_map(|one| one.queue_time).max();
+        let awaited = refusing
+            .iter()
+            .filter(|one| one.queue_time.is_none() || one.queue_time == longest);
         self.waiters.insert(
-            *visit.ticket.get_or_insert(self.tickets),
-            refusing
-                .iter()
-                .map(|one| one.claim.allowance.clone())
-                .collect(),
+            visit.order(),
+            (
+                visit.client,
+                awaited.map(|one| one.claim.allowance.clone()).collect(),
+            ),
         );
     }
 
@@ -475,6 +537,18 @@ impl Audit {
                     "exact: it is shed below the cap"
                 );
                 self.seen.insert("shedding");
+            }
+            Refusal::OverShare => {
+                assert!(
+                    refusing.is_empty() && self.setup.is_upstream_fair && self.in_flight > 0,
+                    "honest: it is within its share"
+                );
+                // One slot is kept for light clients, and the heaviest may owe as many as it has to
+                // each of the two others.
+                assert!(
+                    Some(3 * self.in_flight + 1) >= self.setup.max_in_flight,
+                    "nothing is wasted"
+                );
             }
             Refusal::StoreDown => {
                 self.seen.insert("a store that is down");
@@ -521,27 +595,25 @@ impl Audit {
         });
     }
 
-    /// Checks that a waiter which nothing is about to wake still has a reason to wait.
+    /// Checks that a waiter which nothing is about to wake stands in no queue whose turn it could
+    /// take. Others would be waiting for another client's limit.
     pub fn still_waits(&mut self, visit: &Visit) {
-        let has_reason = |allowance: &Allowance, audit: &mut Audit| {
+        let (_, allowances) = self.waiters[&visit.order()].clone();
+        for allowance in &allowances {
             let rule = &visit.setup.rules[allowance.rule];
             // Nothing tells a waiter of room in Redis, or of room that a reload makes.
-            if rule.store != Store::Local || visit.setup.reloads != audit.setup.reloads {
-                return true;
+            if rule.store != Store::Local || visit.setup.reloads != self.setup.reloads {
+                continue;
             }
             let obstacle =
-                audit
-                    .ledger
+                self.ledger
                     .book(allowance)
-                    .obstacle(&rule.quota, visit.units(rule), audit.now);
-            obstacle.is_some() || audit.is_behind_a_waiter(visit, allowance)
-        };
-        let allowances = self.waiters[&visit.ticket.unwrap()].clone();
-        assert!(
-            allowances
-                .iter()
-                .any(|allowance| has_reason(allowance, self)),
-            "waiting: it sleeps through its turn"
-        );
+                    .obstacle(&rule.quota, visit.units(rule), self.now);
+            assert!(
+                obstacle.is_some() || self.is_behind_a_waiter(visit, allowance),
+                "waiting: it holds up {}",
+                rule.name
+            );
+        }
     }
 }

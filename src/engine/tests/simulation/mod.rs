@@ -1,5 +1,6 @@
-//! The engine among everything at once: each seed turns on a random mix of features, and drives it with traffic, slow
-//! bodies, clients that leave, reloads and Redis outages. [`Audit`] checks the promises after every step.
+//! The engine among everything at once: each seed turns on a random mix of features, and drives it
+//! with traffic, slow bodies, clients that leave, reloads and Redis outages. [`Audit`] checks the
+//! promises after every step.
 //!
 //! `WEIR_SIMULATION_SEEDS` makes it longer. A failure prints its seed, config and history.
 
@@ -28,8 +29,9 @@ use setup::Setup;
 use visit::{CLIENTS, Visit};
 
 const STEPS: usize = 150;
-/// How many kinds of event are noted in [`Audit::seen`]. Each must come up often, or the run has not tested it.
-const KINDS: usize = 11;
+/// How many kinds of event are noted in [`Audit::seen`]. Each must come up often, or the run has
+/// not tested it.
+const KINDS: usize = 12;
 
 /// A request that has not ended.
 struct Live<'e> {
@@ -174,6 +176,9 @@ impl<'e> World<'e> {
         ));
         self.audit
             .pass(&mut live.visit, &step, &verdicts, knowledge);
+        if let Some(Phase::NeedsBody(needing)) = &mut live.flight.phase {
+            needing.step_aside();
+        }
         if !matches!(step, Step::Refuse(_)) {
             self.live.insert(index, live);
         }

@@ -1,4 +1,5 @@
-//! What a seed turns on: a random mix of limits and features, as data for the model and as YAML for the engine.
+//! What a seed turns on: a random mix of limits and features, as data for the model and as YAML for
+//! the engine.
 
 use std::time::Duration;
 
@@ -56,6 +57,8 @@ pub struct Rule {
     pub counts_failures: bool,
     pub shadow: bool,
     pub wait: Option<Duration>,
+    /// Whether it has `fair: ip`.
+    pub fair: bool,
     /// The first term.
     pub lockout: Option<Duration>,
     pub store: Store,
@@ -67,6 +70,7 @@ pub struct Setup {
     /// Whether the answer gives the cost of `/dear`.
     pub settles_cost: bool,
     pub max_in_flight: Option<u64>,
+    pub is_upstream_fair: bool,
     pub reloads: usize,
 }
 
@@ -117,6 +121,7 @@ impl Rule {
             counts_failures: false,
             shadow: false,
             wait: None,
+            fair: false,
             lockout: None,
             store,
         }
@@ -161,13 +166,19 @@ impl Rule {
         if algorithm != Concurrency && key != Key::Global && one_in(random, 5) {
             rule.lockout = Some(SECOND);
         }
+        rule.fair = matches!(algorithm, TokenBucket | Concurrency)
+            && rule.lockout.is_none()
+            && one_in(random, 3);
         rule
     }
 
     /// Large enough for a batch to be checked out.
     fn leased(random: &mut Rng) -> Rule {
         let quota = Quota::token_bucket(random.u64(2..5), SECOND, random.u64(10..31)).unwrap();
-        Rule::plain("leased", Key::Global, quota, Store::Leased(OnError::Local))
+        Rule {
+            fair: random.bool(),
+            ..Rule::plain("leased", Key::Global, quota, Store::Leased(OnError::Local))
+        }
     }
 
     fn budgets(random: &mut Rng) -> Vec<Rule> {
@@ -234,6 +245,9 @@ impl Rule {
         if self.counts_failures {
             fields.push("count_if: { status: 401 }".into());
         }
+        if self.fair {
+            fields.push("fair: ip".into());
+        }
         if self.shadow {
             fields.push("mode: shadow".into());
         }
@@ -263,11 +277,13 @@ impl Setup {
             rules,
             settles_cost: one_in(random, 3),
             max_in_flight,
+            is_upstream_fair: random.bool(),
             reloads: 0,
         }
     }
 
-    /// Changes one rule's numbers. The model has no history of rates, so a bucket changes only its burst.
+    /// Changes one rule's numbers. The model has no history of rates, so a bucket changes only its
+    /// burst.
     pub fn change(&mut self, random: &mut Rng) {
         self.reloads += 1;
         let rule = random.choice(&mut self.rules).unwrap();
@@ -291,9 +307,14 @@ impl Setup {
             .filter(|rule| rule.stage() != Stage::Login)
             .map(Rule::yaml)
             .collect();
+        let fair = if self.is_upstream_fair {
+            ", fair: ip"
+        } else {
+            ""
+        };
         let cap = self
             .max_in_flight
-            .map(|cap| format!("max_in_flight: {cap}"))
+            .map(|cap| format!("max_in_flight: {cap}{fair}"))
             .unwrap_or_default();
         let cost = if self.settles_cost {
             format!("{{ estimate: {COST}, from: header.X-Cost }}")

@@ -88,6 +88,11 @@ impl Visit {
         }
     }
 
+    /// Its rank in a queue that is served by arrival.
+    pub fn order(&self) -> (Time, usize) {
+        (self.arrived, self.ticket.unwrap_or(usize::MAX))
+    }
+
     /// The indexes of the rules that cover it.
     pub fn rules(&self) -> Vec<usize> {
         let covers = |rule: &Rule| match rule.stage() {

@@ -4,7 +4,7 @@
 -- ARGV is: the operation; the time, or nothing for Redis's own; how long a hold lasts; and then one packed charge
 -- for each pair of KEYS. A charge's fields are those of `Item` in script.rs.
 local operation, now = ARGV[1], tonumber(ARGV[2])
-local CHARGE, HEAD, HEAD_SIZE = '<ddddddddddddddd', '<ddddddd', 56
+local CHARGE, HEAD, HEAD_SIZE = '<dddddddddddddddd', '<ddddddd', 56
 local TOKEN_BUCKET, SPEND = 1, 1
 -- Lua's numbers are doubles, and integers below this are exact.
 local NEVER = 2 ^ 53
@@ -20,9 +20,11 @@ end
 local function take_plain_buckets()
   local reply, writes = {}, {}
   for index = 1, #KEYS / 2 do
-    local algorithm, count, period, capacity, _, units, ahead, _, _, _, mode = struct.unpack(CHARGE, ARGV[3 + index])
+    local algorithm, count, period, capacity, _, units, ahead, reserve, _, _, _, mode =
+      struct.unpack(CHARGE, ARGV[3 + index])
     local room = capacity * period
-    if algorithm ~= TOKEN_BUCKET or mode ~= SPEND or ahead > 0 or units == 0 or 4 * room >= NEVER then return end
+    if algorithm ~= TOKEN_BUCKET or mode ~= SPEND or units == 0 or 4 * room >= NEVER then return end
+    if ahead > 0 or reserve > 0 then return end
 
     local stored, shortfall = redis.call('GET', KEYS[2 * index - 1]), 0
     if stored then

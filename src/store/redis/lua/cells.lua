@@ -2,16 +2,17 @@
 
 local CLAIM, CLAIM_SIZE = '<dddd', 32
 local HOLD, LEASE = 2, 3
-local USED, HELD, LOCKED, QUEUED, TOO_LARGE = 1, 2, 3, 4, 5
+local USED, HELD, LOCKED, QUEUED, TOO_LARGE, SHARE = 1, 2, 3, 4, 5, 6
+local RESERVE_PARTS = 1024
 
 -- Reads the charge at `index`, and its cell as of now.
 local function load(index)
-  local algorithm, count, period, capacity, age, units, ahead, patience, term, longest, mode, shadow, id, amount,
-    back = struct.unpack(CHARGE, ARGV[3 + index])
+  local algorithm, count, period, capacity, age, units, ahead, reserve, patience, term, longest, mode, shadow, id,
+    amount, back = struct.unpack(CHARGE, ARGV[3 + index])
   local c = {
     key = KEYS[2 * index - 1], log = KEYS[2 * index],
     algorithm = algorithm, count = count, period = period, capacity = capacity,
-    units = units, ahead = ahead, patience = patience, term = term, longest = longest,
+    units = units, ahead = ahead, reserve = reserve, patience = patience, term = term, longest = longest,
     mode = mode, shadow = shadow == 1, id = id, amount = amount, back = back,
     at = now, used = 0, rest = 0, locked_until = 0, strikes = 0, held = 0, leased = 0, claims = {}, dirty = false,
   }
@@ -104,12 +105,22 @@ local function remaining(c)
   return max(c.capacity - occupied(c) - c.held, 0)
 end
 
+-- When the charge would leave its reserve. Nothing if it would now.
+local function reserve_free_at(c)
+  local spare = max((c.capacity - c.units) * RESERVE_PARTS - c.reserve, 0)
+  if c.algorithm == CONCURRENCY then return c.held * RESERVE_PARTS > spare and NEVER or nil end
+  local free = free_at(c, c.capacity + c.held) - floor(spare / RESERVE_PARTS * c.period / c.count)
+  return free > c.at and free or nil
+end
+
 -- Why the charge cannot be admitted, and until when. Nothing if it can.
 local function obstacle(c)
   if c.units > c.capacity then return TOO_LARGE, NEVER end
   if c.locked_until > c.at then return LOCKED, max(c.locked_until, c.units > 0 and free_at(c, c.units) or 0) end
   if c.units == 0 then return end
   if c.ahead > 0 then return QUEUED, free_at(c, c.ahead + c.units) end
+  local reserve_free = c.reserve > 0 and reserve_free_at(c)
+  if reserve_free then return SHARE, reserve_free end
   local used = occupied(c)
   if used + c.units > c.capacity then
     local free = free_at(c, c.units)

@@ -46,7 +46,7 @@ local function take()
   end
   for index, c in ipairs(cells) do
     local extra = admit and not c.cause and c.mode ~= PEEK and commit(c) or 0
-    local left = (c.cause == LOCKED or c.cause == QUEUED) and 0 or remaining(c)
+    local left = (c.cause == LOCKED or c.cause == QUEUED or c.cause == SHARE) and 0 or remaining(c)
     local free = c.free or free_at(c, left < c.capacity and left + c.held + 1 or 0)
     reply[4 * index - 3], reply[4 * index - 2] = c.cause or 0, left
     reply[4 * index - 1], reply[4 * index] = free >= NEVER and -1 or max(free - now, 0), extra

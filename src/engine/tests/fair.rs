@@ -1,0 +1,246 @@
+//! Fair shares of 100 requests a second, however that is enforced.
+
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+use super::traffic::{Group, Served, each, run};
+use super::{Refusal, Step, build, call, engine};
+use crate::limit::Time;
+use crate::store::tests::{SECOND, START, at};
+
+const BUCKET: &str = "limits: { all: { key: global, rate: 100/s, fair: FAIR } }";
+const QUEUE: &str =
+    "limits: { all: { key: global, rate: 100/s, burst: 1, wait: 500ms, queue: 20, fair: FAIR } }";
+const SLOTS: &str = "limits: { all: { key: global, concurrency: 50, fair: FAIR } }";
+const UPSTREAM: &str =
+    "upstreams: { app: { servers: 'http://127.0.0.1:1', max_in_flight: 50, fair: FAIR } }";
+/// At this, fifty slots serve 100 requests a second.
+const SERVICE: Duration = Duration::from_millis(500);
+
+/// Also checks that the limit is never exceeded, and is well used: but for slots, a tenth of which
+/// may be kept free.
+fn serve(policy: &str, groups: &[Group]) -> Vec<Served> {
+    let keys = format!(
+        "api_keys: {{ keys: {{ k: {{ sha256: '{}', plan: pro }} }} }}",
+        hex::encode(Sha256::digest("pro"))
+    );
+    let yaml = format!(
+        "{keys}\n{}",
+        policy.replace("FAIR", "{ by: ip, weights: { pro: 3 } }")
+    );
+    let served = run(&engine(&yaml), groups, SERVICE);
+
+    let mut times: Vec<Time> = served
+        .iter()
+        .flat_map(|group| group.times.clone())
+        .collect();
+    times.sort_unstable();
+    let (at_once, least_used) = match policy {
+        BUCKET => (100, 0.95),
+        QUEUE => (1, 0.95),
+        _ => (50, 0.85),
+    };
+    let mut full_at = START;
+    for time in &times {
+        full_at = full_at.max(*time) + SECOND / 100;
+        assert!(
+            full_at.since(*time) <= at_once * SECOND / 100,
+            "{policy} is exceeded"
+        );
+    }
+    let seconds = groups
+        .iter()
+        .map(|group| group.seconds.end - group.seconds.start)
+        .fold(0.0, f64::max);
+    assert!(
+        times.len() as f64 >= least_used * 100.0 * seconds,
+        "{policy} admits only {}",
+        times.len()
+    );
+    served
+}
+
+fn during(seconds: std::ops::Range<f64>, group: Group) -> Group {
+    Group { seconds, ..group }
+}
+
+#[track_caller]
+fn assert_near(ratio: f64, wanted: f64, policy: &str) {
+    assert!(
+        (0.9..=1.1).contains(&(ratio / wanted)),
+        "{ratio} is not near {wanted} under {policy}"
+    );
+}
+
+#[test]
+fn modest_clients_get_what_they_ask_beside_a_flood() {
+    let groups = [each(1, 2_000.0), each(9, 5.0)].map(|group| during(0.0..20.0, group));
+    for policy in [BUCKET, QUEUE] {
+        assert!(serve(policy, &groups)[1].share() >= 0.99, "{policy}");
+    }
+    let groups = [each(1, 2_000.0), each(3, 1.0)].map(|group| during(0.0..20.0, group));
+    for policy in [SLOTS, UPSTREAM] {
+        assert!(serve(policy, &groups)[1].share() >= 0.99, "{policy}");
+    }
+    let first_come = run(
+        &engine(&BUCKET.replace(", fair: FAIR", "")),
+        &groups,
+        SERVICE,
+    );
+    assert!(first_come[1].share() < 0.2);
+}
+
+#[test]
+fn heavy_clients_get_equal_shares_however_hard_they_push() {
+    let groups = [100.0, 300.0, 1_000.0].map(|rate| during(0.0..20.0, each(1, rate)));
+    for policy in [BUCKET, QUEUE, SLOTS, UPSTREAM] {
+        let got: Vec<f64> = serve(policy, &groups)
+            .iter()
+            .map(|group| group.times.len() as f64)
+            .collect();
+        for one in &got {
+            assert_near(one / got.iter().sum::<f64>(), 1.0 / 3.0, policy);
+        }
+    }
+}
+
+#[test]
+fn weights_divide_it_by_plan() {
+    let pro = Group {
+        api_key: Some("pro"),
+        ..each(1, 300.0)
+    };
+    let groups = [each(1, 500.0), pro].map(|group| during(0.0..30.0, group));
+    for policy in [BUCKET, QUEUE, SLOTS, UPSTREAM] {
+        let served = serve(policy, &groups);
+        assert_near(
+            served[1].times.len() as f64 / served[0].times.len() as f64,
+            3.0,
+            policy,
+        );
+    }
+}
+
+#[test]
+fn regulars_are_served_among_two_thousand_bots_that_each_ask_for_more() {
+    // Regulars that ask for less than an equal share, and then for several times as much.
+    for (bot, regular, since) in [(0.4, 0.03, 0.0), (1.0, 0.2, 70.0)] {
+        let groups = [
+            during(100.0..200.0, each(2_000, bot)),
+            during(since..200.0, each(100, regular)),
+        ];
+        let served = run(&engine(&BUCKET.replace("FAIR", "ip")), &groups, SERVICE);
+        let in_flood = served[1]
+            .times
+            .iter()
+            .filter(|time| **time >= at(100_000))
+            .count();
+        let refused = served[1].asked - served[1].times.len();
+        assert!(
+            in_flood >= 19 * refused,
+            "{bot} and {regular}: {refused} refused, {in_flood} served"
+        );
+        assert!(served[0].times.len() + in_flood >= 9_500);
+    }
+}
+
+#[test]
+fn a_flood_of_new_keys_competes_as_one_client() {
+    let strangers = Group {
+        clients: None,
+        ..during(0.0..20.0, each(1, 5_000.0))
+    };
+    let groups = [strangers, during(0.0..20.0, each(5, 2.0))];
+    for policy in [BUCKET, UPSTREAM] {
+        assert!(serve(policy, &groups)[1].share() >= 0.95, "{policy}");
+    }
+}
+
+#[test]
+fn a_client_alone_gets_the_whole_rate() {
+    for policy in [BUCKET, QUEUE] {
+        assert!(
+            serve(policy, &[during(0.0..20.0, each(1, 500.0))])[0]
+                .times
+                .len()
+                >= 1_990,
+            "{policy}"
+        );
+    }
+    let below = run(
+        &engine(&BUCKET.replace("FAIR", "ip")),
+        &[each(1, 70.0)],
+        SERVICE,
+    );
+    assert_eq!(below[0].share(), 1.0);
+}
+
+#[test]
+fn a_heavy_client_that_stops_has_its_standing_back_within_a_minute() {
+    let engine = engine(&BUCKET.replace("FAIR", "ip"));
+    let burst = |client, now| {
+        (0..100)
+            .filter(|_| call("GET /").from(client).answered(&engine, 200, now) == 200)
+            .count()
+    };
+    let at_first = burst(1, START);
+    for millis in 0..20_000 {
+        call("GET /").from(1).answered(&engine, 200, at(millis));
+    }
+    assert!(burst(1, at(22_000)) < at_first / 2);
+    assert!(burst(1, at(82_000)) >= at_first - 1);
+}
+
+#[test]
+fn the_wait_that_an_over_share_client_is_told_is_enough() {
+    for numbers in ["rate: 100/s", "rate: 10/min", "rate: 5/h, burst: 20"] {
+        let engine = engine(&format!(
+            "limits: {{ all: {{ key: global, {numbers}, fair: ip }} }}"
+        ));
+        let mut now = START;
+        let mut refusals = 0;
+        for number in 0..600 {
+            let get = call("GET /").from(number % 7 * (number % 3));
+            if let (_, Step::Refuse(Refusal::Limited { retry_after })) = get.start(&engine, now) {
+                now = now + retry_after.unwrap();
+                assert_eq!(get.answered(&engine, 200, now), 200, "{numbers}");
+                refusals += 1;
+            }
+        }
+        assert!(refusals > 5, "{numbers}");
+    }
+}
+
+#[test]
+fn a_reload_keeps_each_clients_standing_and_slots() {
+    for policy in [BUCKET, SLOTS, UPSTREAM] {
+        let yaml = policy.replace("FAIR", "ip");
+        let before = engine(&yaml);
+        let flights: Vec<_> = (0..200)
+            .map(|_| call("GET /").start(&before, START))
+            .collect();
+        let after = build(&yaml, before.state.clone(), None, START);
+        let (heavy, step) = call("GET /").start(&after, START);
+        assert!(
+            matches!(&step, Step::Refuse(refusal) if heavy.findings().is_over_share(refusal)),
+            "{policy}"
+        );
+        assert_eq!(call("GET /").from(2).status(&after), 200, "{policy}");
+        drop(flights);
+    }
+}
+
+#[test]
+fn slots_are_all_used_by_clients_that_hold_one_each() {
+    for policy in [SLOTS, UPSTREAM] {
+        let engine = engine(&policy.replace("FAIR", "ip"));
+        let flights: Vec<_> = (0..50)
+            .map(|client| call("GET /").from(client).start(&engine, START))
+            .collect();
+        assert!(
+            flights.iter().all(|(_, step)| *step == Step::Forward),
+            "{policy}"
+        );
+    }
+}

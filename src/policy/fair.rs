@@ -1,0 +1,50 @@
+//! The `fair` field: among whom something is divided, and by what weights.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::{Context, Identity, Key, Subject, Value};
+use crate::request::ClientIp;
+
+#[derive(Clone, Debug)]
+pub struct Fair {
+    pub by: Key,
+    /// By plan. Any other client weighs 1.
+    pub weights: BTreeMap<String, u64>,
+}
+
+impl Fair {
+    /// The request's client. One that lacks the key, or gives it twice, is its address.
+    pub fn client<'a>(&self, context: &Context<'a>, client_ip: &ClientIp) -> Subject<'a> {
+        let by_address = || Subject::of(Value::Network(client_ip.client(context.request.ip)));
+        self.by
+            .subject(context, client_ip)
+            .ok()
+            .flatten()
+            .unwrap_or_else(by_address)
+    }
+
+    pub fn weight(&self, identity: &Identity<'_>) -> u64 {
+        identity
+            .plan()
+            .and_then(|plan| self.weights.get(plan))
+            .copied()
+            .unwrap_or(1)
+    }
+}
+
+/// For an operator: `shared fairly by tenant (pro weighs 3)`.
+impl fmt::Display for Fair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "shared fairly by {}", self.by)?;
+        if self.weights.is_empty() {
+            return Ok(());
+        }
+        let weights: Vec<String> = self
+            .weights
+            .iter()
+            .map(|(plan, weight)| format!("{plan} weighs {weight}"))
+            .collect();
+        write!(f, " ({})", weights.join(", "))
+    }
+}

@@ -1,0 +1,170 @@
+//! One client connection, as other tasks see it and can end it.
+//!
+//! ```text
+//! Open --dismiss--> Dismissed --a moment later--> gone
+//!   |                   |
+//!   +------ sever ------+--> Severed: every read and write fails, so its requests end as if the client had left
+//! ```
+
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::net::IpAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+/// How long a connection that is to end is given to do so by itself.
+const GRACE: Duration = Duration::from_secs(1);
+
+enum State {
+    Open,
+    Dismissed,
+    Severed,
+}
+
+pub(super) struct Connection {
+    /// A [`State`]. It only ever grows.
+    state: AtomicU8,
+    task: AtomicWaker,
+    /// Its requests that have a whole head and no whole answer.
+    pub requests: AtomicUsize,
+    /// The bytes that wait in memory for it.
+    pub buffered: AtomicUsize,
+    /// Whom it serves: its peer, or if that is a trusted proxy the client of its latest request.
+    client: Mutex<(IpAddr, Carries)>,
+}
+
+/// Whose requests a connection brings.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Carries {
+    Itself,
+    /// Its peer is a trusted proxy.
+    Others,
+}
+
+/// A socket that fails once its connection is severed.
+pub(super) struct Severable {
+    pub socket: TcpStream,
+    pub connection: Arc<Connection>,
+}
+
+impl Connection {
+    pub fn new(peer: IpAddr) -> Connection {
+        Connection {
+            state: AtomicU8::new(State::Open as u8),
+            task: AtomicWaker::new(),
+            requests: AtomicUsize::new(0),
+            buffered: AtomicUsize::new(0),
+            client: Mutex::new((peer, Carries::Itself)),
+        }
+    }
+
+    pub fn set_peer(&self, ip: IpAddr, carries: Carries) {
+        *self.client.lock() = (ip, carries);
+    }
+
+    pub fn client(&self) -> IpAddr {
+        self.client.lock().0
+    }
+
+    /// `None` for a trusted proxy.
+    pub fn peer(&self) -> Option<IpAddr> {
+        let (ip, carries) = *self.client.lock();
+        (carries == Carries::Itself).then_some(ip)
+    }
+
+    /// A head that is still dripping in does not make it active.
+    pub fn is_idle(&self) -> bool {
+        self.requests.load(Relaxed) == 0
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.state.load(SeqCst) != State::Open as u8
+    }
+
+    /// Closes it once its answers have had a moment to go.
+    pub fn dismiss(&self) {
+        self.enter(State::Dismissed);
+    }
+
+    pub fn sever(&self) {
+        self.enter(State::Severed);
+    }
+
+    /// Returns when the connection's task must be dropped, since it was told to end and has not.
+    pub async fn overdue(&self) {
+        poll_fn(|task| {
+            self.task.register(task.waker());
+            if self.is_ending() {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        })
+        .await;
+        // Boxed, so that an idle connection keeps no room for a timer.
+        Box::pin(tokio::time::sleep(GRACE)).await;
+    }
+
+    fn enter(&self, state: State) {
+        self.state.fetch_max(state as u8, SeqCst);
+        self.task.wake();
+    }
+}
+
+impl Severable {
+    fn socket(&mut self) -> io::Result<Pin<&mut TcpStream>> {
+        if self.connection.state.load(Relaxed) == State::Severed as u8 {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        Ok(Pin::new(&mut self.socket))
+    }
+}
+
+impl AsyncRead for Severable {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        task: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.socket()?.poll_read(task, buffer)
+    }
+}
+
+impl AsyncWrite for Severable {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        task: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.socket()?.poll_write(task, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        task: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.socket()?.poll_write_vectored(task, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.socket()?.poll_flush(task)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.socket()?.poll_shutdown(task)
+    }
+}

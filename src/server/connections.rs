@@ -1,0 +1,258 @@
+//! All the connections of one service, and the caps that they share: on their number, and on the
+//! bytes that wait for them in memory. At either, the heaviest client loses a connection.
+//!
+//! Bytes are only added up, with no lock. Who holds them is worked out when the sum passes the cap,
+//! and enough is then freed that this is seldom needed.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicIsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::connection::{Carries, Connection};
+use super::{Configuration, Settings};
+use crate::crowd::{Cap, ClientId, Crowd, Ticket};
+use crate::telemetry::Telemetry;
+
+/// How many of the heaviest client's connections are searched for an idle one.
+const IDLE_SEARCH: usize = 1_024;
+/// In place of a connection's buffered bytes, once they no longer count.
+const WRITTEN_OFF: usize = usize::MAX;
+
+/// Whom a service is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// The gateway's clients. Their connections are capped by the settings, and shown in the
+    /// metrics.
+    Public,
+    /// Anyone else, with a cap of its own.
+    Private { max_connections: usize },
+}
+
+type Open = Crowd<Arc<Connection>>;
+
+pub(super) struct Connections {
+    role: Role,
+    configuration: Arc<Configuration>,
+    telemetry: Arc<Telemetry>,
+    open: Mutex<Open>,
+    /// The sum of the connections' buffered bytes. It lags theirs, and so can dip below zero.
+    buffered: AtomicIsize,
+}
+
+/// A connection's place, which it gives up when this is dropped.
+pub(super) struct Seat {
+    connections: Arc<Connections>,
+    pub connection: Arc<Connection>,
+    ticket: Ticket,
+}
+
+/// Bytes that count against `max_buffered` until this is dropped.
+pub struct Buffered {
+    seat: Arc<Seat>,
+    bytes: usize,
+}
+
+impl Connections {
+    pub fn new(
+        role: Role,
+        configuration: Arc<Configuration>,
+        telemetry: Arc<Telemetry>,
+    ) -> Connections {
+        Connections {
+            role,
+            configuration,
+            telemetry,
+            open: Mutex::default(),
+            buffered: AtomicIsize::new(0),
+        }
+    }
+
+    /// `None` if the connection is to be closed at once.
+    pub fn seat(self: &Arc<Self>, peer: IpAddr) -> Option<Seat> {
+        let connection = Arc::new(Connection::new(peer));
+        let ticket = self.enter(peer, &connection)?;
+        if self.role == Role::Public {
+            self.telemetry.metrics.connections.inc();
+        }
+        Some(Seat {
+            connections: self.clone(),
+            connection,
+            ticket,
+        })
+    }
+
+    /// Closes one of the heaviest client's connections, to free its descriptor.
+    pub fn shed_one(&self) {
+        if displace(&mut self.open.lock(), 1) {
+            self.telemetry.caps.reached(Cap::Connections);
+        }
+    }
+
+    /// Ends the connections whose peers are picked. Those of a trusted proxy carry other clients
+    /// too, and stay.
+    pub fn sever_where(&self, is_picked: impl Fn(IpAddr) -> bool) {
+        for (_, connection) in self.open.lock().occupants() {
+            if connection.peer().is_some_and(&is_picked) {
+                connection.sever();
+            }
+        }
+    }
+
+    fn enter(&self, peer: IpAddr, connection: &Arc<Connection>) -> Option<Ticket> {
+        let configured = self.configuration.current();
+        let Settings { client_ip, .. } = &configured.settings;
+        let is_proxy = client_ip.trusted.contains(peer);
+        let (most, most_each) = match self.role {
+            Role::Public => (
+                configured.settings.max_connections,
+                configured.settings.max_connections_per_ip,
+            ),
+            Role::Private { max_connections } => (max_connections, None),
+        };
+        let client = client_ip.id(peer);
+        connection.set_peer(
+            peer,
+            if is_proxy {
+                Carries::Others
+            } else {
+                Carries::Itself
+            },
+        );
+
+        let mut open = self.open.lock();
+        let held = open.held_by(client);
+        let (reached, has_room) = if !is_proxy && most_each.is_some_and(|most| held >= most) {
+            (Some(Cap::ConnectionsPerIp), false)
+        } else if open.len() >= most {
+            (Some(Cap::Connections), displace(&mut open, held))
+        } else {
+            (None, true)
+        };
+        let ticket = has_room.then(|| open.enter(client, connection.clone()));
+        drop(open);
+
+        if let Some(cap) = reached {
+            self.telemetry.metrics.connections_refused.inc();
+            self.telemetry.caps.reached(cap);
+        }
+        ticket
+    }
+
+    /// Closes the heaviest clients' largest connections, until a tenth of `most` is free.
+    fn relieve(&self, most: usize) {
+        let configured = self.configuration.current();
+        let open = self.open.lock();
+        if self.buffered.load(Relaxed) <= most as isize {
+            return;
+        }
+        let mut by_client = HashMap::<ClientId, Vec<(usize, &Connection)>>::default();
+        for (_, connection) in open.occupants() {
+            let bytes = connection.buffered.load(Relaxed);
+            if bytes > 0 && bytes != WRITTEN_OFF {
+                let client = configured.settings.client_ip.id(connection.client());
+                by_client
+                    .entry(client)
+                    .or_default()
+                    .push((bytes, connection));
+            }
+        }
+        // Each connection, with what its client will hold when the larger ones have gone.
+        let mut candidates = Vec::new();
+        for mut connections in by_client.into_values() {
+            connections.sort_unstable_by_key(|(bytes, _)| *bytes);
+            let mut held = 0;
+            for (bytes, connection) in connections {
+                held += bytes;
+                candidates.push((held, connection));
+            }
+        }
+        candidates.sort_unstable_by_key(|(held, _)| *held);
+
+        while self.buffered.load(Relaxed) > (most - most / 10) as isize
+            && let Some((_, connection)) = candidates.pop()
+        {
+            connection.sever();
+            let bytes = connection.buffered.swap(WRITTEN_OFF, Relaxed);
+            self.buffered.fetch_sub(bytes as isize, Relaxed);
+            self.telemetry.caps.reached(Cap::Buffered);
+        }
+    }
+}
+
+/// Severs a connection of the heaviest client, an idle one if it can, unless none has more than
+/// `held`.
+fn displace(open: &mut Open, held: u64) -> bool {
+    let idle = open
+        .heavier_than(held)
+        .take(IDLE_SEARCH)
+        .find(|(_, connection)| connection.is_idle());
+    let Some((ticket, connection)) = idle.or_else(|| open.heavier_than(held).next()) else {
+        return false;
+    };
+    connection.sever();
+    open.leave(ticket);
+    true
+}
+
+impl Seat {
+    /// Counts the connection for the client that its PROXY header names. `false` if it is to be
+    /// closed.
+    pub fn pass_to(&mut self, client: IpAddr) -> bool {
+        self.connections.open.lock().leave(self.ticket);
+        let Some(ticket) = self.connections.enter(client, &self.connection) else {
+            return false;
+        };
+        self.ticket = ticket;
+        true
+    }
+
+    /// Counts `bytes`. Past the cap some connection is severed, which may be this one.
+    pub fn buffer(self: &Arc<Self>, bytes: usize) -> Buffered {
+        self.add(bytes as isize);
+        let most = self
+            .connections
+            .configuration
+            .current()
+            .settings
+            .max_buffered;
+        if self.connections.buffered.load(Relaxed) > most as isize {
+            self.connections.relieve(most);
+        }
+        Buffered {
+            seat: self.clone(),
+            bytes,
+        }
+    }
+
+    fn add(&self, change: isize) {
+        let changed =
+            |bytes: usize| (bytes != WRITTEN_OFF).then(|| bytes.saturating_add_signed(change));
+        if self
+            .connection
+            .buffered
+            .fetch_update(Relaxed, Relaxed, changed)
+            .is_ok()
+        {
+            self.connections.buffered.fetch_add(change, Relaxed);
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.connections.open.lock().leave(self.ticket);
+        if self.connections.role == Role::Public {
+            self.connections.telemetry.metrics.connections.dec();
+        }
+    }
+}
+
+impl Drop for Buffered {
+    fn drop(&mut self) {
+        self.seat.add(-(self.bytes as isize));
+    }
+}

@@ -1,0 +1,90 @@
+//! What one request takes up of its connection: it makes it active, and has bytes wait in memory.
+
+use std::future::poll_fn;
+use std::net::IpAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+
+use bytes::Bytes;
+
+use super::Buffered;
+use super::connection::Carries;
+use super::connections::Seat;
+
+/// What a request's task and sessions take, apart from their buffers.
+const REQUEST_SIZE: usize = 16 << 10;
+
+/// Marks the connection as active until it is dropped.
+pub struct Occupancy {
+    seat: Arc<Seat>,
+}
+
+/// Bytes that count against `max_buffered` for as long as anything keeps them.
+struct Counted {
+    bytes: Bytes,
+    _buffered: Buffered,
+}
+
+impl Occupancy {
+    pub(super) fn new(seat: &Arc<Seat>) -> Occupancy {
+        seat.connection.requests.fetch_add(1, Relaxed);
+        Occupancy { seat: seat.clone() }
+    }
+
+    /// Says for whom a trusted proxy has sent the request, so that its bytes count for that client.
+    pub fn is_for(&self, client: IpAddr) {
+        self.seat.connection.set_peer(client, Carries::Others);
+    }
+
+    /// Closes the connection once the answer has had a moment to go.
+    pub fn dismiss(&self) {
+        self.seat.connection.dismiss();
+    }
+
+    pub(super) fn buffer(&self, bytes: usize) -> Buffered {
+        self.seat.buffer(bytes)
+    }
+
+    /// Counts a request that is held up with `bytes` in its buffers.
+    pub(super) fn hold_up(&self, bytes: usize) -> Buffered {
+        self.buffer(REQUEST_SIZE + bytes)
+    }
+
+    /// For HTTP/2, which queues what it is given, and may keep it long after the request has ended.
+    pub(super) fn counted(&self, bytes: Bytes) -> Bytes {
+        if bytes.is_empty() {
+            return bytes;
+        }
+        Bytes::from_owner(Counted {
+            _buffered: self.buffer(bytes.len()),
+            bytes,
+        })
+    }
+
+    /// Runs `write`. If the client makes it wait, the request is held up with `bytes` meanwhile.
+    pub(super) async fn write<T>(
+        &self,
+        bytes: usize,
+        mut write: Pin<&mut impl Future<Output = T>>,
+    ) -> T {
+        if let Poll::Ready(written) = poll_fn(|task| Poll::Ready(write.as_mut().poll(task))).await {
+            return written;
+        }
+        let _held_up = self.hold_up(bytes);
+        write.await
+    }
+}
+
+impl Drop for Occupancy {
+    fn drop(&mut self) {
+        self.seat.connection.requests.fetch_sub(1, Relaxed);
+    }
+}
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}

@@ -1,0 +1,50 @@
+//! When a call to Redis is late.
+//!
+//! A call that this instance was slow to send, or whose answer it was slow to read, is no fault of
+//! Redis's. Nor is one that stands behind our own earlier calls. So a deadline passes in steps, and
+//! a step does not count if Redis answered anything during it, or if tasks were waiting to run.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+
+const STEPS: u32 = 4;
+/// With the steps that do not count, a call waits up to eight times its deadline.
+const MOST_STEPS: u32 = 8 * STEPS;
+
+#[derive(Default)]
+pub struct Deadlines {
+    answers: AtomicU64,
+}
+
+impl Deadlines {
+    /// `None` if `call` is late.
+    pub async fn within<T>(&self, deadline: Duration, call: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            outcome = call => {
+                self.answers.fetch_add(1, Relaxed);
+                Some(outcome)
+            }
+            () = self.silence(deadline) => None,
+        }
+    }
+
+    async fn silence(&self, deadline: Duration) {
+        let mut silent_steps = 0;
+        for _ in 0..MOST_STEPS {
+            let answers = self.answers.load(Relaxed);
+            tokio::time::sleep(deadline / STEPS).await;
+            tokio::task::yield_now().await;
+            let is_busy = Handle::current().metrics().global_queue_depth() > 0;
+            if !is_busy && self.answers.load(Relaxed) == answers {
+                silent_steps += 1;
+            }
+            if silent_steps == STEPS {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Keeps this instance from sending Redis more calls at once than it can answer in time.
+//!
+//! Otherwise one client's burst would make calls late, and a healthy Redis would count as down. The
+//! calls beyond the window wait here, where their deadline has not begun. The client with the
+//! fewest waiting goes first.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::crowd::{ClientId, Crowd, Ticket};
+
+const MAX_WAITING: usize = 4_096;
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// Redis runs some fifty calls in a millisecond, so a full window uses a small part of the
+/// deadline.
+const CALLS_PER_MILLISECOND: u128 = 4;
+
+pub struct Line {
+    window: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    sent: usize,
+    /// A sender is used when its turn comes, and dropped if it must give way.
+    waiting: Crowd<oneshot::Sender<()>>,
+}
+
+/// Leave to make one call. It passes to the next in line when it is dropped.
+pub struct Turn<'a>(&'a Line);
+
+/// A place in the line, which is given up when it is dropped.
+struct Place<'a> {
+    line: &'a Line,
+    ticket: Ticket,
+    called: oneshot::Receiver<()>,
+}
+
+impl Line {
+    /// For calls that have `deadline` to be answered.
+    pub fn new(deadline: Duration) -> Line {
+        let window = (deadline.as_millis() * CALLS_PER_MILLISECOND).clamp(32, 4_096) as usize;
+        Line {
+            window,
+            state: Mutex::default(),
+        }
+    }
+
+    /// `None` if the line is full of lighter clients' calls, or stays so for too long.
+    pub async fn turn(&self, client: impl FnOnce() -> ClientId) -> Option<Turn<'_>> {
+        let mut place = {
+            let mut state = self.state.lock();
+            if state.sent < self.window {
+                state.sent += 1;
+                return Some(Turn(self));
+            }
+            let client = client();
+            if state.waiting.len() >= MAX_WAITING {
+                state.waiting.displace_newest(client)?;
+            }
+            let (sender, called) = oneshot::channel();
+            Place {
+                line: self,
+                ticket: state.waiting.enter(client, sender),
+                called,
+            }
+        };
+        Box::pin(tokio::time::timeout(LONGEST_WAIT, &mut place.called))
+            .await
+            .ok()?
+            .ok()?;
+        Some(Turn(self))
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        let next = state
+            .waiting
+            .lightest()
+            .and_then(|ticket| state.waiting.leave(ticket));
+        if next.is_none_or(|next| next.send(()).is_err()) {
+            state.sent -= 1;
+        }
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.line.state.lock().waiting.leave(self.ticket);
+        // Its turn came as its request went away.
+        if self.called.try_recv().is_ok() {
+            drop(Turn(self.line));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_light_client_goes_first_and_no_turn_is_lost() {
+        let line = Line::new(Duration::ZERO);
+        let ask = |client| {
+            let mut asking = Box::pin(line.turn(move || client));
+            assert!((&mut asking).now_or_never().is_none());
+            asking
+        };
+        let mut turns: Vec<_> = (0..32)
+            .map(|_| line.turn(|| 1).now_or_never().unwrap())
+            .collect();
+        let mut heavy: Vec<_> = (0..MAX_WAITING).map(|_| ask(1)).collect();
+        assert!(line.turn(|| 1).await.is_none());
+        let light = ask(2);
+        assert!(heavy.pop().unwrap().await.is_none());
+
+        turns.pop();
+        assert!(light.await.is_some());
+        drop((turns, heavy));
+        assert_eq!(line.state.lock().sent, 0);
+    }
+}

@@ -1,0 +1,137 @@
+//! `fair`, as clients and each of the operator's tools see it.
+
+use serde_json::json;
+
+use crate::assert_has;
+use crate::support::*;
+
+#[test]
+fn a_client_over_its_share_is_told_so_and_every_tool_knows() {
+    let (weir, _) = serve("limits: { all: { key: global, rate: 20/h, fair: ip } }");
+    let heavy = get("/").client(1);
+    let admitted = weir.admitted(&heavy, 20);
+    assert!((5..15).contains(&admitted), "{admitted}");
+    let refusal = weir.send(&heavy);
+    assert_eq!(
+        (refusal.status, &refusal.json()["fair_share"]),
+        (429, &json!(true))
+    );
+    assert_has!(refusal.text(), "over its fair share");
+    assert!(refusal.retry_after() > 1);
+    assert_eq!(weir.status(&get("/").client(2)), 200);
+
+    let refused = 21 - admitted as u64;
+    weir.await_metric(
+        "weir_over_share_total{limit=\"all\",upstream=\"\"}",
+        refused,
+    );
+    until("top has them all", || {
+        weir.api("top")["most_refused"][0]["over_share"] == refused
+    });
+    until("it is logged", || {
+        weir.files.read("stdout").contains("\"fair_share\":true")
+    });
+    assert_has!(
+        weir.ctl("why --ip 10.0.1.1").ok().out,
+        "over its fair share"
+    );
+    assert_has!(weir.ctl("why --ip 10.0.2.1").ok().out, "open");
+    assert_has!(weir.files.run("check").ok().out, "shared fairly by ip");
+    let explained = weir
+        .files
+        .run("explain --json --ip 192.0.2.1 /")
+        .ok()
+        .json();
+    assert_eq!(
+        explained["limits"][0]["fair"],
+        json!({ "client": "192.0.2.1", "weight": 1 })
+    );
+
+    weir.ctl("reset --ip 10.0.1.1").ok();
+    assert_eq!(weir.status(&heavy), 200);
+}
+
+#[test]
+fn a_tenant_cannot_keep_a_slow_upstream_to_itself() {
+    let (weir, backend) =
+        serve("upstreams: { app: { servers: BACKEND, max_in_flight: 10, fair: header.X-Tenant } }");
+    let http2 = Http2::open(weir.address, None);
+    let slow = get("/").header("X-Tenant", "a").header("X-Hold", 1);
+    let held: Vec<_> = (0..9).map(|_| http2.start(&slow)).collect();
+    backend.await_count(9);
+    let refusal = weir.send(&slow);
+    assert_eq!(
+        (
+            refusal.status,
+            refusal.retry_after(),
+            &refusal.json()["fair_share"]
+        ),
+        (429, 1, &json!(true))
+    );
+    assert_eq!(weir.status(&get("/").header("X-Tenant", "b")), 200);
+    weir.await_metric("weir_over_share_total{limit=\"\",upstream=\"app\"}", 1);
+
+    drop(held);
+    until("those that left have given their share back", || {
+        weir.status(&get("/").header("X-Tenant", "a")) == 200
+    });
+}
+
+#[test]
+fn instances_share_the_total_and_each_keeps_room_for_the_modest() {
+    for store in ["shared", "leased"] {
+        let (_redis, instances, _) = crate::redis::fleet::<2>(&format!(
+            "limits: {{ all: {{ key: global, rate: 60/h, fair: ip, store: {store} }} }}"
+        ));
+        let heavy: usize = instances
+            .iter()
+            .map(|weir| weir.admitted(&get("/").client(1), 100))
+            .sum();
+        let modest = (2..10)
+            .filter(|client| instances[client % 2].status(&get("/").client(*client)) == 200)
+            .count();
+        assert!(
+            (10..=52).contains(&heavy) && modest == 8,
+            "{store}: {heavy} and {modest}"
+        );
+    }
+}
+
+#[test]
+fn replay_divides_a_log_and_reports_the_clients_that_share() {
+    let mut log = String::new();
+    for millis in 0..10_000 {
+        let mut line = |client: usize| {
+            let time = format!(
+                "2026-01-01T00:00:{:02}.{:03}Z",
+                millis / 1_000,
+                millis % 1_000
+            );
+            log += &format!(
+                "{}\n",
+                json!({ "time": time, "ip": format!("192.0.2.{client}"), "method": "GET", "path": "/" })
+            );
+        };
+        line(100);
+        line(100);
+        if millis % 200 == 0 {
+            (1..=9).for_each(&mut line);
+        }
+    }
+    let files =
+        Scratch::with("limits: { all: { key: global, rate: 100/s, fair: ip } }").file("log", log);
+    let report = files.run("replay --json log").ok().json();
+    let limit = &report["limits"][0];
+    let modest_refused =
+        limit["refused"].as_u64().unwrap() - limit["hardest_hit"][0]["refused"].as_u64().unwrap();
+    assert_eq!(
+        (&limit["clients"], &limit["hardest_hit"][0]["client"]),
+        (&json!(10), &json!("192.0.2.100"))
+    );
+    assert!(modest_refused <= 4, "{modest_refused}");
+    assert!((1_000..=1_100).contains(&report["allowed"].as_u64().unwrap()));
+    assert_has!(
+        files.run("replay --decisions log").ok().out,
+        "\"fair_share\":true"
+    );
+}
