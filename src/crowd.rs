@@ -131,10 +131,18 @@ impl<T> Crowd<T> {
             .flat_map(|(_, client)| self.places_of(*client))
     }
 
-    /// The oldest place of the client that holds the least.
-    pub fn lightest(&self) -> Option<Ticket> {
-        let (_, client) = self.ranking.first()?;
-        self.places_of(*client).next().map(|(ticket, _)| ticket)
+    /// The oldest place of a client that holds the least. Such clients take turns, going on from
+    /// the one that had `last`.
+    pub fn lightest(&self, last: Option<Ticket>) -> Option<Ticket> {
+        let &(least, first) = self.ranking.first()?;
+        let after = last.map_or(0, |last| last.client.wrapping_add(1));
+        let next = self
+            .ranking
+            .range((least, after)..=(least, ClientId::MAX))
+            .next();
+        self.places_of(next.map_or(first, |(_, client)| *client))
+            .next()
+            .map(|(ticket, _)| ticket)
     }
 
     /// Takes the newest place of the heaviest client away, unless `newcomer` holds as much.

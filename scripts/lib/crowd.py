@@ -1,4 +1,4 @@
-"""Floods from several loopback addresses, a slow backend, and a modest client that keeps count.
+"""Floods from several loopback addresses, a slow backend, and modest clients that keep count.
 
 Each flood is bounded in connections and in time.
 """
@@ -12,8 +12,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-FLOODERS = [f"127.0.0.{last}" for last in range(2, 6)]
-MODEST = "127.0.0.9"
+MODEST = [f"127.0.1.{last}" for last in range(1, 6)]
 BACKEND_SECONDS, BACKEND_SLOTS, BIG = 0.05, 32, 4 << 20
 REQUEST = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 # The preface, a SETTINGS frame that closes every stream's window, and 256 requests for /big.
@@ -65,7 +64,7 @@ async def status(streams: Streams) -> int:
 async def requests(streams: Streams) -> None:
     while True:
         await status(streams)
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(1 / 15)
 
 
 async def idle(streams: Streams) -> None:
@@ -95,10 +94,10 @@ async def again_and_again(behave: Callable[[Streams], Awaitable[None]], source: 
         await asyncio.sleep(2)
 
 
-async def visit(port: int, delay: float) -> float | None:
+async def visit(source: str, port: int, delay: float) -> float | None:
     """The time that one request on a new connection takes. None unless it gets 200 within two seconds."""
     async def ask() -> int:
-        streams = await connect(MODEST, port)
+        streams = await connect(source, port)
         with contextlib.closing(streams[1]):
             return await status(streams)
 
@@ -111,15 +110,18 @@ async def visit(port: int, delay: float) -> float | None:
 
 
 async def flood(
-    behave: Callable[[Streams], Awaitable[None]], connections: int, port: int, flood_port: int, seconds: int
+    behave: Callable[[Streams], Awaitable[None]], connections: int, addresses: int, port: int, flood_port: int,
+    seconds: int,
 ) -> Outcome:
-    """After three seconds of flood, the modest client sends ten requests a second."""
+    """After three seconds of flood, each modest client sends two requests a second."""
     tasks = []
     for number in range(connections):
-        tasks.append(asyncio.create_task(again_and_again(behave, FLOODERS[number % len(FLOODERS)], flood_port)))
+        tasks.append(asyncio.create_task(again_and_again(behave, f"127.0.2.{number % addresses + 1}", flood_port)))
         if number % 50 == 49:
             await asyncio.sleep(0.02)
-    visits = await asyncio.gather(*(visit(port, 3 + tick / 10) for tick in range(10 * seconds)))
+    visits = await asyncio.gather(*(
+        visit(MODEST[tick % len(MODEST)], port, 3 + tick / 10) for tick in range(10 * seconds)
+    ))
     for task in tasks:
         task.cancel()
     times = [taken for taken in visits if taken is not None]

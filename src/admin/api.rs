@@ -19,7 +19,7 @@ use crate::store::{Block, Unavailable};
 use crate::units::parse_duration;
 
 const TOP_ROWS: usize = 20;
-const LOCKOUT_ROWS: usize = 50;
+const LOCKOUT_ROWS: usize = 200;
 /// Of a name or a reason, in bytes.
 const MAX_TEXT: usize = 512;
 
@@ -285,7 +285,7 @@ fn show_block(block: Block) -> shapes::Block {
     shapes::Block {
         who: block.who,
         reason: block.reason,
-        until: clock::format(Time::from_micros(block.until), 0),
+        until: clock::format(clock::wall(Time::from_micros(block.until)), 0),
     }
 }
 
@@ -294,6 +294,7 @@ fn show_usage(
         limit,
         quota,
         key,
+        used,
         reading,
         is_over_share,
     }: Usage<'_>,
@@ -311,13 +312,13 @@ fn show_usage(
         key,
         numbers: describe_numbers(quota),
         shadow: limit.shadow,
-        used: quota.capacity.saturating_sub(reading.remaining),
+        used,
         left: reading.remaining,
         fair_share: is_over_share,
         retry_after_ms: reading
             .refused
             .map(|cause| crate::limit::micros(wait(cause)).div_ceil(1_000)),
         locked_until: (reading.refused == Some(Cause::Locked))
-            .then(|| clock::format(now + reading.after, 0)),
+            .then(|| clock::format(clock::wall(now + reading.after), 0)),
     }
 }

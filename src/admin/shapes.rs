@@ -33,6 +33,9 @@ pub struct Status {
     pub upstreams: Vec<UpstreamStatus>,
     pub limits: Vec<LimitStatus>,
     pub logins: Vec<LoginStatus>,
+    /// What is wrong with the disk and the logs, in words.
+    #[serde(default)]
+    pub problems: Vec<String>,
     /// How often each cap has been reached since the start, for those that have.
     #[serde(default)]
     pub caps_reached: BTreeMap<String, u64>,

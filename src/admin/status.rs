@@ -46,12 +46,12 @@ pub fn status(gateway: &Gateway) -> Status {
         });
     Status {
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        started: clock::format(gateway.process.started, 0),
+        started: clock::format(clock::wall(gateway.process.started), 0),
         connections: gateway.process.telemetry.metrics.connections.get(),
         config: ConfigStatus {
             version: snapshot.version.clone(),
             file: gateway.path.as_ref().map(|path| path.display().to_string()),
-            loaded: clock::format(snapshot.loaded, 0),
+            loaded: clock::format(clock::wall(snapshot.loaded), 0),
             needs_restart: needs_restart(&snapshot),
             last_reload: gateway
                 .last_reload()
@@ -73,6 +73,7 @@ pub fn status(gateway: &Gateway) -> Status {
         upstreams: upstreams(&snapshot),
         limits: limits.collect(),
         logins: logins.collect(),
+        problems: gateway.process.telemetry.problems(),
         caps_reached: gateway
             .process
             .telemetry
@@ -86,7 +87,7 @@ pub fn status(gateway: &Gateway) -> Status {
 pub fn reloaded(reload: &Reload, snapshot: &Snapshot) -> Reloaded {
     Reloaded {
         ok: !reload.diagnostics.has_errors(),
-        at: clock::format(reload.at, 0),
+        at: clock::format(clock::wall(reload.at), 0),
         version: snapshot.version.clone(),
         needs_restart: needs_restart(snapshot),
         diagnostics: reload.diagnostics.to_string(),

@@ -19,11 +19,11 @@ pub struct Options {
 
 pub fn run(Options { id, plan, json }: &Options) -> Outcome {
     let is_plain = |name: &String| {
-        name.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && name.len() <= 128
+        name.starts_with(char::is_alphanumeric)
+            && name.chars().count() <= 128
             && name
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte))
+                .chars()
+                .all(|letter| letter.is_alphanumeric() || "-_.@".contains(letter))
             && !name.eq_ignore_ascii_case("null")
     };
     if ![id].into_iter().chain(plan).all(is_plain) {

@@ -79,6 +79,12 @@ fn render_status(status: &Status) -> String {
             )
         ]
     }));
+    rows.extend(
+        status
+            .problems
+            .iter()
+            .map(|problem| row!["PROBLEM", problem]),
+    );
     for (cap, count) in &status.caps_reached {
         rows.push(row![
             "cap reached",

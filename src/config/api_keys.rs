@@ -129,7 +129,7 @@ impl List<'_, '_> {
             entry.conceal();
         }
         let fields = entry.fields(&schema::API_KEY)?;
-        let id = name.name()?;
+        let id = name.label()?;
         if !self.ids.insert(id.clone()) {
             return name.error(format!("`{id}` is given twice"), "");
         }
@@ -139,7 +139,7 @@ impl List<'_, '_> {
             .unwrap_or_default();
         let tenant = fields
             .get("tenant")
-            .and_then(Entry::name)
+            .and_then(Entry::label)
             .unwrap_or_else(|| id.clone());
         let plan = fields.get("plan").and_then(|plan| self.plan(plan));
         let (tenants_plan, first) = self
@@ -194,7 +194,7 @@ impl List<'_, '_> {
     }
 
     fn plan(&mut self, entry: Entry<'_>) -> Option<String> {
-        let plan = entry.name()?;
+        let plan = entry.label()?;
         if !self.settled_plans.contains(&plan) {
             self.settled_plans.insert(plan.clone());
             let limits = self.limits.iter().map(|declared| &declared.limit);

@@ -136,6 +136,20 @@ impl<'a> Entry<'a> {
         }
     }
 
+    /// As [`Entry::name`], for what customers are called, which may be in any script.
+    pub fn label(self) -> Option<String> {
+        let text = self.text()?;
+        if text.chars().count() > 128
+            || text.contains(|letter: char| letter.is_control() || "\"\\".contains(letter))
+        {
+            return self.error(
+                "a name is up to 128 characters, without `\"`, `\\` or a control character",
+                "",
+            );
+        }
+        Some(text)
+    }
+
     /// The text as `parse` reads it. Its error is the help.
     pub fn parse<T, E: Into<String>>(
         self,

@@ -49,7 +49,7 @@ pub fn fair(entry: Entry<'_>) -> Option<Fair> {
         .map(Entry::pairs)
         .unwrap_or_default();
     let weight =
-        |(plan, weight): (Entry<'_>, Entry<'_>)| plan.name().zip(weight.count(1, MAX_WEIGHT));
+        |(plan, weight): (Entry<'_>, Entry<'_>)| plan.label().zip(weight.count(1, MAX_WEIGHT));
     Some(Fair {
         by: Key::of(&parts(by)),
         weights: pairs.into_iter().filter_map(weight).collect(),

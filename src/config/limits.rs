@@ -99,7 +99,7 @@ fn limit<'a>(
         .and_then(|max| max.count(1, 1_000_000_000))
         .map_or(limit.max_keys, |max| max as usize);
     for (plan, entry) in fields.get("plans").map(Entry::pairs).unwrap_or_default() {
-        if let (Some(plan), Some(quota)) = (plan.name(), tier(entry, algorithm)) {
+        if let (Some(plan), Some(quota)) = (plan.label(), tier(entry, algorithm)) {
             limit.plans.insert(plan.clone(), limit.tiers.len());
             limit.tiers.push(Tier {
                 name: format!("plan {plan}"),

@@ -2,13 +2,17 @@
 //! this exchange, since each side of it may be a different one.
 //!
 //! 1. The old process runs its own command line again. The new one gets the listening sockets as
-//!    systemd would pass them, and as standard input a socket on which the first line is the
-//!    generated secret.
-//! 2. The new process loads its config, and writes `R`. Until now the old one has served as usual.
-//! 3. The old one stops accepting, lets its connections make their last request, and sends its
-//!    counts in the state file's format. New connections wait in the kernel's queue.
+//! systemd would pass
+//!    them, and as standard input a socket on which the first line is the generated secret. `WEIR_TAKEOVER` is the latest
+//!    version of the exchange that the old one knows, and from version 2 the origin of its clock.
+//! 2. The new process loads its config, and writes the letter of the version that both know.
+//! 3. The counts are moved.
+//!    - Version 2, `L`: in [rounds](crate::store::Memory::begin_handover), while the old process serves.
+//!    - Version 1, `R`: the old process stops accepting, lets its connections make their last request, and sends a state
+//!      file. New connections wait in the kernel's queue.
 //! 4. The new process starts accepting, and writes `S`. The old one finishes the requests that it
-//!    has, and exits.
+//! has, and exits. In
+//!    version 2 it has them counted by the new one, over the same socket.
 //!
 //! If the new process fails at any point, the old one goes on.
 
@@ -21,12 +25,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use command_fds::{CommandFdExt, FdMapping};
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
 use crate::clock;
 use crate::engine::State;
+use crate::limit::Time;
 use crate::policy::Secret;
-use crate::store::Memory;
+use crate::store::{Estate, Memory};
 
 const VARIABLE: &str = "WEIR_TAKEOVER";
 /// For each step of the new process.
@@ -34,14 +40,33 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// The first descriptor on which systemd passes a socket.
 const FIRST_SOCKET: i32 = 3;
 
+/// The versions of the exchange, by their letters.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    Stopped = b'R' as isize,
+    Live = b'L' as isize,
+}
+
 pub fn is_successor() -> bool {
     std::env::var_os(VARIABLE).is_some()
+}
+
+/// The origin of the predecessor's clock, if it knows version 2.
+pub fn predecessors_clock() -> Option<i64> {
+    std::env::var(VARIABLE)
+        .ok()?
+        .split(' ')
+        .nth(1)?
+        .parse()
+        .ok()
 }
 
 /// The old process, as the new one sees it.
 pub struct Predecessor {
     channel: BufReader<UnixStream>,
     pub secret: Secret,
+    /// Set once the counts have come, in version 2.
+    estate: Option<Estate>,
 }
 
 impl Predecessor {
@@ -56,29 +81,53 @@ impl Predecessor {
         Ok(Some(Predecessor {
             channel,
             secret: Secret::new(line.trim_end()),
+            estate: None,
         }))
     }
 
+    /// Steps 2 and 3.
     pub fn take_counts(&mut self, memory: &Memory) -> io::Result<()> {
-        self.channel.get_mut().write_all(b"R")?;
+        let mut answers = self.channel.get_ref().try_clone()?;
+        if predecessors_clock().is_some() {
+            answers.write_all(&[Version::Live as u8])?;
+            self.estate = Some(memory.inherit(&mut self.channel, answers)?);
+            return Ok(());
+        }
+        answers.write_all(&[Version::Stopped as u8])?;
         let mut state = Vec::new();
         self.channel.read_to_end(&mut state)?;
-        memory.restore(&state, clock::now()).map_err(|error| {
+        let restored = memory.restore(&state, clock::now());
+        restored.map_err(|error| {
             io::Error::other(format!(
                 "the old process's counts cannot be read: {error:?}"
             ))
         })
     }
 
-    pub fn dismiss(mut self) -> io::Result<()> {
-        self.channel.get_mut().write_all(b"S")
+    /// Step 4. `needed` is dropped when the old process needs this one no more.
+    pub fn dismiss(self, state: Arc<State>, needed: watch::Receiver<()>) -> io::Result<()> {
+        let mut answers = self.channel.get_ref().try_clone()?;
+        answers.write_all(b"S")?;
+        let Some(estate) = self.estate else {
+            return Ok(());
+        };
+        let serve = move || {
+            estate.serve(&state.memory, self.channel, answers, |cell| {
+                state.queues.wake(cell, None)
+            });
+            drop(needed);
+        };
+        std::thread::Builder::new()
+            .name("predecessor".into())
+            .spawn(serve)
+            .map(drop)
     }
 }
 
 /// The new process, as the old one sees it.
 pub struct Successor {
     child: Child,
-    channel: Arc<UnixStream>,
+    channel: UnixStream,
 }
 
 impl Successor {
@@ -104,7 +153,7 @@ impl Successor {
         let child = Command::new(words.next().ok_or(io::ErrorKind::NotFound)?)
             .args(words)
             .stdin(OwnedFd::from(theirs))
-            .env(VARIABLE, "1")
+            .env(VARIABLE, format!("2 {}", clock::origin()))
             .env("LISTEN_FDS", mappings.len().to_string())
             .env_remove("LISTEN_PID")
             .fd_mappings(mappings)
@@ -112,7 +161,7 @@ impl Successor {
             .spawn()?;
         Ok(Successor {
             child,
-            channel: Arc::new(ours),
+            channel: ours,
         })
     }
 
@@ -121,20 +170,38 @@ impl Successor {
     }
 
     /// Returns at the end of step 2.
-    pub async fn ready(&self) -> io::Result<()> {
-        let channel = self.channel.clone();
-        spawn_blocking(move || (&*channel).read_exact(&mut [0])).await?
+    pub async fn ready(&self) -> io::Result<Version> {
+        let mut letter = [0];
+        let letter = self
+            .talk(move |mut channel| channel.read_exact(&mut letter).map(|()| letter[0]))
+            .await?;
+        Ok(if letter == Version::Live as u8 {
+            Version::Live
+        } else {
+            Version::Stopped
+        })
     }
 
-    /// Sends the counts, and returns when the new process serves.
+    /// Version 2: sends all but the last round, and gives the time at which it began.
+    pub async fn copy_counts(&self, state: Arc<State>) -> io::Result<Time> {
+        self.talk(move |channel| state.memory.begin_handover(&channel))
+            .await
+    }
+
+    /// Version 2: sends the last round, and returns when the new process serves.
+    pub async fn give_rest(&self, state: Arc<State>, began: Time) -> io::Result<()> {
+        self.talk(move |channel| state.memory.finish_handover(channel, began))
+            .await
+    }
+
+    /// Version 1: sends the counts, and returns when the new process serves.
     pub async fn give_counts(&self, state: Arc<State>) -> io::Result<()> {
-        let channel = self.channel.clone();
-        let give = move || {
-            state.memory.save(BufWriter::new(&*channel), clock::now())?;
+        self.talk(move |mut channel| {
+            state.memory.save(BufWriter::new(&channel), clock::now())?;
             channel.shutdown(Shutdown::Write)?;
-            (&*channel).read_exact(&mut [0])
-        };
-        spawn_blocking(give).await?
+            channel.read_exact(&mut [0])
+        })
+        .await
     }
 
     /// Ends the new process after `error`, and says what went wrong.
@@ -146,5 +213,14 @@ impl Successor {
             UnexpectedEof | BrokenPipe | ConnectionReset => "the new process exited".to_owned(),
             _ => format!("the new process did not take over: {error}"),
         }
+    }
+
+    /// On a thread that may block.
+    async fn talk<T: Send + 'static>(
+        &self,
+        talk: impl FnOnce(UnixStream) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let channel = self.channel.try_clone()?;
+        spawn_blocking(move || talk(channel)).await?
     }
 }

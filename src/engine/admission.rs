@@ -27,9 +27,9 @@ pub(super) struct Admission<'e> {
     findings: Findings<'e>,
     charges: Charges<'e>,
     patience: Patience,
-    stakes: Stakes<'e>,
+    stakes: Stakes,
     /// Its place among the upstream's requests in flight.
-    slot: Option<Slot<'e>>,
+    slot: Option<Slot>,
     /// Set once it is known to be a login attempt.
     visitor: Option<Box<Visitor<'e>>>,
 }
@@ -102,7 +102,7 @@ impl<'e> Admission<'e> {
                 Err(refusal) => refusal,
             },
         };
-        self.note_refusals(request);
+        self.note_refusals(request, now);
         Pass::Refuse(refusal)
     }
 
@@ -406,7 +406,7 @@ impl<'e> Admission<'e> {
     }
 
     /// Lets `why` find the allowances that refused, where a client's name would not lead to them.
-    fn note_refusals(&self, request: &Request<'_>) {
+    fn note_refusals(&self, request: &Request<'_>, now: Time) {
         if self.recorded.is_some() {
             return;
         }
@@ -421,10 +421,14 @@ impl<'e> Admission<'e> {
             let is_plan_from_token = entry.tier != 0 && self.findings.identity.listed().is_none();
             if limit.key.parts.len() > 1 || is_plan_from_token || limit.lockout.is_some() {
                 let subject = || self.findings.subject(&engine.policy, request, entry.index);
-                engine
-                    .state
-                    .recent
-                    .note(&entry.charge, limit, entry.tier, subject, &engine.secret);
+                engine.state.recent.note(
+                    &entry.charge,
+                    limit,
+                    entry.tier,
+                    subject,
+                    &engine.secret,
+                    now,
+                );
             }
         }
     }

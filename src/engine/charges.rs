@@ -22,7 +22,10 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::bound::BoundTier;
+use super::gates::Slot;
 use super::refusal::Stop;
+use super::retained::{Retained, RetainedHold};
+use super::stakes::Stakes;
 use super::waiters::Waiter;
 use super::{Engine, Refusal, Verdict, Verdicts};
 use crate::clock;
@@ -131,7 +134,11 @@ impl<'e> Entry<'e> {
 
     /// Has its units spent rather than held, unless the answer decides them.
     fn spend_outright(&mut self) {
-        if self.awaits_answer {
+        // If its call timed out, the request would be refused and yet charged, and that could lock
+        // its client out.
+        let must_be_revocable =
+            self.limit.lockout.is_some() && self.limit.on_store_error == OnStoreError::Closed;
+        if self.awaits_answer || must_be_revocable {
             return;
         }
         self.charge.mode = match self.limit.placement {
@@ -364,6 +371,27 @@ impl<'e> Charges<'e> {
         };
         let in_redis = self.end_holds(0, spent, now);
         self.end_in_redis(&in_redis, now).await;
+    }
+
+    /// Takes the holds that are left, which must all be slots, out of the request.
+    pub fn retain(&mut self, slot: Option<Slot>, stakes: Stakes) -> Retained {
+        let engine = self.engine;
+        let retained = |entry: &mut Entry<'_>| {
+            Some(RetainedHold {
+                hold: entry.charge.hold.take()?,
+                table: engine.bound[entry.index].table.clone(),
+                cell: entry.charge.cell(),
+                units: entry.charge.ask.units,
+            })
+        };
+        let holds = self.entries.iter_mut().filter_map(retained).collect();
+        Retained {
+            state: engine.state.clone(),
+            redis: engine.redis.clone(),
+            holds,
+            slot,
+            stakes,
+        }
     }
 
     fn end_as(&mut self, ending: Ending, now: Time) -> RedisHolds {

@@ -32,7 +32,7 @@ pub(super) struct Gate {
     pub fair: Option<(Fair, Arc<Shares>)>,
 }
 
-pub(super) struct Slot<'e>(&'e AtomicU64);
+pub(super) struct Slot(Arc<AtomicU64>);
 
 impl InFlight {
     /// A gate for each route whose upstream has a cap.
@@ -76,16 +76,16 @@ impl InFlight {
 impl Gate {
     /// `None` unless `reserve` slots would stay free. No reserve keeps a request from an idle
     /// upstream.
-    pub fn enter(&self, reserve: u64) -> Option<Slot<'_>> {
+    pub fn enter(&self, reserve: u64) -> Option<Slot> {
         let level = self.level.capacity.saturating_sub(reserve).max(1);
         let entered = self.in_flight.fetch_update(Relaxed, Relaxed, |count| {
             (count < level).then_some(count + 1)
         });
-        entered.ok().map(|_| Slot(&self.in_flight))
+        entered.ok().map(|_| Slot(self.in_flight.clone()))
     }
 }
 
-impl Drop for Slot<'_> {
+impl Drop for Slot {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }

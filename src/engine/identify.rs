@@ -92,7 +92,14 @@ fn read_token<'e>(
         return Ok(None);
     };
     let keys = engine.tokens.current();
-    let unchecked = match engine.tokens.look_up(&keys, jwt, &token, now) {
+    let unchecked = match engine
+        .tokens
+        .look_up(&keys, jwt, &token, engine.state.memory.wall(now))
+    {
+        Lookup::UnknownKey => {
+            engine.state.unknown_key.notify_one();
+            return Ok(None);
+        }
         Lookup::Good(claims) => return Ok(Some(claims)),
         Lookup::Bad => return Ok(None),
         Lookup::Unchecked(unchecked) => unchecked,

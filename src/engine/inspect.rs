@@ -5,9 +5,9 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::Engine;
 use super::shares::Member;
 use super::stakes::{Manner, Pool, Stake, Terms};
+use super::{Engine, recent};
 use crate::limit::{Ask, Cause, Quota, Reading, Time};
 use crate::policy::{Credential, Identity, Kind, Limit, Missing, Part, Subject, Value};
 use crate::request::{Source, fold};
@@ -32,6 +32,7 @@ pub struct Usage<'e> {
     pub quota: &'e Quota,
     /// Whose allowance it is, in words.
     pub key: String,
+    pub used: u64,
     /// For one more unit.
     pub reading: Reading,
     /// Whether it refuses this client, and may not refuse lighter ones.
@@ -92,10 +93,20 @@ impl Engine {
                     reading.after = reading.after.saturating_add(terms.margin);
                 }
                 let is_over_share = reading.refused == Some(Cause::Share);
+                let mut left_for_others = reading.remaining;
+                if is_over_share {
+                    left_for_others = self
+                        .peek(found.limit, numbers, found.subject, Ask::default(), now)
+                        .await
+                        .1
+                        .remaining;
+                }
+                let used = quota.capacity.saturating_sub(left_for_others);
                 usages.push(Usage {
                     limit,
                     quota,
                     key: found.label,
+                    used,
                     reading,
                     is_over_share,
                 });
@@ -122,12 +133,23 @@ impl Engine {
     /// Up to `most` of the lockouts in force that this instance has lately seen refuse, newest
     /// first.
     pub async fn lockouts(&self, most: usize, now: Time) -> Vec<Usage<'_>> {
-        let recent = self
-            .recent(&[])
+        let mut usages = Vec::new();
+        for found in self
+            .recent_where(|entry| entry.locked_until > now)
+            .into_iter()
             .rev()
-            .filter(|found| self.policy.limits[found.limit].lockout.is_some());
-        let mut usages = self.usages(recent.take(most).collect(), now).await;
-        usages.retain(|usage| usage.reading.refused == Some(Cause::Locked));
+        {
+            // A reset may have ended it.
+            let current = self.usages(vec![found], now).await;
+            usages.extend(
+                current
+                    .into_iter()
+                    .filter(|usage| usage.reading.refused == Some(Cause::Locked)),
+            );
+            if usages.len() == most {
+                break;
+            }
+        }
         usages
     }
 
@@ -140,15 +162,18 @@ impl Engine {
         now: Time,
     ) -> Result<Vec<String>, Unavailable> {
         let mut allowances = Vec::new();
+        let mut names = Vec::new();
         for found in self.allowances(who) {
             let name = &self.policy.limits[found.limit].name;
             if let (Some(member), Some(shares)) = (&found.member, &self.bound[found.limit].shares)
                 && limit.is_none_or(|wanted| wanted == name)
             {
                 shares.forget(member);
+                names.push(name.clone());
             }
             if limit.map_or(found.own, |wanted| wanted == name) {
                 allowances.push((name.clone(), found.subject));
+                names.push(name.clone());
             }
         }
         let reset = Reset {
@@ -164,7 +189,7 @@ impl Engine {
                 .post(serde_json::to_value(&reset).unwrap_or_default(), now)
                 .await?;
         }
-        let mut names: Vec<String> = reset.allowances.into_iter().map(|(name, _)| name).collect();
+
         names.dedup();
         Ok(names)
     }
@@ -182,7 +207,7 @@ impl Engine {
             // since.
             self.clear(&reset.allowances, Reach::Memory, now).await?;
             let mut seen_only_here = Vec::new();
-            for found in self.recent(&[reset.client]) {
+            for found in self.recent(reset.client) {
                 let allowance = (self.policy.limits[found.limit].name.clone(), found.subject);
                 let is_wanted = reset.limit.as_ref().is_none_or(|name| *name == allowance.0);
                 if is_wanted && !reset.allowances.contains(&allowance) {
@@ -327,9 +352,9 @@ impl Engine {
             ) => text(Kind::Account, name),
             _ => None,
         };
-        let mut all: Vec<Found> = self.recent(&[self.client_digest(who)]).collect();
+        let mut all = self.recent(self.client_digest(who));
         if let Who::Account(name) = who {
-            all.extend(self.recent(&[self.digest(Kind::Account, name.as_bytes())]));
+            all.extend(self.recent(self.digest(Kind::Account, name.as_bytes())));
         }
         for (index, limit) in self.policy.limits.iter().enumerate() {
             let by_key = limit
@@ -375,10 +400,15 @@ impl Engine {
         all
     }
 
-    fn recent(&self, parts: &[u64]) -> impl DoubleEndedIterator<Item = Found> + use<'_> {
+    /// The allowances that have lately refused, and whose subjects have this part.
+    fn recent(&self, part: u64) -> Vec<Found> {
+        self.recent_where(|entry| entry.parts.contains(&part))
+    }
+
+    fn recent_where(&self, is_wanted: impl Fn(&recent::Entry) -> bool) -> Vec<Found> {
         self.state
             .recent
-            .with_parts(parts)
+            .find(is_wanted)
             .into_iter()
             .filter_map(|entry| {
                 let limit = self
@@ -400,6 +430,7 @@ impl Engine {
                     member: None,
                 })
             })
+            .collect()
     }
 
     fn numbers(&self, limit: usize, tier: usize) -> Option<(&Limit, &BoundQuota)> {

@@ -55,7 +55,7 @@ impl<'e> Visitor<'e> {
         Visitor {
             engine,
             login,
-            cookie: Cookie::read(request.head.headers, now),
+            cookie: Cookie::read(request.head.headers, engine.state.memory.wall(now)),
             pair,
         }
     }
@@ -93,11 +93,15 @@ impl<'e> Visitor<'e> {
         if !self.login.remember {
             return None;
         }
-        self.engine.state.memory.known.remember(self.pair, now);
+        self.engine.state.memory.remember(self.pair, now);
         if let Some(redis) = self.redis() {
             redis.remember(self.pair, now).await;
         }
-        self.cookie.renewed(self.owner(attempt), scheme, now)
+        self.cookie.renewed(
+            self.owner(attempt),
+            scheme,
+            self.engine.state.memory.wall(now),
+        )
     }
 
     async fn is_address_known(&self, now: Time) -> bool {

@@ -18,6 +18,7 @@ mod phase;
 mod queue;
 mod recent;
 mod refusal;
+mod retained;
 mod shares;
 mod stakes;
 #[cfg(test)]
@@ -35,6 +36,7 @@ pub use inspect::{Usage, Who};
 pub use permit::{Answer, Permit};
 pub use phase::{NeedsBody, Phase, Refused, Waiting};
 pub use refusal::Refusal;
+pub use retained::Retained;
 pub use verdict::{Verdict, Verdicts};
 
 use crate::limit::Time;
@@ -49,6 +51,8 @@ pub struct State {
     pub memory: Memory,
     pub queues: Arc<waiters::Queues>,
     shares: shares::Registry,
+    /// Notified when a token names a key that is not in the set.
+    pub unknown_key: tokio::sync::Notify,
     recent: recent::Recent,
     in_flight: gates::InFlight,
 }

@@ -11,11 +11,11 @@
 
 use http::{HeaderMap, HeaderValue};
 
-use super::Findings;
 use super::charges::{Charges, Ending};
 use super::gates::Slot;
 use super::login::Visitor;
 use super::stakes::Stakes;
+use super::{Findings, Retained};
 use crate::clock;
 use crate::limit::{MAX_COUNT, Time};
 use crate::policy::{Judgement, Route};
@@ -26,8 +26,8 @@ pub struct Permit<'e> {
     route: &'e Route,
     findings: Findings<'e>,
     charges: Charges<'e>,
-    slot: Option<Slot<'e>>,
-    stakes: Stakes<'e>,
+    slot: Option<Slot>,
+    stakes: Stakes,
     /// Set for a login attempt.
     visitor: Option<Box<Visitor<'e>>>,
     delivery: Delivery,
@@ -55,8 +55,8 @@ impl<'e> Permit<'e> {
         route: &'e Route,
         findings: Findings<'e>,
         charges: Charges<'e>,
-        slot: Option<Slot<'e>>,
-        stakes: Stakes<'e>,
+        slot: Option<Slot>,
+        stakes: Stakes,
         visitor: Option<Box<Visitor<'e>>>,
     ) -> Permit<'e> {
         Permit {
@@ -123,6 +123,13 @@ impl<'e> Permit<'e> {
     pub async fn finish(&mut self, now: Time) {
         self.close();
         self.charges.settle(self.ending(), now).await;
+    }
+
+    /// Takes its slots out of a request that has been answered, which is then finished as far as
+    /// the permit goes.
+    pub fn retain(&mut self) -> Retained {
+        self.charges
+            .retain(self.slot.take(), std::mem::take(&mut self.stakes))
     }
 
     /// The cost in the header that the route's `cost.from` names, rounded up.

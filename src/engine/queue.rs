@@ -54,6 +54,8 @@ struct Place<T> {
 
 pub struct Queue<T> {
     places: BTreeMap<Order, Place<T>>,
+    /// The sum of the places' units.
+    units: u64,
     by_address: Crowd<Order>,
     /// That of the last waiter to leave from the front.
     turn: u64,
@@ -86,6 +88,7 @@ impl<T> Default for Queue<T> {
     fn default() -> Queue<T> {
         Queue {
             places: BTreeMap::new(),
+            units: 0,
             by_address: Crowd::default(),
             turn: 0,
             next_turns: HashMap::default(),
@@ -125,6 +128,14 @@ impl<T> Queue<T> {
 
     /// The units that are served before `order`.
     pub fn ahead(&self, order: Order) -> u64 {
+        // The requests of a flood all come last.
+        if self
+            .places
+            .last_key_value()
+            .is_none_or(|(last, _)| *last < order)
+        {
+            return self.units;
+        }
         self.places
             .range(..order)
             .map(|(_, place)| place.entrant.units)
@@ -150,10 +161,19 @@ impl<T> Queue<T> {
 
     /// Whether fewer than `room` are served before `order`.
     pub fn is_within(&self, order: Order, room: usize) -> bool {
-        self.places.range(..order).nth(room - 1).is_none()
+        let is_last = self
+            .places
+            .last_key_value()
+            .is_none_or(|(last, _)| *last < order);
+        if is_last {
+            self.len() < room
+        } else {
+            self.places.range(..order).nth(room - 1).is_none()
+        }
     }
 
     pub fn insert(&mut self, order: Order, entrant: Entrant, occupant: T) {
+        self.units += entrant.units;
         let ticket = self.by_address.enter(entrant.address, order);
         self.places.insert(
             order,
@@ -172,6 +192,7 @@ impl<T> Queue<T> {
     pub fn remove(&mut self, order: Order) -> Option<T> {
         let is_front = self.front()?.0 == order;
         let place = self.places.remove(&order)?;
+        self.units -= place.entrant.units;
         self.by_address.leave(place.ticket);
         if is_front {
             self.turn = self.turn.max(order.turn);

@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use crate::limit::{Cause, Time};
 use crate::policy::{Limit, Secret, Subject};
 use crate::store::{CellId, Charge};
 
@@ -21,6 +22,8 @@ pub(super) struct Entry {
     pub tier: String,
     pub subject: u64,
     pub label: String,
+    /// The end of the last lockout that was seen.
+    pub locked_until: Time,
     /// The digest of each part of the subject, taken alone.
     pub parts: Vec<u64>,
 }
@@ -43,9 +46,17 @@ impl Recent {
         tier: usize,
         subject: impl FnOnce() -> Option<Subject<'a>>,
         secret: &Secret,
+        now: Time,
     ) {
+        let is_locked = charge.reading.refused == Some(Cause::Locked);
+        let locked_until = if is_locked {
+            now + charge.reading.after
+        } else {
+            Time::EPOCH
+        };
         let mut entries = self.0.lock();
-        if entries.by_cell.contains_key(&charge.cell()) {
+        if let Some(entry) = entries.by_cell.get_mut(&charge.cell()) {
+            entry.locked_until = locked_until;
             return;
         }
         let Some(subject) = subject() else { return };
@@ -54,6 +65,7 @@ impl Recent {
             tier: limit.tiers[tier].name.clone(),
             subject: charge.subject,
             label: subject.label(secret),
+            locked_until,
             parts: subject
                 .0
                 .iter()
@@ -69,16 +81,13 @@ impl Recent {
         }
     }
 
-    /// The entries whose subjects have all of `parts`.
-    pub fn with_parts(&self, parts: &[u64]) -> Vec<Entry> {
+    /// The entries that are `wanted`, oldest first.
+    pub fn find(&self, is_wanted: impl Fn(&Entry) -> bool) -> Vec<Entry> {
         let entries = self.0.lock();
         let in_order = entries
             .order
             .iter()
             .filter_map(|cell| entries.by_cell.get(cell));
-        in_order
-            .filter(|entry| parts.iter().all(|part| entry.parts.contains(part)))
-            .cloned()
-            .collect()
+        in_order.filter(|entry| is_wanted(entry)).cloned().collect()
     }
 }

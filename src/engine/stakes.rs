@@ -4,6 +4,7 @@
 //! is admitted. Its slots are counted for its client from before they are taken, so that parallel
 //! requests see each other.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Verdicts;
@@ -25,7 +26,8 @@ pub(super) enum Pool {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Manner {
     Reserve,
-    /// The limit has `wait`, and its queue sees to it.
+    /// The limit has `wait`, and its queue serves clients in turn. Only slots need a reserve as
+    /// well, since they may stay taken for longer than anyone can wait.
     Turns,
 }
 
@@ -40,9 +42,9 @@ pub(super) struct Terms {
 }
 
 /// Units that a request wants of something that is shared.
-pub(super) struct Stake<'e> {
+pub(super) struct Stake {
     pool: Pool,
-    shares: &'e Shares,
+    shares: Arc<Shares>,
     quota: Quota,
     units: u64,
     member: Member,
@@ -52,7 +54,7 @@ pub(super) struct Stake<'e> {
 }
 
 #[derive(Default)]
-pub(super) struct Stakes<'e>(Vec<Stake<'e>>);
+pub(super) struct Stakes(Vec<Stake>);
 
 impl Manner {
     pub fn of(limit: &Limit) -> Manner {
@@ -64,17 +66,17 @@ impl Manner {
     }
 }
 
-impl<'e> Stake<'e> {
+impl Stake {
     pub fn new(
         pool: Pool,
-        shares: &'e Shares,
+        shares: &Arc<Shares>,
         member: Member,
         quota: Quota,
         units: u64,
-    ) -> Stake<'e> {
+    ) -> Stake {
         Stake {
             pool,
-            shares,
+            shares: shares.clone(),
             quota,
             units,
             member,
@@ -100,10 +102,14 @@ impl<'e> Stake<'e> {
             })
         };
         match (manner, quota.is_concurrency()) {
-            (Manner::Turns, true) => Terms {
-                turns: turns(0),
-                ..Terms::default()
-            },
+            (Manner::Turns, true) => {
+                let slots = shares.slot_reserve(member, quota.capacity, *units, now);
+                Terms {
+                    reserve: slots * RESERVE_PARTS,
+                    margin: Duration::ZERO,
+                    turns: turns(slots),
+                }
+            }
             (Manner::Turns, false) => {
                 let reserve = shares.bucket_reserve(member, quota, *units, now);
                 Terms {
@@ -137,9 +143,9 @@ impl<'e> Stake<'e> {
     }
 }
 
-impl<'e> Stakes<'e> {
+impl Stakes {
     /// The terms for this pass. `stake` is kept only if the request has none in that pool yet.
-    pub fn claim(&mut self, mut stake: Stake<'e>, manner: Manner, now: Time) -> Terms {
+    pub fn claim(&mut self, mut stake: Stake, manner: Manner, now: Time) -> Terms {
         let index = self
             .0
             .iter()
@@ -155,7 +161,7 @@ impl<'e> Stakes<'e> {
         stake.vacate(None);
         let terms = stake.terms(manner, now);
         stake.turns = terms.turns;
-        if manner == Manner::Reserve && stake.quota.is_concurrency() {
+        if stake.quota.is_concurrency() {
             stake.ticket = Some(stake.shares.occupy(&stake.member, stake.units));
         }
         terms
@@ -172,7 +178,8 @@ impl<'e> Stakes<'e> {
     /// Notes that `pool` has no slots for the request.
     pub fn refused(&mut self, pool: Pool, now: Time) {
         if let Some(stake) = self.0.iter_mut().find(|stake| stake.pool == pool) {
-            stake.vacate(Some(now));
+            // One that waits needs nothing kept for it.
+            stake.vacate(stake.turns.is_none().then_some(now));
         }
     }
 
@@ -231,7 +238,7 @@ impl<'e> Stakes<'e> {
     }
 }
 
-impl Drop for Stake<'_> {
+impl Drop for Stake {
     fn drop(&mut self) {
         self.vacate(None);
     }

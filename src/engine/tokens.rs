@@ -6,7 +6,6 @@ use arc_swap::{ArcSwap, Guard};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
-use tokio::sync::Notify;
 
 use crate::limit::Time;
 use crate::policy::{Claims, Jwt, KeySet, Rejection, Unverified};
@@ -20,8 +19,6 @@ type Shard = Mutex<HashMap<[u8; 32], Arc<Claims>>>;
 
 pub struct Tokens {
     keys: ArcSwap<Keys>,
-    /// Notified when a token names a key that is not in the set.
-    pub unknown_key: Notify,
 }
 
 /// The keys, and the tokens that they have verified. New keys forget them all.
@@ -35,6 +32,8 @@ pub(super) struct Keys {
 pub(super) enum Lookup<'a> {
     Good(Arc<Claims>),
     Bad,
+    /// It names a key that is not in the set, or not yet.
+    UnknownKey,
     Unchecked(Unchecked<'a>),
 }
 
@@ -53,7 +52,6 @@ impl Tokens {
                 set,
                 ..Keys::default()
             }),
-            unknown_key: Notify::new(),
         }
     }
 
@@ -94,10 +92,7 @@ impl Tokens {
                 digest,
                 cache,
             }),
-            Err(Rejection::UnknownKey) => {
-                self.unknown_key.notify_one();
-                Lookup::Bad
-            }
+            Err(Rejection::UnknownKey) => Lookup::UnknownKey,
             Err(_) => Lookup::Bad,
         }
     }

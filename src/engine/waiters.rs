@@ -84,11 +84,18 @@ impl Queues {
     }
 
     /// Wakes the first waiter for `cell`, unless its number is `except`.
-    pub(super) fn wake(&self, cell: CellId, except: Option<u64>) {
+    pub fn wake(&self, cell: CellId, except: Option<u64>) {
         if self.waiters.load(SeqCst) > 0
             && let Some((_, first)) = self.queues.lock().get(&cell).and_then(Queue::front)
             && except != Some(first.number)
         {
+            first.ring();
+        }
+    }
+
+    /// Wakes the first waiter of every queue.
+    pub fn wake_all(&self) {
+        for (_, first) in self.queues.lock().values().filter_map(Queue::front) {
             first.ring();
         }
     }

@@ -17,7 +17,7 @@ use crate::store::CellId;
 /// How long a request waits when only holds fill a limit, and how many may do so for one key.
 const HOLD_WAIT: Duration = Duration::from_secs(5);
 const HOLD_QUEUE: usize = 1_000;
-/// Another instance's holds end without notice, so the first waiter asks this often.
+/// Another instance's or process's holds end without notice, so the first waiter asks this often.
 const POLL: Duration = Duration::from_millis(50);
 /// Each waiter ahead is admitted a timer's tick late. One that was promised a turn is not refused
 /// for that.
@@ -73,7 +73,9 @@ impl Patience {
     pub fn deadline(&self, verdict: &Verdict<'_>, now: Time) -> Option<Time> {
         let by_wait = verdict.limit.wait.map(|wait| self.arrived + wait.up_to);
         let deadline = match verdict.reading.refused? {
-            Cause::Held | Cause::Queued if verdict.quota.is_concurrency() => by_wait?,
+            Cause::Held | Cause::Queued | Cause::Share if verdict.quota.is_concurrency() => {
+                by_wait?
+            }
             Cause::Held => {
                 let for_holds = self.waiter().map_or(now, Waiter::since) + HOLD_WAIT;
                 for_holds.max(by_wait.unwrap_or_default())
@@ -114,7 +116,7 @@ impl Patience {
         engine: &Engine,
         verdicts: &Verdicts<'_>,
         address: ClientId,
-        stakes: &Stakes<'_>,
+        stakes: &Stakes,
         now: Time,
     ) -> Result<(&Waiter, Time), Refusal> {
         let mut next_try = Time::NEVER;
@@ -147,8 +149,10 @@ impl Patience {
             let position = waiter
                 .join(verdict.cell, entrant, room)
                 .ok_or_else(|| verdicts.refusal())?;
-            let must_poll = verdict.reading.refused == Some(Cause::Held)
-                && engine.redis_for(verdict.limit).is_some();
+            let is_elsewhere =
+                engine.redis_for(verdict.limit).is_some() || engine.state.memory.is_handed_over();
+            let must_poll =
+                matches!(verdict.reading.refused, Some(Cause::Held | Cause::Share)) && is_elsewhere;
             let after = match position {
                 // It is woken when it comes to the front.
                 Position::Behind => Duration::MAX,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Gateway, watch};
+use super::{Gateway, jwks, watch};
 use crate::clock;
 use crate::server::{Handler, Service};
 
@@ -15,6 +15,7 @@ const TICK: Duration = Duration::from_millis(250);
 pub async fn start(gateway: &Arc<Gateway>) -> std::io::Result<()> {
     *gateway.tasks.lock().await = gateway.snapshot().start_tasks();
     tokio::spawn(sync_forever(gateway.clone()));
+    tokio::spawn(refresh_keys(gateway.clone()));
     let sweeping = gateway.clone();
     std::thread::Builder::new()
         .name("sweep".into())
@@ -37,6 +38,25 @@ pub async fn disconnect_blocked(gateway: Arc<Gateway>, service: Arc<Service<impl
     }
 }
 
+/// Fetches the JWKS now and then, and when a token names a key that it lacks. Reloads do not put
+/// that off.
+async fn refresh_keys(gateway: Arc<Gateway>) {
+    let url = || jwks::url(&gateway.snapshot().proxy.engine.policy).map(str::to_owned);
+    loop {
+        tokio::time::sleep(jwks::PAUSE).await;
+        let _ =
+            tokio::time::timeout(jwks::EVERY, gateway.process.engine.unknown_key.notified()).await;
+        let Some(from) = url() else { continue };
+        let Some(keys) = jwks::fetch_keys(&from).await else {
+            continue;
+        };
+        let _no_reload = gateway.tasks.lock().await;
+        if url() == Some(from) {
+            gateway.snapshot().proxy.engine.tokens.set_keys(keys);
+        }
+    }
+}
+
 async fn sync_forever(gateway: Arc<Gateway>) {
     loop {
         // A failure is the link's to report.
@@ -48,6 +68,11 @@ async fn sync_forever(gateway: Arc<Gateway>) {
 fn sweep_forever(gateway: &Gateway) {
     loop {
         std::thread::sleep(TICK);
+        gateway
+            .process
+            .engine
+            .memory
+            .follow_calendar(clock::measure_skew(), clock::now());
         gateway.snapshot().proxy.engine.sweep(clock::now());
     }
 }

@@ -1,37 +1,21 @@
-//! Keeps the keys that verify tokens current, where they come from a URL.
+//! Fetches the keys that verify tokens, where they come from a URL.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::Method;
-use tokio::time::{sleep, timeout};
+
 use tracing::warn;
 
-use crate::engine::Engine;
 use crate::policy::{KeySet, Policy};
 use crate::upstream::{fetch, parse_url};
 
-const EVERY: Duration = Duration::from_secs(300);
+pub const EVERY: Duration = Duration::from_secs(300);
 /// The least time between two fetches, since any client can send a token with an unknown key.
-const PAUSE: Duration = Duration::from_secs(5);
+pub const PAUSE: Duration = Duration::from_secs(5);
 
 pub fn url(policy: &Policy) -> Option<&str> {
     policy.jwt.as_ref()?.url.as_deref()
-}
-
-/// Fetches the keys now and then, and when a token names one that is not among them. Returns at
-/// once without a URL.
-pub async fn refresh(engine: &Engine) {
-    let Some(url) = url(&engine.policy) else {
-        return;
-    };
-    loop {
-        sleep(PAUSE).await;
-        let _ = timeout(EVERY, engine.tokens.unknown_key.notified()).await;
-        if let Some(keys) = fetch_keys(url).await {
-            engine.tokens.set_keys(keys);
-        }
-    }
 }
 
 pub async fn fetch_keys(url: &str) -> Option<KeySet> {

@@ -2,8 +2,8 @@
 //! changes.
 //!
 //! This is where the other modules are put together, and so one of the few that know `config`. A
-//! request keeps the snapshot that it started with. A reload builds the next in full before it
-//! swaps, so a bad file changes nothing.
+//! request keeps the snapshot that it started with, until its answer turns out to be a long one. A
+//! reload builds the next in full before it swaps, so a bad file changes nothing.
 
 mod background;
 mod jwks;
@@ -57,7 +57,11 @@ pub struct Reload {
 
 impl Handler for Arc<Gateway> {
     async fn handle(&self, client: &mut Client, peer: Peer) {
-        self.snapshot().proxy.handle(client, peer).await;
+        let snapshot = self.snapshot();
+        if let Some(stream) = snapshot.proxy.handle(client, peer).await {
+            drop(snapshot);
+            Box::pin(stream.run(client)).await;
+        }
     }
 }
 

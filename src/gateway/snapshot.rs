@@ -96,12 +96,9 @@ impl Snapshot {
     }
 
     /// Its work in the background, which ends when the set is dropped.
-    pub(super) fn start_tasks(self: &Arc<Self>) -> JoinSet<()> {
+    pub(super) fn start_tasks(&self) -> JoinSet<()> {
         let upstreams = self.proxy.upstreams.iter().cloned();
-        let mut tasks: JoinSet<()> = upstreams.map(upstream::maintain).collect();
-        let snapshot = self.clone();
-        tasks.spawn(async move { jwks::refresh(&snapshot.proxy.engine).await });
-        tasks
+        upstreams.map(upstream::maintain).collect()
     }
 
     /// Logs that it is serving, and which counts it does not carry over from `previous`.

@@ -117,10 +117,10 @@ impl StateDir {
     }
 
     /// A failure is logged when it starts and when it ends, and leaves the last good file in place.
-    pub fn save(&self, process: &Process) {
+    pub fn save(&self, process: &Process) -> Result<(), String> {
         let mut saving = self.saving.lock();
         if *saving == Saving::Off {
-            return;
+            return Ok(());
         }
         let saved = self.replace("state", |file| {
             process.engine.memory.save(file, clock::now())
@@ -130,10 +130,11 @@ impl StateDir {
             .metrics
             .state_errors
             .inc_by(saved.is_err().into());
+        let saved = saved
+            .map_err(|error| format!("cannot save counts in {}: {error}", self.folder.display()));
+        *process.telemetry.save_failure.lock() = saved.clone().err();
         match (&saved, *saving) {
-            (Err(error), Saving::Works) => {
-                warn!("cannot save counts in {}: {error}", self.folder.display())
-            }
+            (Err(failure), Saving::Works) => warn!("{failure}"),
             (Ok(()), Saving::Fails) => info!("counts are saved in {} again", self.folder.display()),
             _ => {}
         }
@@ -142,6 +143,7 @@ impl StateDir {
         } else {
             Saving::Fails
         };
+        saved
     }
 
     /// Saves for as long as the process lives, spending at most a twentieth of the time on it.
@@ -150,7 +152,7 @@ impl StateDir {
         let save = move || loop {
             std::thread::sleep(pause);
             let started = clock::now();
-            self.save(&process);
+            let _ = self.save(&process);
             pause = SAVE_EVERY.max(20 * clock::now().since(started));
         };
         std::thread::Builder::new()

@@ -229,7 +229,7 @@ fn state(input: &[u8]) {
     };
     for (numbers, table) in &limits {
         let subjects: Vec<_> = table
-            .export(now)
+            .export(crate::store::Extent::All, now)
             .map(|(key, ..)| {
                 Charge::new(table, numbers, key, ask, Mode::Spend)
                     .cell()

@@ -55,12 +55,47 @@ pub(crate) struct Reading {
     pub after: Duration,
 }
 
+impl Cause {
+    /// From its discriminant.
+    pub fn from_code(code: i64) -> Option<Cause> {
+        let all = [
+            Cause::Used,
+            Cause::Held,
+            Cause::Locked,
+            Cause::Queued,
+            Cause::Never,
+            Cause::Share,
+        ];
+        all.into_iter().find(|cause| *cause as i64 == code)
+    }
+}
+
 impl Cell {
     /// Lets the time up to `now` pass. Call it before any other method.
     #[inline]
     pub fn advance(&mut self, quota: &Quota, now: Time) {
         self.meter.advance(quota, now);
         self.lock.advance(self.meter.at);
+    }
+
+    /// Restates its times for a clock that is `micros` ahead.
+    pub fn shift(&mut self, micros: i64) {
+        self.meter.at = self.meter.at.shifted(micros);
+        if self.lock.strikes > 0 {
+            self.lock.until = self.lock.until.shifted(micros);
+        }
+        for (at, _) in &mut self.meter.log {
+            *at = at.shifted(micros);
+        }
+    }
+
+    /// Makes a cell that was counted on a fast clock count as of `now`. A fixed window that is only
+    /// a little ahead is left so, or it could be given twice.
+    pub fn rewind(&mut self, quota: &Quota, now: Time) {
+        let ahead = self.meter.at.since(now);
+        if !quota.is_fixed_window() || ahead > quota.period() / 2 {
+            self.shift(-i64::try_from(ahead.as_micros()).unwrap_or(i64::MAX));
+        }
     }
 
     /// The refusal, if `ask` cannot be admitted. It spends nothing, but may start a lockout.

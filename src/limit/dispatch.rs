@@ -68,6 +68,17 @@ impl Meter {
     pub fn convert(&mut self, from: &Quota, to: &Quota) {
         if to.algorithm == Algorithm::TokenBucket {
             token_bucket::convert(self, from, to);
+        } else if from.skew != to.skew {
+            fixed_window::convert(self, from, to);
+        }
+    }
+
+    /// Moves a bucket on to `now` through rates that have changed, and have together given back
+    /// `refill / period` units.
+    pub fn skip_to(&mut self, quota: &Quota, refill: u128, now: Time) {
+        if quota.algorithm == Algorithm::TokenBucket {
+            token_bucket::refill(self, quota, refill);
+            self.at = now;
         }
     }
 

@@ -18,7 +18,26 @@ pub fn free_at(meter: &Meter, quota: &Quota, units: u64) -> Time {
         .plus(u128::from(later_windows.saturating_sub(1)) * u128::from(quota.period))
 }
 
+/// Follows a step of the calendar. A step forward into another window starts that afresh. After a
+/// step back, what was used counts in the window that the calendar now shows.
+pub fn convert(meter: &mut Meter, from: &Quota, to: &Quota) {
+    let [before, after] = [from, to].map(|quota| calendar_end(quota, meter.at.shifted(quota.skew)));
+    if after > before {
+        meter.used = 0;
+    }
+    // Just back across its window's start, it stays in that window, which would otherwise be given
+    // twice.
+    if after < before && from.skew.abs_diff(to.skew) <= to.period / 2 {
+        meter.at = window_end(to, meter.at);
+    }
+}
+
 fn window_end(quota: &Quota, at: Time) -> Time {
+    calendar_end(quota, at.shifted(quota.skew)).shifted(-quota.skew)
+}
+
+/// The end of the window that holds `at`, both as the calendar has them.
+fn calendar_end(quota: &Quota, at: Time) -> Time {
     if quota.algorithm == Algorithm::Month {
         return month_end(at).unwrap_or(Time::NEVER);
     }

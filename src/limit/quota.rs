@@ -51,6 +51,9 @@ pub struct Quota {
     pub(crate) period: u64,
     /// The most that can be in use at once: a bucket's burst, otherwise the count.
     pub(crate) capacity: u64,
+    /// For a fixed window: the microseconds by which the calendar is ahead of the times that are
+    /// passed in.
+    pub(crate) skew: i64,
 }
 
 /// Why a [`Quota`] could not be made.
@@ -111,11 +114,41 @@ impl Quota {
             count,
             period: micros(period),
             capacity,
+            skew: 0,
         })
     }
 
     pub(crate) fn period(&self) -> Duration {
         Duration::from_micros(self.period)
+    }
+
+    /// Whether its windows turn by the calendar.
+    pub(crate) fn is_fixed_window(&self) -> bool {
+        matches!(self.algorithm, Algorithm::FixedWindow | Algorithm::Month)
+    }
+
+    /// The same numbers, on a calendar that is `skew` ahead.
+    pub(crate) fn with_skew(self, skew: i64) -> Quota {
+        if self.is_fixed_window() {
+            Quota { skew, ..self }
+        } else {
+            self
+        }
+    }
+
+    /// As it is stored, and sent to another process.
+    pub(crate) fn to_numbers(self) -> [u64; 4] {
+        [
+            self.algorithm as u64,
+            self.count,
+            self.period,
+            self.capacity,
+        ]
+    }
+
+    pub(crate) fn from_numbers([algorithm, count, period, capacity]: [u64; 4]) -> Option<Quota> {
+        let algorithm = Algorithm::from_code(u8::try_from(algorithm).ok()?)?;
+        Quota::new(algorithm, count, Duration::from_micros(period), capacity).ok()
     }
 
     pub(crate) fn is_concurrency(&self) -> bool {

@@ -28,6 +28,11 @@ impl Time {
         Duration::from_micros(self.0.saturating_sub(earlier.0))
     }
 
+    /// Later by `micros`, which may be negative.
+    pub(crate) fn shifted(self, micros: i64) -> Time {
+        Time(self.0.saturating_add_signed(micros))
+    }
+
     pub(crate) fn plus(self, micros: u128) -> Time {
         Time(u64::try_from(u128::from(self.0).saturating_add(micros)).unwrap_or(u64::MAX))
     }

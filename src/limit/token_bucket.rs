@@ -24,7 +24,12 @@ fn set_shortfall(meter: &mut Meter, quota: &Quota, shortfall: u128) {
 }
 
 pub fn advance(meter: &mut Meter, quota: &Quota, now: Time) {
-    let refill = u128::from(now.as_micros() - meter.at.as_micros()) * u128::from(quota.count);
+    let elapsed = u128::from(now.as_micros() - meter.at.as_micros());
+    refill(meter, quota, elapsed * u128::from(quota.count));
+}
+
+#[inline]
+pub fn refill(meter: &mut Meter, quota: &Quota, refill: u128) {
     match u128::from(meter.rest).checked_sub(refill) {
         Some(rest) => meter.rest = rest as u64,
         None => set_shortfall(meter, quota, shortfall(meter, quota).saturating_sub(refill)),

@@ -12,13 +12,14 @@ use tracing::warn;
 
 use super::exchange::Exchange;
 use super::failure::{Failure, Timing};
+use super::pipe::Pipe;
 use super::refuse::{Refuser, grpc_code};
 use super::request_head::Outbound;
 use crate::clock;
 use crate::engine::{Answer, Permit};
 use crate::limit::Time;
 use crate::server::Client;
-use crate::telemetry::Recorder;
+use crate::telemetry::Telemetry;
 use crate::upstream::{Needs, Server, Upstream};
 
 /// Connections that one request may try.
@@ -30,22 +31,28 @@ const CLOSING_RACE: Duration = Duration::from_millis(500);
 /// Takes one request to its upstream.
 pub struct Forwarder<'a> {
     pub upstream: &'a Upstream,
-    pub recorder: &'a Recorder,
+    pub telemetry: &'a Telemetry,
     pub refuser: Refuser<'a>,
 }
 
+/// An answer that is still going on.
+pub struct Unfinished {
+    pub pipe: Box<Pipe>,
+    pub server: Arc<Server>,
+}
+
 impl Forwarder<'_> {
-    /// Finishes the permit, and gives the status of the answer. `None` if the client left before
-    /// there was one.
+    /// Gives the status of the answer, or `None` if the client left before there was one. The
+    /// permit is finished, unless the answer is not.
     pub async fn forward(
         &self,
         client: &mut Client,
         permit: &mut Permit<'_>,
         now: Time,
-    ) -> Option<u16> {
+    ) -> (Option<u16>, Option<Unfinished>) {
         match self.try_servers(client, permit, now).await {
-            Ok(()) => permit.status(),
-            Err(failure) => Box::pin(self.fail(client, permit, failure)).await,
+            Ok(unfinished) => (permit.status(), unfinished),
+            Err(failure) => (Box::pin(self.fail(client, permit, failure)).await, None),
         }
     }
 
@@ -54,7 +61,7 @@ impl Forwarder<'_> {
         client: &mut Client,
         permit: &mut Permit<'_>,
         mut now: Time,
-    ) -> Result<(), Failure> {
+    ) -> Result<Option<Unfinished>, Failure> {
         let upstream = self.upstream;
         let Refuser {
             policy,
@@ -105,7 +112,10 @@ impl Forwarder<'_> {
                 }
                 Err(error) => Err(Failure::of_connecting(&error)),
             };
-            let Err(failure) = outcome else { return Ok(()) };
+            let failure = match outcome {
+                Ok(pipe) => return Ok(pipe.map(|pipe| Unfinished { pipe, server })),
+                Err(failure) => failure,
+            };
             if permit.status().is_some() {
                 return Err(failure);
             }
@@ -151,7 +161,13 @@ impl Forwarder<'_> {
     ) -> Option<u16> {
         let now = clock::now();
         if let Some(cause) = failure.cause() {
-            self.report(cause, now);
+            report(
+                self.upstream,
+                self.telemetry,
+                self.refuser.caller.request_id(),
+                cause,
+                now,
+            );
         }
         let answer = failure.answer();
         let (Some((status, detail)), None) = (answer, permit.status()) else {
@@ -175,16 +191,24 @@ impl Forwarder<'_> {
         self.refuser.fail(client, status, detail).await;
         Some(status)
     }
+}
 
-    fn report(&self, cause: &str, now: Time) {
-        let name = &self.upstream.settings.name;
-        self.recorder.upstream_failed(name);
-        if self.upstream.errors.allows(Duration::from_secs(1), now) {
-            warn!(
-                "upstream `{name}` failed request {}: {cause}",
-                self.refuser.caller.request_id()
-            );
-        }
+/// Counts and logs that an upstream has failed a request.
+pub fn report(
+    upstream: &Upstream,
+    telemetry: &Telemetry,
+    request_id: &str,
+    cause: &str,
+    now: Time,
+) {
+    let name = &upstream.settings.name;
+    telemetry
+        .metrics
+        .upstream_errors
+        .with_label_values(&[name])
+        .inc();
+    if upstream.errors.allows(Duration::from_secs(1), now) {
+        warn!("upstream `{name}` failed request {request_id}: {cause}");
     }
 }
 
@@ -202,7 +226,7 @@ fn is_safe_to_repeat(failure: &Failure, method: &Method, was_stale: bool) -> boo
 
 /// Ends an answer that has begun and cannot be completed. A gRPC client that is still there is told
 /// the `status`.
-async fn cut_short(client: &mut Client, status: Option<u16>) {
+pub async fn cut_short(client: &mut Client, status: Option<u16>) {
     if let Some(status) = status.filter(|_| client.is_grpc()) {
         let trailer = (
             HeaderName::from_static("grpc-status"),

@@ -14,11 +14,13 @@ mod exchange;
 mod failure;
 mod forward;
 mod hop;
+mod pipe;
 mod quota;
 mod refuse;
 mod request_head;
 mod response_head;
 mod settings;
+mod stream;
 
 use std::sync::Arc;
 
@@ -35,6 +37,7 @@ use caller::{Caller, Callers};
 use decide::Decision;
 use forward::Forwarder;
 use refuse::Refuser;
+use stream::Stream;
 
 /// All that serves requests under one config.
 pub struct Proxy {
@@ -64,8 +67,9 @@ struct End<'a> {
 }
 
 impl Proxy {
-    /// Answers the request whose head `client` has read.
-    pub async fn handle(&self, client: &mut Client, peer: Peer) {
+    /// Answers the request whose head `client` has read. If that takes long, the caller must run
+    /// the rest.
+    pub async fn handle(&self, client: &mut Client, peer: Peer) -> Option<Box<Stream>> {
         let caller = self
             .state
             .callers
@@ -79,7 +83,7 @@ impl Proxy {
         tokio::select! {
             biased;
             () = self.engine.state.memory.blocks.until_blocked(caller.ip, clock::now), if is_proxied => {}
-            () = self.serve(client, &caller) => return,
+            stream = self.serve(client, &caller) => return stream,
         }
         client.abort();
         let findings = &Findings::default();
@@ -91,9 +95,10 @@ impl Proxy {
             decided: caller.arrived,
         };
         self.record(client, &caller, end);
+        None
     }
 
-    async fn serve(&self, client: &mut Client, caller: &Caller) {
+    async fn serve(&self, client: &mut Client, caller: &Caller) -> Option<Box<Stream>> {
         let refuser = Refuser {
             policy: &self.engine.policy,
             settings: &self.settings,
@@ -107,29 +112,39 @@ impl Proxy {
                     .route()
                     .upstream
                     .expect("only a route that denies has no upstream");
+                let upstream = &self.upstreams[upstream];
                 let forwarder = Forwarder {
-                    upstream: &self.upstreams[upstream],
-                    recorder: &self.recorder,
+                    upstream,
+                    telemetry: self.recorder.telemetry(),
                     refuser,
                 };
-                let status = forwarder.forward(client, &mut permit, decided).await;
+                let (status, unfinished) = forwarder.forward(client, &mut permit, decided).await;
+                let unfinished = unfinished.map(|unfinished| (unfinished, permit.retain()));
                 let findings = permit.findings();
                 let outcome = if findings.was_delayed {
                     Outcome::Delayed
                 } else {
                     Outcome::Allowed
                 };
-                self.record(
-                    client,
-                    caller,
-                    End {
-                        findings,
-                        outcome,
-                        refusal: None,
-                        status,
-                        decided,
-                    },
-                );
+                let end = End {
+                    findings,
+                    outcome,
+                    refusal: None,
+                    status,
+                    decided,
+                };
+                if let Some((unfinished, slots)) = unfinished {
+                    return Some(Box::new(Stream {
+                        unfinished,
+                        upstream: upstream.clone(),
+                        slots,
+                        record: self.recorder.open(&self.describe(client, caller, end)),
+                        request_id: caller.request_id().to_owned(),
+                        state: self.engine.state.clone(),
+                        proxied: caller.is_peer_trusted().then_some(caller.ip),
+                    }));
+                }
+                self.record(client, caller, end);
             }
             Decision::Refused(refused) => {
                 let Refused { refusal, findings } = &refused;
@@ -159,6 +174,7 @@ impl Proxy {
                 self.record(client, caller, end);
             }
         }
+        None
     }
 
     fn is_peer_blocked(&self, caller: &Caller) -> bool {
@@ -167,7 +183,11 @@ impl Proxy {
     }
 
     fn record(&self, client: &Client, caller: &Caller, end: End<'_>) {
-        self.recorder.record(&Record {
+        self.recorder.record(&self.describe(client, caller, end));
+    }
+
+    fn describe<'a>(&self, client: &'a Client, caller: &'a Caller, end: End<'a>) -> Record<'a> {
+        Record {
             id: caller.request_id(),
             ip: caller.ip,
             client: self.engine.policy.client_ip.client(caller.ip),
@@ -179,6 +199,6 @@ impl Proxy {
             started: caller.arrived,
             delay: end.decided.since(caller.arrived),
             duration: clock::now().since(caller.arrived),
-        });
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderValue};
 
 use super::Dialect;
+use crate::clock;
 use crate::engine::{Verdict, Verdicts};
 use crate::limit::Time;
 use crate::wire::Fields;
@@ -56,7 +57,8 @@ pub fn add(
             Dialect::Ietf => add_ietf(fields, verdict, reset),
             Dialect::Legacy => add_numbers(fields, dialect, verdict, reset),
             Dialect::XRateLimit => {
-                let since_epoch = seconds(now.since(Time::EPOCH)).saturating_add(reset);
+                let since_epoch =
+                    seconds(clock::wall(now).since(Time::EPOCH)).saturating_add(reset);
                 add_numbers(fields, dialect, verdict, since_epoch);
             }
         }

@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::connection::Severable;
-use super::connections::Seat;
+use super::connections::{Owner, Seat};
 use super::{Acceptor, Handler, Peer, Service, http1, http2, read_proxy_header};
 use crate::clock;
 use crate::request::Scheme;
@@ -29,6 +29,13 @@ pub async fn accept<H: Handler>(
     listener: TcpListener,
     index: Option<usize>,
 ) {
+    let is_proxied =
+        index.is_some_and(|index| service.configured().acceptors[index].proxy_protocol);
+    let owner = if is_proxied {
+        Owner::Unnamed
+    } else {
+        Owner::Peer
+    };
     let mut drained = std::pin::pin!(service.drained());
     loop {
         let accepted = tokio::select! {
@@ -39,7 +46,7 @@ pub async fn accept<H: Handler>(
         match accepted {
             Ok((socket, address)) => {
                 let ip = address.ip().to_canonical();
-                let Some(seat) = service.connections.seat(ip) else {
+                let Some(seat) = service.connections.seat(ip, owner) else {
                     continue;
                 };
                 let service = service.clone();

@@ -99,8 +99,8 @@ impl Connection {
         self.enter(State::Severed);
     }
 
-    /// Returns when the connection's task must be dropped, since it was told to end and has not.
-    pub async fn overdue(&self) {
+    /// Returns when the connection is told to end.
+    pub async fn ending(&self) {
         poll_fn(|task| {
             self.task.register(task.waker());
             if self.is_ending() {
@@ -110,6 +110,11 @@ impl Connection {
             }
         })
         .await;
+    }
+
+    /// Returns when the connection's task must be dropped, since it was told to end and has not.
+    pub async fn overdue(&self) {
+        self.ending().await;
         // Boxed, so that an idle connection keeps no room for a timer.
         Box::pin(tokio::time::sleep(GRACE)).await;
     }

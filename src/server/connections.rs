@@ -19,6 +19,8 @@ use crate::telemetry::Telemetry;
 
 /// How many of the heaviest client's connections are searched for an idle one.
 const IDLE_SEARCH: usize = 1_024;
+/// Connections past the cap whose PROXY header is still to come.
+const MAX_UNNAMED: usize = 1_024;
 /// In place of a connection's buffered bytes, once they no longer count.
 const WRITTEN_OFF: usize = usize::MAX;
 
@@ -39,6 +41,9 @@ pub(super) struct Connections {
     configuration: Arc<Configuration>,
     telemetry: Arc<Telemetry>,
     open: Mutex<Open>,
+    /// The HTTP/2 streams of trusted proxies. Each is for a client of its own, and can be ended
+    /// alone.
+    streams: Mutex<Open>,
     /// The sum of the connections' buffered bytes. It lags theirs, and so can dip below zero.
     buffered: AtomicIsize,
 }
@@ -48,6 +53,21 @@ pub(super) struct Seat {
     connections: Arc<Connections>,
     pub connection: Arc<Connection>,
     ticket: Ticket,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Connection,
+    Stream,
+}
+
+/// Whether it is known whose a new connection is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Owner {
+    Peer,
+    /// Its PROXY header will say. Nobody gives way before that, since its client may be refused.
+    Unnamed,
 }
 
 /// Bytes that count against `max_buffered` until this is dropped.
@@ -67,14 +87,15 @@ impl Connections {
             configuration,
             telemetry,
             open: Mutex::default(),
+            streams: Mutex::default(),
             buffered: AtomicIsize::new(0),
         }
     }
 
     /// `None` if the connection is to be closed at once.
-    pub fn seat(self: &Arc<Self>, peer: IpAddr) -> Option<Seat> {
+    pub fn seat(self: &Arc<Self>, peer: IpAddr, owner: Owner) -> Option<Seat> {
         let connection = Arc::new(Connection::new(peer));
-        let ticket = self.enter(peer, &connection)?;
+        let ticket = self.enter(peer, owner, &connection)?;
         if self.role == Role::Public {
             self.telemetry.metrics.connections.inc();
         }
@@ -82,6 +103,7 @@ impl Connections {
             connections: self.clone(),
             connection,
             ticket,
+            kind: Kind::Connection,
         })
     }
 
@@ -102,7 +124,7 @@ impl Connections {
         }
     }
 
-    fn enter(&self, peer: IpAddr, connection: &Arc<Connection>) -> Option<Ticket> {
+    fn enter(&self, peer: IpAddr, owner: Owner, connection: &Arc<Connection>) -> Option<Ticket> {
         let configured = self.configuration.current();
         let Settings { client_ip, .. } = &configured.settings;
         let is_proxy = client_ip.trusted.contains(peer);
@@ -112,6 +134,11 @@ impl Connections {
                 configured.settings.max_connections_per_ip,
             ),
             Role::Private { max_connections } => (max_connections, None),
+        };
+        let most = if is_proxy && owner == Owner::Unnamed {
+            most + MAX_UNNAMED
+        } else {
+            most
         };
         let client = client_ip.id(peer);
         connection.set_peer(
@@ -150,7 +177,8 @@ impl Connections {
             return;
         }
         let mut by_client = HashMap::<ClientId, Vec<(usize, &Connection)>>::default();
-        for (_, connection) in open.occupants() {
+        let streams = self.streams.lock();
+        for (_, connection) in open.occupants().chain(streams.occupants()) {
             let bytes = connection.buffered.load(Relaxed);
             if bytes > 0 && bytes != WRITTEN_OFF {
                 let client = configured.settings.client_ip.id(connection.client());
@@ -190,7 +218,13 @@ fn displace(open: &mut Open, held: u64) -> bool {
         .heavier_than(held)
         .take(IDLE_SEARCH)
         .find(|(_, connection)| connection.is_idle());
-    let Some((ticket, connection)) = idle.or_else(|| open.heavier_than(held).next()) else {
+    // Each request of a trusted proxy is some client's only one.
+    let active = || {
+        open.heavier_than(held)
+            .next()
+            .filter(|(_, connection)| held == 0 || connection.peer().is_some())
+    };
+    let Some((ticket, connection)) = idle.or_else(active) else {
         return false;
     };
     connection.sever();
@@ -203,11 +237,29 @@ impl Seat {
     /// closed.
     pub fn pass_to(&mut self, client: IpAddr) -> bool {
         self.connections.open.lock().leave(self.ticket);
-        let Some(ticket) = self.connections.enter(client, &self.connection) else {
+        let Some(ticket) = self
+            .connections
+            .enter(client, Owner::Peer, &self.connection)
+        else {
             return false;
         };
         self.ticket = ticket;
         true
+    }
+
+    /// A seat for one HTTP/2 stream, if the connection is a trusted proxy's.
+    pub fn for_stream(&self) -> Option<Seat> {
+        if self.connection.peer().is_some() {
+            return None;
+        }
+        let connection = Arc::new(Connection::new(self.connection.client()));
+        let ticket = self.connections.streams.lock().enter(0, connection.clone());
+        Some(Seat {
+            connections: self.connections.clone(),
+            connection,
+            ticket,
+            kind: Kind::Stream,
+        })
     }
 
     /// Counts `bytes`. Past the cap some connection is severed, which may be this one.
@@ -244,6 +296,10 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
+        if self.kind == Kind::Stream {
+            self.connections.streams.lock().leave(self.ticket);
+            return;
+        }
         self.connections.open.lock().leave(self.ticket);
         if self.connections.role == Role::Public {
             self.connections.telemetry.metrics.connections.dec();

@@ -14,6 +14,7 @@ use tokio::time::{sleep, timeout};
 use super::alarm::Alarm;
 use super::client::{MAX_HEAD, STREAM_WINDOW};
 use super::connections::Seat;
+use super::occupancy::Occupancy;
 use super::{Client, Handler, Peer, Service};
 
 const MAX_STREAMS: usize = 256;
@@ -113,12 +114,24 @@ async fn serve_request<H: Handler>(
 ) {
     let patience = service.timeouts().body;
     session.set_write_timeout(Some(patience));
+    let own = seat.for_stream().map(Arc::new);
+    let _active = own.is_some().then(|| Occupancy::new(&seat));
     let mut client = Client::new(
         ServerSession::new_http2(session),
-        &seat,
+        own.as_ref().unwrap_or(&seat),
         Alarm::default(),
         patience,
     );
-    service.handler.handle(&mut client, peer).await;
+    let severed = async {
+        match &own {
+            Some(own) => own.connection.ending().await,
+            None => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        biased;
+        () = service.handler.handle(&mut client, peer) => {}
+        () = severed => return client.abort(),
+    }
     client.linger().await;
 }

@@ -73,6 +73,10 @@ impl<H: Handler> Service<H> {
         self.draining.send_replace(None);
     }
 
+    pub fn is_draining(&self) -> bool {
+        self.draining_since().is_some()
+    }
+
     /// Returns when no connection is open.
     pub async fn idle(&self) {
         self.tasks.closed().await;

@@ -53,6 +53,14 @@ struct List {
 }
 
 impl Block {
+    /// With its times restated for a clock that is `micros` ahead.
+    pub(super) fn shifted(self, micros: i64) -> Block {
+        Block {
+            stamp: self.stamp.saturating_add_signed(micros),
+            until: self.until.saturating_add_signed(micros),
+            ..self
+        }
+    }
     pub fn is_in_force(&self, now: Time) -> bool {
         !self.lifted && now.as_micros() < self.until
     }

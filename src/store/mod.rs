@@ -4,6 +4,7 @@
 
 mod blocks;
 mod charge;
+mod handover;
 mod known;
 mod memory;
 mod redis;
@@ -15,5 +16,7 @@ pub use self::redis::{RedisSettings, RedisStore, Topology, Unavailable};
 pub use blocks::{Block, Blocked, Blocks};
 pub use charge::{CellId, Charge, Hold, Mode, Taken};
 pub use known::KnownAddress;
-pub use memory::{BoundQuota, Memory, Table};
+#[cfg(any(test, feature = "internals"))]
+pub use memory::Extent;
+pub use memory::{BoundQuota, Estate, Memory, Table};
 pub use state_file::StateError;

@@ -3,11 +3,11 @@
 use std::collections::hash_map::Entry;
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{KnownAddress, Memory, Table};
+use super::memory::{Estate, Extent};
+use super::{Block, KnownAddress, Memory, Table};
 use crate::limit::{Algorithm, Cell, Lock, Meter, Quota, Time};
 
 const MAGIC: &[u8; 8] = b"WEIRSTAT";
@@ -19,6 +19,11 @@ const TIER: u64 = 2;
 const CELL: u64 = 3;
 const KNOWN: u64 = 4;
 const BLOCK: u64 = 5;
+/// Only in the last round of a handover, after the cell that it belongs to.
+const HELD: u64 = 6;
+
+/// A login is remembered under a time from a little before that happens.
+const LAG: i64 = 60_000_000;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum StateError {
@@ -31,6 +36,25 @@ impl Memory {
     /// Writes a shard at a time, so traffic goes on. Holds are written as spent: their answers will
     /// not be heard of.
     pub fn save(&self, out: impl Write, now: Time) -> io::Result<()> {
+        self.write(out, Extent::All, Time::EPOCH, now).map(drop)
+    }
+
+    /// Writes that `extent` of the keys, and the addresses that became known `since`. Gives the
+    /// number of keys.
+    pub(super) fn write(
+        &self,
+        out: impl Write,
+        extent: Extent,
+        since: Time,
+        now: Time,
+    ) -> io::Result<usize> {
+        // A file is read by the wall clock, and a new process goes on with the steady one.
+        let skew = if extent == Extent::All {
+            self.skew()
+        } else {
+            0
+        };
+        let mut keys = 0;
         let mut out = Encoder {
             out,
             buffer: MAGIC.to_vec(),
@@ -40,55 +64,56 @@ impl Memory {
         for table in self.tables() {
             out.text(TABLE, table.identity())?;
             let mut quotas = HashMap::default();
-            for (key, tier, mut cell) in table.export(now) {
+            for (key, tier, mut cell) in table.export(extent, now) {
                 if let Entry::Vacant(unwritten) = quotas.entry(tier) {
                     let (name, quota) = table.tier(tier);
                     out.text(TIER, &name)?;
-                    out.numbers(&[
-                        tier.into(),
-                        quota.algorithm as u64,
-                        quota.count,
-                        quota.period,
-                        quota.capacity,
-                    ])?;
+                    out.numbers(&[tier.into()])?;
+                    out.numbers(&quota.to_numbers())?;
                     unwritten.insert(quota);
                 }
-                cell.settle(&quotas[&tier], cell.held, cell.held);
-                if cell.is_idle() {
-                    continue;
+                if extent == Extent::All {
+                    cell.settle(&quotas[&tier], cell.held, cell.held);
+                    if cell.is_idle() {
+                        continue;
+                    }
                 }
-                let Cell { meter, lock, .. } = cell;
-                out.numbers(&[
-                    CELL,
-                    key,
-                    tier.into(),
-                    meter.at.as_micros(),
-                    meter.used,
-                    meter.rest,
-                ])?;
-                out.numbers(&[
-                    lock.until.as_micros(),
-                    lock.strikes.into(),
-                    meter.log.len() as u64,
-                ])?;
-                meter
-                    .log
-                    .iter()
-                    .try_for_each(|(at, units)| out.numbers(&[at.as_micros(), *units]))?;
+                keys += 1;
+                cell.shift(skew);
+                out.cell(key, tier, &cell)?;
+                if extent == Extent::Rest && cell.held > 0 {
+                    out.numbers(&[HELD, key, tier.into(), cell.held])?;
+                }
             }
         }
-        for (pair, at) in self.known.export(now) {
-            out.numbers(&[KNOWN, pair.account, pair.address, at.as_micros()])?;
+        for (pair, at) in self
+            .known
+            .export(now)
+            .filter(|(_, at)| *at >= since.shifted(-LAG))
+        {
+            out.numbers(&[
+                KNOWN,
+                pair.account,
+                pair.address,
+                at.shifted(skew).as_micros(),
+            ])?;
         }
         for block in self.blocks.records() {
-            out.text(BLOCK, &serde_json::to_string(&block)?)?;
+            out.text(BLOCK, &serde_json::to_string(&block.shifted(skew))?)?;
         }
-        out.finish()
+        out.finish()?;
+        Ok(keys)
     }
 
     /// Takes in what [`Memory::save`] wrote, for the limits that exist now. A file that fails its
-    /// checksum changes nothing.
+    /// checksum changes nothing. Times that are still to come were read from a fast clock, and
+    /// count as `now`.
     pub fn restore(&self, bytes: &[u8], now: Time) -> Result<(), StateError> {
+        self.read(bytes, now).map(drop)
+    }
+
+    /// As [`Memory::restore`], and gives the holds that the last round of a handover has.
+    pub(super) fn read(&self, bytes: &[u8], now: Time) -> Result<Estate, StateError> {
         let version = Decoder(bytes.strip_prefix(MAGIC).ok_or(StateError::Damaged)?).number();
         if let Some(newer) = version.filter(|&version| version > VERSION) {
             return Err(StateError::Newer(newer));
@@ -102,7 +127,8 @@ impl Memory {
             .ok_or(StateError::Damaged)
     }
 
-    fn restore_records(&self, mut input: Decoder<'_>, now: Time) -> Option<()> {
+    fn restore_records(&self, mut input: Decoder<'_>, now: Time) -> Option<Estate> {
+        let mut estate = Estate::default();
         let tables = self.tables();
         let mut table: Option<&Arc<Table>> = None;
         let mut tiers = HashMap::default();
@@ -115,38 +141,52 @@ impl Memory {
                     tiers.clear();
                 }
                 TIER => {
-                    let (name, [id, algorithm, count, period, capacity]) =
-                        (input.text()?, input.numbers()?);
-                    let algorithm = Algorithm::from_code(u8::try_from(algorithm).ok()?)?;
-                    let quota =
-                        Quota::new(algorithm, count, Duration::from_micros(period), capacity)
-                            .ok()?;
+                    let name = input.text()?;
+                    let id = input.number()?;
+                    let quota = Quota::from_numbers(input.numbers()?)?;
                     tiers.insert(
                         id,
                         (
                             quota,
-                            table.map_or(0, |table| table.adopt(name, quota, now)),
+                            table.map_or(0, |table| table.adopt(name, quota, now).id),
                         ),
                     );
                 }
                 CELL => {
                     let [key, tier] = input.numbers()?;
                     let (quota, tier) = tiers.get(&tier).filter(|_| key != 0)?;
-                    let cell = input.cell(quota)?;
-                    table.inspect(|table| table.import(key, *tier, cell, now));
+                    let mut cell = input.cell(quota)?;
+                    cell.rewind(quota, now);
+                    if let Some(table) = table {
+                        table.import(key, *tier, cell, now);
+                    }
+                }
+                HELD => {
+                    let [key, tier, units] = input.numbers()?;
+                    let (_, tier) = tiers.get(&tier).filter(|_| key != 0 && units < 1 << 44)?;
+                    if let Some(table) = table {
+                        table.import_hold(key, *tier, units, now);
+                        estate.add_hold(table, key, key, units);
+                    }
                 }
                 KNOWN => {
                     let [account, address, at] = input.numbers()?;
-                    self.known
-                        .remember(KnownAddress { account, address }, Time::from_micros(at));
+                    self.known.remember(
+                        KnownAddress { account, address },
+                        Time::from_micros(at).min(now),
+                    );
                 }
-                BLOCK => blocks.push(serde_json::from_str(input.text()?).ok()?),
+                BLOCK => {
+                    let block: Block = serde_json::from_str(input.text()?).ok()?;
+                    let ahead = i64::try_from(block.stamp.saturating_sub(now.as_micros())).ok()?;
+                    blocks.push(block.shifted(-ahead));
+                }
                 END => break,
                 _ => return None,
             }
         }
         self.blocks.merge(blocks, now);
-        Some(())
+        Some(estate)
     }
 }
 
@@ -171,6 +211,26 @@ impl<W: Write> Encoder<W> {
         } else {
             Ok(())
         }
+    }
+
+    fn cell(&mut self, key: u64, tier: u32, Cell { meter, lock, .. }: &Cell) -> io::Result<()> {
+        self.numbers(&[
+            CELL,
+            key,
+            tier.into(),
+            meter.at.as_micros(),
+            meter.used,
+            meter.rest,
+        ])?;
+        self.numbers(&[
+            lock.until.as_micros(),
+            lock.strikes.into(),
+            meter.log.len() as u64,
+        ])?;
+        meter
+            .log
+            .iter()
+            .try_for_each(|(at, units)| self.numbers(&[at.as_micros(), *units]))
     }
 
     fn text(&mut self, tag: u64, text: &str) -> io::Result<()> {

@@ -11,12 +11,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use prometheus::IntCounter;
 use serde::Serialize;
 use tracing::warn;
 
 use super::log::Throttle;
+use super::spool::Spool;
 use super::{Outcome, Record};
 use crate::clock;
 use crate::policy::Judgement;
@@ -29,23 +30,11 @@ const SAMPLE: u64 = 100;
 const MAX_FIELD: usize = 2_048;
 
 pub struct AccessLog {
-    writer: Arc<Writer>,
+    spool: Arc<Spool>,
+    next_destination: Arc<Mutex<Option<Destination>>>,
     /// The current second above 20 bits, and the lines written in it below.
     sampled: AtomicU64,
     unsampled: AtomicU64,
-}
-
-struct Writer {
-    backlog: Mutex<Backlog>,
-    changed: Condvar,
-    dropped: IntCounter,
-}
-
-#[derive(Default)]
-struct Backlog {
-    lines: Vec<u8>,
-    next_destination: Option<Destination>,
-    is_writing: bool,
 }
 
 /// A file, or else standard output.
@@ -125,39 +114,45 @@ fn append(path: &Path) -> io::Result<File> {
 
 impl AccessLog {
     pub(super) fn start(dropped: IntCounter) -> io::Result<AccessLog> {
-        let writer = Arc::new(Writer {
-            backlog: Mutex::default(),
-            changed: Condvar::new(),
-            dropped,
-        });
-        let in_thread = writer.clone();
-        std::thread::Builder::new()
-            .name("access-log".into())
-            .spawn(move || in_thread.write_forever())?;
+        let next_destination = Arc::<Mutex<Option<Destination>>>::default();
+        let next = next_destination.clone();
+        let mut destination = Destination::default();
+        let complaints = Throttle::new();
+        let write = move |lines: &[u8]| {
+            if let Some(next) = next.lock().take() {
+                destination = next;
+            }
+            let written = destination.write(lines);
+            if let Err(error) = &written
+                && complaints.allows(Duration::from_secs(60), clock::now())
+            {
+                warn!("cannot write the access log, so lines are dropped: {error}");
+            }
+            // Lets lines gather, so that a busy gateway makes few writes and few wake-ups.
+            std::thread::sleep(Duration::from_millis(10));
+            written
+        };
+        let spool = Spool::start("access-log", MAX_BACKLOG, dropped, write)?;
         Ok(AccessLog {
-            writer,
+            spool,
+            next_destination,
             sampled: AtomicU64::new(0),
             unsampled: AtomicU64::new(0),
         })
     }
 
     pub fn send_to(&self, destination: Destination) {
-        self.writer.backlog.lock().next_destination = Some(destination);
+        *self.next_destination.lock() = Some(destination);
     }
 
     /// Waits a moment for the backlog to be written.
     pub fn flush(&self) {
-        let busy = |backlog: &mut Backlog| backlog.is_writing || !backlog.lines.is_empty();
-        self.writer.changed.wait_while_for(
-            &mut self.writer.backlog.lock(),
-            busy,
-            Duration::from_secs(2),
-        );
+        self.spool.flush(Duration::from_secs(2));
     }
 
-    /// Writes the first lines of each second, and counts the rest into the next line that is
+    /// True for the first requests of each second. The rest are counted into the next line that is
     /// written.
-    pub(super) fn sample(&self, request: &Record<'_>, route: Option<&str>) {
+    pub(super) fn is_sampled(&self, request: &Record<'_>) -> bool {
         let second = (request.started + request.duration).as_micros() / 1_000_000;
         let next = |state: u64| {
             if state >> 20 < second {
@@ -166,26 +161,34 @@ impl AccessLog {
                 (state % (1 << 20) < SAMPLE).then_some(state + 1)
             }
         };
-        match self.sampled.fetch_update(Relaxed, Relaxed, next) {
-            Ok(_) => self.write(request, route),
-            Err(_) => drop(self.unsampled.fetch_add(1, Relaxed)),
+        let is_sampled = self.sampled.fetch_update(Relaxed, Relaxed, next).is_ok();
+        if !is_sampled {
+            self.unsampled.fetch_add(1, Relaxed);
         }
+        is_sampled
     }
 
     pub(super) fn write(&self, request: &Record<'_>, route: Option<&str>) {
         let unlogged = (self.unsampled.load(Relaxed) > 0).then(|| self.unsampled.swap(0, Relaxed));
+        self.push(&Line {
+            unlogged,
+            ..line(request, route)
+        });
+    }
+
+    /// The line of a request that has not ended.
+    pub(super) fn draft(request: &Record<'_>, route: Option<&str>) -> serde_json::Value {
+        serde_json::to_value(line(request, route)).unwrap_or_default()
+    }
+
+    pub(super) fn write_draft(&self, mut draft: serde_json::Value, duration: Duration) {
+        draft["duration_ms"] = millis(duration).into();
+        self.push(&draft);
+    }
+
+    fn push(&self, line: &impl Serialize) {
         let mut text = Vec::with_capacity(384);
-        if serde_json::to_writer(
-            &mut text,
-            &Line {
-                unlogged,
-                ..line(request, route)
-            },
-        )
-        .is_err()
-        {
-            return self.writer.dropped.inc();
-        }
+        serde_json::to_writer(&mut text, line).expect("text and numbers can always be written");
         // JSON leaves the C1 controls as they are, and some terminals obey them.
         if let Some(unescaped) = std::str::from_utf8(&text)
             .ok()
@@ -205,13 +208,12 @@ impl AccessLog {
                 .into_bytes();
         }
         text.push(b'\n');
-        let mut backlog = self.writer.backlog.lock();
-        if backlog.lines.len() + text.len() > MAX_BACKLOG {
-            return self.writer.dropped.inc();
-        }
-        backlog.lines.extend_from_slice(&text);
-        self.writer.changed.notify_all();
+        self.spool.push(&text);
     }
+}
+
+fn millis(span: Duration) -> f64 {
+    span.as_micros() as f64 / 1_000.0
 }
 
 fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
@@ -222,14 +224,14 @@ fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
         ..
     } = *request;
     let text = |bytes: &'a [u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_FIELD)]);
-    let millis = |span: Duration| span.as_micros() as f64 / 1_000.0;
+
     let identity = &findings.identity;
     let shadowed = findings
         .verdicts
         .iter()
         .filter(|verdict| verdict.refuses_in_shadow());
     Line {
-        time: clock::format(request.started, 6),
+        time: clock::format(clock::wall(request.started), 6),
         request_id: request.id,
         ip: request.ip,
         method: text(head.method.as_bytes()),
@@ -261,34 +263,5 @@ fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
             .map(|verdict| verdict.limit.name.as_str())
             .collect(),
         unlogged: None,
-    }
-}
-
-impl Writer {
-    fn write_forever(&self) {
-        let (mut destination, mut lines, throttle) =
-            (Destination::default(), Vec::new(), Throttle::new());
-        loop {
-            let mut backlog = self.backlog.lock();
-            backlog.is_writing = false;
-            self.changed.notify_all();
-            self.changed
-                .wait_while(&mut backlog, |backlog| backlog.lines.is_empty());
-            backlog.is_writing = true;
-            std::mem::swap(&mut lines, &mut backlog.lines);
-            let next = backlog.next_destination.take();
-            drop(backlog);
-            destination = next.unwrap_or(destination);
-            if let Err(error) = destination.write(&lines) {
-                self.dropped
-                    .inc_by(memchr::memchr_iter(b'\n', &lines).count() as u64);
-                if throttle.allows(Duration::from_secs(60), clock::now()) {
-                    warn!("cannot write the access log, so lines are dropped: {error}");
-                }
-            }
-            lines.clear();
-            // Lets lines gather, so that a busy gateway makes few writes and few wake-ups.
-            std::thread::sleep(Duration::from_millis(10));
-        }
     }
 }

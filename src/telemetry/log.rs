@@ -1,21 +1,72 @@
 //! Weir's own log, on standard error. Its level and format follow reloads.
+//!
+//! Whoever logs waits a moment for the line to be written, so that it is there before what it tells
+//! of is seen. Once that has taken too long nobody waits, until the log is read again.
 
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
+use prometheus::IntCounter;
 use tracing::{Level, Metadata};
 use tracing_subscriber::filter::{LevelFilter, dynamic_filter_fn};
 use tracing_subscriber::prelude::*;
 
 use super::Settings;
+use super::spool::Spool;
 use crate::limit::Time;
 
 const LEVELS: [Level; 4] = [Level::ERROR, Level::WARN, Level::INFO, Level::DEBUG];
 
 static LEVEL: AtomicU8 = AtomicU8::new(2);
 static JSON: AtomicBool = AtomicBool::new(false);
+
+/// Bytes that may wait for standard error.
+const MAX_BACKLOG: usize = 256 << 10;
+const PATIENCE: Duration = Duration::from_millis(100);
+
+static SPOOL: OnceLock<Arc<Spool>> = OnceLock::new();
+static IS_STALLED: AtomicBool = AtomicBool::new(false);
+pub(super) static DROPPED: LazyLock<IntCounter> = LazyLock::new(|| {
+    IntCounter::new(
+        "weir_log_dropped_total",
+        "Lines of Weir's own log that could not be written.",
+    )
+    .expect("the name is valid")
+});
+
+/// Takes one event at a time.
+struct Spooled(&'static Spool);
+
+impl Write for Spooled {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.0.push(line);
+        if !IS_STALLED.load(Relaxed) && !self.0.flush(PATIENCE) {
+            IS_STALLED.store(true, Relaxed);
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Waits up to `patience` for the log to be written, and says whether it is.
+pub fn flush(patience: Duration) -> bool {
+    let is_written = SPOOL.get().is_none_or(|spool| spool.flush(patience));
+    if is_written {
+        IS_STALLED.store(false, Relaxed);
+    }
+    is_written
+}
+
+/// Whether nobody is reading standard error.
+pub fn is_stalled() -> bool {
+    IS_STALLED.load(Relaxed) && !flush(Duration::ZERO)
+}
 
 /// Whether to use colour on `stream`.
 pub fn has_colour(stream: &impl IsTerminal) -> bool {
@@ -24,8 +75,12 @@ pub fn has_colour(stream: &impl IsTerminal) -> bool {
 
 /// Only Weir's own events are shown. Those of its libraries can quote whole requests, credentials
 /// included.
-pub fn start(settings: &Settings) {
+pub fn start(settings: &Settings) -> io::Result<()> {
     configure(settings);
+    let spool = Spool::start("log", MAX_BACKLOG, DROPPED.clone(), |lines| {
+        io::stderr().write_all(lines)
+    })?;
+    let spool = SPOOL.get_or_init(|| spool);
     let filter = |json: bool| {
         let wanted = move |event: &Metadata<'_>| {
             *event.level() <= LEVELS[usize::from(LEVEL.load(Relaxed))] && JSON.load(Relaxed) == json
@@ -34,7 +89,7 @@ pub fn start(settings: &Settings) {
     };
     let layer = || {
         tracing_subscriber::fmt::layer()
-            .with_writer(std::io::stderr)
+            .with_writer(move || Spooled(spool))
             .with_target(false)
             .log_internal_errors(false)
     };
@@ -49,6 +104,7 @@ pub fn start(settings: &Settings) {
         .with(tracing_subscriber::filter::Targets::new().with_target("weir", LevelFilter::DEBUG));
     // Fails only if a subscriber is already set, which then serves as well.
     let _ = tracing::subscriber::set_global_default(subscriber);
+    Ok(())
 }
 
 pub fn configure(settings: &Settings) {

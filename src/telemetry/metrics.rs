@@ -6,6 +6,7 @@ use prometheus::{
     Registry, TextEncoder,
 };
 
+use super::log;
 use crate::engine::Engine;
 
 pub struct Metrics {
@@ -15,7 +16,7 @@ pub struct Metrics {
     pub(super) decisions: IntCounterVec,
     pub(super) logins: IntCounterVec,
     pub(super) access_dropped: IntCounter,
-    pub(super) upstream_errors: IntCounterVec,
+    pub upstream_errors: IntCounterVec,
     pub(super) caps: IntCounterVec,
     pub(super) over_share: IntCounterVec,
     pub reloads: IntCounterVec,
@@ -63,6 +64,7 @@ impl Metrics {
             "Attempts to reload the config.",
             &["result"],
         );
+        register(&registry, Ok(log::DROPPED.clone()));
         for result in ["ok", "error"] {
             reloads.with_label_values(&[result]);
         }

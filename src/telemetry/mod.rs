@@ -7,12 +7,13 @@ mod metrics;
 mod record;
 mod recorder;
 mod settings;
+mod spool;
 mod top;
 
 pub use access::{AccessLog, Destination};
 pub use metrics::{Metrics, Sample};
 pub use record::{Outcome, Record};
-pub use recorder::{Decision, Recorder};
+pub use recorder::{Decision, OpenRecord, Recorder};
 pub use settings::{Access, Settings};
 pub use top::{Report as TopReport, Row as TopRow, Top};
 
@@ -22,6 +23,8 @@ pub struct Telemetry {
     pub access: AccessLog,
     pub top: Top,
     pub caps: caps::Caps,
+    /// Why the last save of the counts failed, if it did.
+    pub save_failure: parking_lot::Mutex<Option<String>>,
 }
 
 impl Telemetry {
@@ -32,6 +35,27 @@ impl Telemetry {
             access: AccessLog::start(metrics.access_dropped.clone())?,
             metrics,
             top: Top::new(crate::clock::now()),
+            save_failure: parking_lot::Mutex::default(),
         })
+    }
+
+    /// What is wrong with the disk and the logs, in words.
+    pub fn problems(&self) -> Vec<String> {
+        let mut problems = Vec::from_iter(self.save_failure.lock().clone());
+        if log::is_stalled() {
+            problems.push("nothing is reading the log on standard error".to_owned());
+        }
+        for (name, dropped) in [
+            ("log", log::DROPPED.get()),
+            ("access log", self.metrics.access_dropped.get()),
+        ] {
+            if dropped > 0 {
+                problems.push(format!(
+                    "{} of the {name} could not be written",
+                    crate::text::counted(dropped, "line")
+                ));
+            }
+        }
+        problems
     }
 }

@@ -7,8 +7,9 @@ use std::sync::{Arc, OnceLock};
 use prometheus::{Histogram, IntCounter};
 use tracing::warn;
 
-use super::{Access, Outcome, Record, Telemetry};
+use super::{Access, AccessLog, Outcome, Record, Telemetry};
 use crate::engine::{Capacity, Refusal, Verdict};
+use crate::limit::Time;
 use crate::policy::{Judgement, Limit, Policy, Route};
 
 /// Logins in a row with one result, from a config's start, that suggest a wrong `success`. Real
@@ -37,6 +38,15 @@ pub struct Recorder {
     access: Access,
 
     tracks_top: bool,
+}
+
+/// What is left to record of a request whose answer goes on.
+pub struct OpenRecord {
+    telemetry: Arc<Telemetry>,
+    requests: IntCounter,
+    duration: Histogram,
+    started: Time,
+    line: Option<serde_json::Value>,
 }
 
 struct RouteCounters {
@@ -131,26 +141,61 @@ impl Recorder {
     }
 
     pub fn record(&self, request: &Record<'_>) {
+        let route = self.route(request);
+        self.requests(route, request.outcome).inc();
+        if request.outcome.is_forwarded() {
+            self.duration(route).observe(request.duration.as_secs_f64());
+        }
+        if self.count_decisions(route, request) {
+            self.telemetry.access.write(request, route.name(request));
+        }
+    }
+
+    /// For a forwarded request whose answer goes on. What was decided is counted now, and the rest
+    /// at its end.
+    pub fn open(&self, request: &Record<'_>) -> OpenRecord {
+        let route = self.route(request);
+        let is_logged = self.count_decisions(route, request);
+        OpenRecord {
+            telemetry: self.telemetry.clone(),
+            requests: self.requests(route, request.outcome).clone(),
+            duration: self.duration(route).clone(),
+            started: request.started,
+            line: is_logged.then(|| AccessLog::draft(request, route.name(request))),
+        }
+    }
+
+    pub fn telemetry(&self) -> &Telemetry {
+        &self.telemetry
+    }
+
+    fn route(&self, request: &Record<'_>) -> &RouteCounters {
+        &self.routes[request
+            .findings
+            .route
+            .map_or(self.routes.len() - 1, |found| found.route)]
+    }
+
+    fn requests<'a>(&self, route: &'a RouteCounters, outcome: Outcome) -> &'a IntCounter {
+        let all = &self.telemetry.metrics.requests;
+        route.requests[outcome as usize]
+            .get_or_init(|| all.with_label_values(&[&route.name, outcome.word()]))
+    }
+
+    fn duration<'a>(&self, route: &'a RouteCounters) -> &'a Histogram {
+        route.duration.get_or_init(|| {
+            self.telemetry
+                .metrics
+                .duration
+                .with_label_values(&[&route.name])
+        })
+    }
+
+    /// Says whether the request gets a line in the access log.
+    fn count_decisions(&self, route: &RouteCounters, request: &Record<'_>) -> bool {
         let Record {
             findings, outcome, ..
         } = *request;
-        let metrics = &self.telemetry.metrics;
-        let route = &self.routes[findings
-            .route
-            .map_or(self.routes.len() - 1, |found| found.route)];
-        route.requests[outcome as usize]
-            .get_or_init(|| {
-                metrics
-                    .requests
-                    .with_label_values(&[&route.name, outcome.word()])
-            })
-            .inc();
-        if outcome.is_forwarded() {
-            route
-                .duration
-                .get_or_init(|| metrics.duration.with_label_values(&[&route.name]))
-                .observe(request.duration.as_secs_f64());
-        }
         let mut shadowed = false;
         for verdict in findings.verdicts.iter() {
             if let Some(decision) = Decision::of(verdict, outcome) {
@@ -177,22 +222,13 @@ impl Recorder {
             self.telemetry.top.count(request);
         }
         let turned_away = !outcome.is_forwarded() && outcome != Outcome::Abandoned;
-        let name = findings.route.map(|_| route.name.as_str());
         match self.access {
-            Access::All => self.telemetry.access.write(request, name),
-            Access::Refused if turned_away || shadowed => {
-                self.telemetry.access.sample(request, name)
+            Access::All => true,
+            Access::Refused => {
+                (turned_away || shadowed) && self.telemetry.access.is_sampled(request)
             }
-            Access::Refused | Access::Off => {}
+            Access::Off => false,
         }
-    }
-
-    pub fn upstream_failed(&self, name: &str) {
-        self.telemetry
-            .metrics
-            .upstream_errors
-            .with_label_values(&[name])
-            .inc();
     }
 
     /// How often the limit at `index` has made `decision`, since the process started.
@@ -209,7 +245,25 @@ impl Recorder {
     }
 }
 
+impl OpenRecord {
+    pub fn telemetry(&self) -> &Telemetry {
+        &self.telemetry
+    }
+
+    pub fn close(self, now: Time) {
+        let duration = now.since(self.started);
+        self.requests.inc();
+        self.duration.observe(duration.as_secs_f64());
+        if let Some(line) = self.line {
+            self.telemetry.access.write_draft(line, duration);
+        }
+    }
+}
+
 impl RouteCounters {
+    fn name(&self, request: &Record<'_>) -> Option<&str> {
+        request.findings.route.map(|_| self.name.as_str())
+    }
     fn count_login(&self, judgement: Judgement) {
         self.logins
             .iter()

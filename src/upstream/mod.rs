@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -45,6 +46,8 @@ pub struct Upstream {
     servers: ArcSwap<Vec<Arc<Server>>>,
     turn: AtomicUsize,
     trouble: Notify,
+    /// Carried through reloads, or frequent ones would put the next refresh off for ever.
+    refreshed: Mutex<Time>,
     unresolved: Throttle,
     /// For what goes wrong with single requests.
     pub errors: Throttle,
@@ -80,6 +83,9 @@ impl Upstream {
             servers: ArcSwap::from_pointee(servers),
             turn: AtomicUsize::new(0),
             trouble: Notify::new(),
+            refreshed: Mutex::new(
+                previous.map_or_else(clock::now, |previous| *previous.refreshed.lock()),
+            ),
             unresolved: Throttle::new(),
             errors: Throttle::new(),
         })
@@ -196,11 +202,14 @@ impl Upstream {
     /// Keeps names resolved and stale connections closed, until it is dropped.
     async fn refresh(&self) {
         loop {
-            sleep(RESOLVE_SOON).await;
+            let last = *self.refreshed.lock();
+            let until = |span| (last + span).since(clock::now());
+            sleep(until(RESOLVE_SOON)).await;
             if !self.servers().is_empty() {
-                let _ = timeout(RESOLVE_EVERY, self.trouble.notified()).await;
+                let _ = timeout(until(RESOLVE_EVERY), self.trouble.notified()).await;
             }
             self.resolve(|_| true).await;
+            *self.refreshed.lock() = clock::now();
             for server in self.servers().iter() {
                 server.close_stale(clock::now());
             }

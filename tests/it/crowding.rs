@@ -60,7 +60,7 @@ fn one_address_cannot_take_every_descriptor() {
 #[test]
 fn max_connections_per_ip_spares_a_proxy_and_counts_the_client_that_it_names() {
     let (weir, _) = serve(
-        "max_connections_per_ip: 2\nlisten: ['127.0.0.1:0', { address: '127.0.0.4:0', proxy_protocol: true }]",
+        "max_connections: 8\nmax_connections_per_ip: 2\nlisten: ['127.0.0.1:0', { address: '127.0.0.4:0', proxy_protocol: true }]",
     );
     let _held = [HEAVY, HEAVY, 1, 1, 1].map(|last| Connection::open_from(last, weir.address));
     weir.await_metric("weir_connections", 5);
@@ -76,12 +76,16 @@ fn max_connections_per_ip_spares_a_proxy_and_counts_the_client_that_it_names() {
             .write(get("/").bytes());
         (connection.message().is_some(), connection)
     };
-    let answers = ["192.0.2.1", "192.0.2.1", "192.0.2.1", "192.0.2.2"].map(through_proxy);
+    weir.await_metric("weir_connections", 5);
+    let answers = ["192.0.2.1", "192.0.2.1", "192.0.2.2", "192.0.2.1"].map(through_proxy);
     assert_eq!(
         answers.each_ref().map(|(is_served, _)| *is_served),
-        [true, true, false, true]
+        [true, true, true, false]
     );
-    assert_eq!(weir.metric(&reached("connections_per_ip")), 2);
+    assert_eq!(
+        ["connections_per_ip", "connections"].map(|cap| weir.metric(&reached(cap))),
+        [2, 0]
+    );
 }
 
 #[test]
@@ -123,6 +127,28 @@ fn clients_that_do_not_read_lose_their_connections_at_max_buffered() {
     weir.await_metric(&reached("buffered"), 1);
     assert!(deaf.is_closed());
     assert_eq!(modest.send(&get("/")).body.len(), page.len());
+}
+
+#[test]
+fn behind_a_proxy_only_the_heavy_clients_streams_end_at_max_buffered() {
+    let (weir, backend) =
+        serve("max_buffered: 1MiB\nlimits: { one: { key: global, concurrency: 1, wait: 2min } }");
+    backend.always(200, "ok");
+    let proxy = Http2::open(weir.address, None);
+    let running = proxy.start(&get("/").client(1).header("X-Hold", 1));
+    backend.await_count(1);
+    let modest = proxy.start(&get("/").client(2));
+    let _heavy: Vec<_> = (0..20)
+        .map(|_| proxy.start(&post("/", vec![0; 200_000]).client(3)))
+        .collect();
+    until("they are cut down to the cap", || {
+        weir.metric(&reached("buffered")) >= 15
+    });
+    backend.release();
+    assert_eq!(
+        [proxy.status(running), proxy.status(modest)],
+        [Some(200); 2]
+    );
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixDatagram;
 
 use command_fds::{CommandFdExt, FdMapping};
-use nix::sys::signal::kill;
+
 use nix::unistd::Pid;
 
 use crate::assert_has;
@@ -175,15 +175,6 @@ fn a_damaged_file_is_set_aside_a_newer_one_spared_and_a_full_disk_survived() {
         (200, 1)
     );
     weir.await_log("counts are saved in state again", 1);
-}
-
-/// A process that the test caused to start, but is not the parent of.
-struct Successor(Pid);
-
-impl Drop for Successor {
-    fn drop(&mut self) {
-        let _ = kill(self.0, Signal::SIGKILL);
-    }
 }
 
 #[test]

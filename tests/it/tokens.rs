@@ -185,3 +185,19 @@ fn wrong_signatures_meet_the_per_ip_limit_before_they_are_checked() {
         [429, 200, 200]
     );
 }
+
+#[test]
+fn reloads_do_not_put_off_the_fetching_of_a_jwks() {
+    let (provider, (old_keys, _), (new_keys, new)) =
+        (Backend::start(), issuer("old"), issuer("new"));
+    provider.always(200, &old_keys.to_string());
+    let (weir, _) = serve(&format!(
+        "jwt: {{ jwks: '{}/keys', audience: api }}\nroutes: [{{ require_auth: true }}]",
+        provider.url()
+    ));
+    provider.always(200, &new_keys.to_string());
+    until("the new key verifies", || {
+        post("/v1/reload", "{}").to(weir.admin());
+        weir.status(&bearing(&new)) == 200
+    });
+}

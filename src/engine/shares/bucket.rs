@@ -14,7 +14,7 @@ use super::usage::Scale;
 use crate::limit::{Quota, RESERVE_PARTS};
 
 /// The part of the bucket that is closed to the heaviest client there can be.
-const MOST: f64 = 0.9;
+const MOST: f64 = 0.8;
 /// How much a unit that was asked for weighs, beside one that was had.
 const ASKING: f64 = 4.0;
 /// Reserves come in this many steps, so that Redis's refusal of one request holds for the next.

@@ -70,11 +70,13 @@ impl Slots {
         // apart.
         let is_modest =
             held == 0 && (self.hungry.is_empty() || bid.demand < LIGHT * self.typical_demand);
-        if is_modest
-            || capacity < 2
-            || held.saturating_add(bid.size) <= self.holders.most() / LITTLE
-        {
+        if is_modest || capacity < 2 {
             return 0;
+        }
+        let kept = (capacity / 10).max(1);
+        if held.saturating_add(bid.size) <= self.holders.most() / LITTLE {
+            // It may use what is kept, but not take all of that from the next newcomer.
+            return (held / SLOT).min(kept / 2);
         }
         let owed = |other: &Hungry| {
             let theirs = self
@@ -84,7 +86,7 @@ impl Slots {
             let lead = held.saturating_add(bid.size).saturating_sub(theirs);
             lead.div_ceil(other.bid.size).min(other.wants) * other.bid.units
         };
-        (capacity / 10).max(1) + self.hungry.iter().map(owed).sum::<u64>()
+        kept + self.hungry.iter().map(owed).sum::<u64>()
     }
 
     pub fn occupy(&mut self, bid: &Bid) -> Ticket {

@@ -131,7 +131,7 @@ fn a_known_client_logs_in_when_made_up_names_have_filled_the_logs() {
     };
     table.import(
         u64::MAX,
-        table.adopt("", *limit.quota(), START),
+        table.adopt("", *limit.quota(), START).id,
         Cell {
             meter,
             ..Cell::default()

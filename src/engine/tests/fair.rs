@@ -188,7 +188,7 @@ fn a_heavy_client_that_stops_has_its_standing_back_within_a_minute() {
     for millis in 0..20_000 {
         call("GET /").from(1).answered(&engine, 200, at(millis));
     }
-    assert!(burst(1, at(22_000)) < at_first / 2);
+    assert!(burst(1, at(22_000)) < at_first - 10);
     assert!(burst(1, at(82_000)) >= at_first - 1);
 }
 
@@ -228,6 +228,21 @@ fn a_reload_keeps_each_clients_standing_and_slots() {
         );
         assert_eq!(call("GET /").from(2).status(&after), 200, "{policy}");
         drop(flights);
+    }
+}
+
+#[test]
+fn two_clients_with_slow_requests_leave_a_slot_for_a_third_even_where_requests_may_wait() {
+    for policy in [SLOTS, UPSTREAM, &SLOTS.replace("fair:", "wait: 1s, fair:")] {
+        let engine = engine(&policy.replace("FAIR", "ip"));
+        let _slow: Vec<_> = (0..120)
+            .map(|number| call("GET /").from(number / 60).start(&engine, START))
+            .collect();
+        assert_eq!(
+            call("GET /").from(2).start(&engine, START).1,
+            Step::Forward,
+            "{policy}"
+        );
     }
 }
 

@@ -434,7 +434,7 @@ fn past_the_cap_on_log_entries_only_sliding_logs_answer_503_until_some_expire() 
     };
     table.import(
         u64::MAX,
-        table.adopt("", *limit.quota(), START),
+        table.adopt("", *limit.quota(), START).id,
         Cell {
             meter,
             ..Cell::default()

@@ -1,5 +1,8 @@
 //! Counts in this process's memory.
 
+mod estate;
+mod heir;
+mod remote;
 mod shard;
 mod slots;
 mod table;
@@ -7,17 +10,21 @@ mod take;
 mod tiers;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicIsize, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicIsize, Ordering};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+pub use estate::Estate;
+pub use shard::Extent;
 pub(super) use shard::cell_key;
 pub use table::Table;
 pub use tiers::BoundQuota;
 
-use super::Blocks;
 use super::known::Known;
+use super::{Blocks, KnownAddress};
+use crate::limit::Time;
+use heir::{Call, Heir};
 
 /// Everything that outlives a reload, and that the state file saves.
 #[derive(Default)]
@@ -25,6 +32,9 @@ pub struct Memory {
     /// By identity.
     tables: Mutex<HashMap<String, Arc<Table>>>,
     log_entries: Arc<AtomicIsize>,
+    pub(super) heir: Arc<Heir>,
+    /// By how many microseconds the calendar is ahead of the times that are passed in.
+    skew: AtomicI64,
     pub known: Known,
     pub blocks: Blocks,
 }
@@ -35,12 +45,18 @@ impl Memory {
     pub fn table(&self, identity: &str, max_keys: usize, one_key: bool) -> Arc<Table> {
         let mut tables = self.tables.lock();
         let make = || {
-            Arc::new(Table::new(
+            let table = Table::new(
                 identity,
                 max_keys,
                 one_key,
                 self.log_entries.clone(),
-            ))
+                self.heir.clone(),
+            );
+            table
+                .tiers
+                .write()
+                .follow_calendar(self.skew(), Time::EPOCH);
+            Arc::new(table)
         };
         let table = tables.entry(identity.to_owned()).or_insert_with(make);
         // Plans with windows of different lengths give even a global limit several cells.
@@ -53,6 +69,49 @@ impl Memory {
 
     pub fn tables(&self) -> Vec<Arc<Table>> {
         self.tables.lock().values().cloned().collect()
+    }
+
+    fn table_by_id(&self, id: u64) -> Option<Arc<Table>> {
+        self.tables
+            .lock()
+            .values()
+            .find(|table| table.id() == id)
+            .cloned()
+    }
+
+    /// Whether a new process has taken the counts over.
+    pub fn is_handed_over(&self) -> bool {
+        self.heir.is_present()
+    }
+
+    /// Notes that an account has logged in from an address.
+    pub fn remember(&self, pair: KnownAddress, now: Time) {
+        self.known.remember(pair, now);
+        if self.is_handed_over() {
+            self.heir.ask::<()>(&Call::Remember {
+                account: pair.account,
+                address: pair.address,
+            });
+        }
+    }
+
+    /// Has fixed windows turn by a calendar that is `skew` microseconds ahead, from `now` on.
+    pub fn follow_calendar(&self, skew: i64, now: Time) {
+        let tables = self.tables.lock();
+        if self.skew.swap(skew, Ordering::Relaxed) != skew {
+            tables
+                .values()
+                .for_each(|table| table.tiers.write().follow_calendar(skew, now));
+        }
+    }
+
+    pub(super) fn skew(&self) -> i64 {
+        self.skew.load(Ordering::Relaxed)
+    }
+
+    /// What the calendar shows at `time`.
+    pub fn wall(&self, time: Time) -> Time {
+        time.shifted(self.skew())
     }
 
     /// Lets go of the tables that `keep` does not want. Requests in flight can still settle in

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::slots::{Slot, Slots};
 use super::tiers::Tiers;
@@ -24,6 +24,26 @@ pub struct Shard {
     /// Changes in the numbers of keys and log entries that the table has not yet been told of.
     pub new_keys: isize,
     pub new_log_entries: isize,
+    pub copy: Copied,
+}
+
+/// How far a new process has got this shard.
+pub enum Copied {
+    No,
+    /// All but these keys, which have changed since.
+    AllBut(Box<HashSet<u64>>),
+    /// For good. The cells here no longer count.
+    HandedOver,
+}
+
+/// Which cells to export.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extent {
+    All,
+    /// Those that a new process has not got.
+    Changes,
+    /// The same, and those with holds. The shard is then handed over.
+    Rest,
 }
 
 #[derive(Clone, Default)]
@@ -96,6 +116,15 @@ impl Shard {
             forgotten: Time::EPOCH,
             new_keys: 0,
             new_log_entries: 0,
+            copy: Copied::No,
+        }
+    }
+
+    /// Notes a change that is not just the passing of time.
+    #[inline(always)]
+    pub fn touch(&mut self, key: u64) {
+        if let Copied::AllBut(changed) = &mut self.copy {
+            changed.insert(key);
         }
     }
 
@@ -183,6 +212,7 @@ impl Shard {
 
     /// Forgets a key's use and lockout. Its holds stay, since their requests are still running.
     pub fn clear(&mut self, key: u64) {
+        self.touch(key);
         let loaded = &mut Loaded::new(key, 0);
         if self.load(loaded) {
             loaded.cell = Cell {
@@ -194,7 +224,12 @@ impl Shard {
     }
 
     pub fn sweep(&mut self, tiers: &Tiers, now: Time) {
-        let due = |slot: &Slot| slot.has_aside() || self.copy(*slot, tiers, now).cell.is_idle();
+        // One under old numbers is stored anew, so that it has to catch up only once.
+        let due = |slot: &Slot| {
+            slot.has_aside()
+                || tiers.is_replaced(slot.tier())
+                || self.copy(*slot, tiers, now).cell.is_idle()
+        };
         for key in self
             .slots
             .starting_near(0)
@@ -242,12 +277,37 @@ impl Shard {
         least.map(|(_, key)| Victim { key, in_use: true })
     }
 
-    /// Every client's cell as of `now`.
-    pub fn copies(&self, tiers: &Tiers, now: Time) -> impl Iterator<Item = Loaded> {
-        self.slots
-            .starting_near(0)
-            .filter(|slot| slot.key & OWN != 0)
-            .map(move |slot| self.copy(slot, tiers, now))
+    /// Clients' cells as of `now`. One that has gone since it was last copied is given as idle.
+    pub fn export(&mut self, extent: Extent, tiers: &Tiers, now: Time) -> Vec<Loaded> {
+        let before = match extent {
+            Extent::All => Copied::No,
+            Extent::Changes => std::mem::replace(&mut self.copy, Copied::AllBut(Box::default())),
+            Extent::Rest => std::mem::replace(&mut self.copy, Copied::HandedOver),
+        };
+        let Copied::AllBut(mut changed) = before else {
+            let own = self
+                .slots
+                .starting_near(0)
+                .filter(|slot| slot.key & OWN != 0);
+            return own.map(|slot| self.copy(slot, tiers, now)).collect();
+        };
+        if extent == Extent::Rest {
+            changed.extend(
+                self.aside
+                    .iter()
+                    .filter(|(_, aside)| aside.held > 0)
+                    .map(|(key, _)| *key),
+            );
+        }
+        let cell = |key| match self.slots.find(key) {
+            Ok((_, slot)) => self.copy(*slot, tiers, now),
+            Err(_) => Loaded::new(key, 0),
+        };
+        changed
+            .into_iter()
+            .filter(|key| key & OWN != 0)
+            .map(cell)
+            .collect()
     }
 
     fn copy(&self, slot: Slot, tiers: &Tiers, now: Time) -> Loaded {

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicIsize, AtomicU64, AtomicUsize};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use siphasher::sip::SipHasher13;
 
-use super::shard::{Loaded, Shard, cell_key};
+use super::heir::{Call, Heir};
+use super::shard::{Copied, Extent, Loaded, Shard, cell_key};
 use super::tiers::Tiers;
 use crate::limit::{Cell, Quota, Time};
 use crate::store::BoundQuota;
@@ -35,6 +36,7 @@ pub struct Table {
     /// Over all tables.
     log_entries: Arc<AtomicIsize>,
     own_log_entries: AtomicIsize,
+    pub(super) heir: Arc<Heir>,
     next_sweep: AtomicUsize,
     /// For a limit with one key: until when it is known to refuse. See `take.rs`.
     pub(super) closed: Option<AtomicU64>,
@@ -54,6 +56,7 @@ impl Table {
         max_keys: usize,
         one_key: bool,
         log_entries: Arc<AtomicIsize>,
+        heir: Arc<Heir>,
     ) -> Table {
         let shards = if one_key {
             1
@@ -76,6 +79,7 @@ impl Table {
             keys: AtomicIsize::new(0),
             log_entries,
             own_log_entries: AtomicIsize::new(0),
+            heir,
             next_sweep: AtomicUsize::new(0),
             closed: one_key.then(AtomicU64::default),
             evictions: AtomicU64::new(0),
@@ -90,6 +94,11 @@ impl Table {
     /// A digest of the identity, the same on every instance.
     pub fn id(&self) -> u64 {
         self.id
+    }
+
+    /// Tells it from an earlier table with the same identity.
+    pub(super) fn serial(&self) -> u64 {
+        self.salt
     }
 
     pub fn keys(&self) -> usize {
@@ -120,6 +129,7 @@ impl Table {
             shard.make_room(&self.tiers.read(), now);
         }
         shard.store(loaded);
+        shard.touch(loaded.key);
         self.tally(shard);
     }
 
@@ -152,10 +162,62 @@ impl Table {
         }
     }
 
+    /// Whether what is asked of `shard` must go to the new process.
+    #[inline(always)]
+    pub(super) fn is_handed_over(&self, shard: &Shard) -> bool {
+        matches!(shard.copy, Copied::HandedOver) && self.heir.is_present()
+    }
+
+    /// Locks the shard of `home`, unless it has been handed over and the heir has taken `call`.
+    fn lock_or_send(&self, home: u64, call: &Call) -> Option<MutexGuard<'_, Shard>> {
+        let shard = self.lock(home);
+        if !self.is_handed_over(&shard) {
+            return Some(shard);
+        }
+        drop(shard);
+        self.heir.ask::<()>(call).is_none().then(|| self.lock(home))
+    }
+
+    /// Ends a hold of `held` units in the cell `key`, and spends `spent`. `home` is the key that
+    /// was asked for, which differs for an overflow cell.
+    pub fn settle(&self, home: u64, key: u64, held: u64, spent: u64, now: Time) {
+        let call = Call::Settle {
+            table: self.id,
+            home,
+            key,
+            held,
+            spent,
+        };
+        let Some(mut shard) = self.lock_or_send(home, &call) else {
+            return;
+        };
+        let loaded = &mut Loaded::new(key, 0);
+        if !shard.load(loaded) {
+            return;
+        }
+        let tiers = self.tiers.read();
+        loaded.advance(&tiers, now);
+        loaded.cell.settle(tiers.quota(loaded.tier), held, spent);
+        drop(tiers);
+        self.store(&mut shard, loaded, now);
+        self.reopen();
+    }
+
     /// Forgets one subject's use and lockout.
     pub fn reset(&self, subject: u64, quota: &Quota) {
-        let key = cell_key(subject, quota);
-        let mut shard = self.lock(key);
+        self.clear(cell_key(subject, quota));
+    }
+
+    pub(super) fn clear(&self, key: u64) {
+        let Some(mut shard) = self.lock_or_send(
+            key,
+            &Call::Reset {
+                table: self.id,
+                key,
+            },
+        ) else {
+            return;
+        };
         shard.clear(key);
         self.tally(&mut shard);
         self.reopen();
@@ -173,14 +235,20 @@ impl Table {
     }
 
     /// The cells of each shard in turn, with their keys and tiers. No lock is held between shards.
-    pub fn export(&self, now: Time) -> impl Iterator<Item = (u64, u32, Cell)> {
-        self.shards.iter().flat_map(move |shard| {
-            let shard = shard.0.lock();
-            shard
-                .copies(&self.tiers.read(), now)
-                .map(|copy| (copy.key, copy.tier, copy.cell))
-                .collect::<Vec<_>>()
-        })
+    pub fn export(&self, extent: Extent, now: Time) -> impl Iterator<Item = (u64, u32, Cell)> {
+        let cells = self.shards.iter().flat_map(move |shard| {
+            let mut shard = shard.0.lock();
+            self.reopen();
+            shard.export(extent, &self.tiers.read(), now)
+        });
+        cells.map(|copy| (copy.key, copy.tier, copy.cell))
+    }
+
+    /// Undoes an export that was for a new process.
+    pub(in crate::store) fn stop_tracking(&self) {
+        for shard in &self.shards {
+            shard.0.lock().copy = Copied::No;
+        }
     }
 
     /// The name and numbers of a tier that [`Table::export`] gave.
@@ -190,7 +258,7 @@ impl Table {
     }
 
     /// The tier under which to [`Table::import`] cells that were saved with these numbers.
-    pub fn adopt(&self, name: &str, quota: Quota, now: Time) -> u32 {
+    pub fn adopt(&self, name: &str, quota: Quota, now: Time) -> BoundQuota {
         self.tiers.write().adopt(name, quota, now)
     }
 
@@ -198,7 +266,17 @@ impl Table {
         let mut shard = self.lock(key);
         let loaded = &mut Loaded::new(key, tier);
         shard.load(loaded);
-        (loaded.cell, loaded.tier) = (cell, tier);
+        loaded.cell = cell;
+        loaded.tier = tier;
+        self.store(&mut shard, loaded, now);
+    }
+
+    /// Adds a hold of the old process's to a cell that has been imported, or that has nothing else.
+    pub(in crate::store) fn import_hold(&self, key: u64, tier: u32, units: u64, now: Time) {
+        let mut shard = self.lock(key);
+        let loaded = &mut Loaded::new(key, tier);
+        shard.load(loaded);
+        loaded.cell.held += units;
         self.store(&mut shard, loaded, now);
     }
 }

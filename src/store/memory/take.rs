@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::MutexGuard;
 
 use super::shard::{Loaded, OWN, Shard, Victim};
-use super::{Memory, cell_key};
+use super::{Memory, cell_key, remote};
 use crate::crowd::Cap;
 use crate::limit::{Algorithm, Ask, Cause, Quota, Reading, Time};
 use crate::store::{Charge, Hold, Mode, Taken};
@@ -31,34 +31,34 @@ impl Memory {
     /// One shard of each limit is locked, last limit first, so that the global limit's lock is held
     /// the shortest. Every charge is then judged, and only if none refuses are all committed.
     pub fn take<'a>(charges: &mut [impl AsMut<Charge<'a>>], now: Time) -> Taken {
-        take_after(charges, Taken::All, now)
+        loop {
+            // `None` says that a shard has been handed over, and then that the heir has gone.
+            if let Some(taken) =
+                take_after(charges, Taken::All, now).or_else(|| remote::take(charges))
+            {
+                return taken;
+            }
+        }
     }
 
     /// Ends a hold that [`Memory::take`] made in the cell `key`, and spends `actual`.
     pub fn settle(charge: &Charge<'_>, key: u64, actual: u64, now: Time) {
-        let table = charge.table;
-        let mut shard = table.lock(cell_key(charge.subject, &charge.numbers.quota));
-        let loaded = &mut Loaded::new(key, 0);
-        if !shard.load(loaded) {
-            return;
-        }
-        let tiers = table.tiers.read();
-        loaded.advance(&tiers, now);
-        loaded
-            .cell
-            .settle(tiers.quota(loaded.tier), charge.ask.units, actual);
-        drop(tiers);
-        table.store(&mut shard, loaded, now);
-        table.reopen();
+        charge
+            .table
+            .settle(charge.cell().key, key, charge.ask.units, actual, now);
     }
 }
 
 /// Judges the last charge, takes the others, and then commits the last or not. `taken` is the
 /// outcome so far. Each cell stays in its own frame meanwhile, since moving it into a list and back
 /// costs as much as the arithmetic. A config's cap on limits bounds the depth.
-fn take_after<'a>(charges: &mut [impl AsMut<Charge<'a>>], mut taken: Taken, now: Time) -> Taken {
+fn take_after<'a>(
+    charges: &mut [impl AsMut<Charge<'a>>],
+    mut taken: Taken,
+    now: Time,
+) -> Option<Taken> {
     let Some((charge, others)) = charges.split_last_mut() else {
-        return taken;
+        return Some(taken);
     };
     let charge = charge.as_mut();
     if let Some(refusal) = known_refusal(charge, now) {
@@ -75,6 +75,9 @@ fn take_after<'a>(charges: &mut [impl AsMut<Charge<'a>>], mut taken: Taken, now:
     }
     let key = cell_key(charge.subject, &charge.numbers.quota);
     let (shard, loaded) = (charge.table.lock(key), Loaded::new(key, charge.numbers.id));
+    if charge.table.is_handed_over(&shard) {
+        return None;
+    }
     let mut open = Open {
         shard,
         loaded,
@@ -88,10 +91,12 @@ fn take_after<'a>(charges: &mut [impl AsMut<Charge<'a>>], mut taken: Taken, now:
     } else if taken == Taken::All && !charge.shadow && open.lacks_log_entries(charge) {
         taken = Taken::Full(Cap::LogEntries);
     }
-    if !others.is_empty() {
-        taken = take_after(others, taken, now);
-    }
-    open.close(charge, taken == Taken::All, now);
+    let taken = if others.is_empty() {
+        Some(taken)
+    } else {
+        take_after(others, taken, now)
+    };
+    open.close(charge, taken == Some(Taken::All), now);
     taken
 }
 

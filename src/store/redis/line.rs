@@ -11,7 +11,9 @@ use tokio::sync::oneshot;
 
 use crate::crowd::{ClientId, Crowd, Ticket};
 
-const MAX_WAITING: usize = 4_096;
+/// Those that are sent and those that wait, together.
+const MAX_CALLS: usize = 4_096;
+/// Unless the deadline is longer.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// Redis runs some fifty calls in a millisecond, so a full window uses a small part of the
 /// deadline.
@@ -19,12 +21,14 @@ const CALLS_PER_MILLISECOND: u128 = 4;
 
 pub struct Line {
     window: usize,
+    longest_wait: Duration,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     sent: usize,
+    last_called: Option<Ticket>,
     /// A sender is used when its turn comes, and dropped if it must give way.
     waiting: Crowd<oneshot::Sender<()>>,
 }
@@ -42,9 +46,11 @@ struct Place<'a> {
 impl Line {
     /// For calls that have `deadline` to be answered.
     pub fn new(deadline: Duration) -> Line {
-        let window = (deadline.as_millis() * CALLS_PER_MILLISECOND).clamp(32, 4_096) as usize;
+        let window = (deadline.as_millis() * CALLS_PER_MILLISECOND).clamp(32, MAX_CALLS as u128 / 2)
+            as usize;
         Line {
             window,
+            longest_wait: LONGEST_WAIT.max(deadline),
             state: Mutex::default(),
         }
     }
@@ -58,7 +64,7 @@ impl Line {
                 return Some(Turn(self));
             }
             let client = client();
-            if state.waiting.len() >= MAX_WAITING {
+            if state.sent + state.waiting.len() >= MAX_CALLS {
                 state.waiting.displace_newest(client)?;
             }
             let (sender, called) = oneshot::channel();
@@ -68,7 +74,7 @@ impl Line {
                 called,
             }
         };
-        Box::pin(tokio::time::timeout(LONGEST_WAIT, &mut place.called))
+        Box::pin(tokio::time::timeout(self.longest_wait, &mut place.called))
             .await
             .ok()?
             .ok()?;
@@ -79,9 +85,9 @@ impl Line {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
+        state.last_called = state.waiting.lightest(state.last_called);
         let next = state
-            .waiting
-            .lightest()
+            .last_called
             .and_then(|ticket| state.waiting.leave(ticket));
         if next.is_none_or(|next| next.send(()).is_err()) {
             state.sent -= 1;
@@ -116,7 +122,7 @@ mod tests {
         let mut turns: Vec<_> = (0..32)
             .map(|_| line.turn(|| 1).now_or_never().unwrap())
             .collect();
-        let mut heavy: Vec<_> = (0..MAX_WAITING).map(|_| ask(1)).collect();
+        let mut heavy: Vec<_> = (32..MAX_CALLS).map(|_| ask(1)).collect();
         assert!(line.turn(|| 1).await.is_none());
         let light = ask(2);
         assert!(heavy.pop().unwrap().await.is_none());

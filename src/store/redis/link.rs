@@ -15,7 +15,7 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::cluster::ClusterClientBuilder;
+
 use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{
@@ -25,6 +25,7 @@ use redis::{
 use tokio::time::timeout;
 use tracing::{info, warn};
 
+use super::cluster::Cluster;
 use super::deadline::Deadlines;
 use super::script::Call;
 use super::sentinel::Sentinels;
@@ -49,7 +50,9 @@ pub struct Link {
     pub settings: RedisSettings,
     connection: ArcSwapOption<Connection>,
     /// Held while connecting, so that one attempt serves everyone who waits.
-    sentinels: tokio::sync::Mutex<Sentinels>,
+    finder: tokio::sync::Mutex<Finder>,
+    /// Whether a call may have the keys of only one Cluster slot.
+    has_slots: AtomicBool,
     /// In a row. They are counted apart, since a Redis that is full, or a Cluster that has lost a
     /// node, fails scripts while plain commands go on working.
     failed_calls: AtomicU32,
@@ -61,12 +64,22 @@ pub struct Link {
     pub errors: AtomicU64,
 }
 
+/// What is known of where the servers are.
+#[derive(Default)]
+struct Finder {
+    sentinels: Sentinels,
+    cluster: Cluster,
+    /// The count of errors when the Cluster was last asked.
+    errors_seen: u64,
+}
+
 impl Link {
     pub fn new(settings: RedisSettings) -> Link {
         Link {
+            has_slots: AtomicBool::new(matches!(settings.topology, Topology::Cluster(_))),
             settings,
             connection: ArcSwapOption::empty(),
-            sentinels: tokio::sync::Mutex::default(),
+            finder: tokio::sync::Mutex::default(),
             failed_calls: AtomicU32::new(0),
             failed_commands: AtomicU32::new(0),
             is_down: AtomicBool::new(false),
@@ -78,6 +91,12 @@ impl Link {
 
     pub fn is_down(&self) -> bool {
         self.is_down.load(Relaxed)
+    }
+
+    /// True of a Cluster, and of a service that hides one behind one address, once that has refused
+    /// a call.
+    pub fn has_slots(&self) -> bool {
+        self.has_slots.load(Relaxed)
     }
 
     pub fn outage(&self) -> Option<String> {
@@ -104,14 +123,18 @@ impl Link {
     }
 
     /// Ends an outage if `call` succeeds as quickly as a request needs it to, and starts one if it
-    /// does not.
-    pub async fn probe(self: &Arc<Self>, call: &Call<'_>) {
+    /// does not. `across` has keys of two slots, to find out whether the server takes such calls.
+    pub async fn probe(self: &Arc<Self>, call: &Call<'_>, across: &Call<'_>) {
         let attempt = async {
             self.connection().await.map_err(|error| describe(&error))?;
-            self.within(self.settings.timeout, self.run(call)).await
+            self.within(self.settings.timeout, self.run(call)).await?;
+            if !self.has_slots() {
+                let _ = self.within(PATIENT, self.run(across)).await;
+            }
+            Ok(())
         };
         match attempt.await {
-            Ok(_) => {
+            Ok(()) => {
                 self.failed_calls.store(0, Relaxed);
                 self.failed_commands.store(0, Relaxed);
                 self.is_down.store(false, Relaxed);
@@ -123,20 +146,30 @@ impl Link {
         }
     }
 
-    /// Follows a failover that Sentinel has made. The old primary takes writes for a while yet, so
-    /// no error would tell.
-    pub async fn follow_sentinel(&self) {
+    /// Follows a failover that no error would tell of: under Sentinel the old primary takes writes
+    /// for a while yet, and in a Cluster it may only be silent.
+    pub async fn follow_failover(&self) {
         let topology = &self.settings.topology;
         let Some(current) = self.connection.load_full() else {
             return;
         };
+        // Whoever has the lock is connecting, and so asks anyway.
+        let Ok(mut finder) = self.finder.try_lock() else {
+            return;
+        };
+        if let Topology::Cluster(urls) = topology {
+            let errors = self.errors.load(Relaxed);
+            if std::mem::replace(&mut finder.errors_seen, errors) != errors
+                && finder.cluster.has_failed_over(urls).await
+            {
+                info!("the Redis Cluster has a new primary");
+                self.connection.store(None);
+            }
+        }
         let Connection::One(_, address) = &*current else {
             return;
         };
-        // Whoever has the lock is connecting, and so asks the sentinels anyway.
-        let Ok(mut sentinels) = self.sentinels.try_lock() else {
-            return;
-        };
+        let sentinels = &mut finder.sentinels;
         if sentinels.still_names(topology, address).await {
             return;
         }
@@ -197,12 +230,23 @@ impl Link {
     }
 
     async fn run(self: &Arc<Self>, call: &Call<'_>) -> RedisResult<Vec<i64>> {
-        match self.send(&call.by_digest()).await {
-            Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                self.send(&call.with_source()).await
-            }
-            outcome => outcome,
+        let mut outcome = self.send(&call.by_digest()).await;
+        if outcome
+            .as_ref()
+            .is_err_and(|error| error.kind() == ErrorKind::Server(ServerErrorKind::NoScript))
+        {
+            outcome = self.send(&call.with_source()).await;
         }
+        if outcome
+            .as_ref()
+            .is_err_and(|error| error.code() == Some("CROSSSLOT"))
+            && !self.has_slots.swap(true, Relaxed)
+        {
+            info!(
+                "Redis keeps its keys in slots, so a request makes one call for each of its keys"
+            );
+        }
+        outcome
     }
 
     /// A connection that was closed, or whose server has become a replica, is replaced, and the
@@ -230,11 +274,11 @@ impl Link {
         // wait.
         let link = self.clone();
         let connecting = tokio::spawn(timeout(2 * PATIENT, async move {
-            let mut sentinels = link.sentinels.lock().await;
+            let mut finder = link.finder.lock().await;
             if let Some(connection) = link.connection.load_full() {
                 return Ok(connection);
             }
-            let connection = Arc::new(link.connect(&mut sentinels).await?);
+            let connection = Arc::new(link.connect(&mut finder).await?);
             link.connection.store(Some(connection.clone()));
             Ok(connection)
         }));
@@ -244,29 +288,18 @@ impl Link {
             .map_err(std::io::Error::from)?
     }
 
-    async fn connect(&self, sentinels: &mut Sentinels) -> RedisResult<Connection> {
+    async fn connect(&self, finder: &mut Finder) -> RedisResult<Connection> {
         let tcp = TcpSettings::default().set_nodelay(true);
         let server = match &self.settings.topology {
             Topology::Single(url) => url.as_str().into_connection_info()?,
-            topology @ Topology::Sentinel { .. } => sentinels
+            topology @ Topology::Sentinel { .. } => finder
+                .sentinels
                 .primary(topology)
                 .await?
                 .get_connection_info()
                 .clone(),
             Topology::Cluster(urls) => {
-                let builder =
-                    ClusterClientBuilder::new(urls.iter().map(String::as_str)).tcp_settings(tcp);
-                // Enough to follow a slot that is moving, within a request's deadline.
-                let builder = builder
-                    .connection_timeout(PATIENT)
-                    .retries(4)
-                    .min_retry_wait(1)
-                    .max_retry_wait(10);
-                return builder
-                    .build()?
-                    .get_async_connection()
-                    .await
-                    .map(Connection::Cluster);
+                return finder.cluster.connect(urls).await.map(Connection::Cluster);
             }
         };
         let address = server.addr().clone();
@@ -296,7 +329,7 @@ fn describe(error: &RedisError) -> String {
             "the password or user name is wrong".to_owned()
         }
         (_, Some("NOAUTH")) => "it needs a password".to_owned(),
-        (_, Some("MOVED" | "CROSSSLOT")) => "it is a Cluster node: use `redis.cluster`".to_owned(),
+        (_, Some("MOVED")) => "it is a Cluster node: use `redis.cluster`".to_owned(),
         _ => error.to_string(),
     }
 }

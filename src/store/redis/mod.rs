@@ -10,6 +10,8 @@
 //! | `line`, `deadline` | This instance's own backlog is not taken for an outage |
 //! | `take` | A stage is charged all or nothing, even over several Cluster slots |
 //! | `refusals`, `leases` | A flood or a hot limit does not cost a call for each request |
+//! | `debts` | A hold whose call has failed is ended all the same |
+//! | `sentinel`, `cluster` | The servers are found, and a failover is followed |
 //! | `board` | Operators' blocks and resets reach every instance |
 //!
 //! The invariant: whatever this instance has claimed in Redis runs out by itself. A hold lasts only
@@ -17,7 +19,9 @@
 //! long.
 
 mod board;
+mod cluster;
 mod deadline;
+mod debts;
 mod ids;
 mod leases;
 mod line;
@@ -68,6 +72,7 @@ pub struct RedisStore {
     leases: leases::Leases,
     /// The holds of requests in flight, by id.
     holds: Mutex<HashMap<u64, Item>>,
+    debts: debts::Debts,
     renewed: Mutex<Time>,
     ids: Ids,
     line: line::Line,
@@ -108,6 +113,7 @@ impl RedisStore {
             refusals: refusals::Refusals::default(),
             leases: leases::Leases::default(),
             holds: Mutex::default(),
+            debts: debts::Debts::default(),
             renewed: Mutex::default(),
             ids: Ids::new(),
             in_background: Semaphore::new(MAX_IN_BACKGROUND),
@@ -160,10 +166,26 @@ impl RedisStore {
 
     /// Ends holds that [`RedisStore::take`] made, each given as its id and the units to spend.
     pub async fn settle(&self, holds: &[(u64, u64)], now: Time) {
-        // A hold that cannot be ended expires.
-        let _ = self
-            .run_each(Operation::Settle, &self.stop_renewing(holds), now)
+        self.run_or_owe(Operation::Settle, self.stop_renewing(holds), now)
             .await;
+    }
+
+    /// Holds that cannot be ended now are ended later. Any other operation is tried only once.
+    async fn run_or_owe(&self, operation: Operation, items: Vec<Item>, now: Time) {
+        if self.run_each(operation, &items, now).await.is_err() && operation == Operation::Settle {
+            self.debts.add(items, now);
+        }
+    }
+
+    /// Ends some of the holds that could not be ended before.
+    pub async fn pay_debts(&self, now: Time) {
+        if self.link.is_down() {
+            return;
+        }
+        let due = self.debts.take_due(now);
+        let items: Vec<Item> = due.iter().map(|debt| debt.item.clone()).collect();
+        let outcome = self.run_each(Operation::Settle, &items, now).await;
+        self.debts.put_back(due, outcome.ok().map(|()| now));
     }
 
     /// As [`RedisStore::settle`], without waiting.
@@ -222,15 +244,18 @@ impl RedisStore {
             "known",
         );
         let arguments = [pair.address, micros(KNOWN_FOR), PER_ACCOUNT as u64];
-        let call = self.call(operation, Operands::Key(&key, &arguments), now);
+        let keys = [key];
+        let call = self.call(operation, Operands::Keys(&keys, &arguments), now);
         self.link.call(&call).await.is_ok_and(|reply| reply == [1])
     }
 
     /// Finds out whether Redis can be used, connecting if need be.
     pub async fn probe(&self, now: Time) {
-        let key = script::key(&self.settings().prefix, "board", "probe");
-        let call = self.call(Operation::Probe, Operands::Key(&key, &[]), now);
-        self.link.probe(&call).await;
+        let keys =
+            ["board", "elsewhere"].map(|slot| script::key(&self.settings().prefix, slot, "probe"));
+        let [call, across] = [&keys[..1], &keys]
+            .map(|keys| self.call(Operation::Probe, Operands::Keys(keys, &[]), now));
+        self.link.probe(&call, &across).await;
     }
 
     /// To be called a few times a second: probes during an outage, renews holds and returns stale
@@ -240,7 +265,8 @@ impl RedisStore {
         if self.link.is_down() {
             self.probe(now).await;
         }
-        self.link.follow_sentinel().await;
+        self.link.follow_failover().await;
+        self.pay_debts(now).await;
         self.return_leases(now, now).await;
         let renewal_due = *self.renewed.lock() + self.hold_lasts / 3;
         if now >= renewal_due {
@@ -255,10 +281,6 @@ impl RedisStore {
     pub async fn return_leases(&self, time: Time, now: Time) {
         let returns = self.leases.expire(&self.ids, time);
         let _ = self.run_each(Operation::Return, &returns, now).await;
-    }
-
-    fn is_cluster(&self) -> bool {
-        matches!(self.settings().topology, Topology::Cluster(_))
     }
 
     fn call<'a>(&self, operation: Operation, operands: Operands<'a>, now: Time) -> Call<'a> {
@@ -295,7 +317,11 @@ impl RedisStore {
         if items.is_empty() {
             return Ok(());
         }
-        let per_call = if self.is_cluster() { 1 } else { ITEMS_PER_CALL };
+        let per_call = if self.link.has_slots() {
+            1
+        } else {
+            ITEMS_PER_CALL
+        };
         let calls: Vec<_> = items
             .chunks(per_call)
             .map(|chunk| self.run(operation, chunk.iter().collect(), now))
@@ -307,8 +333,7 @@ impl RedisStore {
         replies.into_iter().try_for_each(|reply| reply.map(drop))
     }
 
-    /// As [`RedisStore::run_each`], in the background. If it fails, or the cap on calls is reached,
-    /// a hold lasts until it expires.
+    /// As [`RedisStore::run_or_owe`], in the background.
     fn run_later(self: &Arc<Self>, operation: Operation, items: Vec<Item>, now: Time) {
         if items.is_empty() {
             return;
@@ -318,8 +343,11 @@ impl RedisStore {
         };
         let store = self.clone();
         runtime.spawn(async move {
-            let _place = store.in_background.try_acquire().map_err(|_| Unavailable)?;
-            store.run_each(operation, &items, now).await
+            match store.in_background.try_acquire() {
+                Ok(_place) => store.run_or_owe(operation, items, now).await,
+                Err(_) if operation == Operation::Settle => store.debts.add(items, now),
+                Err(_) => {}
+            }
         });
     }
 }

@@ -138,8 +138,8 @@ pub struct Call<'a> {
 /// What a call works on.
 pub enum Operands<'a> {
     Cells(&'a [&'a Item]),
-    /// One key, and the operation's own arguments.
-    Key(&'a str, &'a [u64]),
+    /// Keys, and the operation's own arguments.
+    Keys(&'a [String], &'a [u64]),
 }
 
 impl Call<'_> {
@@ -161,13 +161,13 @@ impl Call<'_> {
             .unwrap_or_default();
         let common = (operation, clock, micros(self.hold_lasts));
         match self.operands {
-            Operands::Key(key, arguments) => {
+            Operands::Keys(keys, arguments) => {
                 let mut command = Cmd::new();
                 command
                     .arg(name)
                     .arg(script)
-                    .arg(1)
-                    .arg(key)
+                    .arg(keys.len())
+                    .arg(keys)
                     .arg(common)
                     .arg(arguments);
                 command
@@ -186,15 +186,7 @@ impl Call<'_> {
 
 /// One charge's part of the reply to `take`: its reading, and a batch's size or a refund's mark.
 pub fn reading([cause, remaining, after, extra]: [i64; 4]) -> (Reading, u64) {
-    let causes = [
-        Cause::Used,
-        Cause::Held,
-        Cause::Locked,
-        Cause::Queued,
-        Cause::Never,
-        Cause::Share,
-    ];
-    let refused = causes.into_iter().find(|known| *known as i64 == cause);
+    let refused = Cause::from_code(cause);
     let after = u64::try_from(after).map_or(Duration::MAX, Duration::from_micros);
     (
         Reading {

@@ -116,7 +116,11 @@ impl RedisStore {
             },
             (_, Mode::Peek | Mode::Spend) => item,
         };
-        let call = if self.is_cluster() { charge.subject } else { 0 };
+        let call = if self.link.has_slots() {
+            charge.subject
+        } else {
+            0
+        };
         Sent {
             charge,
             item,
@@ -159,6 +163,8 @@ impl RedisStore {
             .filter_map(|one| self.undo(one, now))
             .collect();
         if has_failed {
+            // A call that has timed out may yet be run.
+            self.debts.add(pending.holds.iter().cloned(), now);
             for (operation, item) in undoing {
                 self.run_later(operation, vec![item], now);
             }

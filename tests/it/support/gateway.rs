@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 
+use nix::unistd::Pid;
+
 use super::{Backend, Message, Process, Request, Signal, eventually, get, post, until};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_weir");
@@ -142,23 +144,36 @@ impl Scratch {
     /// Sets the wall clock of what runs here `seconds` ahead, by a library that stands in for
     /// libc's.
     pub fn with_clock_ahead(self, seconds: i64) -> Scratch {
+        self.step_clock(seconds);
         let source = format!(
-            "#include <sys/syscall.h>\n#include <sys/time.h>\n#include <time.h>\n#include <unistd.h>
+            "#include <fcntl.h>\n#include <sys/syscall.h>\n#include <sys/time.h>\n#include <time.h>\n#include <unistd.h>
+            static long long ahead(void) {{
+                long long seconds = 0;
+                int file = syscall(SYS_openat, AT_FDCWD, {:?}, O_RDONLY);
+                syscall(SYS_read, file, &seconds, sizeof seconds);
+                syscall(SYS_close, file);
+                return seconds;
+            }}
             int clock_gettime(clockid_t clock, struct timespec *time) {{
                 int result = syscall(SYS_clock_gettime, clock, time);
-                time->tv_sec += clock == CLOCK_REALTIME ? {seconds} : 0;
+                time->tv_sec += clock == CLOCK_REALTIME ? ahead() : 0;
                 return result;
             }}
             int gettimeofday(struct timeval *time, void *zone) {{
                 int result = syscall(SYS_gettimeofday, time, zone);
-                time->tv_sec += {seconds};
+                time->tv_sec += ahead();
                 return result;
-            }}"
-        );
+            }}", self.path("clock"));
         self.write("clock.c", source);
         Scratch::output(&mut self.shell("cc -shared -fPIC -o clock.so clock.c")).ok();
         let library = self.path("clock.so");
         self.variable("LD_PRELOAD", library.display())
+    }
+
+    /// Changes how far [ahead](Scratch::with_clock_ahead) the wall clock is, for what is running
+    /// too.
+    pub fn step_clock(&self, seconds: i64) {
+        self.write("clock", seconds.to_ne_bytes());
     }
 
     pub fn serve(self, backend: &Backend, policy: &str) -> Weir {
@@ -208,6 +223,15 @@ impl Scratch {
             files: self,
             upstream: String::new(),
         }
+    }
+}
+
+/// A process that the test caused to start, but is not the parent of.
+pub struct Successor(pub Pid);
+
+impl Drop for Successor {
+    fn drop(&mut self) {
+        let _ = nix::sys::signal::kill(self.0, Signal::SIGKILL);
     }
 }
 
@@ -291,6 +315,22 @@ impl Weir {
         until(&format!("the log has {text:?} {times} times"), || {
             self.log().matches(text).count() >= times
         });
+    }
+
+    /// Has it upgrade itself, and returns when the new process serves.
+    pub fn upgrade(&self) -> Successor {
+        self.upgrade_process(self.process.0.id() as i32)
+    }
+
+    pub fn upgrade_process(&self, id: i32) -> Successor {
+        let before = self.log().matches("has taken over").count();
+        nix::sys::signal::kill(Pid::from_raw(id), Signal::SIGUSR2).unwrap();
+        self.await_log("has taken over", before + 1);
+        let log = self.log();
+        let (start, _) = log.rsplit_once(" has taken over").unwrap();
+        Successor(Pid::from_raw(
+            start.rsplit(' ').next().unwrap().parse().unwrap(),
+        ))
     }
 
     pub fn exit(&mut self) -> ExitStatus {

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use backend::Backend;
 pub use browser::Browser;
-pub use gateway::{Scratch, Weir};
+pub use gateway::{Scratch, Successor, Weir};
 pub use http::{Connection, Message, Request, get, post};
 pub use http2::{Http2, frame};
 pub use nix::sys::signal::Signal;

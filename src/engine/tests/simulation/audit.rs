@@ -53,6 +53,8 @@ pub struct Audit {
     pub now: Time,
     pub is_redis_down: bool,
     ledger: Ledger,
+    /// Holds that ended while Redis was down: each with its numbers, and the units to spend.
+    debts: Vec<(Claim, Quota, u64)>,
     in_flight: u64,
     /// By their arrivals and tickets: each waiter's client, and the allowances that it waits for.
     waiters: BTreeMap<(Time, usize), (u32, Vec<Allowance>)>,
@@ -79,6 +81,7 @@ impl Audit {
             now,
             is_redis_down: false,
             ledger: Ledger::default(),
+            debts: Vec::new(),
             in_flight: 0,
             waiters: BTreeMap::new(),
             tickets: 0,
@@ -199,7 +202,7 @@ impl Audit {
             // Batches that are out can make it refuse early.
             (Some(_), _) if is_leased => None,
             (Some(Cause::Queued), _) if is_behind => None,
-            (Some(Cause::Share), _) if rule.fair && !has_queue => {
+            (Some(Cause::Share), _) if rule.fair && (!has_queue || quota.is_concurrency()) => {
                 assert!(
                     !is_untouched || !is_exact,
                     "nothing is wasted: {name} is kept from its only client"
@@ -389,11 +392,21 @@ impl Audit {
                 visit.holds.push(claim);
                 continue;
             };
-            // Redis does not hear of it, and here a hold lasts longer than the run.
-            if claim.allowance.place == Place::Redis && self.is_redis_down {
-                continue;
-            }
             let quota = self.quota(visit, &claim.allowance);
+            if claim.allowance.place == Place::Redis && self.is_redis_down {
+                self.debts.push((claim, quota, due));
+            } else {
+                self.ledger
+                    .book(&claim.allowance)
+                    .settle(&quota, claim.units, due, self.now);
+            }
+        }
+    }
+
+    /// Starts or ends an outage. At its end, Redis is told of the holds that have ended meanwhile.
+    pub fn toggle_outage(&mut self) {
+        self.is_redis_down = !self.is_redis_down;
+        for (claim, quota, due) in self.debts.drain(..) {
             self.ledger
                 .book(&claim.allowance)
                 .settle(&quota, claim.units, due, self.now);
@@ -609,8 +622,10 @@ impl Audit {
                 self.ledger
                     .book(allowance)
                     .obstacle(&rule.quota, visit.units(rule), self.now);
+            let may_be_kept =
+                rule.fair && rule.quota.is_concurrency() && self.ledger.book(allowance).held > 0;
             assert!(
-                obstacle.is_some() || self.is_behind_a_waiter(visit, allowance),
+                obstacle.is_some() || may_be_kept || self.is_behind_a_waiter(visit, allowance),
                 "waiting: it holds up {}",
                 rule.name
             );

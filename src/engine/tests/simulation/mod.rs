@@ -266,11 +266,12 @@ impl<'e> World<'e> {
     }
 
     async fn toggle_outage(&mut self) {
-        self.audit.is_redis_down = !self.audit.is_redis_down;
+        self.audit.toggle_outage();
         let sign = if self.audit.is_redis_down { '-' } else { '+' };
         self.server
             .query::<()>(&format!("ACL SETUSER default {sign}@scripting"));
         self.redis.probe(self.audit.now).await;
+        self.redis.pay_debts(self.audit.now).await;
         self.note(format!("Redis is down: {}", self.audit.is_redis_down));
     }
 

@@ -10,6 +10,12 @@ local TOKEN_BUCKET, SPEND = 1, 1
 local NEVER = 2 ^ 53
 local floor, fmod, min, max = math.floor, math.fmod, math.min, math.max
 
+-- A number as a command takes it. Lua 5.4, as in Dragonfly, would write a fraction, and refuses one for `%d`.
+local function whole(number)
+  return string.format('%.0f', floor(number))
+end
+
+local is_own_clock = not now
 -- On a clock that the caller gives, keys must outlast what that clock says of them.
 local grace = now and 3600e6 or 1e6
 if not now then
@@ -42,7 +48,7 @@ local function take_plain_buckets()
     reply[4 * index - 1] = math.ceil((rest > 0 and rest or period) / count)
     reply[4 * index] = now + math.ceil(shortfall / count)
     writes[2 * index - 1] = struct.pack(HEAD, now, used, rest, count, period, 0, 0)
-    writes[2 * index] = floor((max(after / count, period) + grace) / 1000)
+    writes[2 * index] = whole((max(after / count, period) + grace) / 1000)
   end
   for key = 1, #writes, 2 do
     redis.call('SET', KEYS[key], writes[key], 'PX', writes[key + 1])

@@ -5,6 +5,25 @@ local HOLD, LEASE = 2, 3
 local USED, HELD, LOCKED, QUEUED, TOO_LARGE, SHARE = 1, 2, 3, 4, 5, 6
 local RESERVE_PARTS = 1024
 
+-- If the server's clock has stepped back, or a failover has brought a slower one, moves the cell's times back with it.
+-- Gives the size of the step. A fixed window that is only a little ahead is left so, or it could be given twice.
+local function rewind(c)
+  local step = c.at - now
+  local is_fixed = c.algorithm == FIXED_WINDOW or c.algorithm == MONTH
+  if not is_own_clock or step <= (is_fixed and max(c.period / 2, 1e6) or 1e6) then return 0 end
+  c.at, c.locked_until, c.dirty = now, max(c.locked_until - step, 0), true
+  if c.algorithm == SLIDING_LOG and c.used > 0 then
+    c.rest = c.rest - step
+    local entries = redis.call('LRANGE', c.log, 0, -1)
+    redis.call('DEL', c.log)
+    for _, entry in ipairs(entries) do
+      local at, units = struct.unpack('<dd', entry)
+      redis.call('RPUSH', c.log, struct.pack('<dd', at - step, units))
+    end
+  end
+  return step
+end
+
 -- Reads the charge at `index`, and its cell as of now.
 local function load(index)
   local algorithm, count, period, capacity, age, units, ahead, reserve, patience, term, longest, mode, shadow, id,
@@ -20,6 +39,7 @@ local function load(index)
   if not stored then return c end
 
   c.at, c.used, c.rest, c.count, c.period, c.locked_until, c.strikes = struct.unpack(HEAD, stored)
+  local step = rewind(c)
   -- Only a new request brings new numbers. One that is ending may have begun before a reload.
   if operation == 'take' and (c.count ~= count or c.period ~= period) then
     -- The old numbers govern until the caller's reload, if that came after the last request, or else until now.
@@ -36,7 +56,9 @@ local function load(index)
 
   for offset = HEAD_SIZE + 1, #stored, CLAIM_SIZE do
     local claim_id, kind, claimed, expires = struct.unpack(CLAIM, stored, offset)
-    if expires > now then
+    expires = expires - step
+    -- One that is being settled late has not been counted yet.
+    if expires > now or (operation == 'settle' and claim_id == id) then
       c.claims[#c.claims + 1] = { id = claim_id, kind = kind, units = claimed, expires = expires }
       if kind == HOLD then c.held = c.held + claimed else c.leased = c.leased + claimed end
     else
@@ -79,7 +101,7 @@ local function save(c)
     end
     value = table.concat(pieces)
   end
-  local ttl = string.format('%d', min(idle - now + grace, 3660 * DAY) / 1000)
+  local ttl = whole(min(idle - now + grace, 3660 * DAY) / 1000)
   redis.call('SET', c.key, value, 'PX', ttl)
   if c.algorithm == SLIDING_LOG then redis.call('PEXPIRE', c.log, ttl) end
 end

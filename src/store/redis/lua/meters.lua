@@ -6,7 +6,7 @@
 -- A cell `c` has the fields of a Meter (at, used, rest) and of its Quota (algorithm, count, period, capacity).
 
 local DAY = 86400e6
-local SLIDING_WINDOW, SLIDING_LOG, MONTH, CONCURRENCY = 2, 3, 5, 6
+local SLIDING_WINDOW, SLIDING_LOG, FIXED_WINDOW, MONTH, CONCURRENCY = 2, 3, 4, 5, 6
 
 local function divide(a, b)
   local remainder = fmod(a, b)

@@ -62,9 +62,9 @@ if operation == 'take' then return take() end
 if operation == 'known' or operation == 'remember' then
   local key, address, lasts, most = KEYS[1], ARGV[4], tonumber(ARGV[5]), tonumber(ARGV[6])
   if operation == 'remember' then
-    redis.call('ZADD', key, string.format('%d', now), address)
+    redis.call('ZADD', key, whole(now), address)
     redis.call('ZREMRANGEBYRANK', key, 0, -most - 1)
-    redis.call('PEXPIRE', key, string.format('%d', lasts / 1000))
+    redis.call('PEXPIRE', key, whole(lasts / 1000))
   end
   local at = tonumber(redis.call('ZSCORE', key, address))
   return { at and at + lasts > now and 1 or 0 }

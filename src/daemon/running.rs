@@ -1,0 +1,269 @@
+//! A gateway with its listeners: how it starts, and how it drains.
+
+use std::fmt::Display;
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use sd_notify::NotifyState;
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::signals::{Signals, notify};
+use super::sockets::Sockets;
+use super::takeover::Predecessor;
+use crate::admin::Admin;
+use crate::clock;
+use crate::config::{Config, Input};
+use crate::gateway::{self, Gateway, Process, StateDir};
+use crate::limit::Time;
+use crate::policy::Secret;
+use crate::server::{self, Role, Service};
+
+const ADMIN: Role = Role::Private {
+    max_connections: 256,
+};
+
+/// What to run.
+pub struct Start {
+    pub config: Config,
+    /// The config's file, and all that was read for it.
+    pub source: Option<(PathBuf, Vec<Input>)>,
+    /// Whether running the same command line again gives the same gateway, as an upgrade does.
+    pub can_upgrade: bool,
+}
+
+/// A gateway that has just begun to serve.
+pub struct Ready<'a> {
+    pub gateway: &'a Gateway,
+    pub listeners: Vec<SocketAddr>,
+    pub admin: Option<SocketAddr>,
+}
+
+pub struct Daemon {
+    pub gateway: Arc<Gateway>,
+    pub sockets: Sockets,
+    pub proxy: Arc<Service<Arc<Gateway>>>,
+    pub admin: Arc<Service<Admin>>,
+    /// Shared with the admin listener, for `/readyz`.
+    stopping: Arc<AtomicBool>,
+    pub state_dir: Option<Arc<StateDir>>,
+    pub can_upgrade: bool,
+    /// Has a receiver while a predecessor's requests are counted through this process.
+    predecessor: watch::Sender<()>,
+}
+
+fn adopt(socket: &TcpListener) -> io::Result<tokio::net::TcpListener> {
+    tokio::net::TcpListener::from_std(socket.try_clone()?)
+}
+
+pub fn cannot_start(error: impl Display) -> String {
+    format!("cannot start: {error}")
+}
+
+/// The secret for a config that has none: the one that is kept in `state_dir`, or the
+/// predecessor's, or a new one.
+fn generated_secret(
+    predecessor: Option<&Predecessor>,
+    state_dir: Option<&StateDir>,
+) -> Result<Secret, String> {
+    let secret = match predecessor {
+        Some(predecessor) => predecessor.secret.clone(),
+        None => {
+            let mut random = [0; 32];
+            getrandom::fill(&mut random).map_err(cannot_start)?;
+            Secret::new(&hex::encode(random))
+        }
+    };
+    match state_dir {
+        Some(folder) => folder.secret(secret),
+        None => Ok(secret),
+    }
+}
+
+impl Daemon {
+    pub async fn start(start: Start, sockets: Sockets) -> Result<Daemon, String> {
+        let Start {
+            config,
+            source,
+            can_upgrade,
+        } = start;
+        let mut predecessor = Predecessor::find().map_err(cannot_start)?;
+        let state_dir = match &config.settings.state_dir {
+            Some(folder) => Some(Arc::new(StateDir::open(folder)?)),
+            None => None,
+        };
+        let secret = generated_secret(predecessor.as_ref(), state_dir.as_deref())?;
+        let process = Process::start(secret).map_err(cannot_start)?;
+        let (path, inputs) = source.unzip();
+        let gateway =
+            Arc::new(Gateway::new(process, config, path, inputs.unwrap_or_default()).await?);
+
+        let memory = &gateway.process.engine.memory;
+        memory.follow_calendar(clock::measure_skew(), clock::now());
+        if let Some(predecessor) = &mut predecessor {
+            if let Some(folder) = &state_dir {
+                folder.spare_newer_file();
+            }
+            predecessor.take_counts(memory).map_err(cannot_start)?;
+        } else if let Some(folder) = &state_dir {
+            folder.restore(memory)?;
+        }
+        gateway::start(&gateway).await.map_err(cannot_start)?;
+        if let Some(folder) = state_dir.clone() {
+            folder
+                .save_regularly(gateway.process.clone())
+                .map_err(cannot_start)?;
+        }
+
+        let stopping = Arc::<AtomicBool>::default();
+        let admin = gateway.service(
+            Admin {
+                gateway: gateway.clone(),
+                stopping: stopping.clone(),
+            },
+            ADMIN,
+        );
+        let proxy = gateway.service(gateway.clone(), Role::Public);
+        tokio::spawn(gateway::disconnect_blocked(gateway.clone(), proxy.clone()));
+        let daemon = Daemon {
+            gateway,
+            sockets,
+            proxy,
+            admin,
+            stopping,
+            state_dir,
+            can_upgrade,
+            predecessor: watch::Sender::new(()),
+        };
+        daemon
+            .accept_clients()
+            .and_then(|()| daemon.accept_operators())
+            .map_err(cannot_start)?;
+        if let Some(predecessor) = predecessor {
+            predecessor
+                .dismiss(
+                    daemon.gateway.process.engine.clone(),
+                    daemon.predecessor.subscribe(),
+                )
+                .map_err(cannot_start)?;
+        }
+        Ok(daemon)
+    }
+
+    /// Undoes the draining that a failed upgrade has begun.
+    pub fn accept_again(&self) -> io::Result<()> {
+        if self.proxy.is_draining() {
+            self.proxy.resume();
+            self.accept_clients()?;
+        }
+        if self.admin.is_draining() {
+            self.admin.resume();
+            self.accept_operators()?;
+        }
+        Ok(())
+    }
+
+    /// Waits for a save that is under way, and says whether saving was on.
+    pub async fn pause_saving(&self) -> bool {
+        let Some(folder) = self.state_dir.clone() else {
+            return false;
+        };
+        tokio::task::spawn_blocking(move || folder.stop_saving())
+            .await
+            .unwrap_or(false)
+    }
+
+    fn accept_clients(&self) -> io::Result<()> {
+        for (index, socket) in self.sockets.listeners.iter().enumerate() {
+            tokio::spawn(server::accept(
+                self.proxy.clone(),
+                adopt(socket)?,
+                Some(index),
+            ));
+        }
+        Ok(())
+    }
+
+    fn accept_operators(&self) -> io::Result<()> {
+        if let Some(socket) = &self.sockets.admin {
+            tokio::spawn(server::accept(self.admin.clone(), adopt(socket)?, None));
+        }
+        Ok(())
+    }
+
+    pub fn announce(&self) -> io::Result<Ready<'_>> {
+        let snapshot = self.gateway.snapshot();
+        let mut listeners = Vec::new();
+        for (socket, listener) in self
+            .sockets
+            .listeners
+            .iter()
+            .zip(&snapshot.settings.server.listeners)
+        {
+            let address = socket.local_addr()?;
+            let scheme = if listener.is_tls() { "https" } else { "http" };
+            info!("listening on {scheme}://{address}");
+            listeners.push(address);
+        }
+        let admin = self
+            .sockets
+            .admin
+            .as_ref()
+            .map(TcpListener::local_addr)
+            .transpose()?;
+        if let Some(address) = admin {
+            info!("status page on http://{address}");
+        }
+        let version = env!("CARGO_PKG_VERSION");
+        info!(
+            "weir {version} is ready: process {}, config {}",
+            std::process::id(),
+            snapshot.version
+        );
+        notify(NotifyState::Ready);
+        Ok(Ready {
+            gateway: &self.gateway,
+            listeners,
+            admin,
+        })
+    }
+
+    /// Waits for requests in flight, up to `timeouts.drain` or a second signal, and saves what must
+    /// last.
+    pub async fn drain(&mut self, signals: &mut Signals) -> Result<(), String> {
+        self.stopping.store(true, Ordering::Relaxed);
+        self.proxy.drain();
+        self.sockets.listeners.clear();
+        info!("draining");
+        let snapshot = self.gateway.snapshot();
+        let idle = async {
+            self.proxy.idle().await;
+            if self.gateway.process.engine.memory.is_handed_over() {
+                self.predecessor.closed().await;
+            }
+        };
+        tokio::select! {
+            () = idle => {}
+            () = signals.stop() => {}
+            () = sleep(snapshot.settings.server.timeouts.drain) => {
+                warn!("`timeouts.drain` is over, so open connections are cut");
+            }
+        }
+        if let Some(redis) = &snapshot.proxy.engine.redis {
+            redis.return_leases(Time::NEVER, clock::now()).await;
+            redis.pay_debts(clock::now()).await;
+        }
+        let mut saved = Ok(());
+        if let Some(folder) = &self.state_dir {
+            saved = folder.save(&self.gateway.process);
+            folder.stop_saving();
+        }
+        self.gateway.process.telemetry.access.flush();
+        info!("stopped");
+        saved
+    }
+}

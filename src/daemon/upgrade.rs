@@ -1,0 +1,65 @@
+//! The old process's part in an upgrade: what it stops, and when, around the exchange in
+//! `takeover`.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::time::timeout;
+use tracing::info;
+
+use super::running::Daemon;
+use super::takeover::{Successor, Version};
+
+/// A little longer than a draining connection waits for its last request.
+const LAST_REQUESTS: Duration = Duration::from_millis(1_100);
+
+/// Returns the id of the process that now serves. After an error, this one serves as before.
+pub async fn upgrade(daemon: &Daemon) -> Result<u32, String> {
+    if !daemon.can_upgrade {
+        return Err("this gateway cannot be upgraded".into());
+    }
+    info!("upgrading: starting a new process");
+    let process = &daemon.gateway.process;
+    let successor = Successor::start(daemon.sockets.all(), &process.generated_secret);
+    let successor = successor.map_err(|error| format!("cannot start the new process: {error}"))?;
+
+    let was_saving = daemon.pause_saving().await;
+    let outcome = match successor.ready().await {
+        Ok(Version::Live) => while_serving(daemon, &successor).await,
+        Ok(Version::Stopped) => after_stopping(daemon, &successor).await,
+        Err(error) => Err(error),
+    };
+    let Err(error) = outcome else {
+        return Ok(successor.id());
+    };
+
+    let cause = successor.abandon(&error);
+    process.engine.memory.abandon_handover();
+    if let Some(folder) = daemon.state_dir.as_ref().filter(|_| was_saving) {
+        folder.resume_saving();
+    }
+    daemon
+        .accept_again()
+        .map_err(|error| format!("{cause}, and accepting cannot resume: {error}"))?;
+    Err(cause)
+}
+
+async fn while_serving(daemon: &Daemon, successor: &Successor) -> io::Result<()> {
+    let state = &daemon.gateway.process.engine;
+    let began = successor.copy_counts(state.clone()).await?;
+    // A block that was ordered here after the last round would be lost.
+    daemon.admin.drain();
+    successor.give_rest(state.clone(), began).await?;
+    // The holds that they wait for now end in the new process, so they must start to ask.
+    state.queues.wake_all();
+    Ok(())
+}
+
+async fn after_stopping(daemon: &Daemon, successor: &Successor) -> io::Result<()> {
+    daemon.proxy.drain();
+    daemon.admin.drain();
+    let _ = timeout(LAST_REQUESTS, daemon.proxy.idle()).await;
+    successor
+        .give_counts(daemon.gateway.process.engine.clone())
+        .await
+}

@@ -1,0 +1,207 @@
+//! Moves a request's body to a server while it listens for the answer.
+//!
+//! Either side may stop reading while it writes, and a server may answer before it has the whole
+//! request. So the answer is listened for at all times, while the request's body moves a piece at a
+//! time:
+//!
+//! ```text
+//! Reading --a piece--> Sending --sent--> Reading, or Done after the last
+//!                         |
+//!                         +--the server takes no more--> Cut
+//! ```
+//!
+//! The invariant: at most one piece is held in each direction, so a slow side slows the other and
+//! fills no memory.
+
+use std::time::Duration;
+
+use super::failure::{Failure, Timing};
+use crate::clock;
+use crate::limit::Time;
+use crate::server::{Client, Keep};
+use crate::upstream::{self, Connection, Event, Sending, Server};
+use crate::wire::Piece;
+
+pub struct Pipe {
+    pub connection: Connection,
+    upload: Upload,
+    /// Of the last piece that was sent.
+    piece_length: usize,
+    /// Whether the answer's final head has come.
+    pub is_answering: bool,
+    response_timeout: Duration,
+    idle_timeout: Duration,
+}
+
+/// How far the request's body has got.
+#[derive(Clone, Copy, PartialEq)]
+enum Upload {
+    /// The next piece is awaited from the client.
+    Reading,
+    /// A piece is on its way to the server.
+    Sending {
+        is_last: bool,
+    },
+    Done,
+    /// The server stopped reading. It may still have answered.
+    Cut,
+}
+
+/// The next thing to happen, on either side.
+enum Next {
+    Answer(Event),
+    Request(Piece),
+    Upload(Upload),
+    /// Nothing, by the time that the caller gave.
+    Pause,
+}
+
+/// The side whose fault it is if nothing happens.
+#[derive(Clone, Copy)]
+enum Awaited {
+    Client,
+    Server,
+}
+
+impl Pipe {
+    pub fn new(connection: Connection, settings: &upstream::Settings) -> Pipe {
+        Pipe {
+            connection,
+            upload: Upload::Done,
+            piece_length: 0,
+            is_answering: false,
+            response_timeout: settings.response_timeout,
+            idle_timeout: settings.idle_timeout,
+        }
+    }
+
+    pub async fn send(&mut self, piece: Piece) {
+        let is_last = piece.is_last;
+        self.piece_length = piece.bytes.len();
+        self.upload = match self.connection.send_body(piece).await {
+            Ok(()) => Upload::Sending { is_last },
+            Err(_) => Upload::Cut,
+        };
+    }
+
+    /// After an upgrade, whatever else the client sends is passed on too.
+    pub fn open_tunnel(&mut self) {
+        self.upload = Upload::Reading;
+    }
+
+    /// The next part of the answer. `None` if none has come by `pause`.
+    pub async fn receive(
+        &mut self,
+        client: &mut Client,
+        pause: Time,
+    ) -> Result<Option<Event>, Failure> {
+        loop {
+            match self.next(client, pause).await? {
+                Next::Request(piece) => Box::pin(self.send(piece)).await,
+                Next::Upload(upload) => self.upload = upload,
+                Next::Answer(event) => return Ok(Some(event)),
+                Next::Pause => return Ok(None),
+            }
+        }
+    }
+
+    /// After the whole answer: lets `server` keep the connection, if the whole request was sent
+    /// too.
+    pub async fn release(self, server: &Server, now: Time) {
+        if matches!(
+            self.upload,
+            Upload::Done | Upload::Sending { is_last: true }
+        ) {
+            server.release(self.connection, now).await;
+        }
+    }
+
+    /// Waits for either side. The answer comes first, so that a server which echoes is not left
+    /// unable to write.
+    async fn next(&mut self, client: &mut Client, pause: Time) -> Result<Next, Failure> {
+        let (patience, awaited) = self.patience(client);
+        let may_be_repeated = client.request().method.is_idempotent() || self.connection.is_http2();
+        let keep = if may_be_repeated && !self.is_answering {
+            Keep::WhileSmall
+        } else {
+            Keep::No
+        };
+        // While the server takes no more of the body, the client's next pieces pile up.
+        let is_stuck = matches!(self.upload, Upload::Sending { .. } | Upload::Cut);
+        let _held_up = is_stuck.then(|| client.hold_up(self.piece_length));
+        let mut alarm = std::mem::take(&mut client.alarm);
+        // In a block, so that the clock is read only if neither side is ready.
+        let silence = async {
+            let deadline = clock::now() + patience;
+            alarm.at(deadline.min(pause)).await;
+            match awaited {
+                _ if pause < deadline => Ok(Next::Pause),
+                Awaited::Client => Err(Failure::ClientSilent),
+                Awaited::Server => Err(Failure::Upstream(
+                    format!("silent for {patience:?}"),
+                    Timing::TimedOut,
+                )),
+            }
+        };
+        let next = tokio::select! {
+            biased;
+            next = from_server(&mut self.connection, self.upload) => next,
+            next = from_client(client, self.upload, keep) => next,
+            next = silence => next,
+        };
+        client.alarm = alarm;
+        if matches!(next, Err(Failure::Upstream(_, Timing::TimedOut))) {
+            self.connection.retire();
+        }
+        next
+    }
+
+    /// How long both sides may be silent.
+    fn patience(&self, client: &Client) -> (Duration, Awaited) {
+        match self.upload {
+            Upload::Sending { .. } => (self.response_timeout, Awaited::Server),
+            _ if self.is_answering => (self.idle_timeout, Awaited::Server),
+            // A gRPC stream may be quiet for long before its first answer.
+            Upload::Reading if client.is_grpc() => (self.idle_timeout, Awaited::Server),
+            Upload::Reading => (client.patience, Awaited::Client),
+            Upload::Done | Upload::Cut => (self.response_timeout, Awaited::Server),
+        }
+    }
+}
+
+async fn from_server(connection: &mut Connection, upload: Upload) -> Result<Next, Failure> {
+    let failure = |error: Box<pingora::Error>| Failure::of_receiving(&error);
+    let Upload::Sending { is_last } = upload else {
+        return connection
+            .receive()
+            .await
+            .map(Next::Answer)
+            .map_err(failure);
+    };
+    Ok(
+        match Box::pin(connection.until_sent()).await.map_err(failure)? {
+            Sending::Answer(event) => Next::Answer(event),
+            Sending::Sent if is_last => Next::Upload(Upload::Done),
+            Sending::Sent => Next::Upload(Upload::Reading),
+            Sending::Cut => Next::Upload(Upload::Cut),
+        },
+    )
+}
+
+async fn from_client(client: &mut Client, upload: Upload, keep: Keep) -> Result<Next, Failure> {
+    match upload {
+        Upload::Reading => client
+            .read(keep)
+            .await
+            .map(Next::Request)
+            .map_err(|_| Failure::ClientBroken),
+        // Over HTTP/1 the end of the connection is behind the rest of the body.
+        Upload::Sending { is_last: false } | Upload::Cut if !client.is_http2() => {
+            std::future::pending().await
+        }
+        _ => {
+            client.gone().await;
+            Err(Failure::ClientGone)
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The new process's side of an upgrade, for as long as the old one lives: it takes and settles for
+//! it.
+//!
+//! The invariant: the old process's holds all end. Those that it has not settled when it goes count
+//! as spent, as those of a client that hangs up do.
+
+use std::io::{self, BufRead, Write};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::heir::{Call, Granted, Wanted};
+use super::{BoundQuota, Memory, Table, remote};
+use crate::clock;
+use crate::limit::{Quota, Time};
+use crate::store::{CellId, Charge, Hold, KnownAddress, Taken};
+
+/// What the old process holds in this one's tables.
+#[derive(Default)]
+pub struct Estate {
+    /// By table, the key that chooses the shard, and the cell's own key.
+    holds: HashMap<(u64, u64, u64), (Arc<Table>, u64)>,
+    /// The old process's numbers, by table and tier.
+    numbers: HashMap<(u64, String, [u64; 4]), BoundQuota>,
+}
+
+impl Estate {
+    pub(in crate::store) fn add_hold(
+        &mut self,
+        table: &Arc<Table>,
+        home: u64,
+        key: u64,
+        units: u64,
+    ) {
+        self.holds
+            .entry((table.id(), home, key))
+            .or_insert_with(|| (table.clone(), 0))
+            .1 += units;
+    }
+
+    /// Answers calls until the old process has gone. `freed` is told of each allowance in which a
+    /// hold ends.
+    pub fn serve(
+        mut self,
+        memory: &Memory,
+        calls: impl BufRead,
+        mut answers: impl Write,
+        freed: impl Fn(CellId),
+    ) {
+        let _ = calls.lines().try_for_each(|line| {
+            let granted = self.run(memory, serde_json::from_str(&line?)?, &freed, clock::now());
+            answers.write_all((serde_json::to_string(&granted)? + "\n").as_bytes())?;
+            io::Result::Ok(())
+        });
+        for ((id, home, key), (table, units)) in self.holds {
+            table.settle(home, key, units, units, clock::now());
+            freed(CellId {
+                table: id,
+                key: home,
+            });
+        }
+    }
+
+    fn run(
+        &mut self,
+        memory: &Memory,
+        call: Call,
+        freed: &impl Fn(CellId),
+        now: Time,
+    ) -> Option<Granted> {
+        match call {
+            Call::Take(wanted) => return Some(self.take(memory, &wanted, now)),
+            Call::Settle {
+                table: id,
+                home,
+                key,
+                held,
+                spent,
+            } => {
+                let (table, units) = self.holds.remove(&(id, home, key))?;
+                table.settle(home, key, held.min(units), spent, now);
+                if units > held {
+                    self.add_hold(&table, home, key, units - held);
+                }
+                freed(CellId {
+                    table: id,
+                    key: home,
+                });
+            }
+            Call::Reset { table, key } => memory.table_by_id(table)?.clear(key),
+            Call::Remember { account, address } => {
+                memory.remember(KnownAddress { account, address }, now)
+            }
+        }
+        None
+    }
+
+    fn take(&mut self, memory: &Memory, wanted: &[Wanted], now: Time) -> Granted {
+        let bound: Vec<_> = wanted
+            .iter()
+            .map(|wanted| self.bind(memory, wanted, now))
+            .collect();
+        let known = wanted
+            .iter()
+            .zip(&bound)
+            .filter_map(|(wanted, bound)| Some((wanted, bound.as_ref()?)));
+        let mut charges: Vec<Charge<'_>> = known
+            .map(|(wanted, (table, numbers))| remote::charge(wanted, table, numbers))
+            .collect();
+        let taken = Memory::take(&mut charges, now);
+
+        let mut charges = charges.iter();
+        let mut answer = |table: &Arc<Table>| {
+            let charge = charges.next()?;
+            if let Some(Hold::Memory(key)) = charge.hold {
+                self.add_hold(table, charge.cell().key, key, charge.ask.units);
+            }
+            Some(remote::answer(charge))
+        };
+        let answers = bound
+            .iter()
+            .map(|bound| answer(&bound.as_ref()?.0))
+            .collect();
+        Granted {
+            is_full: matches!(taken, Taken::Full(_)),
+            answers,
+        }
+    }
+
+    /// `None` if this process has no such limit.
+    fn bind(
+        &mut self,
+        memory: &Memory,
+        wanted: &Wanted,
+        now: Time,
+    ) -> Option<(Arc<Table>, BoundQuota)> {
+        let table = memory.table_by_id(wanted.table)?;
+        let quota = Quota::from_numbers(wanted.quota)?;
+        let name = (table.serial(), wanted.tier.clone(), wanted.quota);
+        let numbers = self
+            .numbers
+            .entry(name)
+            .or_insert_with(|| table.adopt(&wanted.tier, quota, now))
+            .clone();
+        Some((table, numbers))
+    }
+}
