@@ -29,7 +29,9 @@ pub async fn accept<H: Handler>(
     listener: TcpListener,
     index: Option<usize>,
 ) {
-    let is_proxied =
+    // Or the service could count as idle just as one more connection is accepted.
+let _accepting = service.busy();
+let is_proxied =
         index.is_some_and(|index| service.configured().acceptors[index].proxy_protocol);
     let owner = if is_proxied {
         Owner::Unnamed

@@ -77,7 +77,7 @@ impl<H: Handler> Service<H> {
         self.draining_since().is_some()
     }
 
-    /// Returns when no connection is open.
+    /// Returns when no connection is open, and none can be accepted.
     pub async fn idle(&self) {
         self.tasks.closed().await;
     }
