@@ -13,7 +13,7 @@ use crate::engine::{Engine, Usage, Who};
 use crate::gateway::Gateway;
 use crate::limit::{Cause, Time};
 use crate::policy::{Credential, describe_numbers};
-use crate::request::{Invalid, parse_network, query_pairs};
+use crate::request::{Invalid, carried, parse_network, query_pairs};
 use crate::server::Client;
 use crate::store::{Block, Unavailable};
 use crate::units::parse_duration;
@@ -117,7 +117,14 @@ fn who(order: &Order, takes: &[&str]) -> Result<Who, Invalid> {
     }
     Ok(match names.map(Option::is_some) {
         [true, ..] => {
-            Who::Ip(parse_network(name.trim()).ok_or_else(|| bad("`ip` is not an address"))?)
+            let network =
+                parse_network(name.trim()).ok_or_else(|| bad("`ip` is not an address"))?;
+            let is_one = network.prefix_len() == network.max_prefix_len();
+            Who::Ip(if is_one {
+                carried(network.addr()).into()
+            } else {
+                network
+            })
         }
         [_, true, ..] => Who::ApiKey(name.clone()),
         [_, _, true, ..] => Who::Tenant(name.clone()),

@@ -7,8 +7,8 @@ use super::{Failure, File, Outcome, print, print_json, show};
 use crate::config::{self, Config, Diagnostics, describe_test};
 use crate::limit::{Algorithm, Quota};
 use crate::policy::{
-    Limit, Missing, OnStoreError, Placement, Policy, Priority, Route, Scope, describe_duration,
-    describe_numbers,
+    DotDot, Limit, Missing, OnStoreError, Placement, Policy, Priority, Route, Scope,
+    describe_duration, describe_numbers,
 };
 use crate::text::{counted, row, table};
 
@@ -117,10 +117,13 @@ pub(super) fn describe_route(route: &Route, config: &Config) -> String {
         words.push(format!("{:?} priority", route.priority).to_lowercase());
     }
     if let Some(prefix) = &route.strip_prefix {
-        words.push(format!(
-            "without {}",
-            String::from_utf8_lossy(prefix.as_bytes())
-        ));
+        words.push(format!("without {}", prefix.text));
+    }
+    if route.dot_dot == DotDot::Allow {
+        words.push("with `..` allowed".to_owned());
+    }
+    if !route.upgrades.is_empty() {
+        words.push(format!("with upgrades to {}", route.upgrades.join(" or ")));
     }
     if let Some(index) = route.upstream {
         let upstream = &config.settings.upstreams[index];

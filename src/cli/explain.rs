@@ -425,6 +425,7 @@ impl Step {
         if draw.lacks_key {
             words.push("by address, since the request lacks the key".to_owned());
         }
+        words.extend(draw.others.iter().map(|other| format!("also for {other}")));
         words.extend(manners(limit));
         let fair = limit.fair.as_ref().map(|fair| Share {
             client: fair.client(context, &policy.client_ip).to_string(),

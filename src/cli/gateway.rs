@@ -14,7 +14,7 @@ use super::{Failure, File, Outcome, block_on, complain, print, print_json};
 use crate::admin::shapes::Order;
 use crate::config;
 use crate::text::printable;
-use crate::upstream::fetch;
+use crate::upstream::Fetch;
 
 #[derive(Args)]
 pub struct Options {
@@ -115,7 +115,13 @@ impl Gateway {
             ));
         }
         let url = format!("{}/v1/{command}", self.url);
-        let answer = block_on(fetch(method, &url, &headers, body, Duration::from_secs(60)))?;
+        let fetch = Fetch {
+            method,
+            headers,
+            body,
+            ..Fetch::get(Duration::from_secs(60))
+        };
+        let answer = block_on(fetch.to(&url))?;
         let answer =
             answer.map_err(|cause| format!("cannot reach the gateway at {}: {cause}", self.url))?;
         let strange = || {

@@ -1,7 +1,7 @@
 //! Reads `when` and `except`, and the names of places in a request.
 
+use super::addresses;
 use super::entry::{Entry, Fields, suggest};
-use super::network;
 use crate::policy::{Condition, Glob, PathPattern, Scope, Test};
 use crate::request::Source;
 
@@ -66,7 +66,7 @@ fn test(key: Entry<'_>, value: Entry<'_>, owner: Owner) -> Option<Test> {
     let name = key.text()?;
     let ids = || value.each(|item| Some(Glob::exact_case(&item.text()?)));
     Some(match name.as_str() {
-        "ip" => Test::Ip(network::addresses(value)),
+        "ip" => Test::Ip(addresses::read(value)),
         "authenticated" => Test::Authenticated(value.flag()?),
         "api_key" => Test::ApiKey(ids()),
         "tenant" => Test::Tenant(ids()),

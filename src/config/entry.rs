@@ -27,6 +27,12 @@ pub struct Fields<'a> {
     section: &'static Section,
 }
 
+/// A file that a config names.
+pub struct TextFile {
+    number: u32,
+    pub text: String,
+}
+
 impl<'a> Entry<'a> {
     pub fn new(reader: &'a Reader, node: &'a Node) -> Entry<'a> {
         Entry { reader, node }
@@ -212,8 +218,15 @@ impl<'a> Entry<'a> {
 
     /// The text of the file that this entry names.
     pub fn file_text(self) -> Option<String> {
-        let file = self.reader.open(&self.path()?, Some(self.node.span))?;
-        Some(self.reader.with_text(file, str::to_owned))
+        Some(self.text_file()?.text)
+    }
+
+    pub fn text_file(self) -> Option<TextFile> {
+        let number = self.reader.open(&self.path()?, Some(self.node.span))?;
+        Some(TextFile {
+            number,
+            text: self.reader.with_text(number, str::to_owned),
+        })
     }
 
     /// Calls `read` with the root of the YAML file that this entry names.
@@ -228,14 +241,7 @@ impl<'a> Entry<'a> {
 
     /// Calls `read` with each line of the file that this entry names, apart from blank lines and
     /// `#` comments.
-    pub fn lines_file(self, mut read: impl FnMut(Entry<'_>)) {
-        let Some(file) = self
-            .path()
-            .and_then(|path| self.reader.open(&path, Some(self.node.span)))
-        else {
-            return;
-        };
-        let text = self.reader.with_text(file, str::to_owned);
+    pub fn each_line(self, TextFile { number, text }: &TextFile, mut read: impl FnMut(Entry<'_>)) {
         if text.trim().is_empty() {
             self.reject(
                 "this file is empty",
@@ -247,7 +253,7 @@ impl<'a> Entry<'a> {
             .map(|line| line.split('#').next().unwrap_or_default().trim())
         {
             let span = Span {
-                file,
+                file: *number,
                 start: (line.as_ptr() as usize - text.as_ptr() as usize) as u32,
                 len: line.len() as u32,
             };

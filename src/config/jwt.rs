@@ -28,6 +28,10 @@ pub fn read(entry: Entry<'_>) -> Option<Jwt> {
         claim("tenant"),
         claim("plan"),
     );
+    let list = |field| Some(claims?.get(field)?.each(Entry::text));
+    if let Some(claims) = claims.filter(|claims| !claims.mentions("plan")) {
+        claims.forbid(&["plan_order"], "without `plan`");
+    }
     let (keys, url) = match (fields.get("jwks"), fields.get("secret")) {
         (Some(jwks), None) => {
             if audiences.is_empty() {
@@ -49,6 +53,8 @@ pub fn read(entry: Entry<'_>) -> Option<Jwt> {
         user_claim,
         tenant_claim,
         plan_claim,
+        plan_order: list("plan_order").unwrap_or_default(),
+        audience_claims: list("audience").unwrap_or(vec!["aud".to_owned()]),
     })
 }
 

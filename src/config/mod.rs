@@ -1,5 +1,6 @@
 //! Turns the file's text into a policy and settings, or into diagnostics.
 
+mod addresses;
 mod api_keys;
 mod conditions;
 mod diagnostic;

@@ -11,11 +11,11 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
 use super::entry::Entry;
-use super::schema;
-use crate::request::{AddressSet, ClientIp, parse_network};
+use super::{addresses, schema};
+use crate::request::ClientIp;
 use crate::server::Listener;
 use crate::store::{RedisSettings, Topology};
-use crate::wire::cryptography;
+use crate::wire::{cryptography, explain_tls};
 
 #[derive(Clone)]
 pub struct Admin {
@@ -92,7 +92,10 @@ fn certificate(entry: Entry<'_>) -> Option<Arc<CertifiedKey>> {
             "the site's own certificate comes first in `cert`",
         ),
         Err(error) => entry.error(
-            format!("this certificate or its key cannot be used: {error}"),
+            format!(
+                "this certificate or its key cannot be used: {}",
+                explain_tls(&error)
+            ),
             "",
         ),
     }
@@ -119,7 +122,7 @@ pub fn client_ip(entry: Entry<'_>) -> Option<ClientIp> {
     let fields = entry.fields(&schema::CLIENT_IP)?;
     let mut settings = ClientIp::default();
     if let Some(proxies) = fields.get("trusted_proxies") {
-        settings.trusted = addresses(proxies);
+        settings.trusted = addresses::read(proxies);
         if settings
             .trusted
             .networks()
@@ -149,29 +152,9 @@ pub fn client_ip(entry: Entry<'_>) -> Option<ClientIp> {
         .and_then(|prefix| prefix.count(1, 128));
     Some(ClientIp {
         ipv6_prefix: prefix.map_or(settings.ipv6_prefix, |prefix| prefix as u8),
+        trust_forwarded_host: fields.flag("trust_forwarded_host", true),
         ..settings
     })
-}
-
-/// A list of addresses, CIDR blocks and files of them.
-pub fn addresses(entry: Entry<'_>) -> AddressSet {
-    let mut networks = Vec::new();
-    let mut add = |item: Entry<'_>| {
-        networks.extend(item.parse("an address", |text| {
-            parse_network(text).ok_or("write `192.0.2.1` or `10.0.0.0/8`")
-        }));
-    };
-    for item in entry.list() {
-        if !item.is_map() {
-            add(item);
-        } else if let Some(file) = item
-            .fields(&schema::ADDRESS_FILE)
-            .and_then(|fields| fields.get("file"))
-        {
-            file.lines_file(&mut add);
-        }
-    }
-    AddressSet::new(networks)
 }
 
 pub fn redis(entry: Entry<'_>) -> Option<RedisSettings> {

@@ -7,8 +7,8 @@ use super::entry::{Entry, Fields, suggest};
 use super::limits::DeclaredLimit;
 use super::{login, schema};
 use crate::limit::MAX_COUNT;
-use crate::policy::{Cost, PathPattern, Priority, Route, Scope};
-use crate::request::{CleanPath, Source};
+use crate::policy::{Cost, DotDot, PathPattern, Prefix, Priority, Route, Scope};
+use crate::request::Source;
 
 const MAX_ROUTES: usize = 10_000;
 
@@ -77,6 +77,8 @@ fn plain(name: String) -> Route {
         scope: Scope::default(),
         upstream: Some(0),
         strip_prefix: None,
+        upgrades: Vec::new(),
+        dot_dot: DotDot::Reject,
         cost: Cost {
             units: 1,
             from: None,
@@ -117,6 +119,8 @@ fn route<'a>(
             &[
                 "upstream",
                 "strip_prefix",
+                "upgrades",
+                "dot_dot",
                 "cost",
                 "exempt",
                 "require_auth",
@@ -135,6 +139,11 @@ fn route<'a>(
     route.strip_prefix = fields
         .get("strip_prefix")
         .and_then(|entry| strip_prefix(entry, &route.paths));
+    route.upgrades = fields
+        .get("upgrades")
+        .map(|list| list.each(upgrade))
+        .unwrap_or_default();
+    route.dot_dot = fields.word("dot_dot").unwrap_or(DotDot::Reject);
     route.cost = fields.get("cost").and_then(cost).unwrap_or(route.cost);
     route.exempt = fields.flag("exempt", false);
     if route.exempt {
@@ -165,7 +174,7 @@ fn upstream(fields: &Fields<'_>, upstreams: &Upstreams<'_>) -> Option<usize> {
     index.or_else(|| entry.error("no upstream has this name", help(&name)))
 }
 
-fn strip_prefix(entry: Entry<'_>, paths: &[PathPattern]) -> Option<CleanPath> {
+fn strip_prefix(entry: Entry<'_>, paths: &[PathPattern]) -> Option<Prefix> {
     if entry.is_one_of(&["false"]) {
         return None;
     }
@@ -197,6 +206,31 @@ fn strip_prefix(entry: Entry<'_>, paths: &[PathPattern]) -> Option<CleanPath> {
         entry.warn("the route's path does not start with this prefix", "");
     }
     pattern.literal_prefix()
+}
+
+fn upgrade(entry: Entry<'_>) -> Option<String> {
+    let text = entry.text()?;
+    let name = text
+        .split('/')
+        .next()
+        .unwrap_or_default()
+        .to_ascii_lowercase();
+    if matches!(name.as_str(), "h2c" | "h2" | "http" | "tls") {
+        return entry.error(
+            "this tunnel would carry requests past every limit",
+            "remove it; listeners speak HTTP/2 and TLS themselves",
+        );
+    }
+    if !text
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-._+/".contains(&byte))
+    {
+        return entry.error(
+            "this is not a protocol's name",
+            "write several as a list: `[tcp, SPDY/3.1]`",
+        );
+    }
+    Some(text)
 }
 
 fn cost(entry: Entry<'_>) -> Option<Cost> {

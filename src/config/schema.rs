@@ -8,7 +8,7 @@ use strum::VariantNames;
 use super::words::{
     AlgorithmWord, LogFormat, LogLevel, Mode, Nameless, QuotaHeaders, StoreError, Unit,
 };
-use crate::policy::{Missing, Placement, Priority};
+use crate::policy::{DotDot, Missing, Placement, Priority};
 use crate::telemetry::Access;
 use Shape::{Either, Fields, Flag, List, Named, Scalar, Word};
 
@@ -105,6 +105,9 @@ section!(UPSTREAM, "an upstream", ["servers"],
 section!(HEALTH_CHECK, "`health_check`", ["path"],
     "path": Scalar, "The path to GET, as `/healthz`. A 2xx or 3xx answer is healthy.";
     "every": Scalar, "The time between checks. Default 5s.";
+    "timeout": Scalar, "For one check. Default: `every`, but at least 1s.";
+    "host": Scalar, "The Host header of a check.";
+    "fail_open": Flag, "`false` answers 503 while no server passes, rather than try them all.";
 );
 
 section!(UPSTREAM_TIMEOUTS, "an upstream's `timeouts`", [],
@@ -177,6 +180,8 @@ section!(ROUTE, "a route", [],
     "except": CONDITION, "Do not match these requests.";
     "upstream": Scalar, "The upstream's name. Needed when there are several.";
     "strip_prefix": Scalar, "A prefix to remove before forwarding, or `true` for the path's fixed start.";
+    "upgrades": SCALARS, "Protocols beside WebSocket to which a connection may change, as `tcp`.";
+    "dot_dot": Word(DotDot::VARIANTS), "`allow` passes a path with `..` if every reading of it takes this route.";
     "cost": Either(&Scalar, &Fields(&COST)), "What a request costs limits with `unit: cost`. Default 1.";
     "exempt": Flag, "No limit applies. Matches its exact spelling only.";
     "deny": Scalar, "Answer with this status instead of forwarding.";
@@ -220,11 +225,13 @@ section!(ANSWER, "a test of an answer", [],
 section!(CLIENT_IP, "`client_ip`", [],
     "trusted_proxies": ADDRESSES, "Peers whose forwarding header is believed.";
     "header": Scalar, "The forwarding header. Default `X-Forwarded-For`.";
+    "trust_forwarded_host": Flag, "`false` if the proxies pass on a client's own `X-Forwarded-Host` or `-Prefix`.";
     "ipv6_prefix": Scalar, "The IPv6 prefix length that counts as one client. Default 64.";
 );
 
 section!(ADDRESS_FILE, "a file of addresses", ["file"],
-    "file": Scalar, "A file with one address or CIDR block on each line.";
+    "file": Scalar, "A file with an address, CIDR block or range on each line, or a provider's JSON.";
+    "only": SCALARS, "In JSON, the service or member whose addresses are wanted, as `CLOUDFRONT`.";
 );
 
 section!(API_KEYS, "`api_keys`", [],
@@ -252,6 +259,8 @@ section!(CLAIMS, "`claims`", [],
     "user": Scalar, "Default `sub`.";
     "tenant": Scalar, "The claim that names the tenant.";
     "plan": Scalar, "The claim that names the plan.";
+    "plan_order": SCALARS, "If that claim is a list, the plan is the first of these that it holds.";
+    "audience": SCALARS, "The claims in which `audience` is sought, as `client_id`. Default `aud`.";
 );
 
 section!(RESPONSE, "`response`", [],

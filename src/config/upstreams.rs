@@ -122,7 +122,17 @@ fn health_check(fields: &Fields<'_>) -> Option<HealthCheck> {
             Ok(_) if path.starts_with('/') => Ok(path.to_owned()),
             _ => Err("write it as `/healthz`"),
         })?;
-    Some(HealthCheck { path, every })
+    Some(HealthCheck {
+        path,
+        every,
+        timeout: fields.duration("timeout", every.max(Duration::from_secs(1))),
+        host: fields.get("host").and_then(|entry| {
+            entry.parse("a host", |text| {
+                literal_host(text).ok_or("write a name such as `api.example.com`")
+            })
+        }),
+        fail_open: fields.flag("fail_open", true),
+    })
 }
 
 fn tls(fields: &Fields<'_>) -> UpstreamTls {
@@ -163,11 +173,15 @@ fn host(entry: Entry<'_>) -> Option<HostHeader> {
     entry.parse("a host", |text| match text.to_ascii_lowercase().as_str() {
         "client" => Ok(HostHeader::Client),
         "upstream" => Ok(HostHeader::Upstream),
-        _ => match (text.parse::<http::uri::Authority>(), text.parse()) {
-            (Ok(_), Ok(value)) => Ok(HostHeader::Literal(value)),
-            _ => Err("write `client`, `upstream`, or a name such as `api.example.com`"),
-        },
+        _ => literal_host(text)
+            .map(HostHeader::Literal)
+            .ok_or("write `client`, `upstream`, or a name such as `api.example.com`"),
     })
+}
+
+fn literal_host(text: &str) -> Option<HeaderValue> {
+    text.parse::<http::uri::Authority>().ok()?;
+    text.parse().ok()
 }
 
 fn header((key, value): (Entry<'_>, Entry<'_>)) -> Option<(HeaderName, HeaderValue)> {

@@ -50,7 +50,25 @@ impl Signals {
 
 /// Does nothing unless systemd is listening.
 pub fn notify(state: NotifyState<'_>) {
-    if let Err(error) = sd_notify::notify(&[state]) {
+    if let Err(error) = send(state) {
         warn!("cannot notify systemd: {error}");
     }
+}
+
+fn send(state: NotifyState<'_>) -> std::io::Result<()> {
+    // The crate takes the name of an abstract socket for a path.
+    #[cfg(target_os = "linux")]
+    if let Some(name) = std::env::var("NOTIFY_SOCKET")
+        .unwrap_or_default()
+        .strip_prefix('@')
+    {
+        use std::os::linux::net::SocketAddrExt;
+        use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+        let address = SocketAddr::from_abstract_name(name)?;
+        return UnixDatagram::unbound()?
+            .send_to_addr(format!("{state}\n").as_bytes(), &address)
+            .map(drop);
+    }
+    sd_notify::notify(&[state])
 }

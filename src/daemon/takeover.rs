@@ -1,18 +1,17 @@
 //! Replaces the running binary without closing a socket or losing a count. Releases must keep to
 //! this exchange, since each side of it may be a different one.
-//!
 //! 1. The old process runs its own command line again. The new one gets the listening sockets as
-//! systemd would pass
-//!    them, and as standard input a socket on which the first line is the generated secret. `WEIR_TAKEOVER` is the latest
-//!    version of the exchange that the old one knows, and from version 2 the origin of its clock.
+//!    systemd would pass them, and as standard input a socket on which the first line is the
+//!    generated secret. `WEIR_TAKEOVER` is the latest version of the exchange that the old one
+//!    knows, and from version 2 the origin of its clock.
 //! 2. The new process loads its config, and writes the letter of the version that both know.
 //! 3. The counts are moved.
-//!    - Version 2, `L`: in [rounds](crate::store::Memory::begin_handover), while the old process serves.
-//!    - Version 1, `R`: the old process stops accepting, lets its connections make their last request, and sends a state
-//!      file. New connections wait in the kernel's queue.
+//!    - Version 2, `L`: in [rounds](crate::store::Memory::begin_handover), while the old process
+//!      serves.
+//!    - Version 1, `R`: the old process stops accepting, lets its connections make their last
+//!      request, and sends a state file. New connections wait in the kernel's queue.
 //! 4. The new process starts accepting, and writes `S`. The old one finishes the requests that it
-//! has, and exits. In
-//!    version 2 it has them counted by the new one, over the same socket.
+//!    has, and exits. In version 2 it has them counted by the new one, over the same socket.
 //!
 //! If the new process fails at any point, the old one goes on.
 

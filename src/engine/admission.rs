@@ -143,13 +143,18 @@ impl<'e> Admission<'e> {
                     // A place at the upstream comes first, since units that are spent outright
                     // cannot be given back.
                     let is_last = position + 1 == stages.len() && self.occupy(request, now).is_ok();
-                    let hurdle = if is_last {
+                    let others = self.draw(request, limits, |limit| plan.meets(limit), now)?;
+                    let hurdle = if is_last && others.is_empty() {
                         Hurdle::Last
                     } else {
                         Hurdle::NotLast
                     };
-                    self.draw(request, limits, |limit| plan.meets(limit), now)?;
                     self.charges.take(hurdle, request.ip, now).await?;
+                    // A store takes one charge for each limit at a time.
+                    for entry in others {
+                        self.charges.add(entry);
+                        Box::pin(self.charges.take(Hurdle::NotLast, request.ip, now)).await?;
+                    }
                 }
                 Stage::ReadBody(_) if request.body.is_some() => {}
                 Stage::ReadBody(need) => {
@@ -169,14 +174,16 @@ impl<'e> Admission<'e> {
         Ok(Pass::Admit)
     }
 
-    /// Adds a charge for each of `limits` that is wanted and covers the request.
+    /// Adds a charge for each of `limits` that is wanted and covers the request. Returns the
+    /// further charges of those in which it counts for several subjects.
     fn draw(
         &mut self,
         request: &Request<'_>,
         limits: &[usize],
         is_wanted: impl Fn(&Limit) -> bool,
         now: Time,
-    ) -> Result<(), Invalid> {
+    ) -> Result<Vec<Entry<'e>>, Invalid> {
+        let mut others = Vec::new();
         let engine = self.engine;
         let context = self
             .findings
@@ -221,8 +228,17 @@ impl<'e> Admission<'e> {
                     .ahead(&engine.state.queues, limit, entry.charge.cell(), turns);
             entry.awaits_answer = limit.awaits_answer() || (limit.by_cost && is_cost_settled);
             self.charges.add(entry);
+
+            for subject in &draw.others {
+                let mut other = entry;
+                other.charge.subject = subject.digest(&engine.secret);
+                other.charge.ask.ahead =
+                    self.patience
+                        .ahead(&engine.state.queues, limit, other.charge.cell(), None);
+                others.push(other);
+            }
         }
-        Ok(())
+        Ok(others)
     }
 
     /// Whether the request is from a log that lacks the fields to judge the limit at `index`.

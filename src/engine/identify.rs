@@ -114,6 +114,8 @@ fn read_token<'e>(
     }
     let claims = unchecked.verify();
     if claims.is_none() {
+        // The issuer may have put a new key under an old id.
+        engine.state.unknown_key.notify_one();
         forgeries.take(Mode::Spend, now);
     }
     Ok(claims)

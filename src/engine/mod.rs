@@ -51,7 +51,7 @@ pub struct State {
     pub memory: Memory,
     pub queues: Arc<waiters::Queues>,
     shares: shares::Registry,
-    /// Notified when a token names a key that is not in the set.
+    /// Notified when no key in the set verifies a token.
     pub unknown_key: tokio::sync::Notify,
     recent: recent::Recent,
     in_flight: gates::InFlight,

@@ -38,7 +38,7 @@ pub async fn disconnect_blocked(gateway: Arc<Gateway>, service: Arc<Service<impl
     }
 }
 
-/// Fetches the JWKS now and then, and when a token names a key that it lacks. Reloads do not put
+/// Fetches the JWKS now and then, and when none of its keys verifies a token. Reloads do not put
 /// that off.
 async fn refresh_keys(gateway: Arc<Gateway>) {
     let url = || jwks::url(&gateway.snapshot().proxy.engine.policy).map(str::to_owned);

@@ -50,7 +50,7 @@ impl Snapshot {
         let upstreams = upstreams(&settings, previous)?;
         let access_log = Destination::open(settings.log.file.as_deref())?;
 
-        join_all(upstreams.iter().map(|upstream| upstream.resolve_new())).await;
+        join_all(upstreams.iter().map(upstream::resolve_new)).await;
         let redis = redis(&settings, previous).await;
         let token_keys = token_keys(&policy, previous).await;
 

@@ -12,7 +12,7 @@ use http::{HeaderMap, HeaderValue};
 use crate::config;
 use crate::limit::{Algorithm, Ask, Lockout, Quota, Time};
 use crate::request::{
-    AddressSet, Body, ClientIp, Head, Request, Source, Target, Via, fold, parse_network,
+    AddressSet, Body, ClientIp, Dots, Head, Request, Source, Target, Via, fold, parse_network,
 };
 use crate::store::{Charge, Memory, Mode};
 use crate::units::{parse_duration, parse_rate};
@@ -61,7 +61,7 @@ fn path(input: &[u8]) {
     let Some(target) = Target::parse(raw).ok().filter(|_| raw != b"*") else {
         return;
     };
-    for reading in target.readings() {
+    for reading in target.resolved() {
         assert!(
             reading
                 .segments()
@@ -72,6 +72,10 @@ fn path(input: &[u8]) {
                 .without_suffix()
                 .is_none_or(|bare| reading.as_bytes().starts_with(bare.as_bytes()))
         );
+    }
+    // Its route decides whether such a path passes.
+    if target.dots == Dots::Double {
+        return;
     }
     for respelled in [raw.to_ascii_uppercase(), [b"/;a/", raw, b"/"].concat()] {
         assert_eq!(
@@ -94,7 +98,7 @@ fn forwarding(input: &[u8]) {
         let settings = ClientIp {
             trusted: AddressSet::new(vec![proxy.into()]),
             header,
-            ipv6_prefix: 64,
+            ..ClientIp::default()
         };
         let resolve = |peer, line: &[u8]| {
             let headers = HeaderMap::from_iter([(

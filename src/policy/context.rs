@@ -32,6 +32,17 @@ impl<'a> Matched<'a> {
         path.without_suffix()
     }
 
+    /// The segments of the path that stand where the route has a `{name}`.
+    pub(super) fn params(&self) -> Vec<&'a [u8]> {
+        let pattern = self
+            .patterns
+            .iter()
+            .find(|pattern| pattern.matches(self.path));
+        pattern
+            .map(|pattern| pattern.params(self.path).collect())
+            .unwrap_or_default()
+    }
+
     /// The segment of the path that stands where the route has `{name}`.
     pub fn param(&self, name: &str) -> Option<&'a [u8]> {
         let bare = self.without_suffix(self.path);

@@ -16,6 +16,9 @@ use crate::request::{ClientIp, Invalid, Source, fold, mask};
 /// text.
 const MAX_LABEL: usize = 128;
 
+/// The values that one request may have for a cookie in a key.
+const MAX_COOKIE_VALUES: usize = 4;
+
 /// The `key` field. With no parts it is `global`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Key {
@@ -114,6 +117,53 @@ impl Key {
         client_ip: &ClientIp,
     ) -> Result<Option<Subject<'a>>, Invalid> {
         self.subject_from(|part| part.value(context, client_ip))
+    }
+
+    /// As [`Key::subject`], and any further subjects. A browser sends a cookie once for each path
+    /// and domain that has set it, and backends differ in which they believe. So the request counts
+    /// for each.
+    pub fn subjects<'a>(
+        &self,
+        context: &Context<'a>,
+        client_ip: &ClientIp,
+    ) -> Result<(Option<Subject<'a>>, Vec<Subject<'a>>), Invalid> {
+        let ambiguous = match self.subject(context, client_ip) {
+            Ok(subject) => return Ok((subject, Vec::new())),
+            Err(invalid) => invalid,
+        };
+        let doubled = self.leaves().find_map(|part| match part {
+            Part::Field(source @ Source::Cookie(_)) if source.value(&context.request).is_err() => {
+                Some((part, source))
+            }
+            _ => None,
+        });
+        let Some((doubled, source)) = doubled else {
+            return Err(ambiguous);
+        };
+
+        let mut subjects: Vec<Subject<'a>> = Vec::new();
+        for value in source
+            .values(&context.request)?
+            .into_iter()
+            .filter(|value| !value.is_empty())
+        {
+            let subject = self.subject_from(|part| {
+                if part == doubled {
+                    Ok(Some(Value::Text(Kind::Field, value.clone())))
+                } else {
+                    part.value(context, client_ip)
+                }
+            })?;
+            subjects.extend(subject.filter(|new| subjects.iter().all(|known| known.0 != new.0)));
+            if subjects.len() > MAX_COOKIE_VALUES {
+                return Err(Invalid::new(
+                    400,
+                    format!("{source} has more than {MAX_COOKIE_VALUES} values"),
+                ));
+            }
+        }
+        let mut subjects = subjects.into_iter();
+        Ok((subjects.next(), subjects.collect()))
     }
 
     /// The subject made of whatever `find` has for each part.

@@ -18,6 +18,8 @@ mod secret;
 mod token;
 mod words;
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 pub use budget::Budget;
@@ -28,16 +30,16 @@ pub use glob::Glob;
 pub use identity::{ApiKey, ApiKeys, Credential, Identity};
 pub use key::{Key, Kind, Missing, Part, Subject, Value};
 pub use login::{AnswerTest, Claim, Judgement, Login};
-pub use pattern::PathPattern;
+pub use pattern::{PathPattern, Prefix};
 pub use plan::{BodyNeed, Plan, Stage, Treatment};
-pub use route::{Cost, Priority, Route};
+pub use route::{Cost, DotDot, Priority, Route};
 pub use router::Router;
 pub use rule::{Limit, OnStoreError, Placement, Statuses, Tier, Wait};
 pub use secret::Secret;
 pub use token::{Claims, Jwt, KeySet, Rejection, Unverified};
 pub use words::{Wording, describe_duration, describe_numbers};
 
-use crate::request::{ClientIp, Head, Invalid, Request, Source};
+use crate::request::{ClientIp, Dots, Head, Invalid, Request, Source, Target};
 
 #[derive(Debug)]
 pub struct Policy {
@@ -66,6 +68,8 @@ pub struct Draw<'a> {
     /// An index into the limit's tiers.
     pub tier: usize,
     pub subject: Subject<'a>,
+    /// Whom else it is charged to, since the request has a cookie of the key's more than once.
+    pub others: Vec<Subject<'a>>,
     /// Whether the subject is the client's address, since the request lacks the limit's key.
     pub lacks_key: bool,
 }
@@ -81,14 +85,87 @@ pub enum Skip {
 }
 
 impl Policy {
-    /// The earliest route that matches under any reading of the path.
+    /// The earliest route that matches under any reading of the path that resolves its dot
+    /// segments.
     pub fn route(
         &self,
         request: &Request<'_>,
         identity: &Identity<'_>,
     ) -> Result<Option<Match>, Invalid> {
+        let found = self.earliest(request, identity, 0..request.target.resolved().len())?;
+        match request.target.dots {
+            Dots::None => {}
+            Dots::Single => self.check_dot(request, identity)?,
+            Dots::Double => self.check_dot_dot(request, identity, found)?,
+        }
+        Ok(found)
+    }
+
+    /// A backend that keeps `.` can take another route than one that resolves it only by having it
+    /// as a parameter.
+    fn check_dot(&self, request: &Request<'_>, identity: &Identity<'_>) -> Result<(), Invalid> {
+        for reading in request.target.resolved().len()..request.target.readings().len() {
+            let found = self.earliest(request, identity, reading..reading + 1)?;
+            if found.is_some_and(|found| self.params(request, found).contains(&&b"."[..])) {
+                return Err(Invalid::new(
+                    400,
+                    "the request's path has a `.` segment where a route has a parameter",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// A path with `..` passes only if its route allows that, and every reading of it ends up the
+    /// same.
+    fn check_dot_dot(
+        &self,
+        request: &Request<'_>,
+        identity: &Identity<'_>,
+        found: Option<Match>,
+    ) -> Result<(), Invalid> {
+        let Some(found) = found.filter(|found| self.routes[found.route].dot_dot == DotDot::Allow)
+        else {
+            return Err(Invalid::new(400, "the request's path has a `..` segment"));
+        };
+        let strays = || {
+            Invalid::new(
+                400,
+                "the request's path has a `..` segment that may lead out of its route",
+            )
+        };
+        let params = self.params(request, found);
+        for reading in 0..request.target.readings().len() {
+            let other = self.earliest(request, identity, reading..reading + 1)?;
+            if other.is_none_or(|other| {
+                other.route != found.route || self.params(request, other) != params
+            }) {
+                return Err(strays());
+            }
+        }
+        if let Some(prefix) = &self.routes[found.route].strip_prefix {
+            Target::parse(&Target::strip(request.head.path(), &prefix.clean))
+                .map_err(|_| strays())?;
+        }
+        Ok(())
+    }
+
+    fn params<'a>(&'a self, request: &Request<'a>, found: Match) -> Vec<&'a [u8]> {
+        self.routes[found.route]
+            .matched(&request.target.readings()[found.reading])
+            .params()
+    }
+
+    /// The earliest route that matches under any of these readings.
+    fn earliest(
+        &self,
+        request: &Request<'_>,
+        identity: &Identity<'_>,
+        readings: Range<usize>,
+    ) -> Result<Option<Match>, Invalid> {
         let mut candidates = SmallVec::<[(usize, usize); 8]>::new();
-        for (reading, path) in request.target.readings().iter().enumerate() {
+        for reading in readings {
+            let path = &request.target.readings()[reading];
             self.router
                 .candidates(path, |route| candidates.push((route, reading)));
         }
@@ -148,7 +225,7 @@ impl Policy {
         if !limit.scope.covers(context)? {
             return Ok(Err(Skip::OutOfScope));
         }
-        let subject = limit.key.subject(context, &self.client_ip)?;
+        let (subject, others) = limit.key.subjects(context, &self.client_ip)?;
         let lacks_key = subject.is_none();
         if lacks_key && limit.missing == Missing::Skip {
             return Ok(Err(Skip::LacksKey));
@@ -157,6 +234,7 @@ impl Policy {
         Ok(Ok(Draw {
             tier,
             subject,
+            others,
             lacks_key,
         }))
     }

@@ -16,6 +16,14 @@ pub(super) enum Segment {
     Param(String),
 }
 
+/// The fixed start of a path.
+#[derive(Clone, Debug)]
+pub struct Prefix {
+    pub clean: CleanPath,
+    /// As the file spells it, with no final slash.
+    pub text: String,
+}
+
 impl PathPattern {
     /// The pattern `/*`.
     pub fn everything() -> PathPattern {
@@ -95,13 +103,17 @@ impl PathPattern {
     }
 
     /// The segments before the first `{name}` or `*`, if there are any.
-    pub fn literal_prefix(&self) -> Option<CleanPath> {
+    pub fn literal_prefix(&self) -> Option<Prefix> {
         let fixed = &self.text[..self.text.find(['{', '*']).unwrap_or(self.text.len())];
-        let prefix = Target::parse(fixed.replace(' ', "%20").as_bytes())
-            .ok()?
-            .readings()[0]
-            .clone();
-        (!prefix.as_bytes().is_empty()).then_some(prefix)
+        let text = fixed.trim_end_matches('/').replace(' ', "%20");
+        let clean = Target::parse(text.as_bytes()).ok()?.readings()[0].clone();
+        (!clean.as_bytes().is_empty()).then_some(Prefix { clean, text })
+    }
+
+    /// The segments of `path` that stand where the pattern has a `{name}`.
+    pub(super) fn params<'a>(&self, path: &'a CleanPath) -> impl Iterator<Item = &'a [u8]> {
+        let pairs = self.segments.iter().zip(path.segments());
+        pairs.filter_map(|(segment, found)| matches!(segment, Segment::Param(_)).then_some(found))
     }
 
     /// Whether `raw` has this pattern's exact spelling, with no doubtful separator where the

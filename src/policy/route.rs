@@ -2,7 +2,7 @@
 
 use http::HeaderName;
 
-use super::{Context, Login, Matched, PathPattern, Scope, Test};
+use super::{Context, Login, Matched, PathPattern, Prefix, Scope, Test};
 use crate::request::{CleanPath, Invalid};
 
 #[derive(Debug)]
@@ -15,7 +15,10 @@ pub struct Route {
     pub scope: Scope,
     /// An index into the configured upstreams. `None` only with `deny`.
     pub upstream: Option<usize>,
-    pub strip_prefix: Option<CleanPath>,
+    pub strip_prefix: Option<Prefix>,
+    /// The protocols, beside WebSocket, to which a connection may change.
+    pub upgrades: Vec<String>,
+    pub dot_dot: DotDot,
     pub cost: Cost,
     pub exempt: bool,
     pub deny: Option<u16>,
@@ -34,6 +37,14 @@ pub struct Cost {
     pub units: u64,
     /// The header of the upstream's answer that gives the true cost.
     pub from: Option<HeaderName>,
+}
+
+/// What a route does with a path that has a `..` segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum DotDot {
+    Reject,
+    Allow,
 }
 
 /// The order in which routes are shed, lowest first.

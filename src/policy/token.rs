@@ -26,6 +26,10 @@ pub struct Jwt {
     pub user_claim: String,
     pub tenant_claim: Option<String>,
     pub plan_claim: Option<String>,
+    /// If the plan's claim is a list, the plan is the first of these that it holds.
+    pub plan_order: Vec<String>,
+    /// The claims of which one must name an audience.
+    pub audience_claims: Vec<String>,
 }
 
 /// What a verified token says.
@@ -74,7 +78,7 @@ impl KeySet {
         let document: Value =
             serde_json::from_str(json).map_err(|error| format!("it is not JSON: {error}"))?;
         let listed = document["keys"].as_array().ok_or("it has no `keys` list")?;
-        let keys: Vec<_> = listed.iter().filter_map(signing_key).collect();
+        let keys: Vec<_> = listed.iter().filter_map(signing_keys).flatten().collect();
         if keys.is_empty() {
             Err("it has no RSA, P-256, P-384, Ed25519 or HMAC signing key".into())
         } else {
@@ -83,25 +87,34 @@ impl KeySet {
     }
 }
 
-fn signing_key(jwk: &Value) -> Option<(Option<String>, Algorithm, DecodingKey)> {
+/// The key, once for each algorithm that it may be used with.
+fn signing_keys(jwk: &Value) -> Option<Vec<(Option<String>, Algorithm, DecodingKey)>> {
+    use Algorithm::{ES256, ES384, EdDSA, HS256, PS256, PS384, PS512, RS256, RS384, RS512};
+
     if jwk["use"].as_str().is_some_and(|purpose| purpose != "sig") {
         return None;
     }
-    let algorithm = match (
+    let algorithms = match (
         jwk["alg"].as_str(),
         jwk["kty"].as_str()?,
         jwk["crv"].as_str(),
     ) {
-        (Some(stated), ..) => stated.parse().ok()?,
-        (_, "RSA", _) => Algorithm::RS256,
-        (_, "EC", Some("P-256")) => Algorithm::ES256,
-        (_, "EC", Some("P-384")) => Algorithm::ES384,
-        (_, "OKP", Some("Ed25519")) => Algorithm::EdDSA,
-        (_, "oct", _) => Algorithm::HS256,
+        (Some(stated), ..) => vec![stated.parse().ok()?],
+        (_, "RSA", _) => vec![RS256, RS384, RS512, PS256, PS384, PS512],
+        (_, "EC", Some("P-256")) => vec![ES256],
+        (_, "EC", Some("P-384")) => vec![ES384],
+        (_, "OKP", Some("Ed25519")) => vec![EdDSA],
+        (_, "oct", _) => vec![HS256],
         _ => return None,
     };
     let key = DecodingKey::from_jwk(&serde_json::from_value::<Jwk>(jwk.clone()).ok()?).ok()?;
-    Some((jwk["kid"].as_str().map(str::to_owned), algorithm, key))
+    let id = jwk["kid"].as_str().map(str::to_owned);
+    Some(
+        algorithms
+            .into_iter()
+            .map(|algorithm| (id.clone(), algorithm, key.clone()))
+            .collect(),
+    )
 }
 
 impl Jwt {
@@ -133,7 +146,11 @@ impl Jwt {
         if !names_one_of(&payload["iss"], &self.issuers) {
             return Err(Rejection::Issuer);
         }
-        if !names_one_of(&payload["aud"], &self.audiences) {
+        if !self
+            .audience_claims
+            .iter()
+            .any(|name| names_one_of(&payload[name], &self.audiences))
+        {
             return Err(Rejection::Audience);
         }
         // The token's `alg` only narrows the choice of keys: each key verifies with its own
@@ -154,10 +171,16 @@ impl Jwt {
         if keys.is_empty() {
             return Err(Rejection::UnknownKey);
         }
-        let optional = |name: &Option<String>| claim(&payload, name.as_deref()?);
-        let (tenant, plan) = (optional(&self.tenant_claim), optional(&self.plan_claim));
+        let tenant = self
+            .tenant_claim
+            .as_ref()
+            .and_then(|name| text(claim(&payload, name)?));
+        let plan = self
+            .plan_claim
+            .as_ref()
+            .and_then(|name| self.plan(claim(&payload, name)?));
         let claims = Claims {
-            user: claim(&payload, &self.user_claim),
+            user: claim(&payload, &self.user_claim).and_then(text),
             tenant,
             plan,
             expires,
@@ -168,6 +191,16 @@ impl Jwt {
             signature,
             keys,
         })
+    }
+
+    fn plan(&self, claim: &Value) -> Option<String> {
+        let Value::Array(held) = claim else {
+            return text(claim);
+        };
+        self.plan_order
+            .iter()
+            .find(|plan| held.iter().any(|item| item == *plan))
+            .cloned()
     }
 }
 
@@ -203,11 +236,16 @@ fn names_one_of(claim: &Value, wanted: &[String]) -> bool {
 }
 
 /// A claim by its whole name, which may be a URL, or else by a dotted path.
-fn claim(payload: &Value, name: &str) -> Option<String> {
-    match payload.get(name).or_else(|| {
+fn claim<'a>(payload: &'a Value, name: &str) -> Option<&'a Value> {
+    let by_path = || {
         name.split('.')
             .try_fold(payload, |value, member| value.get(member))
-    })? {
+    };
+    payload.get(name).or_else(by_path)
+}
+
+fn text(claim: &Value) -> Option<String> {
+    match claim {
         Value::String(text) if !text.is_empty() => Some(text.clone()),
         Value::Number(number) => Some(number.to_string()),
         _ => None,

@@ -9,11 +9,10 @@ use tracing::warn;
 
 use crate::clock;
 use crate::limit::Time;
-use crate::request::{ClientIp, Scheme, Via};
+use crate::request::{ClientIp, Scheme, Via, stated_scheme};
 use crate::server::{Client, Peer};
 
 pub static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-pub static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 /// The sender of one request.
 pub struct Caller {
@@ -21,6 +20,8 @@ pub struct Caller {
     pub peer: Peer,
     /// The client's address, with trusted proxies seen through.
     pub ip: IpAddr,
+    /// That of the client's own connection, to Weir or to a trusted proxy.
+    pub scheme: Scheme,
     via: Via,
     pub arrived: Time,
     /// Hex digits.
@@ -42,19 +43,6 @@ impl Caller {
     pub fn is_peer_trusted(&self) -> bool {
         self.via != Via::Peer
     }
-
-    /// That of the client's own connection, to Weir or to a trusted proxy. `headers` are the
-    /// request's.
-    pub fn scheme(&self, headers: &HeaderMap) -> Scheme {
-        if !self.is_peer_trusted() {
-            return self.peer.scheme;
-        }
-        match headers.get(&X_FORWARDED_PROTO) {
-            Some(stated) if stated.as_bytes().starts_with(b"https") => Scheme::Https,
-            Some(_) => Scheme::Http,
-            None => self.peer.scheme,
-        }
-    }
 }
 
 impl Default for Callers {
@@ -70,12 +58,16 @@ impl Callers {
     pub fn meet(&self, settings: &ClientIp, client: &Client, peer: Peer) -> Caller {
         let headers = &client.request().headers;
         let (ip, via) = settings.resolve(peer.ip, headers);
+        let mut scheme = peer.scheme;
         if via == Via::Peer {
             self.warn_of_untrusted_proxy(settings, peer.ip, headers);
+        } else {
+            scheme = stated_scheme(headers, ip).unwrap_or(scheme);
         }
         Caller {
             peer,
             ip,
+            scheme,
             via,
             arrived: clock::now(),
             request_id: self.new_id(),

@@ -6,13 +6,13 @@ use http::StatusCode;
 
 use super::failure::Failure;
 use super::pipe::Pipe;
-use super::request_head::Outbound;
+use super::request_head::{self, Outbound};
 use super::{Dialect, quota, response_head};
 use crate::clock;
 use crate::engine::{Answer, Permit};
 use crate::limit::Time;
 use crate::server::Client;
-use crate::upstream::{Connection, Event};
+use crate::upstream::Event;
 use crate::wire::Piece;
 
 /// Informational heads before the final one.
@@ -36,12 +36,11 @@ impl<'a, 'e> Exchange<'a, 'e> {
     pub fn new(
         client: &'a mut Client,
         permit: &'a mut Permit<'e>,
-        connection: Connection,
+        pipe: Pipe,
         outbound: Outbound<'a>,
         dialects: &'a [Dialect],
         now: Time,
     ) -> Exchange<'a, 'e> {
-        let pipe = Pipe::new(connection, &outbound.upstream.settings);
         Exchange {
             client,
             permit,
@@ -53,7 +52,8 @@ impl<'a, 'e> Exchange<'a, 'e> {
         }
     }
 
-    /// Finishes the permit, or gives the pipe of an answer that is still going on after a while.
+    /// Finishes the permit, or gives the pipe of a tunnel or of an answer that is still going on
+    /// after a while.
     pub async fn run(mut self) -> Result<Option<Box<Pipe>>, Failure> {
         self.begin().await?;
         loop {
@@ -68,10 +68,12 @@ impl<'a, 'e> Exchange<'a, 'e> {
             let is_last = event.is_last();
             self.relay(event).await?;
             if is_last {
-                self.pipe.release(self.outbound.server, self.now).await;
+                self.pipe
+                    .release(self.client, self.outbound.server, self.now)
+                    .await;
                 return Ok(None);
             }
-            if pause != Time::NEVER && clock::now() >= pause {
+            if self.pipe.is_tunnel || (pause != Time::NEVER && clock::now() >= pause) {
                 break;
             }
         }
@@ -83,13 +85,14 @@ impl<'a, 'e> Exchange<'a, 'e> {
         let has_body = self.client.has_body();
         self.client.source_buffers = self.pipe.connection.buffers();
         let unsent = |error: Box<pingora::Error>| Failure::of_sending_head(&error);
-        let (line, fields) = self
+        let fields = self
             .outbound
-            .head(self.client, self.permit, &self.pipe.connection)
-            .map_err(unsent)?;
+            .fields(self.client, self.permit, &self.pipe.connection);
+        let target = request_head::target(&self.client.head(), self.permit.route());
+        let method = &self.client.request().method;
         self.pipe
             .connection
-            .send_head(line, fields, !has_body)
+            .send_head(method, &target, fields, !has_body)
             .await
             .map_err(unsent)?;
         self.permit.sent();
@@ -167,7 +170,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
                 headers: &head.headers,
                 judgement: None,
             };
-            let scheme = self.outbound.caller.scheme(&self.client.request().headers);
+            let scheme = self.outbound.caller.scheme;
             if let Some(cookie) = self.permit.answered(&answer, scheme, self.now).await {
                 fields.add("Set-Cookie", cookie);
             }

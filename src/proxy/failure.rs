@@ -18,6 +18,8 @@ pub enum Failure {
     Upstream(String, Timing),
     /// The server works, but its answer cannot be passed on.
     Unusable(String),
+    /// The time that a gRPC client has allowed is over.
+    Overdue,
     ClientGone,
     /// Its body is cut short, or its framing broken.
     ClientBroken,
@@ -66,7 +68,10 @@ impl Failure {
             | Failure::Upstream(cause, _)
             | Failure::Declined(cause)
             | Failure::Unusable(cause) => Some(cause),
-            Failure::ClientGone | Failure::ClientBroken | Failure::ClientSilent => None,
+            Failure::Overdue
+            | Failure::ClientGone
+            | Failure::ClientBroken
+            | Failure::ClientSilent => None,
         }
     }
 
@@ -81,6 +86,7 @@ impl Failure {
             | Failure::Upstream(..)
             | Failure::Declined(_)
             | Failure::Unusable(_) => (502, "the upstream failed"),
+            Failure::Overdue => (504, "the request's `grpc-timeout` is over"),
             Failure::ClientSilent => (408, "the body took too long"),
             Failure::ClientBroken => (400, "the request is cut short or malformed"),
             Failure::ClientGone => return None,

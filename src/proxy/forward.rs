@@ -6,24 +6,30 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderName, Method};
+use http::{HeaderMap, HeaderName};
 use smallvec::SmallVec;
 use tracing::warn;
 
 use super::exchange::Exchange;
 use super::failure::{Failure, Timing};
+use super::grpc;
+use super::pinned;
 use super::pipe::Pipe;
-use super::refuse::{Refuser, grpc_code};
-use super::request_head::Outbound;
+use super::refuse::Refuser;
+use super::request_head::{Outbound, upgrade};
 use crate::clock;
 use crate::engine::{Answer, Permit};
 use crate::limit::Time;
 use crate::server::Client;
 use crate::telemetry::Telemetry;
-use crate::upstream::{Needs, Server, Upstream};
+use crate::upstream::{Choice, Connection, Fault, Needs, Repeatable, Server, Upstream};
 
-/// Connections that one request may try.
-const MAX_TRIES: usize = 4;
+/// How often one request may be sent. Servers that cannot be reached do not count.
+const MAX_SENDS: usize = 4;
+
+/// A client that leaves after waiting this long has found the server silent. Otherwise clients with
+/// less patience than Weir would keep it from ever finding that out.
+const GIVES_UP_AFTER: Duration = Duration::from_secs(2);
 /// A kept connection that ends within this was being closed as the request went out. Later, the
 /// request is the cause.
 const CLOSING_RACE: Duration = Duration::from_millis(500);
@@ -39,6 +45,21 @@ pub struct Forwarder<'a> {
 pub struct Unfinished {
     pub pipe: Box<Pipe>,
     pub server: Arc<Server>,
+}
+
+/// One try of a request: the server, and a connection to it that is open already.
+struct Try {
+    choice: Choice,
+    kept: Option<Connection>,
+    /// Whether the connection is, or is to be, this client's alone.
+    is_pinned: bool,
+}
+
+/// What one request has tried so far.
+struct History {
+    failed: SmallVec<[Arc<Server>; 2]>,
+    sends: usize,
+    may_reuse: bool,
 }
 
 impl Forwarder<'_> {
@@ -62,58 +83,33 @@ impl Forwarder<'_> {
         permit: &mut Permit<'_>,
         mut now: Time,
     ) -> Result<Option<Unfinished>, Failure> {
-        let upstream = self.upstream;
-        let Refuser {
-            policy,
-            settings,
-            caller,
-        } = self.refuser;
+        let binds = pinned::binds_connection(&client.request().headers);
         let needs = if client.is_grpc() {
             Needs::Http2
+        } else if binds || upgrade(client, permit.route()).is_some() {
+            Needs::Http1
         } else {
             Needs::Any
         };
-        let mut tried = SmallVec::<[Arc<Server>; 2]>::new();
+        let mut history = History {
+            failed: SmallVec::new(),
+            sends: 0,
+            may_reuse: true,
+        };
         let mut last_failure = Failure::NoServer;
-        let mut may_reuse = true;
-        for _ in 0..MAX_TRIES {
-            let Some(server) = upstream.pick(&tried, now) else {
-                break;
-            };
-            let kept = if may_reuse {
-                server.reuse(needs).await
-            } else {
-                None
-            };
-            let was_kept = kept.is_some();
-            let connection = match kept {
-                Some(connection) => Ok(connection),
-                None => Box::pin(upstream.connect(&server, needs)).await,
-            };
-            let outcome = match connection {
-                Ok(connection) => {
-                    let address_header = &policy.client_ip.header;
-                    let outbound = Outbound {
-                        caller,
-                        address_header,
-                        upstream,
-                        server: &server,
-                    };
-                    Exchange::new(
-                        client,
-                        permit,
-                        connection,
-                        outbound,
-                        &settings.dialects,
-                        now,
-                    )
-                    .run()
-                    .await
+
+        while history.sends < MAX_SENDS
+            && let Some(mut next) = self.choose(client, &history, needs, now).await
+        {
+            next.is_pinned |= binds;
+            let was_kept = next.kept.is_some();
+            let failure = match self.send(client, permit, &mut next, needs, now).await {
+                Ok(pipe) => {
+                    return Ok(pipe.map(|pipe| Unfinished {
+                        pipe,
+                        server: next.choice.server,
+                    }));
                 }
-                Err(error) => Err(Failure::of_connecting(&error)),
-            };
-            let failure = match outcome {
-                Ok(pipe) => return Ok(pipe.map(|pipe| Unfinished { pipe, server })),
                 Err(failure) => failure,
             };
             if permit.status().is_some() {
@@ -121,17 +117,28 @@ impl Forwarder<'_> {
             }
 
             let began = std::mem::replace(&mut now, clock::now());
-            // A kept connection that the server closed just as it was reused says nothing of the
-            // server's health.
-            if was_kept {
-                may_reuse = false;
-            } else if self.blame(&server, &failure, now) {
-                tried.push(server);
+            let waited = now.since(began);
+            if let Some(fault) = fault(&failure, client, was_kept, waited) {
+                let cause = failure
+                    .cause()
+                    .unwrap_or("clients give up before it answers");
+                self.upstream.blame(&next.choice.server, fault, cause, now);
+                history.failed.push(next.choice.server);
             }
-            let was_stale = was_kept && now < began + CLOSING_RACE;
-            if !is_safe_to_repeat(&failure, &client.request().method, was_stale)
-                || client.kept().is_none()
-            {
+            history.may_reuse &= !was_kept;
+            history.sends += usize::from(was_kept || !matches!(failure, Failure::Unsent(..)));
+
+            let method = &client.request().method;
+            let is_safe_to_repeat = match &failure {
+                Failure::Unsent(..) | Failure::Declined(_) => true,
+                Failure::Upstream(_, Timing::TimedOut) => next.choice.is_trial && method.is_safe(),
+                Failure::Upstream(_, Timing::Failed) => {
+                    let was_stale = was_kept && waited < CLOSING_RACE;
+                    method.is_safe() || (was_stale && method.is_idempotent())
+                }
+                _ => false,
+            };
+            if !is_safe_to_repeat || !client.can_read_again() {
                 return Err(failure);
             }
             last_failure = failure;
@@ -139,17 +146,80 @@ impl Forwarder<'_> {
         Err(last_failure)
     }
 
-    /// Counts a failure on a new connection against its server, and says whether it was the
-    /// server's fault.
-    fn blame(&self, server: &Server, failure: &Failure, now: Time) -> bool {
-        match failure {
-            Failure::Unsent(cause, _) => self.upstream.blame_unreachable(server, cause, now),
-            Failure::Upstream(cause, Timing::Failed) => {
-                self.upstream.blame_unanswered(server, cause, now)
-            }
-            _ => return false,
+    /// `None` if no server is left to try.
+    async fn choose(
+        &self,
+        client: &Client,
+        history: &History,
+        needs: Needs,
+        now: Time,
+    ) -> Option<Try> {
+        if needs != Needs::Http2
+            && let Some((server, connection)) =
+                pinned::take(client, self.refuser.caller.ip, self.upstream, now)
+        {
+            let choice = Choice {
+                server,
+                is_trial: false,
+            };
+            return Some(Try {
+                choice,
+                kept: Some(connection),
+                is_pinned: true,
+            });
         }
-        true
+        let repeatable = if client.request().method.is_safe() {
+            Repeatable::Yes
+        } else {
+            Repeatable::No
+        };
+        let choice = self.upstream.pick(&history.failed, repeatable, now)?;
+        let kept = if history.may_reuse {
+            choice.server.reuse(needs, now).await
+        } else {
+            None
+        };
+        Some(Try {
+            choice,
+            kept,
+            is_pinned: false,
+        })
+    }
+
+    async fn send(
+        &self,
+        client: &mut Client,
+        permit: &mut Permit<'_>,
+        next: &mut Try,
+        needs: Needs,
+        now: Time,
+    ) -> Result<Option<Box<Pipe>>, Failure> {
+        let Refuser {
+            policy,
+            settings,
+            caller,
+        } = self.refuser;
+        let server = &next.choice.server;
+        let connection = match next.kept.take() {
+            Some(connection) => connection,
+            None => Box::pin(self.upstream.connect(server, needs))
+                .await
+                .map_err(|error| Failure::of_connecting(&error))?,
+        };
+        let mut pipe = Pipe::new(connection, &self.upstream.settings);
+        pipe.owner = next.is_pinned.then_some(caller.ip);
+        if needs == Needs::Http2 {
+            pipe.await_grpc(grpc::deadline(&client.request().headers, caller.arrived));
+        }
+        let outbound = Outbound {
+            caller,
+            client_ip: &policy.client_ip,
+            upstream: self.upstream,
+            server,
+        };
+        Exchange::new(client, permit, pipe, outbound, &settings.dialects, now)
+            .run()
+            .await
     }
 
     /// Tells the permit, the log and the client of a failure.
@@ -212,15 +282,26 @@ pub fn report(
     }
 }
 
-/// Whether sending the request again can do no harm. `was_stale` says that its connection was being
-/// closed anyway.
-fn is_safe_to_repeat(failure: &Failure, method: &Method, was_stale: bool) -> bool {
+/// What a try that failed after `waited` says of its server. A kept connection that was closed says
+/// nothing.
+fn fault(
+    failure: &Failure,
+    client: &mut Client,
+    was_kept: bool,
+    waited: Duration,
+) -> Option<Fault> {
     match failure {
-        Failure::Unsent(..) | Failure::Declined(_) => true,
-        Failure::Upstream(_, Timing::Failed) => {
-            method.is_safe() || (was_stale && method.is_idempotent())
+        Failure::Upstream(_, Timing::TimedOut) => Some(Fault::Silent),
+        Failure::ClientGone | Failure::Overdue
+            if waited >= GIVES_UP_AFTER && client.is_body_read() =>
+        {
+            Some(Fault::Silent)
         }
-        _ => false,
+        _ if was_kept => None,
+        Failure::Unsent(_, Timing::Failed) => Some(Fault::Refused),
+        Failure::Unsent(_, Timing::TimedOut) => Some(Fault::Unreachable),
+        Failure::Upstream(_, Timing::Failed) => Some(Fault::Dropped),
+        _ => None,
     }
 }
 
@@ -230,7 +311,7 @@ pub async fn cut_short(client: &mut Client, status: Option<u16>) {
     if let Some(status) = status.filter(|_| client.is_grpc()) {
         let trailer = (
             HeaderName::from_static("grpc-status"),
-            grpc_code(status).into(),
+            grpc::code(status).into(),
         );
         if client
             .write_trailers(HeaderMap::from_iter([trailer]))

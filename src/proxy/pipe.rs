@@ -13,14 +13,20 @@
 //! The invariant: at most one piece is held in each direction, so a slow side slows the other and
 //! fills no memory.
 
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
+
 use super::failure::{Failure, Timing};
+use super::pinned;
 use crate::clock;
 use crate::limit::Time;
 use crate::server::{Client, Keep};
 use crate::upstream::{self, Connection, Event, Sending, Server};
-use crate::wire::Piece;
+use crate::wire::{self, Backlog, Piece};
 
 pub struct Pipe {
     pub connection: Connection,
@@ -29,6 +35,12 @@ pub struct Pipe {
     piece_length: usize,
     /// Whether the answer's final head has come.
     pub is_answering: bool,
+    pub is_tunnel: bool,
+    /// Set if the connection is [this client's alone](pinned).
+    pub owner: Option<IpAddr>,
+    /// When the client has no more use for an answer.
+    deadline: Time,
+    is_grpc: bool,
     response_timeout: Duration,
     idle_timeout: Duration,
 }
@@ -70,9 +82,20 @@ impl Pipe {
             upload: Upload::Done,
             piece_length: 0,
             is_answering: false,
+            is_tunnel: false,
+            owner: None,
+            deadline: Time::NEVER,
+            is_grpc: false,
             response_timeout: settings.response_timeout,
             idle_timeout: settings.idle_timeout,
         }
+    }
+
+    /// A gRPC stream may be quiet for long before its first answer, so the call's own deadline
+    /// governs.
+    pub fn await_grpc(&mut self, deadline: Time) {
+        self.deadline = deadline;
+        self.is_grpc = true;
     }
 
     pub async fn send(&mut self, piece: Piece) {
@@ -86,6 +109,7 @@ impl Pipe {
 
     /// After an upgrade, whatever else the client sends is passed on too.
     pub fn open_tunnel(&mut self) {
+        self.is_tunnel = true;
         self.upload = Upload::Reading;
     }
 
@@ -105,15 +129,46 @@ impl Pipe {
         }
     }
 
-    /// After the whole answer: lets `server` keep the connection, if the whole request was sent
-    /// too.
-    pub async fn release(self, server: &Server, now: Time) {
-        if matches!(
+    /// After the whole answer: keeps the connection for another request, if the whole of this one
+    /// was sent too.
+    pub async fn release(self, client: &Client, server: &Arc<Server>, now: Time) {
+        if !matches!(
             self.upload,
             Upload::Done | Upload::Sending { is_last: true }
         ) {
-            server.release(self.connection, now).await;
+            return;
         }
+        let Some(connection) = self.connection.into_idle(now).await else {
+            return;
+        };
+        match self.owner {
+            Some(owner) => pinned::keep(client, owner, server.clone(), connection),
+            None => server.keep(connection),
+        }
+    }
+
+    /// After the server has closed its side of a tunnel: passes on what the client still has to
+    /// say.
+    pub async fn drain_tunnel(self, client: &mut Client) {
+        let Some(mut server) = self.connection.into_tunnel() else {
+            return;
+        };
+        let mut is_open = matches!(
+            self.upload,
+            Upload::Reading | Upload::Sending { is_last: false }
+        );
+        while is_open {
+            let step = async {
+                if wire::clear_backlog(&mut server).await == Backlog::Failed {
+                    return None;
+                }
+                let piece = client.read(Keep::No).await.ok()?;
+                server.write_all(&piece.bytes).await.ok()?;
+                Some(!piece.is_last)
+            };
+            is_open = timeout(self.idle_timeout, step).await == Ok(Some(true));
+        }
+        let _ = timeout(self.response_timeout, wire::clear_backlog(&mut server)).await;
     }
 
     /// Waits for either side. The answer comes first, so that a server which echoes is not left
@@ -130,12 +185,20 @@ impl Pipe {
         let is_stuck = matches!(self.upload, Upload::Sending { .. } | Upload::Cut);
         let _held_up = is_stuck.then(|| client.hold_up(self.piece_length));
         let mut alarm = std::mem::take(&mut client.alarm);
+        let overdue = self.deadline;
+        // The end of a tunnel's upload is no sign that the client has gone.
+        let is_half_closed = self.is_tunnel
+            && matches!(
+                self.upload,
+                Upload::Done | Upload::Sending { is_last: true }
+            );
         // In a block, so that the clock is read only if neither side is ready.
         let silence = async {
             let deadline = clock::now() + patience;
-            alarm.at(deadline.min(pause)).await;
+            alarm.at(deadline.min(pause).min(overdue)).await;
             match awaited {
-                _ if pause < deadline => Ok(Next::Pause),
+                _ if pause < deadline.min(overdue) => Ok(Next::Pause),
+                _ if overdue < deadline => Err(Failure::Overdue),
                 Awaited::Client => Err(Failure::ClientSilent),
                 Awaited::Server => Err(Failure::Upstream(
                     format!("silent for {patience:?}"),
@@ -146,7 +209,7 @@ impl Pipe {
         let next = tokio::select! {
             biased;
             next = from_server(&mut self.connection, self.upload) => next,
-            next = from_client(client, self.upload, keep) => next,
+            next = from_client(client, self.upload, keep), if !is_half_closed => next,
             next = silence => next,
         };
         client.alarm = alarm;
@@ -160,9 +223,7 @@ impl Pipe {
     fn patience(&self, client: &Client) -> (Duration, Awaited) {
         match self.upload {
             Upload::Sending { .. } => (self.response_timeout, Awaited::Server),
-            _ if self.is_answering => (self.idle_timeout, Awaited::Server),
-            // A gRPC stream may be quiet for long before its first answer.
-            Upload::Reading if client.is_grpc() => (self.idle_timeout, Awaited::Server),
+            _ if self.is_answering || self.is_grpc => (self.idle_timeout, Awaited::Server),
             Upload::Reading => (client.patience, Awaited::Client),
             Upload::Done | Upload::Cut => (self.response_timeout, Awaited::Server),
         }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::HeaderMap;
 use http::header::ACCEPT;
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
 use smallvec::SmallVec;
 
 use super::caller::Caller;
-use super::{Settings, quota};
+use super::{Settings, grpc, quota};
 use crate::engine::{Refusal, Refused, Verdict, Verdicts};
 use crate::limit::{Time, micros};
 use crate::policy::Policy;
@@ -154,7 +154,7 @@ impl Refuser<'_> {
             fields.add("Vary", "Origin");
         }
         let (content_type, body) = if client.is_grpc() {
-            add_grpc_status(&mut fields, &problem, wait);
+            grpc::add_status(&mut fields, &problem, wait);
             ("application/grpc", Vec::new())
         } else if accepts_html(headers) {
             let page = match &self.settings.html {
@@ -218,34 +218,4 @@ fn escape_html(text: &str) -> String {
         .replace('>', "&gt;")
         .replace('"', "&quot;")
         .replace('\'', "&#39;")
-}
-
-/// The gRPC status that stands for an HTTP one.
-pub fn grpc_code(status: u16) -> u64 {
-    match status {
-        400 | 415 => 3,  // INVALID_ARGUMENT
-        408 | 504 => 4,  // DEADLINE_EXCEEDED
-        403 => 7,        // PERMISSION_DENIED
-        413 | 429 => 8,  // RESOURCE_EXHAUSTED
-        404 => 12,       // UNIMPLEMENTED
-        502 | 503 => 14, // UNAVAILABLE
-        401 => 16,       // UNAUTHENTICATED
-        _ => 2,          // UNKNOWN
-    }
-}
-
-/// A trailers-only answer. A negative pushback tells the client not to retry.
-fn add_grpc_status(fields: &mut Fields, problem: &Problem<'_>, wait: Option<Duration>) {
-    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
-    fields.add_number("grpc-status", grpc_code(problem.status));
-    fields.add(
-        "grpc-message",
-        utf8_percent_encode(problem.detail, ESCAPED).to_string(),
-    );
-    if let Some(wait) = wait {
-        let millis = micros(wait).div_ceil(1_000).min(i32::MAX as u64);
-        fields.add_number("grpc-retry-pushback-ms", millis);
-    } else if problem.status == 429 {
-        fields.add("grpc-retry-pushback-ms", "-1");
-    }
 }

@@ -14,6 +14,7 @@ use crate::limit::Time;
 use crate::server::Client;
 use crate::telemetry::OpenRecord;
 use crate::upstream::{Event, Upstream};
+use crate::wire::Piece;
 
 pub struct Stream {
     pub(super) unfinished: Unfinished,
@@ -45,10 +46,14 @@ impl Stream {
         let now = clock::now();
         self.slots.free(now).await;
         match outcome {
+            Ok(()) if self.unfinished.pipe.is_tunnel => {
+                self.record.close(now);
+                return self.unfinished.pipe.drain_tunnel(client).await;
+            }
             Ok(()) => {
                 self.unfinished
                     .pipe
-                    .release(&self.unfinished.server, now)
+                    .release(client, &self.unfinished.server, now)
                     .await
             }
             Err(failure) => {
@@ -79,6 +84,16 @@ impl Stream {
                 self.slots.free(clock::now()).await;
             }
             let written = match event {
+                Event::Body(piece) if is_last && self.unfinished.pipe.is_tunnel => {
+                    let written = client
+                        .write_body(Piece {
+                            is_last: false,
+                            ..piece
+                        })
+                        .await;
+                    client.close_sending().await;
+                    written
+                }
                 Event::Body(piece) => client.write_body(piece).await,
                 Event::Trailers(trailers) => client.write_trailers(trailers).await,
                 Event::Head { .. } => {

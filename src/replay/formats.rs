@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::record::{Format, Record};
 use crate::limit::{MAX_COUNT, Time};
 use crate::policy::{Claims, Judgement};
-use crate::request::{parse_address, split_absolute};
+use crate::request::{carried, parse_address, split_absolute};
 
 type Reading<T> = Result<T, &'static str>;
 
@@ -209,7 +209,9 @@ fn from_stamp(stamp: jiff::Timestamp) -> Option<Time> {
 }
 
 fn address(text: &str) -> Reading<IpAddr> {
-    parse_address(text.trim()).ok_or("its client is not an IP address")
+    parse_address(text.trim())
+        .map(carried)
+        .ok_or("its client is not an IP address")
 }
 
 /// `[HOST:PORT] IP IDENT USER [TIME] "REQUEST" STATUS BYTES ["REFERER" "USER-AGENT"]`

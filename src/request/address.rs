@@ -3,12 +3,14 @@
 use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use http::header::FORWARDED;
 use http::{HeaderMap, HeaderName};
 use ipnet::IpNet;
 use siphasher::sip::SipHasher13;
 
+use super::{Scheme, forwarded};
 use crate::crowd::ClientId;
+
+pub static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 /// A set of networks, searched in logarithmic time.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,6 +39,8 @@ pub struct ClientIp {
     pub trusted: AddressSet,
     pub header: HeaderName,
     pub ipv6_prefix: u8,
+    /// Whether trusted proxies are also believed about the host and the prefix.
+    pub trust_forwarded_host: bool,
 }
 
 /// How the client's address was found.
@@ -55,13 +59,20 @@ impl Default for ClientIp {
             trusted: AddressSet::default(),
             header: HeaderName::from_static("x-forwarded-for"),
             ipv6_prefix: 64,
+            trust_forwarded_host: true,
         }
     }
 }
 
 impl ClientIp {
-    /// Walks the forwarding header from the right, since only trusted proxies wrote that end of it.
+    /// The client. Whether an address is trusted does not depend on one that it [carries](carried).
     pub fn resolve(&self, peer: IpAddr, headers: &HeaderMap) -> (IpAddr, Via) {
+        let (ip, via) = self.first_untrusted(peer, headers);
+        (carried(ip), via)
+    }
+
+    /// Walks the forwarding header from the right, since only trusted proxies wrote that end of it.
+    fn first_untrusted(&self, peer: IpAddr, headers: &HeaderMap) -> (IpAddr, Via) {
         let peer = peer.to_canonical();
         if !self.trusted.contains(peer) {
             return (peer, Via::Peer);
@@ -74,13 +85,10 @@ impl ClientIp {
             .flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','))
             .map(<[u8]>::trim_ascii);
         for entry in entries.filter(|entry| !entry.is_empty()) {
-            let text = std::str::from_utf8(entry).ok();
-            let text = if self.header == FORWARDED {
-                text.and_then(forwarded_for)
-            } else {
-                text
-            };
-            let Some(address) = text.and_then(parse_address) else {
+            let Some(address) = std::str::from_utf8(entry)
+                .ok()
+                .and_then(|entry| self.address_in(entry))
+            else {
                 break;
             };
             client = (address, Via::Header);
@@ -91,9 +99,18 @@ impl ClientIp {
         client
     }
 
+    fn address_in(&self, entry: &str) -> Option<IpAddr> {
+        match self.header.as_str() {
+            "forwarded" => parse_address(forwarded::parameter(entry, "for")?),
+            // It always has a port, and no brackets round an IPv6 address.
+            "cloudfront-viewer-address" => parse_address(entry.rsplit_once(':')?.0),
+            _ => parse_address(entry),
+        }
+    }
+
     /// The address, or for IPv6 the prefix, that counts as one client.
     pub fn client(&self, ip: IpAddr) -> IpNet {
-        mask(ip, 32, self.ipv6_prefix)
+        mask(carried(ip), 32, self.ipv6_prefix)
     }
 
     /// Names the client at `ip` wherever the heaviest gives way.
@@ -104,10 +121,56 @@ impl ClientIp {
     }
 }
 
-fn forwarded_for(element: &str) -> Option<&str> {
-    let mut pairs = element.split(';').filter_map(|pair| pair.split_once('='));
-    let (_, value) = pairs.find(|(name, _)| name.trim().eq_ignore_ascii_case("for"))?;
-    Some(value.trim().trim_matches('"'))
+/// The client that one element of `Forwarded` names.
+pub fn forwarded_for(element: &str) -> Option<IpAddr> {
+    parse_address(forwarded::parameter(element, "for")?).map(carried)
+}
+
+/// The scheme by which a trusted proxy says that the client at `ip` has connected to it.
+pub fn stated_scheme(headers: &HeaderMap, ip: IpAddr) -> Option<Scheme> {
+    let stated = match headers.get(&X_FORWARDED_PROTO) {
+        Some(stated) => stated.to_str().ok()?.split(',').next()?,
+        None => {
+            let own =
+                forwarded::elements(headers).find(|element| forwarded_for(element) == Some(ip));
+            forwarded::parameter(
+                own.or_else(|| forwarded::elements(headers).next())?,
+                "proto",
+            )?
+        }
+    };
+    let is_encrypted = ["https", "wss"]
+        .iter()
+        .any(|word| stated.trim().eq_ignore_ascii_case(word));
+    Some(if is_encrypted {
+        Scheme::Https
+    } else {
+        Scheme::Http
+    })
+}
+
+/// The IPv4 client that an IPv6 address stands for, or else the address itself. A translator or a
+/// tunnel would otherwise make all its clients one, or one client many.
+///
+/// A private address is never taken out, since nothing from outside may pass for one.
+pub fn carried(ip: IpAddr) -> IpAddr {
+    let IpAddr::V6(outer) = ip else { return ip };
+    let bits = outer.to_bits();
+    let inner = match outer.segments() {
+        // NAT64, for everyone and for local use; SIIT; and the old compatible form.
+        [0x64, 0xff9b, 0, 0, 0, 0, ..] | [0x64, 0xff9b, 1, ..] => bits as u32,
+        [0, 0, 0, 0, 0xffff | 0, 0, ..] => bits as u32,
+        // 6to4 and Teredo.
+        [0x2002, ..] => (bits >> 80) as u32,
+        [0x2001, 0, ..] => !bits as u32,
+        _ => return ip,
+    };
+    let inner = Ipv4Addr::from_bits(inner);
+    let is_local = inner.is_private()
+        || inner.is_loopback()
+        || inner.is_link_local()
+        || inner.octets()[0] == 0;
+    if is_local { ip } else { inner.into() }
 }
 
 /// Reads an address with or without brackets and a port. An IPv4-mapped address becomes IPv4.
@@ -171,7 +234,7 @@ mod tests {
         let settings = ClientIp {
             trusted,
             header: HeaderName::from_static(header),
-            ipv6_prefix: 64,
+            ..ClientIp::default()
         };
         let headers = lines
             .iter()
@@ -221,6 +284,41 @@ mod tests {
             ("for=203.0.113.7, for=_hidden", "10.0.0.1/32"),
         ] {
             assert_eq!(client("forwarded", "10.0.0.1", &[line]), expected, "{line}");
+        }
+    }
+
+    #[test]
+    fn cloudfronts_header_always_ends_in_a_port() {
+        for (line, expected) in [
+            ("2001:db8::7:46532", "2001:db8::/64"),
+            ("2001:db8:0:1:0:0:0:7:443", "2001:db8:0:1::/64"),
+            ("192.0.2.1:46532", "192.0.2.1/32"),
+        ] {
+            assert_eq!(
+                client("cloudfront-viewer-address", "10.0.0.1", &[line]),
+                expected,
+                "{line}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_address_that_carries_a_public_one_is_that_client_but_has_not_its_trust() {
+        for (peer, expected) in [
+            ("64:ff9b::192.0.2.1", "192.0.2.1/32"),
+            ("64:ff9b:1::198.51.100.2", "198.51.100.2/32"),
+            ("2002:c000:201:5::1", "192.0.2.1/32"),
+            ("2001:0:4136:e378:8000:63bf:3fff:fdd2", "192.0.2.45/32"),
+            ("::192.0.2.1", "192.0.2.1/32"),
+            ("::ffff:0:192.0.2.1", "192.0.2.1/32"),
+            ("64:ff9b::10.0.0.1", "64:ff9b::/64"),
+            ("::1", "::/64"),
+        ] {
+            assert_eq!(
+                client("x-forwarded-for", peer, &["203.0.113.7"]),
+                expected,
+                "{peer}"
+            );
         }
     }
 

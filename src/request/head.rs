@@ -82,7 +82,7 @@ impl<'a> Head<'a> {
 }
 
 /// CGI-style servers read `X_Name` as `X-Name`. Both names are in lower case.
-pub fn is_same_header(one: &str, other: &str) -> bool {
+fn is_same_header(one: &str, other: &str) -> bool {
     let dashed = |byte| if byte == b'_' { b'-' } else { byte };
     one.len() == other.len() && one.bytes().map(dashed).eq(other.bytes().map(dashed))
 }

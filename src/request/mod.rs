@@ -4,6 +4,7 @@
 mod address;
 mod body;
 mod fold;
+pub mod forwarded;
 mod head;
 mod invalid;
 mod pairs;
@@ -13,13 +14,16 @@ mod source;
 
 use std::net::IpAddr;
 
-pub use address::{AddressSet, ClientIp, Via, mask, parse_address, parse_network};
+pub use address::{
+    AddressSet, ClientIp, Via, X_FORWARDED_PROTO, carried, forwarded_for, mask, parse_address,
+    parse_network, stated_scheme,
+};
 pub use body::{Body, MAX_BODY};
 pub use fold::fold;
-pub use head::{Head, Scheme, connection_options, is_same_header, list_items};
+pub use head::{Head, Scheme, connection_options, list_items};
 pub use invalid::Invalid;
 pub use pairs::{Values, query_pairs};
-pub use path::{CleanPath, Target, clean_segment, split_absolute};
+pub use path::{CleanPath, Dots, Target, clean_segment, split_absolute};
 pub use source::{Source, cookies};
 
 /// Everything that a decision may look at.

@@ -11,16 +11,55 @@ use super::Invalid;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CleanPath(SmallVec<[u8; 96]>);
 
-/// Every way in which a backend may read a path. Most paths have one; `%2F` and `\` each double the
-/// number.
-#[derive(Clone, Debug)]
-pub struct Target(SmallVec<[CleanPath; 1]>);
+/// A path with `..` has up to 32 readings, so it may not be longer than this, in bytes.
+const MAX_WITH_DOT_DOT: usize = 4_096;
 
-/// Which of the doubtful characters separate segments in one reading.
+/// Every way in which a backend may read a path. Most paths have one. `%2F` and `\` each double the
+/// number, and dot segments may be resolved or taken as they stand.
+#[derive(Clone, Debug)]
+pub struct Target {
+    readings: SmallVec<[CleanPath; 1]>,
+    /// How many of the readings, from the first, resolve every dot segment.
+    resolved: usize,
+    pub dots: Dots,
+}
+
+/// The dot segments that a path has, in any reading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Dots {
+    None,
+    /// Only `.`.
+    Single,
+    Double,
+}
+
+/// How one backend reads a path.
 #[derive(Clone, Copy)]
-struct Separators {
+struct Manner {
+    /// Whether `%2F` separates segments, and whether `\` does.
     encoded_slash: bool,
     backslash: bool,
+    /// It resolves dot segments that are spelled no more strangely than this.
+    resolves: Option<Spelling>,
+    /// Whether `..` can undo an empty segment, rather than the one before that.
+    keeps_empty: bool,
+}
+
+/// How a segment is written.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Spelling {
+    Plain,
+    Escaped,
+    WithParameters,
+}
+
+impl Manner {
+    const USUAL: Manner = Manner {
+        encoded_slash: false,
+        backslash: false,
+        resolves: Some(Spelling::WithParameters),
+        keeps_empty: false,
+    };
 }
 
 impl CleanPath {
@@ -41,9 +80,10 @@ impl CleanPath {
         (self.0[dot] == b'.' && self.0[dot - 1] != b'/').then(|| CleanPath(self.0[..dot].into()))
     }
 
-    fn read(raw: &[u8], separators: Separators) -> Result<CleanPath, Invalid> {
+    /// Raises `dots` to those that it meets.
+    fn read(raw: &[u8], manner: Manner, dots: &mut Dots) -> Result<CleanPath, Invalid> {
         let mut clean = CleanPath::default();
-        let (mut start, mut in_parameters) = (0, false);
+        let (mut start, mut spelling) = (0, Spelling::Plain);
         let mut rest = raw;
         while let Some((&first, tail)) = rest.split_first() {
             let escaped = first == b'%';
@@ -56,21 +96,31 @@ impl CleanPath {
             if byte == 0 || (!escaped && (byte <= b' ' || byte == 0x7f || byte == b'#')) {
                 return Err(bad("has a character that a path may not hold"));
             }
-            if (byte == b'/' && (!escaped || separators.encoded_slash))
-                || (byte == b'\\' && separators.backslash)
+            if (byte == b'/' && (!escaped || manner.encoded_slash))
+                || (byte == b'\\' && manner.backslash)
             {
-                clean.end_segment(start)?;
-                (start, in_parameters) = (clean.0.len(), false);
+                clean.end_segment(start, spelling, manner, dots)?;
+                (start, spelling) = (clean.0.len(), Spelling::Plain);
                 clean.0.push(b'/');
-            } else if in_parameters || (byte == b';' && !escaped) {
-                in_parameters = true;
+            } else if spelling == Spelling::WithParameters || (byte == b';' && !escaped) {
+                spelling = Spelling::WithParameters;
             } else if byte == b'/' {
                 clean.0.extend_from_slice(b"%2f");
             } else {
+                if escaped {
+                    spelling = Spelling::Escaped;
+                }
                 clean.0.push(byte.to_ascii_lowercase());
             }
         }
-        clean.end_segment(start)?;
+        clean.end_segment(start, spelling, manner, dots)?;
+        if manner.keeps_empty {
+            let segments = clean.segments().filter(|segment| !segment.is_empty());
+            clean.0 = segments
+                .flat_map(|segment| b"/".iter().chain(segment))
+                .copied()
+                .collect();
+        }
         if !clean.0.is_ascii()
             && let Ok(text) = std::str::from_utf8(&clean.0)
         {
@@ -79,11 +129,31 @@ impl CleanPath {
         Ok(clean)
     }
 
-    fn end_segment(&mut self, start: usize) -> Result<(), Invalid> {
-        match &self.0[start..] {
-            b"/" => self.0.truncate(start),
-            b"/." | b"/.." => return Err(bad("has a `.` or `..` segment")),
-            _ => {}
+    fn end_segment(
+        &mut self,
+        start: usize,
+        spelling: Spelling,
+        manner: Manner,
+        dots: &mut Dots,
+    ) -> Result<(), Invalid> {
+        let found = match &self.0[start..] {
+            b"/" if !manner.keeps_empty => {
+                self.0.truncate(start);
+                return Ok(());
+            }
+            b"/." => Dots::Single,
+            b"/.." => Dots::Double,
+            _ => return Ok(()),
+        };
+        *dots = found.max(*dots);
+        if Some(spelling) > manner.resolves {
+            return Ok(());
+        }
+        self.0.truncate(start);
+        if found == Dots::Double {
+            let parent = memchr::memrchr(b'/', &self.0)
+                .ok_or_else(|| bad("has a `..` segment above its root"))?;
+            self.0.truncate(parent);
         }
         Ok(())
     }
@@ -96,34 +166,82 @@ impl Target {
         if !raw.starts_with(b"/") {
             return Err(bad("does not start with `/`"));
         }
-        let mut readings = SmallVec::new();
-        readings.push(CleanPath::read(
-            raw,
-            Separators {
-                encoded_slash: false,
-                backslash: false,
-            },
-        )?);
-        if memchr::memchr2(b'%', b'\\', raw).is_some() {
-            for (encoded_slash, backslash) in [(true, true), (true, false), (false, true)] {
-                let reading = CleanPath::read(
-                    raw,
-                    Separators {
-                        encoded_slash,
-                        backslash,
-                    },
-                )?;
-                if !readings.contains(&reading) {
-                    readings.push(reading);
+        let mut target = Target {
+            readings: SmallVec::new(),
+            resolved: 0,
+            dots: Dots::None,
+        };
+        target.read(raw, Manner::USUAL)?;
+        target.resolved = target.readings.len();
+
+        if target.dots == Dots::Single {
+            target.read(
+                raw,
+                Manner {
+                    resolves: None,
+                    ..Manner::USUAL
+                },
+            )?;
+        }
+        if target.dots == Dots::Double {
+            if raw.len() > MAX_WITH_DOT_DOT {
+                return Err(bad("has a `..` segment, and is over 4 KiB"));
+            }
+            for resolves in [
+                None,
+                Some(Spelling::Plain),
+                Some(Spelling::Escaped),
+                Some(Spelling::WithParameters),
+            ] {
+                for keeps_empty in [false, true] {
+                    target.read(
+                        raw,
+                        Manner {
+                            resolves,
+                            keeps_empty,
+                            ..Manner::USUAL
+                        },
+                    )?;
                 }
             }
         }
-        Ok(Target(readings))
+        Ok(target)
     }
 
-    /// Never empty. The first takes `%2F` and `\` as data.
+    /// Adds the readings in `manner`, under each choice of separators that can matter.
+    fn read(&mut self, raw: &[u8], manner: Manner) -> Result<(), Invalid> {
+        const SEPARATORS: [(bool, bool); 4] =
+            [(false, false), (true, true), (true, false), (false, true)];
+        let choices = if memchr::memchr2(b'%', b'\\', raw).is_some() {
+            4
+        } else {
+            1
+        };
+        for &(encoded_slash, backslash) in &SEPARATORS[..choices] {
+            let reading = CleanPath::read(
+                raw,
+                Manner {
+                    encoded_slash,
+                    backslash,
+                    ..manner
+                },
+                &mut self.dots,
+            )?;
+            if !self.readings.contains(&reading) {
+                self.readings.push(reading);
+            }
+        }
+        Ok(())
+    }
+
+    /// Never empty. The first resolves dot segments, and takes `%2F` and `\` as data.
     pub fn readings(&self) -> &[CleanPath] {
-        &self.0
+        &self.readings
+    }
+
+    /// The first of the [readings](Target::readings): those that resolve every dot segment.
+    pub fn resolved(&self) -> &[CleanPath] {
+        &self.readings[..self.resolved]
     }
 
     /// What follows `prefix` in `raw`, in its original bytes, however the prefix is spelled there.
@@ -139,9 +257,9 @@ impl Target {
         let mut segment_start = 0;
         let mut tries = 4 * prefix.segments().count();
         for (at, width) in (0..=raw.len()).filter_map(|at| Some((at, separator(at)?))) {
-            if at > segment_start && raw[segment_start] != b';' && tries > 0 {
+            if at > segment_start && tries > 0 && !is_void(&raw[segment_start..at]) {
                 tries -= 1;
-                if Target::parse(&raw[..at]).is_ok_and(|head| head.0.contains(prefix)) {
+                if Target::parse(&raw[..at]).is_ok_and(|head| head.resolved().contains(prefix)) {
                     return Cow::Owned([b"/", &raw[at + width..]].concat());
                 }
             }
@@ -149,6 +267,15 @@ impl Target {
         }
         Cow::Borrowed(raw)
     }
+}
+
+/// Whether a segment cleans to nothing.
+fn is_void(segment: &[u8]) -> bool {
+    let name = segment
+        .split(|&byte| byte == b';')
+        .next()
+        .unwrap_or_default();
+    matches!(name, b"" | b"." | b"%2e" | b"%2E")
 }
 
 /// The authority of a target in absolute form, and its path and query.
@@ -170,14 +297,7 @@ pub fn split_absolute(target: &[u8]) -> Option<(&[u8], &[u8])> {
 /// One segment of a pattern, cleaned as a request's would be. `None` if no request could have it.
 pub fn clean_segment(raw: &str) -> Option<Vec<u8>> {
     let path = format!("/{}", raw.replace(' ', "%20"));
-    let clean = CleanPath::read(
-        path.as_bytes(),
-        Separators {
-            encoded_slash: false,
-            backslash: false,
-        },
-    )
-    .ok()?;
+    let clean = CleanPath::read(path.as_bytes(), Manner::USUAL, &mut Dots::None).ok()?;
     clean.segments().next().map(<[u8]>::to_vec)
 }
 
@@ -228,16 +348,29 @@ mod tests {
     }
 
     #[test]
-    fn dot_segments_and_improper_targets_are_refused() {
+    fn dot_segments_are_read_resolved_first_and_then_as_they_stand() {
+        assert_eq!(readings("/a/./b"), ["/a/b", "/a/./b"]);
+        assert_eq!(readings("/a/x/../b"), ["/a/b", "/a/x/../b"]);
+        assert_eq!(readings("/a/x//../b"), ["/a/b", "/a/x/../b", "/a/x/b"]);
+        assert_eq!(
+            readings("/a/x/%2e%2E/../b"),
+            ["/b", "/a/x/../../b", "/a/x/b"]
+        );
+        for raw in ["/a/..", "/a/..;x/b", "/a%2f..%2fb", "/a\\..\\b"] {
+            assert_eq!(
+                Target::parse(raw.as_bytes()).unwrap().dots,
+                Dots::Double,
+                "{raw}"
+            );
+        }
+    }
+
+    #[test]
+    fn improper_targets_are_refused() {
         for raw in [
-            "/a/../b",
-            "/./a",
-            "/a/..",
+            "/..",
             "/%2e%2E/a",
-            "/a/..;x/b",
-            "/a%2f..%2fb",
-            "/a\\..\\b",
-            "/a/.%5cb",
+            "/a/../../b",
             "login",
             "",
             "/a%",
@@ -262,6 +395,7 @@ mod tests {
             ("/api/v1/A%20b//c/", "/A%20b//c/"),
             ("//API//v%31;x/Users", "/Users"),
             ("/api%2Fv1%2FUsers", "/Users"),
+            ("/./././api/./././././././v1/./x", "/./x"),
             ("/api/v1", "/"),
             ("/api/v12", "/api/v12"),
         ] {

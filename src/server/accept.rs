@@ -30,8 +30,8 @@ pub async fn accept<H: Handler>(
     index: Option<usize>,
 ) {
     // Or the service could count as idle just as one more connection is accepted.
-let _accepting = service.busy();
-let is_proxied =
+    let _accepting = service.busy();
+    let is_proxied =
         index.is_some_and(|index| service.configured().acceptors[index].proxy_protocol);
     let owner = if is_proxied {
         Owner::Unnamed
@@ -105,13 +105,17 @@ async fn handshake<H: Handler>(
     service: &Service<H>,
     socket: TcpStream,
     seat: &mut Seat,
-    mut ip: IpAddr,
+    ip: IpAddr,
     acceptor: Acceptor,
 ) -> io::Result<(Stream, Peer)> {
     socket.set_nodelay(true)?;
     let mut socket = Severable {
         socket,
         connection: seat.connection.clone(),
+    };
+    let mut peer = Peer {
+        ip,
+        scheme: Scheme::Http,
     };
     if acceptor.proxy_protocol {
         if !service.configured().settings.client_ip.trusted.contains(ip) {
@@ -120,20 +124,25 @@ async fn handshake<H: Handler>(
             });
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        if let Some(client) = read_proxy_header(&mut socket).await? {
-            ip = client.to_canonical();
-            if !seat.pass_to(ip) {
+        let header = read_proxy_header(&mut socket).await.inspect_err(|error| {
+            if error.kind() == io::ErrorKind::InvalidData {
+                service.note_unserved(ip, &error.to_string());
+            }
+        });
+        if let Some(client) = header? {
+            peer = client;
+            if !seat.pass_to(peer.ip) {
                 return Err(io::Error::other("its client is at a cap on connections"));
             }
         }
     }
     let patience = Some(service.timeouts().body);
-    let (stream, scheme) = match &acceptor.tls {
-        Some(tls) => (
-            wire::wrap(tls.accept(socket).await?, Bytes::new(), patience),
-            Scheme::Https,
-        ),
-        None => (wire::wrap(socket, Bytes::new(), patience), Scheme::Http),
+    let Some(tls) = &acceptor.tls else {
+        return Ok((wire::wrap(socket, Bytes::new(), patience), peer));
     };
-    Ok((stream, Peer { ip, scheme }))
+    peer.scheme = Scheme::Https;
+    Ok((
+        wire::wrap(tls.accept(socket).await?, Bytes::new(), patience),
+        peer,
+    ))
 }

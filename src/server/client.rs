@@ -9,20 +9,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use futures_util::FutureExt;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST, TRANSFER_ENCODING};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST};
 use http::{HeaderMap, Method, StatusCode, Version};
 use pingora::Result;
-use pingora::http::{RequestHeader, ResponseHeader};
+use pingora::http::RequestHeader;
 use pingora::protocols::Stream;
-use pingora::protocols::http::ServerSession;
 use tokio::time::timeout;
 
 use super::alarm::Alarm;
 use super::connections::Seat;
 use super::occupancy::Occupancy;
-use super::{Buffered, Problem};
-use crate::request::{Body, Head, Invalid, MAX_BODY, split_absolute};
+use super::session::Session;
+use super::{Buffered, framing};
+use crate::request::{Body, Head, Invalid, MAX_BODY};
 use crate::wire::{Fields, Piece};
 
 /// The request line and all headers, in bytes.
@@ -39,7 +38,7 @@ const BODY_DEADLINE: Duration = Duration::from_secs(10);
 const DISCARD_DEADLINE: Duration = Duration::from_secs(1);
 
 pub struct Client {
-    session: ServerSession,
+    session: Session,
     pub occupancy: Occupancy,
     /// The most that can wait behind each piece of the answer, in the buffers of whatever it comes
     /// from.
@@ -68,7 +67,7 @@ pub enum Keep {
 
 impl Client {
     pub(super) fn new(
-        session: ServerSession,
+        session: Session,
         seat: &Arc<Seat>,
         alarm: Alarm,
         patience: Duration,
@@ -87,29 +86,8 @@ impl Client {
         }
     }
 
-    /// Has Pingora parse the HTTP/1 head at the start of `buffer`, and says whether it is valid.
-    pub(super) fn parse_head(&mut self, buffer: BytesMut) -> bool {
-        self.session.set_read_timeout(None);
-        self.session.set_pipelining_enabled(true);
-        // Pingora would mend a target that has a space or a fragment, and the backend would not get
-        // what was sent.
-        let line = &buffer[..memchr::memchr(b'\n', &buffer).unwrap_or(0)];
-        let is_proper = memchr::memchr2_iter(b' ', b'#', line).nth(2).is_none();
-        self.session.set_pipelined_prefix(buffer);
-        // The head is whole, so the parser has no reason to wait for more.
-        let is_valid = is_proper
-            && matches!(
-                tokio::task::unconstrained(self.session.read_request()).now_or_never(),
-                Some(Ok(true))
-            );
-        if !is_valid {
-            self.close_after();
-        }
-        is_valid
-    }
-
     pub fn request(&self) -> &RequestHeader {
-        self.session.req_header()
+        self.session.request()
     }
 
     /// A target in absolute form is reduced to its path and query, and its host wins over the
@@ -124,47 +102,18 @@ impl Client {
                 .find(|(name, _)| *name == HOST)
                 .map(|(_, host)| host.as_bytes())
         };
-        let named = request
-            .uri
-            .authority()
-            .map(|authority| authority.as_str().as_bytes())
-            .or_else(host);
-        let target = request.raw_path();
-        let (authority, target) =
-            split_absolute(target).unwrap_or((named.unwrap_or_default(), target));
+        let (target, authority) = self.session.target();
         Head {
             method: request.method.as_str(),
             target,
-            authority,
+            authority: authority.or_else(host).unwrap_or_default(),
             headers: &request.headers,
         }
     }
 
-    /// Refuses what servers disagree about, where Pingora has let it through.
+    /// Refuses what servers disagree about.
     pub fn check_framing(&mut self) -> Result<(), Invalid> {
-        let request = self.request();
-        let head = self.head();
-        let only = |name, test: fn(&[u8]) -> bool| {
-            let mut values = request.headers.get_all(name).iter();
-            values.next().is_none_or(|value| test(value.as_bytes())) && values.next().is_none()
-        };
-        let fault = if request.method == Method::CONNECT {
-            "CONNECT is not served"
-        } else if !only(TRANSFER_ENCODING, |coding| {
-            coding.eq_ignore_ascii_case(b"chunked")
-        }) {
-            "the only transfer coding that is served is `chunked`"
-        } else if !only(CONTENT_LENGTH, |length| {
-            length.iter().all(u8::is_ascii_digit)
-        }) {
-            "the request must have one Content-Length"
-        } else if !head.has_valid_authority()
-            || (head.authority.is_empty() && request.version != Version::HTTP_10)
-        {
-            "the request must name one valid host"
-        } else if head.target == b"*" && request.method != Method::OPTIONS {
-            "only OPTIONS can have the target `*`"
-        } else {
+        let Some(fault) = framing::fault(&self.head(), self.request().version) else {
             return Ok(());
         };
         self.close_after();
@@ -172,7 +121,7 @@ impl Client {
     }
 
     pub fn is_http2(&self) -> bool {
-        self.session.is_http2()
+        matches!(self.session, Session::Http2(_))
     }
 
     pub fn is_grpc(&self) -> bool {
@@ -189,7 +138,9 @@ impl Client {
 
     /// Closes an HTTP/1 connection after the answer.
     pub fn close_after(&mut self) {
-        self.session.set_keepalive(None);
+        if let Session::Http1(session) = &mut self.session {
+            session.close_after();
+        }
     }
 
     pub fn has_body(&mut self) -> bool {
@@ -211,6 +162,11 @@ impl Client {
         self.kept.as_deref().map(Bytes::copy_from_slice)
     }
 
+    /// Whether nothing of the body is gone, so that the request can be sent once more.
+    pub fn can_read_again(&self) -> bool {
+        self.kept.is_some()
+    }
+
     fn can_keep_more(&self) -> bool {
         self.kept
             .as_ref()
@@ -224,7 +180,7 @@ impl Client {
             .headers
             .get(EXPECT)
             .is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"));
-        expects && !self.has_continued && self.request().version == Version::HTTP_11
+        expects && !self.has_continued && self.request().version != Version::HTTP_10
     }
 
     pub async fn invite_body(&mut self) -> Result<()> {
@@ -238,7 +194,7 @@ impl Client {
 
     /// The next piece of the body. Safe to cancel.
     pub async fn read(&mut self, keep: Keep) -> Result<Piece> {
-        let bytes = self.session.read_request_body().await.inspect_err(|_| {
+        let bytes = self.session.read_body().await.inspect_err(|_| {
             self.is_broken = true;
             self.close_after();
         })?;
@@ -329,8 +285,7 @@ impl Client {
 
     /// Returns when the client has gone, once its body has been read. Safe to cancel.
     pub async fn gone(&mut self) {
-        let expects_no_body = true;
-        while let Ok(Some(_)) = self.session.read_body_or_idle(expects_no_body).await {}
+        self.session.gone().await;
     }
 
     /// As [`Client::gone`], for a request that waits with its body unread. Over HTTP/1 the end of
@@ -346,7 +301,7 @@ impl Client {
         }
     }
 
-    /// Pingora adds `Date` and `Connection` to a final head.
+    /// `Date` is added to a final head, and over HTTP/1 `Connection`.
     pub async fn write_head(
         &mut self,
         status: StatusCode,
@@ -354,70 +309,43 @@ impl Client {
         fields: Fields,
         is_last: bool,
     ) -> Result<()> {
-        let head = |headers| {
-            let (mut parts, ()) = http::Response::new(()).into_parts();
-            parts.status = status;
-            parts.headers = headers;
-            Box::new(ResponseHeader::from(parts))
-        };
-        match &mut self.session {
-            ServerSession::H2(session) => {
-                session.write_response_header(head(fields.for_http2()?), is_last)?
-            }
-            ServerSession::H1(session) => {
-                let mut head = head(fields.for_http1(session.stream()));
-                head.set_reason_phrase(reason)?;
-                // An answer that comes before the body's end closes the connection. An interim one
-                // should not.
-                session.set_close_on_response_before_downstream_finish(!status.is_informational());
-                session.write_response_header(head).await?;
-                if is_last {
-                    session.finish_body().await?;
-                }
-            }
-            _ => {}
+        self.session
+            .write_head(status, reason, fields, is_last)
+            .await?;
+        self.is_answered = is_last;
+        Ok(())
+    }
+
+    pub async fn write_body(&mut self, Piece { mut bytes, is_last }: Piece) -> Result<()> {
+        let mut waiting = self.source_buffers + self.unread_buffers();
+        let is_small_end = !self.is_http2() && is_last && bytes.len() <= SMALL_PIECE;
+        if self.is_http2() {
+            bytes = self.occupancy.counted(bytes);
+        } else {
+            waiting += bytes.len();
+        }
+        let write = pin!(self.session.write_body(Piece { bytes, is_last }));
+        if is_small_end {
+            write.await?;
+        } else {
+            self.occupancy.write(waiting, write).await?;
         }
         self.is_answered = is_last;
         Ok(())
     }
 
-    pub async fn write_body(&mut self, Piece { bytes, is_last }: Piece) -> Result<()> {
-        let behind = self.source_buffers + self.unread_buffers();
-        match &mut self.session {
-            ServerSession::H2(session) if is_last || !bytes.is_empty() => {
-                let write = pin!(session.write_body(self.occupancy.counted(bytes), is_last));
-                self.occupancy.write(behind, write).await?;
-            }
-            ServerSession::H1(session) => {
-                let write = pin!(async {
-                    if !bytes.is_empty() {
-                        session.write_body(&bytes).await?;
-                    }
-                    if is_last {
-                        session.finish_body().await?;
-                    }
-                    Result::<()>::Ok(())
-                });
-                if is_last && bytes.len() <= SMALL_PIECE {
-                    write.await?;
-                } else {
-                    self.occupancy.write(behind + bytes.len(), write).await?;
-                }
-            }
-            _ => {}
-        }
-        self.is_answered = is_last;
-        Ok(())
-    }
-
-    /// Pingora cannot send trailers over HTTP/1, so there they only end the body.
+    /// Over HTTP/1 they only end the body.
     pub async fn write_trailers(&mut self, trailers: HeaderMap) -> Result<()> {
-        if let ServerSession::H2(session) = &mut self.session {
-            session.write_trailers(trailers)?;
-            self.is_answered = true;
-            return Ok(());
+        self.session.write_trailers(trailers).await?;
+        self.is_answered = true;
+        Ok(())
+    }
+
+    /// Ends a tunnel's direction toward the client. The other goes on.
+    pub async fn close_sending(&mut self) {
+        if let Session::Http1(session) = &mut self.session {
+            session.close_sending().await;
         }
-        Box::pin(self.write_body(Piece::last(Bytes::new()))).await
     }
 
     /// Sends a whole answer of Weir's own. A small request body is read first, so that the
@@ -439,30 +367,23 @@ impl Client {
     /// Whether the rest of the body is small and on its way, so that reading it saves the
     /// connection.
     fn is_body_worth_discarding(&self) -> bool {
-        let may_stay_open = !self.is_http2() && self.session.get_keepalive().is_some();
+        let may_stay_open =
+            matches!(&self.session, Session::Http1(session) if session.may_stay_open());
         may_stay_open && !self.awaits_continue() && !self.is_declared_too_large()
     }
 
-    /// Answers a request whose head Pingora could not parse.
-    pub(super) async fn respond_to_malformed(mut self) {
-        let body = Problem::new(400, "the request is not valid HTTP").json();
-        let mut fields = Fields::default();
-        fields.add("Content-Type", Problem::CONTENT_TYPE);
-        fields.framing.insert(CONTENT_LENGTH, body.len().into());
-        if self
-            .write_head(StatusCode::BAD_REQUEST, None, fields, Piece::MORE)
-            .await
-            .is_ok()
-        {
-            let _ = self.write_body(Piece::last(body.into())).await;
-        }
+    /// Whether the answer has been sent whole.
+    pub(super) fn is_answered(&self) -> bool {
+        self.is_answered
     }
 
     /// Shows an HTTP/2 client that the answer is cut short. An HTTP/1 connection is closed by not
     /// being reused.
     pub fn abort(&mut self) {
-        if let ServerSession::H2(session) = &mut self.session {
-            session.shutdown();
+        if let Session::Http2(session) = &mut self.session
+            && !self.is_answered
+        {
+            session.reset();
         }
     }
 
@@ -470,7 +391,8 @@ impl Client {
     /// the stream, and some clients then lose the answer.
     pub(super) async fn linger(&mut self) {
         if self.is_answered && !self.is_body_read() {
-            let _ = timeout(DISCARD_DEADLINE, self.session.drain_request_body()).await;
+            let discard = async { while let Ok(Some(_)) = self.session.read_body().await {} };
+            let _ = timeout(DISCARD_DEADLINE, discard).await;
         }
     }
 
@@ -480,14 +402,13 @@ impl Client {
             return None;
         }
         if !self.is_body_read() {
-            Box::pin(self.session.shutdown()).await;
+            Box::pin(self.close_sending()).await;
             Box::pin(self.linger()).await;
             return None;
         }
-        let ServerSession::H1(session) = self.session else {
-            return None;
-        };
-        let (stream, next) = session.reuse().await.ok()??.into_parts();
-        Some((stream, next.unwrap_or_default()))
+        match self.session {
+            Session::Http1(session) => session.into_reusable().await,
+            Session::Http2(_) => None,
+        }
     }
 }

@@ -6,6 +6,7 @@
 //!   +------ sever ------+--> Severed: every read and write fails, so its requests end as if the client had left
 //! ```
 
+use std::any::Any;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::IpAddr;
@@ -40,6 +41,8 @@ pub(super) struct Connection {
     pub buffered: AtomicUsize,
     /// Whom it serves: its peer, or if that is a trusted proxy the client of its latest request.
     client: Mutex<(IpAddr, Carries)>,
+    /// What a handler keeps for as long as the connection lasts.
+    pub keepsake: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 /// Whose requests a connection brings.
@@ -64,6 +67,7 @@ impl Connection {
             requests: AtomicUsize::new(0),
             buffered: AtomicUsize::new(0),
             client: Mutex::new((peer, Carries::Itself)),
+            keepsake: Mutex::new(None),
         }
     }
 

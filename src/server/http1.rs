@@ -16,14 +16,15 @@ use bytes::{Buf, BytesMut};
 use futures_util::FutureExt;
 use futures_util::future::Fuse;
 use pingora::protocols::Stream;
-use pingora::protocols::http::ServerSession;
+
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::time::timeout;
 
 use super::alarm::Alarm;
 use super::client::MAX_HEAD;
 use super::connections::Seat;
-use super::{Client, Handler, Peer, Problem, Service};
+use super::session::Session;
+use super::{Client, Handler, Peer, Problem, Service, session1};
 use crate::clock;
 use crate::limit::Time;
 use crate::wire;
@@ -69,6 +70,7 @@ pub async fn serve<H: Handler>(
             Ok(()) => {}
             Err(End::Closed) => return None,
             Err(End::Fault(status, detail)) => {
+                service.note_unserved(peer.ip, detail);
                 Box::pin(reject(stream, &Problem::new(status, detail))).await;
                 return None;
             }
@@ -98,19 +100,21 @@ async fn serve_request<H: Handler>(
     alarm: &mut Alarm,
     peer: Peer,
 ) -> Option<(Stream, BytesMut)> {
-    let session = ServerSession::new_http1(stream);
-    let mut client = Client::new(
-        session,
-        seat,
-        std::mem::take(alarm),
-        service.timeouts().body,
-    );
     // A client that sends requests back to back must not keep the thread to itself.
     tokio::task::consume_budget().await;
-    if !client.parse_head(buffer) {
-        Box::pin(client.respond_to_malformed()).await;
+    let mut session = session1::Session::new(stream);
+    if let Err(fault) = session.parse_head(buffer) {
+        service.note_unserved(peer.ip, fault);
+        Box::pin(reject(session.into_stream(), &Problem::new(400, fault))).await;
         return None;
     }
+    let patience = service.timeouts().body;
+    let mut client = Client::new(
+        Session::Http1(session),
+        seat,
+        std::mem::take(alarm),
+        patience,
+    );
     if service.draining_since().is_some() {
         client.close_after();
     }

@@ -2,12 +2,10 @@
 //! every core.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use pingora::protocols::http::ServerSession;
-use pingora::protocols::http::v2::server::{
-    H2Accept, H2Options, HttpSession, default_h2_options, handshake,
-};
-use pingora::protocols::{Digest, Stream};
+use h2::server::Builder;
+use pingora::protocols::Stream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -15,14 +13,43 @@ use super::alarm::Alarm;
 use super::client::{MAX_HEAD, STREAM_WINDOW};
 use super::connections::Seat;
 use super::occupancy::Occupancy;
-use super::{Client, Handler, Peer, Service};
+use super::session::Session;
+use super::{Client, Handler, Peer, Service, session2};
+use crate::clock;
+use crate::limit::Time;
 
 const MAX_STREAMS: usize = 256;
 /// A stream that is reset frees its place at once, before its task has noticed. So tasks have a cap
 /// of their own.
 const MAX_TASKS: usize = 4 * MAX_STREAMS;
-/// Malformed requests after which the connection is closed.
-const MAX_REJECTED: usize = 32;
+/// A client that cancels more requests than this within the span is flooding, since a cancelled one
+/// does not count against [`MAX_STREAMS`].
+const MAX_CANCELLED: (usize, Duration) = (1_000, Duration::from_secs(10));
+
+/// The requests that have ended without a whole answer since some moment.
+struct Cancelled {
+    count: usize,
+    since: Time,
+}
+
+impl Cancelled {
+    fn add(&mut self, now: Time) {
+        if now >= self.since + MAX_CANCELLED.1 {
+            *self = Cancelled {
+                count: 0,
+                since: now,
+            };
+        }
+        self.count += 1;
+    }
+}
+
+/// How a request has ended.
+#[derive(PartialEq)]
+enum Ending {
+    Answered,
+    Cancelled,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -33,8 +60,10 @@ enum State {
     Closing,
 }
 
-fn options() -> H2Options {
-    let mut options = default_h2_options();
+fn options() -> Builder {
+    let mut options = Builder::new();
+    // A browser that leaves a page may cancel all its streams before any has been looked at.
+    options.max_pending_accept_reset_streams(2 * MAX_STREAMS);
     options.max_concurrent_streams(MAX_STREAMS as u32);
     options.max_header_list_size(MAX_HEAD as u32);
     options.initial_window_size(STREAM_WINDOW as u32);
@@ -53,17 +82,26 @@ pub async fn serve<H: Handler>(
     seat: &Arc<Seat>,
     peer: Peer,
 ) {
-    let handshake = handshake(stream, Some(options()));
+    let handshake = options().handshake(stream);
     let Ok(Ok(mut connection)) = timeout(service.timeouts().header, handshake).await else {
         return;
     };
 
-    let digest = Arc::new(Digest::default());
     let mut drained = std::pin::pin!(service.drained());
     let mut requests = JoinSet::new();
     let mut state = State::New;
-    let mut rejected = 0;
-    while rejected < MAX_REJECTED && requests.len() < MAX_TASKS {
+    let mut cancelled = Cancelled {
+        count: 0,
+        since: Time::EPOCH,
+    };
+    loop {
+        if cancelled.count > MAX_CANCELLED.0 || requests.len() >= MAX_TASKS {
+            service.note_unserved(
+                peer.ip,
+                "its connection cancels requests too quickly, and is closed",
+            );
+            break;
+        }
         if seat.connection.is_ending() && state != State::Closing {
             state = State::Closing;
             connection.graceful_shutdown();
@@ -76,20 +114,26 @@ pub async fn serve<H: Handler>(
         };
         tokio::select! {
             biased;
-            Some(_) = requests.join_next() => {}
+            Some(ending) = requests.join_next() => if ending.is_ok_and(|ending| ending == Ending::Cancelled) {
+                cancelled.add(clock::now());
+            },
             () = &mut drained, if state != State::Closing => {
                 state = State::Closing;
                 connection.graceful_shutdown();
             }
-            accepted = HttpSession::from_h2_conn(&mut connection, digest.clone()) => match accepted {
-                Ok(Some(H2Accept::Session(session))) => {
+            accepted = connection.accept() => match accepted {
+                Some(Ok((request, respond))) => {
                     if state == State::New {
                         state = State::Serving;
                     }
+                    let session = session2::Session::new(request, respond, timeouts.body);
                     requests.spawn(serve_request(service.clone(), seat.clone(), session, peer));
                 }
-                Ok(Some(H2Accept::Rejected)) => rejected += 1,
-                Ok(None) | Err(_) => break,
+                Some(Err(error)) if error.is_library() => {
+                    service.note_unserved(peer.ip, &format!("its HTTP/2 is at fault: {error}"));
+                    break;
+                }
+                None | Some(Err(_)) => break,
             },
             // In a block, so that the timer is made only if it is needed.
             () = async { sleep(silence).await }, if requests.is_empty() => {
@@ -109,15 +153,14 @@ pub async fn serve<H: Handler>(
 async fn serve_request<H: Handler>(
     service: Arc<Service<H>>,
     seat: Arc<Seat>,
-    mut session: HttpSession,
+    session: session2::Session,
     peer: Peer,
-) {
+) -> Ending {
     let patience = service.timeouts().body;
-    session.set_write_timeout(Some(patience));
     let own = seat.for_stream().map(Arc::new);
     let _active = own.is_some().then(|| Occupancy::new(&seat));
     let mut client = Client::new(
-        ServerSession::new_http2(session),
+        Session::Http2(session),
         own.as_ref().unwrap_or(&seat),
         Alarm::default(),
         patience,
@@ -131,7 +174,13 @@ async fn serve_request<H: Handler>(
     tokio::select! {
         biased;
         () = service.handler.handle(&mut client, peer) => {}
-        () = severed => return client.abort(),
+        () = severed => client.abort(),
     }
     client.linger().await;
+    // A proxy's connection carries the requests of many, and must not be closed for one of them.
+    if client.is_answered() || own.is_some() {
+        Ending::Answered
+    } else {
+        Ending::Cancelled
+    }
 }

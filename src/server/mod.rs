@@ -12,12 +12,17 @@ mod client;
 mod configuration;
 mod connection;
 mod connections;
+mod framing;
 mod http1;
 mod http2;
 mod occupancy;
 mod problem;
 mod proxy_protocol;
+mod request_line;
 mod service;
+mod session;
+mod session1;
+mod session2;
 mod settings;
 
 pub use accept::accept;

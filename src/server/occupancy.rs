@@ -1,5 +1,6 @@
 //! What one request takes up of its connection: it makes it active, and has bytes wait in memory.
 
+use std::any::Any;
 use std::future::poll_fn;
 use std::net::IpAddr;
 use std::pin::Pin;
@@ -41,6 +42,18 @@ impl Occupancy {
     /// Closes the connection once the answer has had a moment to go.
     pub fn dismiss(&self) {
         self.seat.connection.dismiss();
+    }
+
+    /// Keeps `value` for a later request on the connection, in place of any other.
+    pub fn keep(&self, value: impl Any + Send) {
+        *self.seat.connection.keepsake.lock() = Some(Box::new(value));
+    }
+
+    /// Takes what an earlier request has kept, if it is wanted.
+    pub fn take_kept<T: Any>(&self, is_wanted: impl FnOnce(&T) -> bool) -> Option<Box<T>> {
+        let mut keepsake = self.seat.connection.keepsake.lock();
+        let kept = keepsake.take_if(|kept| kept.downcast_ref().is_some_and(is_wanted))?;
+        kept.downcast().ok()
     }
 
     pub(super) fn buffer(&self, bytes: usize) -> Buffered {

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use arc_swap::Guard;
 use tokio::sync::watch;
+use tracing::info;
 
 use super::configuration::Configured;
 use super::connections::Connections;
@@ -23,7 +24,7 @@ use crate::telemetry::Telemetry;
 use crate::telemetry::log::Throttle;
 
 /// The other end of a connection.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Peer {
     /// The socket's peer, or the client that a PROXY header names.
     pub ip: IpAddr,
@@ -44,6 +45,7 @@ pub struct Service<H> {
     /// Each connection's task has a receiver, so this is closed when there is none.
     tasks: watch::Sender<()>,
     complaints: Throttle,
+    unserved: Throttle,
 }
 
 impl<H: Handler> Service<H> {
@@ -60,6 +62,7 @@ impl<H: Handler> Service<H> {
             draining: watch::Sender::new(None),
             tasks: watch::Sender::new(()),
             complaints: Throttle::new(),
+            unserved: Throttle::new(),
         })
     }
 
@@ -112,6 +115,14 @@ impl<H: Handler> Service<H> {
             .allows(Duration::from_secs(10), clock::now())
         {
             complaint();
+        }
+    }
+
+    /// Logs why a request got no further than its head, at most once a second. It has no line in
+    /// the access log.
+    pub(super) fn note_unserved(&self, peer: IpAddr, cause: &str) {
+        if self.unserved.allows(Duration::from_secs(1), clock::now()) {
+            info!("a request from {peer} is not served: {cause}");
         }
     }
 

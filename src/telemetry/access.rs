@@ -20,6 +20,7 @@ use super::log::Throttle;
 use super::spool::Spool;
 use super::{Outcome, Record};
 use crate::clock;
+use crate::engine::Refusal;
 use crate::policy::Judgement;
 
 /// Bytes that may wait for the disk. Further lines are dropped and counted.
@@ -67,6 +68,9 @@ struct Line<'a> {
     outcome: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     limit: Option<&'a str>,
+    /// What is wrong with an invalid request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detail: Option<&'a str>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     fair_share: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -258,6 +262,10 @@ fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
             .decisive()
             .filter(|_| outcome == Outcome::Refused)
             .map(|verdict| verdict.limit.name.as_str()),
+        detail: match request.refusal {
+            Some(Refusal::Invalid(invalid)) => Some(&invalid.detail),
+            _ => None,
+        },
         fair_share: request.is_over_share(),
         shadow: shadowed
             .map(|verdict| verdict.limit.name.as_str())

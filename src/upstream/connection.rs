@@ -4,17 +4,22 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::{Reason, SendStream};
 use http::header::{HOST, UPGRADE};
-use http::{HeaderMap, StatusCode, Uri};
+use http::{HeaderMap, HeaderName, Method, StatusCode, Uri};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::Stream;
 use pingora::protocols::http::v1::client::HttpSession;
 use pingora::protocols::http::v2::client::Http2Session;
 use pingora::{Error, ErrorType, OrErr, Result};
 
+use super::idle::Idle;
+use crate::limit::Time;
+use crate::request::list_items;
 use crate::wire::{self, Backlog, Fields, Piece};
 
 /// The size in which Pingora reads a body.
@@ -79,6 +84,11 @@ impl Connection {
         }
     }
 
+    /// `None` unless, as far as can be told, it is still good.
+    pub fn revive(idle: Idle, now: Time) -> Option<Connection> {
+        idle.into_stream(now).map(Connection::http1)
+    }
+
     pub(super) fn http2(session: Http2Session, is_tls: bool) -> Connection {
         let outflow = Box::new(Outflow {
             is_tls,
@@ -103,28 +113,21 @@ impl Connection {
         }
     }
 
-    /// `head` has only the request line, and `fields` are as HTTP/1.1 has them. Does not wait for
-    /// the server.
+    /// `fields` are as HTTP/1.1 has them. Does not wait for the server.
     pub async fn send_head(
         &mut self,
-        mut head: Box<RequestHeader>,
+        method: &Method,
+        target: &[u8],
         fields: Fields,
         is_last: bool,
     ) -> Result<()> {
-        let mut fill = |headers: &HeaderMap| {
-            headers.iter().try_for_each(|(name, value)| {
-                // Pingora would write it in lower case, which some small servers miss.
-                if name == UPGRADE {
-                    head.append_header("Upgrade", value)
-                } else {
-                    head.append_header(name, value)
-                }
-                .map(drop)
-            })
-        };
         match &mut self.session {
             Session::Http1(session) => {
-                fill(&fields.for_http1(session.stream()))?;
+                let mut framing = fields.for_http1_request(method, target, session.stream())?;
+                let head = match framing.remove(UPGRADE) {
+                    Some(protocol) => upgrade_head(method, &framing, protocol)?,
+                    None => head(method, Uri::default(), framing),
+                };
                 session.write_request_header(head).await.map(drop)
             }
             Session::Http2(session, outflow) => {
@@ -132,16 +135,13 @@ impl Connection {
                 let authority = headers
                     .remove(HOST)
                     .unwrap_or(http::HeaderValue::from_static("localhost"));
-                fill(&headers)?;
                 let uri = Uri::builder()
                     .scheme(if outflow.is_tls { "https" } else { "http" })
-                    .authority(authority.as_bytes());
-                let uri = uri
-                    .path_and_query(head.raw_path())
+                    .authority(authority.as_bytes())
+                    .path_and_query(percent_encode(target, NOT_IN_A_URI).to_string())
                     .build()
                     .or_err(ErrorType::InvalidHTTPHeader, "the target")?;
-                head.set_uri(uri);
-                session.write_request_header(head, is_last)?;
+                session.write_request_header(head(method, uri, headers), is_last)?;
                 outflow.stream = session.take_request_body_writer();
                 Ok(())
             }
@@ -158,7 +158,10 @@ impl Connection {
                 if !piece.bytes.is_empty() {
                     session.write_body(&piece.bytes).await?;
                 }
-                if piece.is_last {
+                if piece.is_last && session.was_upgraded() {
+                    // Ending the body would end the tunnel's other direction too.
+                    Box::pin(session.shutdown()).await;
+                } else if piece.is_last {
                     session.finish_body().await?;
                 }
             }
@@ -247,17 +250,65 @@ impl Connection {
         }
     }
 
-    pub(super) async fn into_reusable(self) -> Option<Stream> {
+    /// The stream of a tunnel in which the server has no more to say.
+    pub fn into_tunnel(self) -> Option<Stream> {
+        match self.session {
+            Session::Http1(session) => Some(session.into_inner()),
+            Session::Http2(..) => None,
+        }
+    }
+
+    /// An HTTP/1 connection whose exchange is complete, if it can carry another.
+    pub async fn into_idle(self, now: Time) -> Option<Idle> {
         let Session::Http1(mut session) = self.session else {
             return None;
         };
         session.respect_keepalive();
-        if session.will_keepalive() && wire::backlog(session.stream()) == Backlog::Clear {
-            session.reuse().await
-        } else {
-            None
+        if !session.will_keepalive() || wire::backlog(session.stream()) != Backlog::Clear {
+            return None;
         }
+        let stated = session
+            .resp_header()
+            .and_then(|head| stated_keep_alive(&head.headers));
+        Some(Idle::new(session.reuse().await?, stated, now))
     }
+}
+
+/// What clients send unescaped over HTTP/1, and the `http` crate does not let into HTTP/2.
+const NOT_IN_A_URI: &AsciiSet = &CONTROLS.add(b'"').add(b'<').add(b'>').add(b'`');
+
+fn head(method: &Method, uri: Uri, headers: HeaderMap) -> Box<RequestHeader> {
+    let (mut parts, ()) = http::Request::new(()).into_parts();
+    parts.method = method.clone();
+    parts.uri = uri;
+    parts.headers = headers;
+    Box::new(parts.into())
+}
+
+/// Only a head that is built by name keeps the letter case of `Upgrade`, which some small servers
+/// need.
+fn upgrade_head(
+    method: &Method,
+    framing: &HeaderMap,
+    protocol: http::HeaderValue,
+) -> Result<Box<RequestHeader>> {
+    let mut head = RequestHeader::build(method, b"/", None)?;
+    head.append_header("Upgrade", protocol)?;
+    for (name, value) in framing {
+        head.append_header(name, value)?;
+    }
+    Ok(Box::new(head))
+}
+
+/// The time in `Keep-Alive: timeout=5`, after which the server closes an idle connection.
+fn stated_keep_alive(headers: &HeaderMap) -> Option<Duration> {
+    list_items(headers, HeaderName::from_static("keep-alive")).find_map(|item| {
+        let (name, seconds) = std::str::from_utf8(item).ok()?.split_once('=')?;
+        let seconds = seconds.trim().parse().ok()?;
+        name.trim()
+            .eq_ignore_ascii_case("timeout")
+            .then(|| Duration::from_secs(seconds))
+    })
 }
 
 impl Outflow {

@@ -1,12 +1,12 @@
-//! Requests that Weir makes for itself: health checks, JWKS, and commands to a running gateway.
+//! Requests that Weir makes for itself, such as health checks and commands to a running gateway.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
-use http::{HeaderName, HeaderValue, Method};
-use pingora::http::RequestHeader;
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use tokio::time::timeout;
 
 use super::resolve::addresses;
 use super::tls::Tls;
@@ -15,75 +15,105 @@ use crate::wire::{Fields, Piece};
 
 const MAX_ANSWER: usize = 16 << 20;
 
+pub struct Fetch {
+    pub method: Method,
+    pub headers: Vec<(HeaderName, HeaderValue)>,
+    pub body: Bytes,
+    /// For each of resolving, connecting and the exchange.
+    pub within: Duration,
+    pub tls: UpstreamTls,
+}
+
+#[derive(Default)]
 pub struct Fetched {
     pub status: u16,
+    pub headers: HeaderMap,
     pub body: Vec<u8>,
 }
 
-/// One whole exchange within `within`, trying each of the host's addresses. The error is the cause,
-/// in words.
-pub async fn fetch(
-    method: Method,
-    url: &str,
-    headers: &[(HeaderName, HeaderValue)],
-    body: Bytes,
-    within: Duration,
-) -> Result<Fetched, String> {
-    let (endpoint, target) = parse_url(url)?;
-    let tls = (endpoint.scheme == Scheme::Https)
-        .then(|| Tls::new(&UpstreamTls::default()))
-        .transpose()?
-        .map(Arc::new);
-    let mut cause = "its name has no address".to_owned();
-    for address in addresses(&endpoint).await? {
-        let server = Server::new(endpoint.clone(), address, tls.clone());
-        match server.connect(Needs::Any, within, within).await {
-            Ok(connection) => {
-                return exchange(&server, connection, method, &target, headers, body, within).await;
-            }
-            Err(error) => cause = error.to_string(),
+impl Fetch {
+    pub fn get(within: Duration) -> Fetch {
+        Fetch {
+            method: Method::GET,
+            headers: Vec::new(),
+            body: Bytes::new(),
+            within,
+            tls: UpstreamTls::default(),
         }
     }
-    Err(cause)
-}
 
-pub(super) async fn exchange(
-    server: &Server,
-    mut connection: Connection,
-    method: Method,
-    target: &str,
-    headers: &[(HeaderName, HeaderValue)],
-    body: Bytes,
-    within: Duration,
-) -> Result<Fetched, String> {
-    let exchange = async {
+    /// One whole exchange, trying each of the host's addresses. The error is the cause, in words.
+    pub async fn to(&self, url: &str) -> Result<Fetched, String> {
+        let (endpoint, target) = parse_url(url)?;
+        let tls = match endpoint.scheme {
+            Scheme::Https => Some(Arc::new(Tls::new(&self.tls)?)),
+            _ => None,
+        };
+        let addresses = timeout(self.within, addresses(&endpoint))
+            .await
+            .map_err(|_| format!("cannot resolve {} within {:?}", endpoint.host, self.within))??;
+
+        let mut cause = "its name has no address".to_owned();
+        for address in addresses {
+            let server = Server::new(endpoint.clone(), address, tls.clone());
+            match server.connect(Needs::Any, self.within, self.within).await {
+                Ok(connection) => return self.over(&server, connection, &target).await,
+                Err(error) => cause = error.to_string(),
+            }
+        }
+        Err(cause)
+    }
+
+    pub(super) async fn over(
+        &self,
+        server: &Server,
+        connection: Connection,
+        target: &str,
+    ) -> Result<Fetched, String> {
+        match timeout(self.within, self.exchange(server, connection, target)).await {
+            Ok(outcome) => outcome.map_err(|error| describe(&error)),
+            Err(_) => Err(format!("no answer within {:?}", self.within)),
+        }
+    }
+
+    async fn exchange(
+        &self,
+        server: &Server,
+        mut connection: Connection,
+        target: &str,
+    ) -> pingora::Result<Fetched> {
         let mut fields = Fields::default();
         fields.add("Host", &server.authority);
         fields.add("user-agent", "weir");
-        headers
-            .iter()
-            .for_each(|(name, value)| fields.set(name, value));
-        if method != Method::GET {
-            fields.framing.insert(CONTENT_LENGTH, body.len().into());
+        for (name, value) in &self.headers {
+            fields.set(name, value);
         }
-        let head = Box::new(RequestHeader::build_no_case(
-            method,
-            target.as_bytes(),
-            None,
-        )?);
-        connection.send_head(head, fields, body.is_empty()).await?;
+        if !self.method.is_safe() {
+            fields
+                .framing
+                .insert(CONTENT_LENGTH, self.body.len().into());
+        }
+        connection
+            .send_head(
+                &self.method,
+                target.as_bytes(),
+                fields,
+                self.body.is_empty(),
+            )
+            .await?;
         // A body is sent only over HTTP/1, where it goes out as the answer is awaited.
-        if !body.is_empty() {
-            connection.send_body(Piece::last(body)).await?;
+        if !self.body.is_empty() {
+            connection.send_body(Piece::last(self.body.clone())).await?;
         }
-        let mut fetched = Fetched {
-            status: 0,
-            body: Vec::new(),
-        };
+
+        let mut fetched = Fetched::default();
         while fetched.body.len() <= MAX_ANSWER {
             let event = connection.receive().await?;
             match &event {
-                Event::Head { status, .. } => fetched.status = status.as_u16(),
+                Event::Head { status, .. } => {
+                    fetched.status = status.as_u16();
+                    fetched.headers = connection.head()?.headers.clone();
+                }
                 Event::Body(piece) => fetched.body.extend_from_slice(&piece.bytes),
                 Event::Trailers(_) => {}
             }
@@ -92,9 +122,11 @@ pub(super) async fn exchange(
             }
         }
         Err(pingora::Error::new_str("the answer is over 16 MiB"))
-    };
-    let outcome = tokio::time::timeout(within, exchange)
-        .await
-        .map_err(|_| format!("no answer within {within:?}"))?;
-    outcome.map_err(|error| describe(&error))
+    }
+}
+
+impl Fetched {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
 }

@@ -1,13 +1,27 @@
-//! From a server's name to its addresses.
+//! From the names of an upstream's servers to their addresses. Each name is followed by itself, so
+//! that a slow one holds up no other.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::timeout;
+use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
 
 use super::server::Address;
-use super::{Endpoint, Scheme};
+use super::{Endpoint, Scheme, Server, Upstream};
+use crate::clock;
 
+const EVERY: Duration = Duration::from_secs(5);
+
+/// After a failure, a name is resolved again this soon.
+const SOON: Duration = Duration::from_millis(500);
+
+/// How long a start or a reload waits for new names. Later answers are used when they come.
+const AT_FIRST: Duration = Duration::from_secs(2);
+
+/// It takes as long as the system's resolver does, which has timeouts of its own.
 pub(super) async fn addresses(endpoint: &Endpoint) -> Result<Vec<Address>, String> {
     if let Scheme::Unix(path) = &endpoint.scheme {
         return Ok(vec![Address::Unix(path.clone())]);
@@ -15,17 +29,61 @@ pub(super) async fn addresses(endpoint: &Endpoint) -> Result<Vec<Address>, Strin
     if let Ok(ip) = endpoint.host.parse::<IpAddr>() {
         return Ok(vec![Address::Tcp(SocketAddr::new(ip, endpoint.port))]);
     }
-    let lookup = timeout(
-        Duration::from_secs(2),
-        tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port)),
-    )
-    .await;
-    let found = lookup
-        .map_err(std::io::Error::from)
-        .flatten()
+    let found = tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port))
+        .await
         .map_err(|error| format!("cannot resolve {}: {error}", endpoint.host))?;
     let mut found: Vec<SocketAddr> = found.collect();
     found.sort_unstable();
     found.dedup();
     Ok(found.into_iter().map(Address::Tcp).collect())
+}
+
+/// Looks up the names that have no address yet.
+pub async fn resolve_new(upstream: &Arc<Upstream>) {
+    let new: Vec<usize> = (0..upstream.settings.servers.len())
+        .filter(|&index| upstream.servers_of(index).is_empty())
+        .collect();
+    let lookups = new.into_iter().map(|index| {
+        let upstream = upstream.clone();
+        tokio::spawn(async move { resolve(&upstream, index).await })
+    });
+    let _ = timeout(AT_FIRST, join_all(lookups)).await;
+}
+
+/// Keeps the name at `index` resolved, until it is dropped.
+pub(super) async fn follow(upstream: &Upstream, index: usize) {
+    let mut trouble = upstream.trouble.subscribe();
+    let mut last = *upstream.refreshed.lock();
+    loop {
+        sleep((last + SOON).since(clock::now())).await;
+        if !upstream.servers_of(index).is_empty() {
+            let _ = timeout((last + EVERY).since(clock::now()), trouble.changed()).await;
+        }
+        resolve(upstream, index).await;
+        last = clock::now();
+        *upstream.refreshed.lock() = last;
+    }
+}
+
+/// A name that fails keeps its servers.
+async fn resolve(upstream: &Upstream, index: usize) {
+    let endpoint = &upstream.settings.servers[index];
+    match addresses(endpoint).await {
+        Ok(addresses) => {
+            let known = upstream.servers_of(index);
+            let server = |address| match known.iter().find(|server| server.address == address) {
+                Some(same) => same.clone(),
+                None => Arc::new(Server::new(endpoint.clone(), address, upstream.tls.clone())),
+            };
+            upstream.set_servers_of(index, addresses.into_iter().map(server).collect());
+        }
+        Err(cause) => {
+            if upstream
+                .unresolved
+                .allows(Duration::from_secs(60), clock::now())
+            {
+                warn!("upstream `{}`: {cause}", upstream.settings.name);
+            }
+        }
+    }
 }

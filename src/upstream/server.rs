@@ -4,31 +4,27 @@ use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::task::{Context, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use pingora::connectors::http::v2::{ConnectionRef, H2HandshakeSettings, handshake};
 use pingora::protocols::Stream;
-use tokio::io::{AsyncRead, ReadBuf};
+
 use tokio::net::{TcpStream, UnixStream};
 
 use super::connection::STREAM_WINDOW;
+use super::idle::{Idle, KEEP_IDLE};
+use super::standing::Standing;
 use super::tls::Tls;
 use super::{Connection, Endpoint, Scheme, describe};
 use crate::limit::Time;
-use crate::wire;
+use crate::{clock, wire};
 
 const MAX_IDLE: usize = 1_024;
-const KEEP_IDLE: Duration = Duration::from_secs(30);
-/// Requests in a row that get no answer before a server that still accepts connections is ejected.
-const EJECT_AFTER: u32 = 3;
-const EJECT_FOR: Duration = Duration::from_secs(2);
 /// Health checks in a row that must fail.
 const UNHEALTHY_AFTER: u32 = 2;
 
@@ -38,18 +34,14 @@ pub(super) enum Address {
     Unix(PathBuf),
 }
 
-/// The protocol that a request needs. gRPC needs HTTP/2.
+/// The protocol that a request needs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Needs {
     Any,
+    /// For an upgrade, or credentials that are for the connection.
+    Http1,
+    /// For gRPC.
     Http2,
-}
-
-/// How a server has failed a request.
-#[derive(Clone, Copy)]
-pub(super) enum Fault {
-    Unreachable,
-    Unanswered,
 }
 
 pub struct Server {
@@ -58,11 +50,11 @@ pub struct Server {
     pub authority: http::HeaderValue,
     pub(super) address: Address,
     tls: Option<Arc<Tls>>,
-    /// HTTP/1 connections and since when they have been idle, oldest first.
-    idle: Mutex<Vec<(Stream, Time)>>,
-    multiplexed: Mutex<Vec<ConnectionRef>>,
-    failures: AtomicU32,
-    ejected_until: AtomicU64,
+    /// Oldest first.
+    idle: Mutex<Vec<Idle>>,
+    /// HTTP/2 connections, and when each was last seen in use.
+    multiplexed: Mutex<Vec<(ConnectionRef, Time)>>,
+    pub(super) standing: Standing,
     failed_checks: AtomicU32,
 }
 
@@ -78,39 +70,44 @@ impl Server {
             address,
             idle: Mutex::default(),
             multiplexed: Mutex::default(),
-            failures: AtomicU32::new(0),
-            ejected_until: AtomicU64::new(0),
+            standing: Standing::default(),
             failed_checks: AtomicU32::new(0),
         }
     }
 
-    /// Unless the request needs it, only an `h2c` server is spoken to in HTTP/2.
+    /// Unless the request needs otherwise, only an `h2c` server is spoken to in HTTP/2.
     fn speaks_h2(&self, needs: Needs) -> bool {
         match self.endpoint.scheme {
-            Scheme::H2c => true,
+            Scheme::H2c => needs != Needs::Http1,
             Scheme::Http => false,
             Scheme::Https | Scheme::Unix(_) => needs == Needs::Http2,
         }
     }
 
     /// A connection that is open already, and as far as can be told still good.
-    pub async fn reuse(&self, needs: Needs) -> Option<Connection> {
+    pub async fn reuse(&self, needs: Needs, now: Time) -> Option<Connection> {
         if self.speaks_h2(needs) {
-            return Box::pin(self.reuse_h2()).await;
+            return Box::pin(self.reuse_h2(now)).await;
         }
         loop {
-            let (mut stream, _) = self.idle.lock().pop()?;
-            if is_quiet(&mut stream) {
-                return Some(Connection::http1(stream));
+            let idle = self.idle.lock().pop()?;
+            if let Some(connection) = Connection::revive(idle, now) {
+                return Some(connection);
             }
         }
     }
 
-    async fn reuse_h2(&self) -> Option<Connection> {
-        let usable = |connection: &&ConnectionRef| {
-            !connection.is_closed() && connection.more_streams_allowed()
-        };
-        let connection = self.multiplexed.lock().iter().find(usable).cloned()?;
+    fn shared_connection(&self, now: Time) -> Option<ConnectionRef> {
+        let mut multiplexed = self.multiplexed.lock();
+        let (connection, used) = multiplexed
+            .iter_mut()
+            .find(|(connection, _)| !connection.is_closed() && connection.more_streams_allowed())?;
+        *used = now;
+        Some(connection.clone())
+    }
+
+    async fn reuse_h2(&self, now: Time) -> Option<Connection> {
+        let connection = self.shared_connection(now)?;
         let session = connection
             .spawn_stream()
             .await
@@ -146,7 +143,7 @@ impl Server {
                 .spawn_stream()
                 .await
                 .map_err(|error| io::Error::other(describe(&error)))?;
-            self.multiplexed.lock().push(connection);
+            self.multiplexed.lock().push((connection, clock::now()));
             Ok(Connection::http2(
                 session.ok_or(io::ErrorKind::ConnectionAborted)?,
                 self.tls.is_some(),
@@ -178,66 +175,27 @@ impl Server {
         })
     }
 
-    /// Keeps a connection whose exchange is complete, if it can carry another.
-    pub async fn release(&self, connection: Connection, now: Time) {
-        if let Some(stream) = connection.into_reusable().await {
-            let mut idle = self.idle.lock();
-            if idle.len() < MAX_IDLE {
-                idle.push((stream, now));
-            }
+    /// Keeps a connection for any other request.
+    pub fn keep(&self, connection: Idle) {
+        let mut idle = self.idle.lock();
+        if idle.len() < MAX_IDLE {
+            idle.push(connection);
         }
     }
 
     pub(super) fn close_stale(&self, now: Time) {
-        self.idle
-            .lock()
-            .retain_mut(|(stream, since)| now < *since + KEEP_IDLE && is_quiet(stream));
-        let mut spare = 0;
-        self.multiplexed.lock().retain(|connection| {
-            spare += usize::from(connection.is_idle());
-            !connection.is_closed()
-                && !connection.is_shutting_down()
-                && (spare <= 1 || !connection.is_idle())
+        self.idle.lock().retain_mut(|idle| idle.is_good(now));
+        self.multiplexed.lock().retain_mut(|(connection, used)| {
+            if !connection.is_idle() {
+                *used = now;
+            }
+            !connection.is_closed() && !connection.is_shutting_down() && now < *used + KEEP_IDLE
         });
     }
 
-    pub fn is_ejected(&self, now: Time) -> bool {
-        now.as_micros() < self.ejected_until.load(Relaxed)
-    }
-
-    /// Whether it has failed and not worked since.
+    /// Whether it has been ejected, and has not worked since.
     pub fn is_failing(&self) -> bool {
-        self.failures() >= EJECT_AFTER
-    }
-
-    pub(super) fn failures(&self) -> u32 {
-        self.failures.load(Relaxed)
-    }
-
-    /// Returns whether this failure is the one that ejects a server that was working.
-    pub(super) fn failed(&self, fault: Fault, now: Time) -> bool {
-        let weight = match fault {
-            Fault::Unreachable => EJECT_AFTER,
-            Fault::Unanswered => 1,
-        };
-        let before = self
-            .failures
-            .fetch_update(Relaxed, Relaxed, |count| Some(count.saturating_add(weight)))
-            .unwrap_or(0);
-        if self.is_failing() {
-            self.ejected_until
-                .store((now + EJECT_FOR).as_micros(), Relaxed);
-        }
-        before < EJECT_AFTER && self.is_failing()
-    }
-
-    /// Returns whether the server had been ejected.
-    pub(super) fn succeeded(&self) -> bool {
-        if self.failures() == 0 {
-            return false;
-        }
-        self.ejected_until.store(0, Relaxed);
-        self.failures.swap(0, Relaxed) >= EJECT_AFTER
+        self.standing.is_failing()
     }
 
     pub(super) fn passes_checks(&self) -> bool {
@@ -257,16 +215,6 @@ impl Server {
         );
         before != self.passes_checks()
     }
-}
-
-/// An idle connection with something to read has been closed, or is out of step.
-fn is_quiet(stream: &mut Stream) -> bool {
-    Pin::new(stream)
-        .poll_read(
-            &mut Context::from_waker(Waker::noop()),
-            &mut ReadBuf::new(&mut [0]),
-        )
-        .is_pending()
 }
 
 impl fmt::Display for Server {

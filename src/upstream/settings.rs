@@ -47,6 +47,10 @@ pub enum Scheme {
 pub struct HealthCheck {
     pub path: String,
     pub every: Duration,
+    pub timeout: Duration,
+    pub host: Option<HeaderValue>,
+    /// Whether all servers are tried while none passes.
+    pub fail_open: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -4,15 +4,19 @@ use std::io;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::server::ParsedCertificate;
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::UpstreamTls;
-use crate::wire::cryptography;
+use crate::wire::{cryptography, explain_tls};
 
 pub struct Tls {
     http1: TlsConnector,
@@ -22,31 +26,12 @@ pub struct Tls {
 
 impl Tls {
     pub fn new(settings: &UpstreamTls) -> Result<Tls, String> {
-        let builder = ClientConfig::builder_with_provider(Arc::new(cryptography()));
-        let builder = builder
+        let config = ClientConfig::builder_with_provider(Arc::new(cryptography()))
             .with_safe_default_protocol_versions()
-            .map_err(|error| error.to_string())?;
-        let builder = if settings.skip_verify {
-            let algorithms = builder.crypto_provider().signature_verification_algorithms;
-            builder
-                .dangerous()
-                .with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))
-        } else {
-            let system = || rustls_native_certs::load_native_certs().certs;
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(if settings.authorities.is_empty() {
-                system()
-            } else {
-                settings.authorities.clone()
-            });
-            if roots.is_empty() {
-                return Err(
-                    "this system has no certificate authorities; install ca-certificates, or set `tls.ca`".into()
-                );
-            }
-            builder.with_root_certificates(roots)
-        };
-        let config = builder.with_no_client_auth();
+            .map_err(|error| error.to_string())?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier::new(settings)?))
+            .with_no_client_auth();
         let offering = |protocol: &[u8]| {
             let mut config = config.clone();
             config.alpn_protocols = vec![protocol.to_vec()];
@@ -69,26 +54,89 @@ impl Tls {
             || ServerName::try_from(host.to_owned()).map_err(io::Error::other),
             Ok,
         )?;
-        if h2 { &self.http2 } else { &self.http1 }
-            .connect(name, socket)
-            .await
+        let connector = if h2 { &self.http2 } else { &self.http1 };
+        connector.connect(name, socket).await.map_err(|error| {
+            match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(cause) => io::Error::other(explain_tls(cause)),
+                None => error,
+            }
+        })
     }
 }
 
-/// For `verify: false`. The server must still hold the key of the certificate that it shows.
+/// Whatever is trusted, the server must hold the key of the certificate that it shows.
 #[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
+struct Verifier {
+    /// `None` for `verify: false`.
+    chains: Option<Arc<WebPkiServerVerifier>>,
+    /// Those in `tls.ca`. A server may show one of them as its own, which no chain allows.
+    pinned: Vec<CertificateDer<'static>>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
 
-impl ServerCertVerifier for AnyCertificate {
+impl Verifier {
+    fn new(settings: &UpstreamTls) -> Result<Verifier, String> {
+        let provider = Arc::new(cryptography());
+        let mut verifier = Verifier {
+            chains: None,
+            pinned: settings.authorities.clone(),
+            algorithms: provider.signature_verification_algorithms,
+        };
+        if settings.skip_verify {
+            return Ok(verifier);
+        }
+        let mut roots = RootCertStore::empty();
+        if settings.authorities.is_empty() {
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        } else {
+            roots.add_parsable_certificates(settings.authorities.clone());
+        }
+        let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider)
+            .build()
+            .map_err(|_| "this system has no certificate authorities; install ca-certificates, or set `tls.ca`")?;
+        verifier.chains = Some(chains);
+        Ok(verifier)
+    }
+}
+
+/// A certificate that is trusted as itself needs no names, but any that it has must fit.
+fn verify_pinned(
+    certificate: &CertificateDer<'_>,
+    name: &ServerName<'_>,
+) -> Result<ServerCertVerified, Error> {
+    match verify_server_name(&ParsedCertificate::try_from(certificate)?, name) {
+        Err(Error::InvalidCertificate(CertificateError::NotValidForNameContext {
+            presented,
+            ..
+        })) if presented.is_empty() => {}
+        verified => verified?,
+    }
+    Ok(ServerCertVerified::assertion())
+}
+
+impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        Ok(ServerCertVerified::assertion())
+        let Some(chains) = &self.chains else {
+            return Ok(ServerCertVerified::assertion());
+        };
+        match chains.verify_server_cert(certificate, intermediates, name, ocsp, now) {
+            // Dates are checked first, so any other failure has passed them.
+            Err(
+                error @ Error::InvalidCertificate(
+                    CertificateError::ExpiredContext { .. }
+                    | CertificateError::NotValidYetContext { .. },
+                ),
+            ) => Err(error),
+            Err(_) if self.pinned.contains(certificate) => verify_pinned(certificate, name),
+            verified => verified,
+        }
     }
 
     fn verify_tls12_signature(
@@ -97,7 +145,7 @@ impl ServerCertVerifier for AnyCertificate {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &self.0)
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -106,10 +154,10 @@ impl ServerCertVerifier for AnyCertificate {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signature, &self.0)
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
+        self.algorithms.supported_schemes()
     }
 }

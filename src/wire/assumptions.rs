@@ -1,8 +1,9 @@
 //! What Weir relies on in Pingora's HTTP/1 sessions, and Pingora does not promise.
 //!
-//! Weir splices its own header lines into what a session writes, and joins or delays those writes. A patch release
-//! could upset that with no error from the compiler. So the version is pinned, and each assumption is a test here. When
-//! one fails after an update, its comment names the code that must change.
+//! Weir splices its own header lines into what a session writes, and joins or delays those writes.
+//! A patch release could upset that with no error from the compiler. So the version is pinned, and
+//! each assumption is a test here. When one fails after an update, its comment names the code that
+//! must change.
 
 use std::io;
 use std::pin::Pin;
@@ -136,8 +137,8 @@ fn the_framing_fields_alone_decide_how_a_body_is_written() {
     }
 }
 
-/// `Socket` holds a head back until the next write or flush. A flush in between would cost a packet, and with no flush
-/// at the end a small answer would never go.
+/// `Socket` holds a head back until the next write or flush. A flush in between would cost a
+/// packet, and with no flush at the end a small answer would never go.
 #[test]
 fn an_answer_of_known_length_is_flushed_at_its_end_and_not_before() {
     let (mut session, spy) = serving(GET);
@@ -171,7 +172,8 @@ fn date_and_connection_are_added_to_an_answer_and_nothing_else_is() {
     assert_eq!(names, ["Content-Length", "Date", "Connection"]);
 }
 
-/// `Client::parse_head` polls the parser once, and `Client::into_reusable` takes the next request's bytes back.
+/// `Client::parse_head` polls the parser once, and `Client::into_reusable` takes the next request's
+/// bytes back.
 #[test]
 fn a_whole_head_is_parsed_with_no_read_and_the_bytes_after_it_come_back() {
     let (mut session, spy) = serving(&format!("{GET}GET /next"));
@@ -209,7 +211,7 @@ fn a_session_lends_the_very_stream_that_it_was_given() {
     assert!(is_spy(calling().0.stream()));
 }
 
-/// `Client::parse_head` refuses such a line itself. If Pingora ever does, that check can go.
+/// `request_line::set_aside` refuses such a line itself. If Pingora ever does, that check can go.
 #[test]
 fn a_target_with_a_space_or_a_fragment_is_mended() {
     for target in ["/a b", "/a#b"] {
@@ -218,7 +220,7 @@ fn a_target_with_a_space_or_a_fragment_is_mended() {
     }
 }
 
-/// `request_line` builds the head of an upgrade in the slower way for this.
+/// `Connection::send_head` builds the head of an upgrade in the slower way for this.
 #[test]
 fn only_a_head_that_is_built_by_name_keeps_the_case_of_upgrade() {
     let written = |head| {

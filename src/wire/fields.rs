@@ -6,10 +6,10 @@
 //! into the head.
 
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use pingora::http::IntoCaseHeaderName;
 use pingora::protocols::Stream;
-use pingora::{ErrorType, OrErr, Result};
+use pingora::{Error, ErrorType, OrErr, Result};
 
 use super::socket::Socket;
 
@@ -46,7 +46,7 @@ impl Fields {
                     self.framing.append(name, value.clone());
                 }
                 Some(spelling) => self.line(spelling, &[value.as_bytes()]),
-                None => self.add_named(name, value),
+                None => self.add_named(name, value.as_bytes()),
             }
         }
     }
@@ -58,11 +58,12 @@ impl Fields {
     /// Replaces any of that name.
     pub fn set(&mut self, name: &HeaderName, value: &HeaderValue) {
         self.remove(&[name.as_str()]);
-        self.add_named(name, value);
+        self.add_named(name, value.as_bytes());
     }
 
-    fn add_named(&mut self, name: &HeaderName, value: &HeaderValue) {
-        self.line(name.into_case_header_name().as_slice(), &[value.as_bytes()]);
+    /// `value` must hold no line break.
+    pub fn add_named(&mut self, name: &HeaderName, value: &[u8]) {
+        self.line(name.into_case_header_name().as_slice(), &[value]);
     }
 
     pub fn add_number(&mut self, name: &'static str, value: u64) {
@@ -122,6 +123,26 @@ impl Fields {
     pub fn for_http1(self, stream: &Stream) -> HeaderMap {
         Socket::of(stream).add_to_next_head(self.lines);
         self.framing
+    }
+
+    /// As [`Fields::for_http1`], for a request. Its line is written here too, since Pingora's types
+    /// cannot hold every target that clients send.
+    pub fn for_http1_request(
+        mut self,
+        method: &Method,
+        target: &[u8],
+        stream: &Stream,
+    ) -> Result<HeaderMap> {
+        if target.iter().any(|&byte| byte <= b' ') {
+            return Error::e_explain(ErrorType::InvalidHTTPHeader, "the target");
+        }
+        let end = self.lines.len();
+        for piece in [method.as_str().as_bytes(), b" ", target, b" HTTP/1.1\r\n"] {
+            self.lines.extend_from_slice(piece);
+        }
+        self.lines.rotate_left(end);
+        Socket::of(stream).begin_next_head(self.lines);
+        Ok(self.framing)
     }
 
     pub fn for_http2(self) -> Result<HeaderMap> {

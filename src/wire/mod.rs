@@ -13,5 +13,5 @@ mod tls;
 pub use batching::thread_rests;
 pub use fields::Fields;
 pub use piece::Piece;
-pub use socket::{Backlog, backlog, wrap};
-pub use tls::cryptography;
+pub use socket::{AHEAD, Backlog, backlog, clear_backlog, send_ahead, wrap};
+pub use tls::{cryptography, explain_tls};

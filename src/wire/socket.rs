@@ -8,8 +8,11 @@
 //! and send it on as it is read from. Whoever writes must then wait for the [`Backlog`] to clear.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -27,6 +30,9 @@ use super::digests::without_digests;
 /// The most that is copied to make one write of two.
 const JOIN_UP_TO: usize = 8 * 1024;
 
+/// How every HTTP/1 answer starts, so that it can be [sent ahead](send_ahead).
+pub const AHEAD: &[u8; 7] = b"HTTP/1.";
+
 pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static> Transport for T {}
@@ -37,9 +43,14 @@ pub(super) struct Socket {
     unread: Bytes,
     /// Accepted for writing. It goes out with the next write, flush or read.
     held: Vec<u8>,
-    /// Header lines for the head that is written next. A session lends its stream only by a shared
+    /// Lines for the head that is written next. A session lends its stream only by a shared
     /// reference.
     lines: Mutex<Vec<u8>>,
+    /// Whether `lines` start with a first line, which takes the place of the session's.
+    replaces_first_line: AtomicBool,
+    /// Whether the next read is to send another byte of [`AHEAD`], and how many have been sent.
+    owes_probe: AtomicBool,
+    sent_ahead: u8,
     /// Whether the next write is the first since a flush.
     is_first_write: bool,
     /// `None` if writes do not wait. Only then is `backlog` of use.
@@ -67,6 +78,9 @@ pub fn wrap(inner: impl Transport, unread: Bytes, patience: Option<Duration>) ->
         unread,
         held: Vec::new(),
         lines: Mutex::default(),
+        replaces_first_line: AtomicBool::new(false),
+        owes_probe: AtomicBool::new(false),
+        sent_ahead: 0,
         is_first_write: true,
         patience,
         stalled: None,
@@ -80,6 +94,24 @@ pub fn backlog(stream: &Stream) -> Backlog {
     Socket::of(stream).backlog
 }
 
+/// Waits until all that was written has gone, on a stream that has nothing more to be read.
+pub async fn clear_backlog(stream: &mut Stream) -> Backlog {
+    poll_fn(|task| {
+        let _ = Pin::new(&mut *stream).poll_read(task, &mut ReadBuf::new(&mut [0]));
+        match backlog(stream) {
+            Backlog::Waiting => Poll::Pending,
+            outcome => Poll::Ready(outcome),
+        }
+    })
+    .await
+}
+
+/// Has the next read first send one byte of the next answer's head, and fail if it cannot. That may
+/// be done once for each byte of [`AHEAD`].
+pub fn send_ahead(stream: &Stream) {
+    Socket::of(stream).owes_probe.store(true, Relaxed);
+}
+
 impl Socket {
     pub(super) fn of(stream: &Stream) -> &Socket {
         (**stream)
@@ -91,6 +123,12 @@ impl Socket {
     /// Pingora writes a head whole, so `lines` can go after the first line of the next write.
     pub(super) fn add_to_next_head(&self, lines: Vec<u8>) {
         *self.lines.lock() = lines;
+    }
+
+    /// As [`Socket::add_to_next_head`], for `lines` that start with the first line.
+    pub(super) fn begin_next_head(&self, lines: Vec<u8>) {
+        self.replaces_first_line.store(true, Relaxed);
+        self.add_to_next_head(lines);
     }
 
     fn timed<R>(
@@ -154,6 +192,12 @@ impl AsyncRead for Socket {
         task: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        if std::mem::take(self.owes_probe.get_mut()) {
+            let byte = AHEAD[usize::from(self.sent_ahead)];
+            self.held.push(byte);
+            self.sent_ahead += 1;
+            let _ = self.poll_clear(task)?;
+        }
         // The peer may be waiting for what is held. If it cannot be sent, the next write says so.
         let _ = match self.patience {
             None if self.backlog == Backlog::Waiting => self.poll_clear(task),
@@ -178,10 +222,18 @@ impl AsyncWrite for Socket {
         task: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        if self.sent_ahead > 0 {
+            return Poll::Ready(Ok(std::mem::take(&mut self.sent_ahead).into()));
+        }
         if self.lines.get_mut().is_empty() {
             return self.poll_write_vectored(task, &[IoSlice::new(bytes)]);
         }
         let (first, rest) = bytes.split_at(memchr::memchr(b'\n', bytes).map_or(0, |end| end + 1));
+        let first = if std::mem::take(self.replaces_first_line.get_mut()) {
+            &[]
+        } else {
+            first
+        };
         let lines = std::mem::take(self.lines.get_mut());
         // With room for a small body.
         self.held.reserve((bytes.len() + lines.len()).max(1_024));

@@ -112,7 +112,7 @@ fn state_that_was_saved_on_a_fast_clock_counts_as_of_now() {
 fn a_step_back_of_rediss_clock_freezes_nothing() {
     let noon = at_second(DAY / 2);
     let clock = Scratch::new().with_clock_ahead(noon);
-    let redis = Redis::preloading(&clock.path("clock.so"));
+    let redis = Redis::preloading(&clock.path("preload.so"));
     let (weir, _) = serve(&crate::redis::sharing(&redis.url(), LIMITS));
     exhaust(&weir);
     clock.step_clock(noon - DAY);

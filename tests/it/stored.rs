@@ -83,7 +83,7 @@ fn the_state_file_opens_whole() {
 #[test]
 fn the_redis_data_opens_whole() {
     let clock = Scratch::new().with_clock_ahead(shift());
-    let redis = Redis::preloading(&clock.path("clock.so"));
+    let redis = Redis::preloading(&clock.path("preload.so"));
     let mut connection = redis::Client::open(redis.url())
         .unwrap()
         .get_connection()

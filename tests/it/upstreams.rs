@@ -58,7 +58,7 @@ fn health_checks_steer_traffic_and_outlive_a_reload_with_the_pools() {
     let servers = [Backend::start(), Backend::start()];
     let policy = |every| {
         format!(
-            "upstreams: {{ app: {{ servers: ['{}', '{}'], health_check: {{ path: /healthz, every: {every} }} }} }}",
+            "upstreams: {{ app: {{ servers: ['{}', '{}'], health_check: {{ path: /healthz, every: {every}, fail_open: false }} }} }}",
             servers[0].url(),
             servers[1].url()
         )

@@ -9,7 +9,7 @@
 //! - A path with `login` gets 401, unless the body has `right`. A WebSocket echoes its bytes.
 
 use std::io::Read;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,10 +37,7 @@ impl Backend {
         Backend::at("127.0.0.1:0", Connection::over)
     }
 
-    pub fn at(
-        address: &str,
-        wrap: impl Fn(std::net::TcpStream) -> Connection + Send + 'static,
-    ) -> Backend {
+    pub fn at(address: &str, wrap: impl Fn(TcpStream) -> Connection + Send + 'static) -> Backend {
         let listener = TcpListener::bind(address).unwrap();
         let backend = Backend {
             address: listener.local_addr().unwrap(),
@@ -198,4 +195,18 @@ impl Backend {
         ]
         .concat()
     }
+}
+
+/// A server that runs `script` on each connection, in a thread of its own.
+pub fn scripted(script: impl Fn(TcpStream) -> Option<()> + Send + Sync + 'static) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let script = Arc::new(script);
+    std::thread::spawn(move || {
+        for socket in listener.incoming().flatten() {
+            let script = script.clone();
+            std::thread::spawn(move || script(socket));
+        }
+    });
+    address
 }

@@ -164,9 +164,14 @@ impl Scratch {
                 time->tv_sec += ahead();
                 return result;
             }}", self.path("clock"));
-        self.write("clock.c", source);
-        Scratch::output(&mut self.shell("cc -shared -fPIC -o clock.so clock.c")).ok();
-        let library = self.path("clock.so");
+        self.preloading(&source)
+    }
+
+    /// Has what runs here use the functions in this C source in place of libc's.
+    pub fn preloading(self, source: &str) -> Scratch {
+        self.write("preload.c", source);
+        Scratch::output(&mut self.shell("cc -shared -fPIC -o preload.so preload.c")).ok();
+        let library = self.path("preload.so");
         self.variable("LD_PRELOAD", library.display())
     }
 

@@ -4,16 +4,18 @@ mod gateway;
 mod http;
 mod http2;
 pub mod imports;
+mod nginx;
 mod process;
 mod tls;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use backend::Backend;
+pub use backend::{Backend, scripted};
 pub use browser::Browser;
 pub use gateway::{Scratch, Successor, Weir};
 pub use http::{Connection, Message, Request, get, post};
 pub use http2::{Http2, frame};
+pub use nginx::Nginx;
 pub use nix::sys::signal::Signal;
 pub use process::{Process, Redis, eventually, free_port, until};
 pub use tls::{Authority, Identity};

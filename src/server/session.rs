@@ -1,0 +1,84 @@
+//! One request and its answer on the wire, in either version of HTTP.
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use pingora::Result;
+use pingora::http::RequestHeader;
+
+use super::{session1, session2};
+use crate::wire::{Fields, Piece};
+
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would cost every request an allocation"
+)]
+pub(super) enum Session {
+    Http1(session1::Session),
+    Http2(session2::Session),
+}
+
+/// Calls the same method of either version.
+macro_rules! either {
+    ($session:expr, $inner:ident => $call:expr) => {
+        match $session {
+            Session::Http1($inner) => $call,
+            Session::Http2($inner) => $call,
+        }
+    };
+}
+
+impl Session {
+    pub fn request(&self) -> &RequestHeader {
+        either!(self, session => session.request())
+    }
+
+    /// The path and query as the client wrote them, and the authority if the target has one.
+    pub fn target(&self) -> (&[u8], Option<&[u8]>) {
+        either!(self, session => session.target())
+    }
+
+    pub fn is_body_empty(&mut self) -> bool {
+        either!(self, session => session.is_body_empty())
+    }
+
+    pub fn is_body_done(&mut self) -> bool {
+        either!(self, session => session.is_body_done())
+    }
+
+    /// `None` after the end. Safe to cancel.
+    pub async fn read_body(&mut self) -> Result<Option<Bytes>> {
+        either!(self, session => session.read_body().await)
+    }
+
+    /// Returns when the client has gone. Over HTTP/1 its body must have been read. Safe to cancel.
+    pub async fn gone(&mut self) {
+        either!(self, session => session.gone().await)
+    }
+
+    pub async fn write_head(
+        &mut self,
+        status: StatusCode,
+        reason: Option<&str>,
+        fields: Fields,
+        is_last: bool,
+    ) -> Result<()> {
+        match self {
+            Session::Http1(session) => session.write_head(status, reason, fields, is_last).await,
+            Session::Http2(session) => session.write_head(status, fields, is_last),
+        }
+    }
+
+    pub async fn write_body(&mut self, piece: Piece) -> Result<()> {
+        either!(self, session => session.write_body(piece).await)
+    }
+
+    /// Pingora cannot send trailers over HTTP/1, so there they only end the body.
+    pub async fn write_trailers(&mut self, trailers: HeaderMap) -> Result<()> {
+        match self {
+            Session::Http1(session) => {
+                Box::pin(session.write_body(Piece::last(Bytes::new()))).await
+            }
+            Session::Http2(session) => session.write_trailers(trailers),
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! One HTTP/1 request, on Pingora's session.
+//!
+//! A client that has only closed its sending side, and waits for its answer, looks the same as one
+//! that has gone. Only a write tells them apart, since the latter's system answers it with a reset.
+//! Every answer starts with `HTTP/1.`, so those bytes are sent ahead, one at a time, as probes.
+
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
+use http::StatusCode;
+use pingora::Result;
+use pingora::http::{RequestHeader, ResponseHeader};
+use pingora::protocols::Stream;
+use pingora::protocols::http::v1::server::HttpSession;
+use tokio::time::sleep;
+
+use super::request_line::{self, Typed};
+use crate::clock;
+use crate::limit::Time;
+use crate::wire::{self, Fields, Piece};
+
+/// When each probe is sent, in milliseconds after the client has closed. A reset shows at the next.
+const PROBES: [u64; wire::AHEAD.len()] = [0, 2, 25, 250, 1_000, 5_000, 30_000];
+
+/// A close that is seen this soon after an answer's head may have been sent before it.
+const LATE_CLOSE: Duration = Duration::from_millis(200);
+
+pub(super) struct Session {
+    inner: HttpSession,
+    /// Set if Pingora was given `/` in place of the target.
+    typed: Option<Box<Typed>>,
+    /// When the head of an answer with a body was sent.
+    answered: Option<Time>,
+    closing: Closing,
+}
+
+/// What is known of the client's sending side.
+#[derive(Clone, Copy)]
+enum Closing {
+    Open,
+    /// It was closed at this time, before the answer, and so many probes have been sent.
+    Early {
+        at: Time,
+        probes: usize,
+    },
+    /// It was closed as the answer began. The client has gone unless the answer keeps flowing.
+    Doubtful,
+    Gone,
+}
+
+impl Session {
+    pub fn new(stream: Stream) -> Session {
+        let mut inner = HttpSession::new(stream);
+        inner.set_read_timeout(None);
+        inner.set_pipelining_enabled(true);
+        Session {
+            inner,
+            typed: None,
+            answered: None,
+            closing: Closing::Open,
+        }
+    }
+
+    /// Has Pingora parse the whole head at the start of `buffer`. The error says what is wrong.
+    pub fn parse_head(&mut self, mut buffer: BytesMut) -> Result<(), &'static str> {
+        self.typed = request_line::set_aside(&mut buffer)?;
+        self.inner.set_pipelined_prefix(buffer);
+        // The head is whole, so the parser has no reason to wait for more.
+        match tokio::task::unconstrained(self.inner.read_request()).now_or_never() {
+            Some(Ok(Some(_))) => Ok(()),
+            Some(Err(error)) => Err(describe(&error)),
+            _ => Err(NOT_HTTP),
+        }
+    }
+
+    pub fn request(&self) -> &RequestHeader {
+        self.inner.req_header()
+    }
+
+    pub fn target(&self) -> (&[u8], Option<&[u8]>) {
+        match &self.typed {
+            Some(typed) => (&typed.target, typed.authority.as_deref()),
+            None => (self.request().raw_path(), None),
+        }
+    }
+
+    /// Closes the connection after the answer.
+    pub fn close_after(&mut self) {
+        self.inner.set_server_keepalive(None);
+    }
+
+    pub fn may_stay_open(&self) -> bool {
+        self.inner.will_keepalive()
+    }
+
+    pub fn is_body_empty(&mut self) -> bool {
+        self.inner.is_body_empty()
+    }
+
+    pub fn is_body_done(&mut self) -> bool {
+        self.inner.is_body_done()
+    }
+
+    pub async fn read_body(&mut self) -> Result<Option<Bytes>> {
+        self.inner.read_body_bytes().await
+    }
+
+    pub async fn gone(&mut self) {
+        if matches!(self.closing, Closing::Open) {
+            self.closing = self.closed().await;
+        }
+        // Boxed, so that other requests keep no room for a timer.
+        match self.closing {
+            Closing::Early { .. } => Box::pin(self.probe()).await,
+            Closing::Doubtful => Box::pin(sleep(LATE_CLOSE)).await,
+            Closing::Open | Closing::Gone => {}
+        }
+    }
+
+    /// Waits until the client closes its sending side.
+    async fn closed(&mut self) -> Closing {
+        let keepalive = self.inner.get_keepalive_timeout();
+        let expects_no_body = true;
+        while let Ok(Some(_)) = self.inner.read_body_or_idle(expects_no_body).await {}
+        if !self.inner.is_half_closed() {
+            return Closing::Gone;
+        }
+        let now = clock::now();
+        match self.answered {
+            None => {
+                // Further requests may have come before the close.
+                self.inner.set_server_keepalive(keepalive);
+                Closing::Early { at: now, probes: 0 }
+            }
+            Some(answered) if now < answered + LATE_CLOSE => Closing::Doubtful,
+            Some(_) => Closing::Gone,
+        }
+    }
+
+    /// Returns when a probe fails. Once the answer has begun, its own writes are the probes.
+    async fn probe(&mut self) {
+        while let Closing::Early { at, probes } = self.closing
+            && let Some(&delay) = PROBES.get(probes)
+            && self.answered.is_none()
+        {
+            sleep((at + Duration::from_millis(delay)).since(clock::now())).await;
+            self.closing = Closing::Early {
+                at,
+                probes: probes + 1,
+            };
+            wire::send_ahead(self.inner.stream());
+            if self.inner.idle().await.is_err() {
+                self.closing = Closing::Gone;
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// Pingora adds `Date` and `Connection` to a final head.
+    pub async fn write_head(
+        &mut self,
+        status: StatusCode,
+        reason: Option<&str>,
+        fields: Fields,
+        is_last: bool,
+    ) -> Result<()> {
+        let (mut parts, ()) = http::Response::new(()).into_parts();
+        parts.status = status;
+        parts.headers = fields.for_http1(self.inner.stream());
+        let mut head = Box::new(ResponseHeader::from(parts));
+        head.set_reason_phrase(reason)?;
+        // An answer that comes before the body's end closes the connection. An interim one should
+        // not.
+        let is_final = !status.is_informational();
+        self.inner
+            .set_close_on_response_before_downstream_finish(is_final);
+        self.inner.write_response_header(head).await?;
+        if is_last {
+            self.inner.finish_body().await?;
+        } else if is_final {
+            self.answered = Some(clock::now());
+        }
+        Ok(())
+    }
+
+    pub async fn write_body(&mut self, Piece { bytes, is_last }: Piece) -> Result<()> {
+        if !bytes.is_empty() {
+            self.inner.write_body(&bytes).await?;
+        }
+        if is_last {
+            self.inner.finish_body().await?;
+        }
+        Ok(())
+    }
+
+    /// Closes the connection's sending side. The client can still be read.
+    pub async fn close_sending(&mut self) {
+        self.inner.shutdown().await;
+    }
+
+    /// The connection of a request whose head is not valid.
+    pub fn into_stream(self) -> Stream {
+        self.inner.into_inner()
+    }
+
+    /// The connection, and any bytes of the next request, if it can carry one.
+    pub async fn into_reusable(self) -> Option<(Stream, BytesMut)> {
+        let (stream, next) = self.inner.reuse().await.ok()??.into_parts();
+        Some((stream, next.unwrap_or_default()))
+    }
+}
+
+const NOT_HTTP: &str = "the request is not valid HTTP";
+
+/// Why Pingora would not have a head. Its own words can quote the request.
+fn describe(error: &pingora::Error) -> &'static str {
+    let context = error
+        .context
+        .as_ref()
+        .map_or("", |context| context.as_str());
+    let mentions = |word| context.to_ascii_lowercase().contains(word);
+    match error.root_cause().downcast_ref::<httparse::Error>() {
+        Some(httparse::Error::HeaderName) => "a header's name is malformed, or its line is folded",
+        Some(httparse::Error::HeaderValue) => "a header's value has a control character",
+        Some(httparse::Error::TooManyHeaders) => "the request has over 256 headers",
+        Some(httparse::Error::Version) => "the request's version is not HTTP/1.0 or HTTP/1.1",
+        Some(_) => NOT_HTTP,
+        None if mentions("host") => "the request must name one valid host",
+        None if mentions("content-length") => "the request must have one Content-Length",
+        None if mentions("transfer-encoding") => {
+            "the only transfer coding that is served is `chunked`, over HTTP/1.1"
+        }
+        None => NOT_HTTP,
+    }
+}
