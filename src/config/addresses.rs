@@ -11,6 +11,11 @@ use crate::request::{AddressSet, parse_network};
 
 const FORMS: &str = "write `192.0.2.1`, `10.0.0.0/8` or `192.0.2.1-192.0.2.9`";
 
+const TWO_ADDRESSES: &str =
+    "two addresses may be a range or a list; write `FIRST-LAST`, or give each a line";
+const NO_ADDRESS: &str =
+    "write `192.0.2.1`, `10.0.0.0/8` or `192.0.2.1-192.0.2.9`; put `#` before a heading";
+
 /// A list of addresses, CIDR blocks, ranges and files of them.
 pub fn read(entry: Entry<'_>) -> AddressSet {
     let mut all = Vec::new();
@@ -63,18 +68,35 @@ fn line(text: &str) -> Result<Vec<IpNet>, &'static str> {
     if let Some(only) = networks(text) {
         return Ok(only);
     }
-    let columns: Vec<_> = text
+    let words: Vec<&str> = text
         .split([',', ' ', '\t'])
-        .filter(|column| !column.is_empty())
-        .map(networks)
+        .filter(|word| !word.is_empty())
         .collect();
+    let addresses: Vec<IpAddr> = words.iter().map_while(|word| word.parse().ok()).collect();
+    if let [first, second] = addresses[..] {
+        if let Some(network) = with_mask(first, second) {
+            return Ok(vec![network]);
+        }
+        if first < second && first.is_ipv4() == second.is_ipv4() {
+            return Err(TWO_ADDRESSES);
+        }
+    }
+    let columns: Vec<_> = words.into_iter().map(networks).collect();
     match &columns[..] {
+        [None, ..] => Err(NO_ADDRESS),
         _ if columns.iter().all(Option::is_some) => {
             Ok(columns.into_iter().flatten().flatten().collect())
         }
         [Some(first), rest @ ..] if rest.iter().all(Option::is_none) => Ok(first.clone()),
         _ => Err(FORMS),
     }
+}
+
+/// `None` unless `mask` is a netmask, as `255.255.255.0`.
+fn with_mask(address: IpAddr, mask: IpAddr) -> Option<IpNet> {
+    IpNet::with_netmask(address, mask)
+        .ok()
+        .filter(|network| network.prefix_len() >= 8)
 }
 
 /// An address, a CIDR block or a range.

@@ -31,7 +31,7 @@ use crate::clock;
 use crate::engine::State;
 use crate::limit::Time;
 use crate::policy::Secret;
-use crate::store::{Estate, Memory};
+use crate::store::{Estate, Memory, News};
 
 const VARIABLE: &str = "WEIR_TAKEOVER";
 /// For each step of the new process.
@@ -111,9 +111,14 @@ impl Predecessor {
             return Ok(());
         };
         let serve = move || {
-            estate.serve(&state.memory, self.channel, answers, |cell| {
-                state.queues.wake(cell, None)
+            estate.serve(&state.memory, self.channel, answers, |news| match news {
+                News::Freed(cell) => state.queues.wake(cell, None),
+                News::Awaited(cell, units) => {
+                    state.queues.elders.await_units(cell, units, clock::now())
+                }
             });
+            state.queues.elders.forget();
+            state.queues.wake_all();
             drop(needed);
         };
         std::thread::Builder::new()

@@ -225,16 +225,20 @@ impl<'e> Admission<'e> {
             }
             entry.charge.ask.ahead =
                 self.patience
-                    .ahead(&engine.state.queues, limit, entry.charge.cell(), turns);
+                    .ahead(&engine.state.queues, limit, entry.charge.cell(), turns, now);
             entry.awaits_answer = limit.awaits_answer() || (limit.by_cost && is_cost_settled);
             self.charges.add(entry);
 
             for subject in &draw.others {
                 let mut other = entry;
                 other.charge.subject = subject.digest(&engine.secret);
-                other.charge.ask.ahead =
-                    self.patience
-                        .ahead(&engine.state.queues, limit, other.charge.cell(), None);
+                other.charge.ask.ahead = self.patience.ahead(
+                    &engine.state.queues,
+                    limit,
+                    other.charge.cell(),
+                    None,
+                    now,
+                );
                 others.push(other);
             }
         }

@@ -8,6 +8,7 @@ mod admission;
 mod bound;
 mod charges;
 mod device;
+mod elders;
 mod findings;
 mod gates;
 mod identify;

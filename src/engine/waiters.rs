@@ -15,6 +15,7 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::elders::Elders;
 use super::queue::{Arrival, Entrant, Order, Queue, Turns};
 use crate::crowd::{ClientId, Crowd, Ticket};
 use crate::limit::Time;
@@ -24,6 +25,7 @@ const MAX_WAITERS: usize = 10_000;
 
 #[derive(Default)]
 pub struct Queues {
+    pub elders: Elders,
     queues: Mutex<HashMap<CellId, Queue<Arc<Bell>>>>,
     everyone: Mutex<Crowd<Arc<Bell>>>,
     /// Lets a request skip the locks while nobody waits.

@@ -17,8 +17,10 @@ use crate::store::CellId;
 /// How long a request waits when only holds fill a limit, and how many may do so for one key.
 const HOLD_WAIT: Duration = Duration::from_secs(5);
 const HOLD_QUEUE: usize = 1_000;
-/// Another instance's or process's holds end without notice, so the first waiter asks this often.
-const POLL: Duration = Duration::from_millis(50);
+/// Another instance's holds end without notice, so the first waiter asks this often.
+const POLL_REDIS: Duration = Duration::from_millis(50);
+/// The same for the other process of an upgrade, which is cheaper to ask.
+const POLL_UPGRADE: Duration = Duration::from_millis(5);
 /// Each waiter ahead is admitted a timer's tick late. One that was promised a turn is not refused
 /// for that.
 const TIMER_SLACK: Duration = Duration::from_millis(100);
@@ -61,11 +63,18 @@ impl Patience {
     }
 
     /// The units that others wait for in `cell`, and that this request must not overtake.
-    pub fn ahead(&self, queues: &Queues, limit: &Limit, cell: CellId, turns: Option<Turns>) -> u64 {
+    pub fn ahead(
+        &self,
+        queues: &Queues,
+        limit: &Limit,
+        cell: CellId,
+        turns: Option<Turns>,
+        now: Time,
+    ) -> u64 {
         if limit.wait.is_none() || limit.shadow {
             return 0;
         }
-        queues.ahead(cell, self.arrival(), turns, self.waiter())
+        queues.ahead(cell, self.arrival(), turns, self.waiter()) + queues.elders.ahead(cell, now)
     }
 
     /// When the request must give up on a limit that refuses. `None` if it is not to wait for it at
@@ -149,15 +158,10 @@ impl Patience {
             let position = waiter
                 .join(verdict.cell, entrant, room)
                 .ok_or_else(|| verdicts.refusal())?;
-            let is_elsewhere =
-                engine.redis_for(verdict.limit).is_some() || engine.state.memory.is_handed_over();
-            let must_poll =
-                matches!(verdict.reading.refused, Some(Cause::Held | Cause::Share)) && is_elsewhere;
             let after = match position {
                 // It is woken when it comes to the front.
                 Position::Behind => Duration::MAX,
-                Position::Front if must_poll => verdict.reading.after.min(POLL),
-                Position::Front => verdict.reading.after,
+                Position::Front => verdict.reading.after.min(time_to_poll(engine, verdict)),
             };
             next_try = next_try.min(now + after);
         }
@@ -177,6 +181,20 @@ impl Patience {
                 .ok_or(Refusal::Full(Cap::Waiters))?,
         };
         Ok(self.waiter.insert(waiter))
+    }
+}
+
+/// How soon the first waiter must ask again, since nothing would tell it of its turn.
+fn time_to_poll(engine: &Engine, verdict: &Verdict<'_>) -> Duration {
+    let awaits_holds = matches!(verdict.reading.refused, Some(Cause::Held | Cause::Share));
+    if engine.state.queues.elders.are_present() {
+        POLL_UPGRADE
+    } else if awaits_holds && engine.redis_for(verdict.limit).is_some() {
+        POLL_REDIS
+    } else if awaits_holds && engine.state.memory.is_handed_over() {
+        POLL_UPGRADE
+    } else {
+        Duration::MAX
     }
 }
 

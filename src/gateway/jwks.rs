@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use tracing::warn;
+use url::Url;
 
 use crate::policy::{KeySet, Policy};
-use crate::upstream::{Endpoint, Fetch, Scheme, parse_url};
+use crate::upstream::{Fetch, parse_url};
 
 pub const EVERY: Duration = Duration::from_secs(300);
 
@@ -46,30 +47,14 @@ async fn follow(mut url: String) -> Result<KeySet, String> {
             (200, _, None) => return KeySet::from_jwks(&text),
             (status, ..) => return Err(format!("it answered {status}")),
         };
-        let (server, target) = parse_url(&url)?;
-        url = join(&server, &target, next);
-        if server.scheme == Scheme::Https && parse_url(&url)?.0.scheme != Scheme::Https {
+        let before = Url::parse(&url).map_err(|error| error.to_string())?;
+        let after = before
+            .join(next)
+            .map_err(|error| format!("it redirects to no URL: {error}"))?;
+        if before.scheme() == "https" && after.scheme() != "https" {
             return Err("it redirects from `https` to a URL that is not".to_owned());
         }
+        url = after.into();
     }
     Err(format!("it redirects more than {MAX_REDIRECTS} times"))
-}
-
-/// The URL that `reference` stands for, in the answer to `target`.
-fn join(server: &Endpoint, target: &str, reference: &str) -> String {
-    let origin = server.to_string();
-    if parse_url(reference).is_ok() {
-        reference.to_owned()
-    } else if reference.starts_with("//") {
-        format!(
-            "{}:{reference}",
-            origin.split(':').next().unwrap_or_default()
-        )
-    } else if reference.starts_with('/') {
-        format!("{origin}{reference}")
-    } else {
-        let path = target.split('?').next().unwrap_or_default();
-        let (folder, _) = path.rsplit_once('/').unwrap_or_default();
-        format!("{origin}{folder}/{reference}")
-    }
 }

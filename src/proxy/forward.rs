@@ -124,6 +124,10 @@ impl Forwarder<'_> {
                     .unwrap_or("clients give up before it answers");
                 self.upstream.blame(&next.choice.server, fault, cause, now);
                 history.failed.push(next.choice.server);
+            } else if matches!(failure, Failure::ClientGone | Failure::Overdue)
+                && client.is_body_read()
+            {
+                self.upstream.doubt(&next.choice.server, now);
             }
             history.may_reuse &= !was_kept;
             history.sends += usize::from(was_kept || !matches!(failure, Failure::Unsent(..)));

@@ -49,6 +49,9 @@ fn meaning(name: &str) -> Option<Meaning> {
         "x-http-host-override" | "x-script-name" | "script-name" | "x-original-prefix" => {
             Meaning::Place
         }
+        "x-original-forwarded-host" | "x-envoy-original-path" => Meaning::Place,
+        "x-forwarded-pathbase" | "x-ingress-path" => Meaning::Place,
+        "x-appengine-remote-addr" | "x-proxyuser-ip" | "incap-client-ip" => Meaning::Address,
         "x-original-url" | "x-original-uri" | "x-rewrite-url" => Meaning::Place,
         "forwarded"
         | "x-forwarded"
@@ -82,9 +85,9 @@ pub struct Forwarding<'a> {
 impl Forwarding<'_> {
     /// Whether the request's own header of this name may go on as it is.
     pub fn passes(&self, name: &HeaderName) -> bool {
-        // A proxy would not spell it with `_`, but may have passed that spelling on.
-        if name.as_str().contains('_') {
-            let dashed = name.as_str().replace('_', "-");
+        // A proxy would not spell it with `_` or `.`, but may have passed that spelling on.
+        if name.as_str().contains(['_', '.']) {
+            let dashed = name.as_str().replace(['_', '.'], "-");
             return meaning(&dashed).is_none()
                 && self.settings.header != *dashed
                 && self.settings.header != name;

@@ -11,6 +11,7 @@ use http::HeaderMap;
 use http::header::AUTHORIZATION;
 
 use crate::limit::Time;
+use crate::request::list_items;
 use crate::server::Client;
 use crate::upstream::{Connection, Idle, Server, Upstream};
 
@@ -25,8 +26,8 @@ struct Pinned {
 
 /// Whether a request with these headers may authenticate its connection.
 pub fn binds_connection(headers: &HeaderMap) -> bool {
-    headers.get_all(AUTHORIZATION).iter().any(|line| {
-        let start = |scheme: &[u8]| line.as_bytes().get(..scheme.len());
+    list_items(headers, AUTHORIZATION).any(|item| {
+        let start = |scheme: &[u8]| item.get(..scheme.len());
         SCHEMES
             .iter()
             .any(|scheme| start(scheme).is_some_and(|start| start.eq_ignore_ascii_case(scheme)))

@@ -18,5 +18,5 @@ pub use charge::{CellId, Charge, Hold, Mode, Taken};
 pub use known::KnownAddress;
 #[cfg(any(test, feature = "internals"))]
 pub use memory::Extent;
-pub use memory::{BoundQuota, Estate, Memory, Table};
+pub use memory::{BoundQuota, Estate, Memory, News, Table};
 pub use state_file::StateError;

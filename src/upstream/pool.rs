@@ -165,6 +165,18 @@ impl Upstream {
         self.trouble.send_replace(());
     }
 
+    /// Counts a request whose client left early. Only many in a row say anything of `server`.
+    pub fn doubt(&self, server: &Server, now: Time) {
+        if server.standing.abandoned() {
+            self.blame(
+                server,
+                Fault::Silent,
+                "clients give up before it answers",
+                now,
+            );
+        }
+    }
+
     pub fn credit(&self, server: &Server) {
         if server.standing.succeeded() {
             info!("upstream `{}`: {server} works again", self.settings.name);

@@ -20,6 +20,8 @@ use crate::limit::Time;
 
 /// Requests in a row that get no answer before a server that still accepts connections is ejected.
 const EJECT_AFTER: u32 = 3;
+/// Clients that leave early count as one silence when there are this many in a row.
+const ABANDONED_PER_SILENCE: u32 = 5;
 const FIRST_TERM: Duration = Duration::from_secs(2);
 const LONGEST_TERM: Duration = Duration::from_secs(30);
 
@@ -47,6 +49,8 @@ pub enum Repeatable {
 pub(super) struct Standing {
     /// In a row. All that a working server's requests look at.
     failures: AtomicU32,
+    /// Requests in a row whose clients left early.
+    abandoned: AtomicU32,
     ejection: Mutex<Option<Ejection>>,
 }
 
@@ -113,8 +117,17 @@ impl Standing {
         before < EJECT_AFTER
     }
 
+    /// Counts a request whose client left early, and says whether that makes a silence.
+    pub fn abandoned(&self) -> bool {
+        let before = self.abandoned.fetch_add(1, Relaxed);
+        before % ABANDONED_PER_SILENCE == ABANDONED_PER_SILENCE - 1
+    }
+
     /// Returns whether the server had been ejected.
     pub fn succeeded(&self) -> bool {
+        if self.abandoned.load(Relaxed) > 0 {
+            self.abandoned.store(0, Relaxed);
+        }
         if self.failures() == 0 {
             return false;
         }

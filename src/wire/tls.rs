@@ -36,4 +36,5 @@ pub fn explain_tls(error: &rustls::Error) -> String {
     format!("{text}: {hint}")
 }
 
-const KEYS: &str = "a key must be RSA of 2048 bits or more, P-256, P-384 or Ed25519, and not P-521";
+const KEYS: &str =
+    "a key must be RSA of 2048 bits or more, P-256, P-384 or Ed25519, and not P-521 or RSA-PSS";

@@ -179,3 +179,15 @@ fn a_connection_is_given_up_before_the_time_that_its_server_states() {
     assert_eq!(weir.status(&post("/", "x")), 204);
     until("Weir has closed it", || closed.load(SeqCst) == 1);
 }
+
+#[test]
+fn a_silent_server_is_found_out_even_if_clients_give_up_at_once() {
+    let (address, tried) = silent();
+    let (weir, _) = serve(&format!("upstreams: {{ app: 'http://{address}' }}"));
+    for sent in 1..=15 {
+        let mut client = Connection::open(weir.address);
+        client.write(get("/").bytes());
+        until("the server has the request", || tried.load(SeqCst) == sent);
+    }
+    weir.await_log("clients give up before it answers", 1);
+}

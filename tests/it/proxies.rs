@@ -166,6 +166,7 @@ fn address_files_are_read_as_their_publishers_write_them() {
         ("; A list\r\n192.0.2.0/24 ; SBL1\r\n", ""),
         ("192.0.2.0/24,US,US-CA,Los Angeles,\n", ""),
         ("192.0.2.7\t12\n", ""),
+        ("192.0.2.0 255.255.255.0\n", ""),
         ("203.0.113.1, 192.0.2.7\n", ""),
         ("192.0.2.3 - 192.0.2.9 # a range\n", ""),
         (
@@ -201,7 +202,7 @@ fn address_files_are_read_as_their_publishers_write_them() {
         ),
         ("{ \"prefixes\": [", "", "not valid JSON"),
         ("<html>", "", "not an address"),
-        ("192.0.2.0 192.0.2.255 24", "", "not an address"),
+        ("192.0.2.0 192.0.2.255 24", "", "may be a range or a list"),
     ] {
         let files = Scratch::with(&format!(
             "client_ip: {{ trusted_proxies: {{ file: list{only} }} }}"

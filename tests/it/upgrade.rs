@@ -182,3 +182,33 @@ fn version_1_of_the_exchange_is_spoken_to_an_older_process_on_either_side() {
     older.read_exact(&mut letters).unwrap();
     assert_eq!((&letters, weir.admitted(&get("/"), 3)), (b"RS", 1));
 }
+
+#[test]
+fn those_who_wait_for_a_slot_are_not_overtaken_by_the_new_process() {
+    let (weir, backend) = serve("limits: { l: { key: global, concurrency: 2, wait: 10s } }");
+    let slow = get("/").header("X-Sleep", 30);
+    let is_done = std::sync::atomic::AtomicBool::new(false);
+    let mut new = None;
+    let statuses = std::thread::scope(|scope| {
+        let clients = scope.spawn(|| {
+            at_once(8, |_| {
+                let mut statuses = Vec::new();
+                while !is_done.load(std::sync::atomic::Ordering::SeqCst) && statuses.len() < 500 {
+                    statuses.push(weir.status(&slow));
+                }
+                statuses
+            })
+        });
+        backend.await_count(10);
+        new = Some(weir.upgrade());
+        let before = backend.count();
+        until("the old process has no request left", || {
+            weir.log().contains("stopped")
+        });
+        is_done.store(true, std::sync::atomic::Ordering::SeqCst);
+        // Overtaken, its waiters would see 600 go by before they gave up.
+        assert!(backend.count() - before < 200);
+        clients.join().unwrap().concat()
+    });
+    assert_eq!(count(&statuses, 200), statuses.len());
+}

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use super::heir::{Call, Granted, Wanted};
 use super::{BoundQuota, Memory, Table, remote};
 use crate::clock;
-use crate::limit::{Quota, Time};
+use crate::limit::{Cause, Quota, Time};
 use crate::store::{CellId, Charge, Hold, KnownAddress, Taken};
 
 /// What the old process holds in this one's tables.
@@ -22,6 +22,14 @@ pub struct Estate {
     holds: HashMap<(u64, u64, u64), (Arc<Table>, u64)>,
     /// The old process's numbers, by table and tier.
     numbers: HashMap<(u64, String, [u64; 4]), BoundQuota>,
+}
+
+/// What this process's waiters need to know of the old one's requests.
+pub enum News {
+    /// A hold in this allowance has ended.
+    Freed(CellId),
+    /// One of them waits for so many units of this allowance.
+    Awaited(CellId, u64),
 }
 
 impl Estate {
@@ -38,26 +46,25 @@ impl Estate {
             .1 += units;
     }
 
-    /// Answers calls until the old process has gone. `freed` is told of each allowance in which a
-    /// hold ends.
+    /// Answers calls until the old process has gone.
     pub fn serve(
         mut self,
         memory: &Memory,
         calls: impl BufRead,
         mut answers: impl Write,
-        freed: impl Fn(CellId),
+        tell: impl Fn(News),
     ) {
         let _ = calls.lines().try_for_each(|line| {
-            let granted = self.run(memory, serde_json::from_str(&line?)?, &freed, clock::now());
+            let granted = self.run(memory, serde_json::from_str(&line?)?, &tell, clock::now());
             answers.write_all((serde_json::to_string(&granted)? + "\n").as_bytes())?;
             io::Result::Ok(())
         });
         for ((id, home, key), (table, units)) in self.holds {
             table.settle(home, key, units, units, clock::now());
-            freed(CellId {
+            tell(News::Freed(CellId {
                 table: id,
                 key: home,
-            });
+            }));
         }
     }
 
@@ -65,11 +72,11 @@ impl Estate {
         &mut self,
         memory: &Memory,
         call: Call,
-        freed: &impl Fn(CellId),
+        tell: &impl Fn(News),
         now: Time,
     ) -> Option<Granted> {
         match call {
-            Call::Take(wanted) => return Some(self.take(memory, &wanted, now)),
+            Call::Take(wanted) => return Some(self.take(memory, &wanted, tell, now)),
             Call::Settle {
                 table: id,
                 home,
@@ -82,10 +89,10 @@ impl Estate {
                 if units > held {
                     self.add_hold(&table, home, key, units - held);
                 }
-                freed(CellId {
+                tell(News::Freed(CellId {
                     table: id,
                     key: home,
-                });
+                }));
             }
             Call::Reset { table, key } => memory.table_by_id(table)?.clear(key),
             Call::Remember { account, address } => {
@@ -95,7 +102,13 @@ impl Estate {
         None
     }
 
-    fn take(&mut self, memory: &Memory, wanted: &[Wanted], now: Time) -> Granted {
+    fn take(
+        &mut self,
+        memory: &Memory,
+        wanted: &[Wanted],
+        tell: &impl Fn(News),
+        now: Time,
+    ) -> Granted {
         let bound: Vec<_> = wanted
             .iter()
             .map(|wanted| self.bind(memory, wanted, now))
@@ -109,6 +122,11 @@ impl Estate {
             .collect();
         let taken = Memory::take(&mut charges, now);
 
+        for charge in &charges {
+            if charge.reading.refused == Some(Cause::Held) && !charge.ask.patience.is_zero() {
+                tell(News::Awaited(charge.cell(), charge.ask.units));
+            }
+        }
         let mut charges = charges.iter();
         let mut answer = |table: &Arc<Table>| {
             let charge = charges.next()?;

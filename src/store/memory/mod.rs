@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicI64, AtomicIsize, Ordering};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-pub use estate::Estate;
+pub use estate::{Estate, News};
 pub use shard::Extent;
 pub(super) use shard::cell_key;
 pub use table::Table;
