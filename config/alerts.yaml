@@ -55,3 +55,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} is at its cap on {{ $labels.cap }}, and turns its heaviest clients away"
+      - alert: WeirCertificateExpiring
+        expr: weir_certificate_expiry_seconds < 7 * 86400
+        for: 1h
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has under a week left on its certificate for {{ $labels.host }}, or has none"

@@ -27,6 +27,8 @@ mod wire;
 
 mod upstream;
 
+mod acme;
+
 mod server;
 
 mod proxy;

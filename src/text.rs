@@ -1,4 +1,4 @@
-//! Text for a terminal.
+//! Text for a terminal or a page.
 
 use unicode_width::UnicodeWidthStr;
 
@@ -86,6 +86,15 @@ macro_rules! row {
     ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
 }
 pub(crate) use row;
+
+/// Makes text safe to stand in a page, as content or as a quoted attribute.
+pub fn escape_html(text: &str) -> String {
+    text.replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
+        .replace('\'', "&#39;")
+}
 
 #[cfg(test)]
 mod tests {

@@ -22,7 +22,7 @@ class Peers:
 
     def weir(
         self, binary: str, *, limits: bool = True, redis: Server | None = None, store: str = "local",
-        routes: int = 5, keys: int = 10, tls: bool = False, more: str = "", fair: bool = False,
+        routes: int = 5, keys: int = 10, tls: bool = False, more: str = "", fair: bool = False, top: str = "",
     ) -> Server:
         port = free_port()
 
@@ -32,7 +32,7 @@ class Peers:
         listed = "".join(entry(f"key-{index}") for index in range(keys - 1)) + entry(FLOOD_KEY, ", plan: flood")
         paths = "".join(f"  - {{ path: '/api/thing{index}/{{id}}' }}\n" for index in range(routes - 1))
         certificates = ", tls: {{ cert: {}, key: {} }}".format(*self.rig.certificate()) if tls else ""
-        config = f"""
+        config = f"""{top}
 listen: {{ address: '127.0.0.1:{port}'{certificates} }}
 admin: {{ listen: '127.0.0.1:0' }}
 upstreams: {{ app: 'http://127.0.0.1:{self.backend.port}' }}
@@ -51,7 +51,7 @@ limits:
             config += f"redis: {{ url: 'redis://127.0.0.1:{redis.port}', timeout: 1s }}\n"
         return self.rig.weir(binary, config, port, self.core)
 
-    def nginx(self, *, tls: bool = False) -> Server:
+    def nginx(self, *, tls: bool = False, more: str = "") -> Server:
         """A zone has one rate, so the key `flood` has a fourth, which other keys skip by having no value."""
         port = free_port()
         certificates = "ssl_certificate {}; ssl_certificate_key {};".format(*self.rig.certificate()) if tls else ""
@@ -64,7 +64,7 @@ limits:
             upstream app {{ server 127.0.0.1:{self.backend.port}; keepalive 256; keepalive_requests 100000000; }}
             server {{
                 listen 127.0.0.1:{port} backlog=4096 {"ssl http2" if tls else ""}; {certificates}
-                ssl_protocols TLSv1.2 TLSv1.3; client_body_buffer_size 128k; proxy_buffers 16 16k;
+                ssl_protocols TLSv1.2 TLSv1.3; client_body_buffer_size 128k; proxy_buffers 16 16k; {more}
                 location / {{
                     {limits} limit_req zone=flood;
                     proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection "";

@@ -1,6 +1,7 @@
 //! The admin listener: health, metrics, the JSON API and the status page. It is never limited.
 
 mod api;
+mod certificates;
 mod guard;
 pub mod shapes;
 mod status;

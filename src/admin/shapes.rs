@@ -33,6 +33,8 @@ pub struct Status {
     pub upstreams: Vec<UpstreamStatus>,
     pub limits: Vec<LimitStatus>,
     pub logins: Vec<LoginStatus>,
+    #[serde(default)]
+    pub certificates: Vec<CertificateStatus>,
     /// What is wrong with the disk and the logs, in words.
     #[serde(default)]
     pub problems: Vec<String>,
@@ -80,6 +82,17 @@ pub struct UpstreamStatus {
 pub struct ServerStatus {
     pub server: String,
     pub healthy: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CertificateStatus {
+    pub hosts: Vec<String>,
+    /// `file` or `acme`.
+    pub source: String,
+    /// `None` while there is no certificate yet.
+    pub expires: Option<String>,
+    /// What is wrong with it, or with obtaining or storing it.
+    pub error: Option<String>,
 }
 
 /// The counts are this instance's, since it started.

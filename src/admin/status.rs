@@ -1,5 +1,6 @@
 //! The gateway's state, for `status` and `/metrics`.
 
+use super::certificates;
 use super::shapes::{
     ConfigStatus, LimitStatus, LoginStatus, Reloaded, ServerStatus, Status, StoreStatus,
     UpstreamStatus,
@@ -73,6 +74,7 @@ pub fn status(gateway: &Gateway) -> Status {
         upstreams: upstreams(&snapshot),
         limits: limits.collect(),
         logins: logins.collect(),
+        certificates: certificates::statuses(&snapshot),
         problems: gateway.process.telemetry.problems(),
         caps_reached: gateway
             .process
@@ -156,6 +158,7 @@ pub fn metrics(gateway: &Gateway) -> String {
             value: blocks as u64,
         },
     ];
+    samples.extend(certificates::samples(&snapshot));
     for UpstreamStatus { name, servers } in upstreams(&snapshot) {
         samples.extend(
             servers

@@ -7,10 +7,10 @@ use super::{Failure, File, Outcome, print, print_json, show};
 use crate::config::{self, Config, Diagnostics, describe_test};
 use crate::limit::{Algorithm, Quota};
 use crate::policy::{
-    DotDot, Limit, Missing, OnStoreError, Placement, Policy, Priority, Route, Scope,
+    DotDot, Limit, Missing, OnStoreError, Placement, Policy, Priority, Reply, Route, Scope, Test,
     describe_duration, describe_numbers,
 };
-use crate::text::{counted, row, table};
+use crate::text::{counted, grouped, row, table};
 
 #[derive(Args)]
 pub struct Options {
@@ -45,6 +45,13 @@ pub fn run(options: &Options) -> Outcome {
         path.display(),
         keys.unwrap_or_default()
     );
+    if let Some(acme) = &config.settings.acme {
+        text += &format!(
+            "\ncertificates for {} come from {}\n",
+            acme.hosts.join(", "),
+            acme.account.directory
+        );
+    }
     for (index, route) in policy.routes.iter().enumerate() {
         text += &format!("\n{}: {}\n", route.name, describe_route(route, &config));
         let rows = pipeline(policy, index)
@@ -96,6 +103,10 @@ pub(super) fn pipeline(policy: &Policy, route: usize) -> impl Iterator<Item = (u
 pub(super) fn describe_route(route: &Route, config: &Config) -> String {
     let paths: Vec<&str> = route.paths.iter().map(|path| path.text.as_str()).collect();
     let mut words = vec![paths.join(" or ")];
+    if !route.regexes.is_empty() {
+        words.retain(|paths| paths != "/*");
+        words.push(describe_test(&Test::PathRegex(route.regexes.clone())));
+    }
     words.extend(route.tests.iter().map(describe_test));
     words.extend(scope(&route.scope));
     if let Some(status) = route.deny {
@@ -125,6 +136,7 @@ pub(super) fn describe_route(route: &Route, config: &Config) -> String {
     if !route.upgrades.is_empty() {
         words.push(format!("with upgrades to {}", route.upgrades.join(" or ")));
     }
+    words.extend(describe_handling(route));
     if let Some(index) = route.upstream {
         let upstream = &config.settings.upstreams[index];
         words.push(format!("to {}", upstream.name));
@@ -133,6 +145,56 @@ pub(super) fn describe_route(route: &Route, config: &Config) -> String {
         }
     }
     words.join(", ")
+}
+
+/// The values of headers are left out, since one may be a secret.
+fn describe_handling(route: &Route) -> Vec<String> {
+    let mut words = Vec::new();
+    match &route.reply {
+        Some(Reply::Redirect { status, to }) => {
+            words.push(format!("redirected with {status} to {}", to.text))
+        }
+        Some(reply) => words.push(format!("answered with {}", reply.status())),
+        None => {}
+    }
+    if let Some(template) = &route.rewrite {
+        words.push(format!("rewritten as {}", template.text));
+    }
+    let handling = &route.handling;
+    if let Some(most) = handling.max_body {
+        let buffered = if handling.buffer_body {
+            "buffered "
+        } else {
+            ""
+        };
+        words.push(format!(
+            "with {buffered}bodies of up to {} bytes",
+            grouped(most)
+        ));
+    }
+    if handling.compress && route.upstream.is_some() {
+        words.push("compressed".to_owned());
+    }
+    for (side, edits) in [
+        ("request", &handling.request_headers),
+        ("answer", &handling.response_headers),
+    ] {
+        let mut names: Vec<&str> = edits.iter().map(|edit| edit.name.as_str()).collect();
+        names.dedup();
+        if !names.is_empty() && (side == "answer" || route.upstream.is_some()) {
+            words.push(format!("changing the {side}'s {}", names.join(" and ")));
+        }
+    }
+    for (name, timeout) in [
+        ("response", handling.response_timeout),
+        ("idle", handling.idle_timeout),
+    ] {
+        words.extend(
+            timeout
+                .map(|timeout| format!("with a {name} timeout of {}", describe_duration(timeout))),
+        );
+    }
+    words
 }
 
 pub(super) fn describe_limit(limit: &Limit, quota: &Quota, route: &Route) -> String {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use bytes::Bytes;
 use clap::Args;
-use http::header::{CONTENT_TYPE, HOST};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::Serialize;
 
@@ -15,11 +15,12 @@ use crate::config::Config;
 use crate::engine::Refusal;
 use crate::gateway::fetch_keys;
 use crate::policy::{
-    BodyNeed, Claim, Claims, Context, Identity, Jwt, Limit, Plan, Policy, Skip, Stage, Treatment,
-    Value, describe_numbers,
+    BodyNeed, Claim, Claims, Context, Facts, Identity, Jwt, Limit, Plan, Policy, Reply, Skip,
+    Stage, Treatment, Value, describe_numbers,
 };
 use crate::request::{
-    Body, Head, Invalid, MAX_BODY, Request, Source, Target, Via, parse_address, split_absolute,
+    Body, Head, Invalid, MAX_BODY, Request, Scheme, Source, Target, Via, parse_address,
+    split_absolute, stated_scheme,
 };
 use crate::text::{printable, row, table};
 
@@ -62,6 +63,14 @@ struct Explanation {
     route: Option<String>,
     #[serde(skip)]
     route_words: String,
+    /// The path and query that a `rewrite` gives, and the route whose guards then apply too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rewritten: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    onward_route: Option<String>,
+    /// Where a `redirect` leads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    location: Option<String>,
     limits: Vec<Step>,
     /// Set if Weir would answer, whatever has been used.
     status: Option<u16>,
@@ -103,7 +112,10 @@ pub fn run(options: &Options) -> Outcome {
         }
         body => body.map_or("", |(body, _)| body).into(),
     };
-    let headers = headers(options)?;
+    let mut headers = headers(options)?;
+    if !body.is_empty() {
+        headers.entry(CONTENT_LENGTH).or_insert(body.len().into());
+    }
     let url = options.url.split('#').next().unwrap_or_default();
     let url = if url.starts_with('/') {
         format!("http://localhost{url}")
@@ -133,6 +145,12 @@ pub fn run(options: &Options) -> Outcome {
         target: &target,
         authority: headers.get(HOST).map_or(authority, HeaderValue::as_bytes),
         headers: &headers,
+        scheme: if url.to_ascii_lowercase().starts_with("https") {
+            Scheme::Https
+        } else {
+            Scheme::Http
+        },
+        is_upload: !body.is_empty(),
     };
 
     let mut explanation = Explanation::default();
@@ -173,12 +191,15 @@ impl Explanation {
     fn make(
         &mut self,
         config: &Config,
-        head: Head<'_>,
+        mut head: Head<'_>,
         peer: IpAddr,
         bytes: Bytes,
     ) -> Result<(), Refusal> {
         let policy = &config.policy;
         let ip = self.find_client(policy, &head, peer);
+        if policy.client_ip.trusted.contains(peer) {
+            head.scheme = stated_scheme(head.headers, ip).unwrap_or(head.scheme);
+        }
         let target = Target::parse(head.path())?;
         let request = Request {
             head,
@@ -193,12 +214,14 @@ impl Explanation {
         plan.discard_unused(&mut identity);
 
         let context = policy.context(&request, &identity, plan.found);
+        self.note_destination(&plan, &policy.facts(&request, &identity, Some(plan.found)));
         let mut body = None;
         let mut claim = Claim::NoAttempt;
         let mut end = Ok(());
         for stage in plan.stages() {
             match stage {
-                Stage::Limits(_) => {}
+                Stage::Limits(_) | Stage::OnwardLimits(_) => {}
+                Stage::RefuseBody(most) => end = Err(Invalid::too_large(most).into()),
                 Stage::ReadBody(need) => body = Some(read_body(&head, bytes.clone(), need)?),
                 Stage::Login(login) => {
                     let request = Request {
@@ -226,7 +249,17 @@ impl Explanation {
             ..context
         };
         let met = plan.limits(policy);
-        for (index, limit) in pipeline(policy, plan.found.route) {
+        let mut indexes: Vec<usize> = pipeline(policy, plan.found.route)
+            .map(|(index, _)| index)
+            .collect();
+        let onward: Vec<usize> = met
+            .iter()
+            .copied()
+            .filter(|index| !indexes.contains(index))
+            .collect();
+        indexes.extend(onward);
+        for index in indexes {
+            let limit = &policy.limits[index];
             let step = match excuse(&plan, limit, met.contains(&index), &claim) {
                 Some(excuse) => Step::skipped(limit, excuse),
                 None => Step::new(policy, &plan, index, &context)?,
@@ -234,6 +267,17 @@ impl Explanation {
             self.limits.push(step);
         }
         end
+    }
+
+    fn note_destination(&mut self, plan: &Plan<'_>, facts: &Facts<'_>) {
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+        if let Some(template) = &plan.route.rewrite {
+            self.rewritten = facts.rewritten(template).ok().map(text);
+        }
+        self.onward_route = plan.onward.map(|route| route.name.clone());
+        if let Some(Reply::Redirect { to, .. }) = &plan.route.reply {
+            self.location = Some(text(facts.location(to)));
+        }
     }
 
     fn find_client(&mut self, policy: &Policy, head: &Head<'_>, peer: IpAddr) -> IpAddr {
@@ -342,6 +386,18 @@ impl Explanation {
                 .map(|name| row!["route", format!("{name}: {}", self.route_words)]),
         );
         rows.extend(
+            self.rewritten
+                .as_ref()
+                .map(|target| row!["rewritten", target]),
+        );
+        rows.extend(self.onward_route.as_ref().map(|name| {
+            row![
+                "also route",
+                format!("{name}: its guards apply, since it has that path")
+            ]
+        }));
+        rows.extend(self.location.as_ref().map(|url| row!["location", url]));
+        rows.extend(
             self.status
                 .zip(self.detail.as_ref())
                 .map(|(status, detail)| row!["answer", format!("{status}: {detail}")]),
@@ -371,7 +427,7 @@ fn read_body(head: &Head<'_>, bytes: Bytes, need: BodyNeed) -> Result<Body, Inva
     };
     match need {
         BodyNeed::Required => body,
-        BodyNeed::IfReadable => Ok(body.unwrap_or_default()),
+        BodyNeed::IfReadable | BodyNeed::Unread => Ok(body.unwrap_or_default()),
     }
 }
 
@@ -390,6 +446,7 @@ fn excuse(plan: &Plan<'_>, limit: &Limit, is_met: bool, claim: &Claim) -> Option
         (None, _) => Some(match plan.treatment {
             Treatment::Preflight => "not for a preflight",
             Treatment::Unauthenticated => "not for a request that gets 401",
+            Treatment::TooLarge(_) => "not for a request that gets 413",
             Treatment::Ordinary | Treatment::Denied(_) => describe_skip(Skip::OutOfScope),
         }),
     }

@@ -1,9 +1,13 @@
 //! `weir run`.
 
-use clap::Args;
+use std::net::{Ipv6Addr, TcpListener};
+use std::path::PathBuf;
 
-use super::{File, Outcome};
-use crate::config;
+use clap::Args;
+use serde_json::{Value, json};
+
+use super::{Failure, File, Outcome};
+use crate::config::{self, Config};
 use crate::daemon::{self, Start};
 
 #[derive(Args)]
@@ -13,15 +17,14 @@ pub struct Options {
     /// Run without a file, with one per-IP limit in front of this backend
     #[arg(long, value_name = "URL", conflicts_with = "config")]
     upstream: Option<String>,
-    /// With --upstream: where to listen
+    /// With --upstream: where to listen [default: 127.0.0.1:8080, or with --domain ports 443 and 80]
     #[arg(
         long,
         value_name = "ADDR",
         requires = "upstream",
-        conflicts_with = "config",
-        default_value = "127.0.0.1:8080"
+        conflicts_with = "config"
     )]
-    listen: String,
+    listen: Option<String>,
     /// With --upstream: the rate for each client address
     #[arg(
         long,
@@ -31,18 +34,29 @@ pub struct Options {
         default_value = "20/s"
     )]
     limit: String,
+    /// With --upstream: serve HTTPS for this name, with a certificate from Let's Encrypt. Repeatable
+    #[arg(long, value_name = "NAME", requires_all = ["upstream", "agree_to_terms"], conflicts_with = "config")]
+    domain: Vec<String>,
+    /// With --domain: agree to the certificate authority's terms of service
+    #[arg(long, requires = "domain")]
+    agree_to_terms: bool,
+    /// With --domain: where the authority may write to you
+    #[arg(long, value_name = "ADDRESS", requires = "domain")]
+    email: Option<String>,
+    /// With --domain: another authority's directory URL, or `staging`
+    #[arg(long, value_name = "URL", requires = "domain")]
+    acme_directory: Option<String>,
 }
 
 pub fn run(options: Options) -> Outcome {
-    let Options {
-        file,
-        upstream,
-        listen,
-        limit,
-    } = options;
-    let start = match upstream {
+    let start = match &options.upstream {
+        Some(upstream) => Start {
+            config: from_flags(&options, upstream)?,
+            source: None,
+            can_upgrade: true,
+        },
         None => {
-            let path = file.path()?;
+            let path = options.file.path()?;
             let loaded = config::load(&path);
             Start {
                 config: loaded.config?,
@@ -50,34 +64,80 @@ pub fn run(options: Options) -> Outcome {
                 can_upgrade: true,
             }
         }
-        Some(upstream) => {
-            // Each flag has a line of its own, so that an error's line says which flag it is about.
-            let [listen, upstream, limit] = [listen, upstream, limit].map(serde_json::Value::from);
-            let text = format!(
-                "listen: {listen}\nupstreams: {{ app: {upstream} }}\nlimits: {{ per-ip: {{ key: ip, rate: {limit} }} }}\n"
-            );
-            let mut config = config::parse("flags", &text).map_err(|mut diagnostics| {
-                for diagnostic in &mut diagnostics.0 {
-                    let flag = ["--listen", "--upstream", "--limit"][diagnostic
-                        .place
-                        .take()
-                        .map_or(0, |place| place.line - 1)
-                        .min(2)];
-                    diagnostic.message = format!("{flag}: {}", diagnostic.message);
-                }
-                diagnostics
-            })?;
-            config
-                .warnings
-                .0
-                .iter_mut()
-                .for_each(|warning| warning.place = None);
-            Start {
-                config,
-                source: None,
-                can_upgrade: true,
-            }
-        }
     };
     Ok(daemon::run(start, |_| {})?)
+}
+
+/// Each flag has a line of its own, so that an error's line says which flag it is about.
+fn from_flags(options: &Options, upstream: &str) -> Result<Config, Failure> {
+    let mut lines = vec![
+        ("--listen", format!("listen: {}", listeners(options))),
+        (
+            "--upstream",
+            format!("upstreams: {}", json!({ "app": upstream })),
+        ),
+        (
+            "--limit",
+            format!(
+                "limits: {}",
+                json!({ "per-ip": { "key": "ip", "rate": options.limit } })
+            ),
+        ),
+    ];
+    if !options.domain.is_empty() {
+        let folder = state_folder().ok_or_else(|| {
+            "--domain: set HOME, so that there is a place for the certificates".to_owned()
+        })?;
+        lines.push((
+            "--domain",
+            format!("state_dir: {}", json!(folder.to_string_lossy())),
+        ));
+        lines.push(("--domain", "acme:".to_owned()));
+        lines.push(("--domain", format!("  hosts: {}", json!(options.domain))));
+        lines.push(("--agree-to-terms", "  agree_to_terms: true".to_owned()));
+        if let Some(email) = &options.email {
+            lines.push(("--email", format!("  email: {}", json!(email))));
+        }
+        if let Some(directory) = &options.acme_directory {
+            lines.push((
+                "--acme-directory",
+                format!("  directory: {}", json!(directory)),
+            ));
+        }
+    }
+
+    let text: String = lines.iter().map(|(_, line)| format!("{line}\n")).collect();
+    let mut config = config::parse("flags", &text).map_err(|mut diagnostics| {
+        for diagnostic in &mut diagnostics.0 {
+            let line = diagnostic.place.take().map_or(0, |place| place.line - 1);
+            let (flag, _) = lines[line.min(lines.len() - 1)];
+            diagnostic.message = format!("{flag}: {}", diagnostic.message);
+        }
+        diagnostics
+    })?;
+    for warning in &mut config.warnings.0 {
+        warning.place = None;
+    }
+    Ok(config)
+}
+
+fn listeners(options: &Options) -> Value {
+    if options.domain.is_empty() {
+        return json!(options.listen.as_deref().unwrap_or("127.0.0.1:8080"));
+    }
+    if let Some(address) = &options.listen {
+        return json!({ "address": address, "tls": "acme" });
+    }
+    let has_ipv6 = TcpListener::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
+    let everywhere = if has_ipv6 { "[::]" } else { "0.0.0.0" };
+    json!([
+        { "address": format!("{everywhere}:443"), "tls": "acme" },
+        { "address": format!("{everywhere}:80"), "redirect_to_https": true },
+    ])
+}
+
+/// The one that systemd gives a service, or else the user's own.
+fn state_folder() -> Option<PathBuf> {
+    let of_service = std::env::var_os("STATE_DIRECTORY").map(PathBuf::from);
+    of_service.or_else(|| Some(dirs::state_dir()?.join("weir")))
 }

@@ -68,6 +68,27 @@ fn render_status(status: &Status) -> String {
             ]
         }));
     }
+    for certificate in &status.certificates {
+        let expiry = certificate
+            .expires
+            .as_ref()
+            .map_or("not obtained yet".to_owned(), |time| {
+                format!("expires {time}")
+            });
+        let error = certificate
+            .error
+            .as_ref()
+            .map(|error| format!("; FAILING: {error}"))
+            .unwrap_or_default();
+        rows.push(row![
+            "certificate",
+            format!(
+                "{} ({}): {expiry}{error}",
+                certificate.hosts.join(", "),
+                certificate.source
+            )
+        ]);
+    }
     rows.extend(status.logins.iter().map(|login| {
         row![
             "login",

@@ -2,10 +2,10 @@
 
 use super::addresses;
 use super::entry::{Entry, Fields, suggest};
-use crate::policy::{Condition, Glob, PathPattern, Scope, Test};
+use crate::policy::{Condition, Glob, PathPattern, PathRegex, Scope, Test};
 use crate::request::Source;
 
-const FIELDS: [&str; 15] = [
+const FIELDS: [&str; 17] = [
     "ip",
     "authenticated",
     "api_key",
@@ -15,6 +15,8 @@ const FIELDS: [&str; 15] = [
     "method",
     "host",
     "path",
+    "path_regex",
+    "scheme",
     "route",
     "header.NAME",
     "query.NAME",
@@ -75,6 +77,8 @@ fn test(key: Entry<'_>, value: Entry<'_>, owner: Owner) -> Option<Test> {
         "method" => methods(value),
         "host" => hosts(value),
         "path" => Test::Path(paths(value)),
+        "path_regex" => Test::PathRegex(regexes(value)),
+        "scheme" => Test::Scheme(value.each(Entry::word)),
         "route" if owner == Owner::Route => {
             return key.error("a route cannot be chosen by route", "remove `route`");
         }
@@ -134,6 +138,20 @@ pub fn describe(test: &Test) -> String {
                 .map(|pattern| pattern.text.clone())
                 .collect(),
         ),
+        Test::PathRegex(regexes) => any(
+            "path",
+            regexes
+                .iter()
+                .map(|regex| format!("like {}", regex.as_str()))
+                .collect(),
+        ),
+        Test::Scheme(schemes) => any(
+            "scheme",
+            schemes
+                .iter()
+                .map(|scheme| scheme.word().to_owned())
+                .collect(),
+        ),
         Test::Field(source, globs) if globs.iter().any(|glob| glob.as_str() == "*") => {
             format!("{source} is present")
         }
@@ -180,6 +198,10 @@ pub fn hosts(entry: Entry<'_>) -> Test {
 
 pub fn paths(entry: Entry<'_>) -> Vec<PathPattern> {
     entry.each(|item| item.parse("a path", PathPattern::parse))
+}
+
+pub fn regexes(entry: Entry<'_>) -> Vec<PathRegex> {
+    entry.each(|item| item.parse("a regular expression", PathRegex::parse))
 }
 
 /// Reads `text` as a place in the request, if `choices` has that kind of place: `header.NAME`,

@@ -125,6 +125,14 @@ impl<'a> Entry<'a> {
         self.verbatim().map(|text| text.trim().to_owned())
     }
 
+    /// The text, with environment variables replaced, exactly as it stands. It may be empty.
+    pub fn text_or_empty(self) -> Option<String> {
+        let Some(text) = self.node.as_str() else {
+            return self.mismatch("a single value, in quotes if it starts with `{{`");
+        };
+        substitute(text).map_or_else(|(message, help)| self.error(message, help), Some)
+    }
+
     /// Text that can stand in a header or a log line as it is.
     pub fn name(self) -> Option<String> {
         let text = self.text()?;
@@ -219,6 +227,11 @@ impl<'a> Entry<'a> {
     /// The text of the file that this entry names.
     pub fn file_text(self) -> Option<String> {
         Some(self.text_file()?.text)
+    }
+
+    /// The content of the file that this entry names, which need not be text.
+    pub fn file_bytes(self) -> Option<Vec<u8>> {
+        self.reader.read(&self.path()?, Some(self.node.span), Ok)
     }
 
     pub fn text_file(self) -> Option<TextFile> {

@@ -40,8 +40,9 @@ pub fn check<'a>(
         routes.iter().map(|declared| &declared.route),
         keys.filter(|keys| keys.listed),
     );
-    let takes_all =
-        |(_, route): &(usize, &Route)| route.tests.is_empty() && !is_conditional(&route.scope);
+    let takes_all = |(_, route): &(usize, &Route)| {
+        route.tests.is_empty() && route.regexes.is_empty() && !is_conditional(&route.scope)
+    };
     let whole = Whole {
         limits,
         routes,
@@ -167,8 +168,7 @@ impl Whole<'_, '_> {
                 .map(|index| &self.limits[index].limit)
                 .any(|limit| limit.is_per_address() && !limit.shadow)
         };
-        let has_param =
-            |route: &Route, name| route.paths.iter().any(|path| path.position(name).is_some());
+
         for part in key.leaves() {
             match part {
                 Part::User if !self.has_jwt => entry.reject("`user` comes from a token", "add `jwt`"),
@@ -178,7 +178,7 @@ impl Whole<'_, '_> {
                         "list keys under `api_keys`, or set `jwt.claims.tenant`",
                     );
                 }
-                Part::Param(name) if !routes.iter().any(|route| has_param(route, name)) => {
+                Part::Param(name) if !routes.iter().any(|route| route.has_param(name)) => {
                     entry.reject(format!("no route that this limit covers has `{{{name}}}` in its path"), "");
                 }
                 Part::ApiKey if self.keys.is_none() && !routes.iter().copied().all(per_address) => entry.warn(

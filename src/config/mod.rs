@@ -1,10 +1,12 @@
 //! Turns the file's text into a policy and settings, or into diagnostics.
 
+mod acme;
 mod addresses;
 mod api_keys;
 mod conditions;
 mod diagnostic;
 mod entry;
+mod handling;
 mod jwt;
 mod keys;
 mod limits;
@@ -12,9 +14,11 @@ mod lints;
 mod login;
 mod network;
 mod reader;
+mod replies;
 mod routes;
 mod schema;
 mod settings;
+mod templates;
 
 mod upstreams;
 mod words;
@@ -102,10 +106,28 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
         .get("client_ip")
         .and_then(network::client_ip)
         .unwrap_or_default();
-    let settings = settings::read(file, &client_ip);
+    let mut settings = settings::read(file, &client_ip);
+    let common = handling::of_file(file);
     let jwt = file.get("jwt").and_then(jwt::read);
     let mut limits = limits::read(file);
-    let mut routes = routes::read(file, &mut limits);
+    let mut routes = routes::read(file, &common, &settings.upstreams, &mut limits);
+    if !file.mentions("upstreams")
+        && routes
+            .iter()
+            .any(|declared| declared.route.upstream.is_some())
+    {
+        file.entry.reject(
+            "the file needs `upstreams`",
+            "Backends by name, as `app: http://127.0.0.1:3000`.",
+        );
+    }
+    settings.response.headers = common.response_headers;
+    settings.response.max_spilled = handling::max_spilled(
+        file,
+        routes
+            .iter()
+            .map(|declared| (&declared.route, declared.entry)),
+    );
     limits.sort_by(|a, b| a.limit.order().cmp(&b.limit.order()));
     let api_keys = api_keys::read(file, &mut limits, &routes, &settings.capacities());
     routes::attach_limits(&mut routes, &limits);
@@ -118,7 +140,10 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
         &settings.capacities(),
     );
 
-    let routes: Vec<_> = routes.into_iter().map(|declared| declared.route).collect();
+    let (routes, entries): (Vec<_>, Vec<_>) = routes
+        .into_iter()
+        .map(|declared| (declared.route, declared.entry))
+        .unzip();
     let limits: Vec<Limit> = limits.into_iter().map(|declared| declared.limit).collect();
     let cors_origins = settings::cors_origins(file);
     let policy = Policy {
@@ -130,5 +155,8 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
         limits,
         cors_origins,
     };
+    for (index, entry) in entries.into_iter().enumerate() {
+        replies::check_loop(&policy, index, entry);
+    }
     Some((policy, settings))
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use redis::IntoConnectionInfo;
@@ -12,10 +12,14 @@ use rustls::sign::CertifiedKey;
 
 use super::entry::Entry;
 use super::{addresses, schema};
+use crate::clock;
 use crate::request::ClientIp;
 use crate::server::Listener;
 use crate::store::{RedisSettings, Topology};
-use crate::wire::{cryptography, explain_tls};
+use crate::wire::{Certificate, cryptography, explain_tls};
+
+/// A certificate that has less than this left gets a warning.
+const EXPIRES_SOON: Duration = Duration::from_secs(14 * 86_400);
 
 #[derive(Clone)]
 pub struct Admin {
@@ -33,16 +37,29 @@ pub fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
 
 pub fn listeners(entry: Entry<'_>, client_ip: &ClientIp) -> Vec<Listener> {
     let mut taken = Vec::new();
+    let has_tls = entry
+        .list()
+        .into_iter()
+        .any(|item| item.member("tls").is_some());
     entry.each(|item| {
         let fields = if item.is_map() {
             item.fields(&schema::LISTENER)
         } else {
             None
         };
-        let certificates = fields
-            .and_then(|fields| fields.get("tls"))
-            .map(|tls| tls.each(certificate))
-            .unwrap_or_default();
+        let tls = fields.and_then(|fields| fields.get("tls"));
+let is_acme = |item: Entry<'_>| item.is_one_of(&["acme"]);
+let acme = tls.is_some_and(|tls| tls.list().into_iter().any(is_acme));
+let file = |item| if is_acme(item) { None } else { certificate(item) };
+let certificates = tls.map(|tls| tls.each(file)).unwrap_or_default();
+let redirect = fields.and_then(|fields| fields.get("redirect_to_https")).filter(|entry| entry.flag() == Some(true));
+if let Some(redirect) = redirect {
+    if tls.is_some() {
+        redirect.reject("this listener has TLS already", "put `redirect_to_https` on the plain one");
+    } else if !has_tls && client_ip.trusted.networks().is_empty() {
+        redirect.reject("there is no HTTPS to redirect to", "add a listener with `tls`, or name the balancer that has it in `client_ip.trusted_proxies`");
+    }
+}
         let proxy_protocol = fields.is_some_and(|fields| fields.flag("proxy_protocol", false));
         if proxy_protocol && client_ip.trusted.networks().is_empty() {
             item.reject(
@@ -57,9 +74,7 @@ pub fn listeners(entry: Entry<'_>, client_ip: &ClientIp) -> Vec<Listener> {
         }
         taken.push(address);
         Some(Listener {
-            address,
-            certificates,
-            proxy_protocol,
+            address, certificates, acme, redirect_to_https: redirect.is_some(), proxy_protocol,
         })
     })
 }
@@ -75,7 +90,13 @@ pub fn pem_certificates(entry: Entry<'_>) -> Option<Vec<CertificateDer<'static>>
         .or_else(|| entry.error("this file holds no whole certificate", help))
 }
 
-fn certificate(entry: Entry<'_>) -> Option<Arc<CertifiedKey>> {
+fn certificate(entry: Entry<'_>) -> Option<Certificate> {
+    if !entry.is_map() {
+        return entry.error(
+            "this is not a certificate",
+            "write `acme`, or `{ cert: site.pem, key: site.key }`",
+        );
+    }
     let fields = entry.fields(&schema::CERTIFICATE)?;
     let chain = fields.get("cert").and_then(pem_certificates);
     let place = fields.get("key")?;
@@ -86,7 +107,12 @@ fn certificate(entry: Entry<'_>) -> Option<Arc<CertifiedKey>> {
         );
     };
     match CertifiedKey::from_der(chain?, key, &cryptography()) {
-        Ok(certified) => Some(Arc::new(certified)),
+        Ok(certified) => {
+            let certificate = Certificate::new(certified)
+                .or_else(|| entry.error("this certificate cannot be read", ""))?;
+            check_dates(fields.get("cert")?, &certificate);
+            Some(certificate)
+        }
         Err(rustls::Error::InconsistentKeys(_)) => place.error(
             "this key does not belong to the certificate",
             "the site's own certificate comes first in `cert`",
@@ -98,6 +124,25 @@ fn certificate(entry: Entry<'_>) -> Option<Arc<CertifiedKey>> {
             ),
             "",
         ),
+    }
+}
+
+fn check_dates(entry: Entry<'_>, certificate: &Certificate) {
+    let now = clock::wall(clock::now());
+    let expires = clock::format(certificate.expires, 0);
+    let help = "renew it, or have Weir do that with `tls: acme`";
+    if certificate.expires <= now {
+        entry.warn(format!("this certificate expired at {expires}"), help);
+    } else if certificate.expires.since(now) < EXPIRES_SOON {
+        entry.warn(format!("this certificate expires soon, at {expires}"), help);
+    } else if certificate.starts > now {
+        entry.warn(
+            format!(
+                "this certificate is not valid before {}",
+                clock::format(certificate.starts, 0)
+            ),
+            "check the clock",
+        );
     }
 }
 

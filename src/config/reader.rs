@@ -108,10 +108,21 @@ impl Reader {
 
     /// Reads a text file. `named_at` is where the config names it.
     pub fn open(&self, path: &Path, named_at: Option<Span>) -> Option<u32> {
+        let text = self.read(path, named_at, decode)?;
+        Some(self.add(&path.display().to_string(), text))
+    }
+
+    /// Reads any file. The error of `decode` says what is wrong with its content.
+    pub fn read<T>(
+        &self,
+        path: &Path,
+        named_at: Option<Span>,
+        decode: impl FnOnce(Vec<u8>) -> Result<T, String>,
+    ) -> Option<T> {
         let content = read_capped(path);
         self.inputs.borrow_mut().push(Input::of(path, &content));
         match content.map_err(|error| error.to_string()).and_then(decode) {
-            Ok(text) => Some(self.add(&path.display().to_string(), text)),
+            Ok(content) => Some(content),
             Err(cause) => {
                 self.report(
                     named_at,

@@ -5,12 +5,37 @@ use foldhash::{HashMap, HashSet};
 use super::conditions::{self, Owner};
 use super::entry::{Entry, Fields, suggest};
 use super::limits::DeclaredLimit;
-use super::{login, schema};
+use super::{handling, login, replies, schema};
 use crate::limit::MAX_COUNT;
-use crate::policy::{Cost, DotDot, PathPattern, Prefix, Priority, Route, Scope};
+use crate::policy::{Cost, DotDot, Handling, PathPattern, Prefix, Priority, Route, Scope};
 use crate::request::Source;
+use crate::upstream;
 
 const MAX_ROUTES: usize = 10_000;
+
+/// The fields that are about forwarding, and those that are about any request that is admitted.
+const OF_FORWARDING: [&str; 11] = [
+    "upstream",
+    "strip_prefix",
+    "rewrite",
+    "upgrades",
+    "dot_dot",
+    "priority",
+    "login",
+    "request_headers",
+    "buffer_body",
+    "compress",
+    "timeouts",
+];
+const OF_ADMITTING: [&str; 7] = [
+    "redirect",
+    "respond",
+    "cost",
+    "exempt",
+    "require_auth",
+    "response_headers",
+    "max_body",
+];
 
 /// A route, with the place that declares it.
 pub struct DeclaredRoute<'a> {
@@ -21,13 +46,33 @@ pub struct DeclaredRoute<'a> {
 struct Upstreams<'u> {
     names: &'u [String],
     indexes: HashMap<&'u str, usize>,
+    /// What holds for the routes of each, and for those that have none.
+    handlings: Vec<Handling>,
+    otherwise: &'u Handling,
 }
 
-pub fn read<'a>(file: &Fields<'a>, limits: &mut Vec<DeclaredLimit<'a>>) -> Vec<DeclaredRoute<'a>> {
+/// `common` is what the top level says of every route.
+pub fn read<'a>(
+    file: &Fields<'a>,
+    common: &Handling,
+    settings: &[upstream::Settings],
+    limits: &mut Vec<DeclaredLimit<'a>>,
+) -> Vec<DeclaredRoute<'a>> {
     let declared = file.get("upstreams").map(Entry::pairs).unwrap_or_default();
     let upstreams: Vec<String> = declared
         .iter()
         .map(|(name, _)| name.text().unwrap_or_default())
+        .collect();
+    let handlings: Vec<Handling> = declared
+        .iter()
+        .zip(&upstreams)
+        .map(|((_, entry), name)| {
+            handling::of_upstream(
+                common,
+                *entry,
+                settings.iter().find(|upstream| upstream.name == *name),
+            )
+        })
         .collect();
     let Some(section) = file.get("routes") else {
         if let Some(several) = file
@@ -39,8 +84,12 @@ pub fn read<'a>(file: &Fields<'a>, limits: &mut Vec<DeclaredLimit<'a>>) -> Vec<D
                 "add `routes`",
             );
         }
+        let route = Route {
+            handling: handlings.first().unwrap_or(common).clone(),
+            ..plain("default".to_owned())
+        };
         return vec![DeclaredRoute {
-            route: plain("default".to_owned()),
+            route,
             entry: file.entry,
         }];
     };
@@ -52,6 +101,8 @@ pub fn read<'a>(file: &Fields<'a>, limits: &mut Vec<DeclaredLimit<'a>>) -> Vec<D
     let upstreams = Upstreams {
         indexes: upstreams.iter().map(String::as_str).zip(0..).collect(),
         names: &upstreams,
+        handlings,
+        otherwise: common,
     };
     let mut names = HashSet::default();
     section.each(|entry| {
@@ -75,8 +126,12 @@ fn plain(name: String) -> Route {
         paths: vec![PathPattern::everything()],
         tests: Vec::new(),
         scope: Scope::default(),
+        regexes: Vec::new(),
         upstream: Some(0),
+        reply: None,
+        handling: Handling::default(),
         strip_prefix: None,
+        rewrite: None,
         upgrades: Vec::new(),
         dot_dot: DotDot::Reject,
         cost: Cost {
@@ -101,12 +156,14 @@ fn route<'a>(
 ) -> Route {
     let mut route = plain(String::new());
     route.paths = fields.get("path").map_or(route.paths, conditions::paths);
-    let first_path = || route.paths.first().map(|path| path.text.clone());
+    route.regexes = fields
+        .get("path_regex")
+        .map(conditions::regexes)
+        .unwrap_or_default();
     route.name = fields
         .get("name")
         .and_then(Entry::name)
-        .or_else(first_path)
-        .unwrap_or_default();
+        .unwrap_or_else(|| default_name(&route, fields));
     route
         .tests
         .extend(fields.get("host").map(conditions::hosts));
@@ -115,27 +172,34 @@ fn route<'a>(
         .extend(fields.get("methods").map(conditions::methods));
     route.scope = conditions::scope(fields, Owner::Route);
     if let Some(deny) = fields.get("deny") {
-        fields.forbid(
-            &[
-                "upstream",
-                "strip_prefix",
-                "upgrades",
-                "dot_dot",
-                "cost",
-                "exempt",
-                "require_auth",
-                "priority",
-                "login",
-            ],
-            "with `deny`",
-        );
+        fields.forbid(&OF_FORWARDING, "with `deny`");
+        fields.forbid(&OF_ADMITTING, "with `deny`");
         return Route {
             deny: Some(deny.count(400, 599).unwrap_or(403) as u16),
             upstream: None,
             ..route
         };
     }
-    route.upstream = upstream(fields, upstreams);
+    if let Some(redirect) = fields.get("redirect") {
+        fields.forbid(&OF_FORWARDING, "with `redirect`");
+        fields.forbid(&["respond"], "with `redirect`");
+        route.reply = replies::redirect(redirect, &route);
+        route.upstream = None;
+    } else if let Some(respond) = fields.get("respond") {
+        fields.forbid(&OF_FORWARDING, "with `respond`");
+        route.reply = replies::respond(respond, &route);
+        route.upstream = None;
+    } else {
+        route.upstream = upstream(fields, upstreams);
+    }
+    let outer = route
+        .upstream
+        .and_then(|index| upstreams.handlings.get(index));
+    route.handling = handling::of_route(outer.unwrap_or(upstreams.otherwise), fields, &route);
+    if let Some(rewrite) = fields.get("rewrite") {
+        fields.forbid(&["strip_prefix", "dot_dot"], "with `rewrite`");
+        route.rewrite = replies::rewrite(rewrite, &route);
+    }
     route.strip_prefix = fields
         .get("strip_prefix")
         .and_then(|entry| strip_prefix(entry, &route.paths));
@@ -157,6 +221,21 @@ fn route<'a>(
         .map_or("", String::as_str);
     route.login = login::read(fields, &route.name, realm, file, limits);
     route
+}
+
+/// Its first path or expression. A route that only redirects or responds for a host has that host
+/// before it, so that several can do without a name.
+fn default_name(route: &Route, fields: &Fields<'_>) -> String {
+    if let Some(regex) = route.regexes.first() {
+        return regex.as_str().to_owned();
+    }
+    let path = route.paths.first().map_or("", |path| &path.text);
+    let is_reply = fields.get("redirect").or(fields.get("respond")).is_some();
+    let host = fields
+        .get("host")
+        .filter(|_| is_reply)
+        .and_then(|hosts| hosts.list().first()?.text());
+    host.unwrap_or_default() + path
 }
 
 fn upstream(fields: &Fields<'_>, upstreams: &Upstreams<'_>) -> Option<usize> {

@@ -58,7 +58,7 @@ const MODE: Shape = Word(Mode::VARIANTS);
 const STORE: Shape = Word(Placement::VARIANTS);
 const ON_STORE_ERROR: Shape = Either(&Word(StoreError::VARIANTS), &Fields(&NUMBERS));
 
-section!(FILE, "the file", ["listen", "upstreams"],
+section!(FILE, "the file", ["listen"],
     "listen": List(&Either(&Scalar, &Fields(&LISTENER))), "Where clients connect, as `127.0.0.1:8080`.";
     "upstreams": Named(&Either(&Scalar, &Fields(&UPSTREAM))), "Backends by name, as `app: http://127.0.0.1:3000`.";
     "limits": Named(&Fields(&LIMIT)), "Limits by name.";
@@ -66,6 +66,13 @@ section!(FILE, "the file", ["listen", "upstreams"],
     "client_ip": Fields(&CLIENT_IP), "How to find the client's address behind proxies.";
     "api_keys": Fields(&API_KEYS), "Where API keys are read from, and which exist.";
     "jwt": Fields(&JWT), "How to verify bearer tokens.";
+    "acme": Fields(&ACME), "How certificates are obtained, for listeners with `tls: acme`.";
+    "max_body": Scalar, "The largest body of a request, as `10MiB`. Default: no cap.";
+    "buffer_body": Flag, "Receive a whole body before it is forwarded. Needs `max_body`.";
+    "max_spilled": Scalar, "Bytes that buffered bodies may have on disk. Default 4GiB, or twice `max_body`.";
+    "compress": Flag, "Compress text with zstd, br or gzip.";
+    "request_headers": Fields(&HEADERS), "Changes to every request that is forwarded.";
+    "response_headers": Fields(&HEADERS), "Changes to every answer, Weir's own included.";
     "response": Fields(&RESPONSE), "Quota headers and the look of a refusal.";
     "redis": Fields(&REDIS), "Shares limits between instances.";
     "admin": Fields(&ADMIN), "The listener for health, metrics, the API and the status page.";
@@ -81,8 +88,29 @@ section!(FILE, "the file", ["listen", "upstreams"],
 
 section!(LISTENER, "a listener", ["address"],
     "address": Scalar, "An address and port, as `0.0.0.0:8443`.";
-    "tls": List(&Fields(&CERTIFICATE)), "Certificates, chosen by the name that the client asks for.";
+    "tls": List(&Either(&Word(&["acme"]), &Fields(&CERTIFICATE))), "`acme`, or certificates in files. The name that the client asks for chooses.";
+    "redirect_to_https": Flag, "Answer 308, to the first listener with `tls`.";
     "proxy_protocol": Flag, "Expect a PROXY header, from trusted proxies only.";
+);
+
+section!(ACME, "`acme`", ["agree_to_terms"],
+    "hosts": SCALARS, "The names to obtain certificates for. Default: each route's `host` that has no wildcard.";
+    "email": Scalar, "Where the authority may write to you.";
+    "agree_to_terms": Flag, "`true` says that you agree to the authority's terms of service.";
+    "directory": Scalar, "The authority's directory URL, or `staging`. Default: Let's Encrypt.";
+    "ca": Scalar, "A PEM file with the authority that signed a private directory's certificate.";
+    "eab": Fields(&EAB), "An external account, for authorities that ask for one.";
+);
+
+section!(EAB, "`eab`", ["key_id", "hmac_key"],
+    "key_id": Scalar, "The key's id.";
+    "hmac_key": Scalar, "The key, in Base64.";
+);
+
+section!(HEADERS, "changes to headers", [],
+    "set": Named(&SCALARS), "Templates that replace the header. An empty value removes it.";
+    "add": Named(&SCALARS), "Templates that are added beside any lines of that name.";
+    "remove": SCALARS, "The names of headers to remove.";
 );
 
 section!(CERTIFICATE, "a certificate", ["cert", "key"],
@@ -97,6 +125,8 @@ section!(UPSTREAM, "an upstream", ["servers"],
     "tls": Fields(&UPSTREAM_TLS), "How `https` servers are verified.";
     "host": Scalar, "The Host header to send: `client` (default), `upstream`, or a name.";
     "set_headers": Named(&Scalar), "Headers to set on every request.";
+    "request_headers": Fields(&HEADERS), "Changes to requests, after the file's own.";
+    "response_headers": Fields(&HEADERS), "Changes to answers, after the file's own.";
     "forwarded_headers": Flag, "`false` tells the servers nothing about the client.";
     "max_in_flight": Scalar, "Requests at once, past which routes are shed by priority.";
     "fair": FAIRNESS, "Divides `max_in_flight` among the values of this key, as `ip`.";
@@ -175,11 +205,21 @@ section!(ROUTE, "a route", [],
     "name": Scalar, "The name in limits, logs and metrics. Default: the path.";
     "host": SCALARS, "Hosts, as `*.example.com`.";
     "path": SCALARS, "Paths, as `/users/{id}` or `/static/*`.";
+    "path_regex": SCALARS, "Regular expressions over the cleaned path. Named groups are parameters.";
     "methods": SCALARS, "Methods. `GET` also matches `HEAD`.";
     "when": CONDITION, "Match only these requests.";
     "except": CONDITION, "Do not match these requests.";
     "upstream": Scalar, "The upstream's name. Needed when there are several.";
     "strip_prefix": Scalar, "A prefix to remove before forwarding, or `true` for the path's fixed start.";
+    "rewrite": Scalar, "A template for the path to forward, as `/api/{{rest}}`.";
+    "redirect": Either(&Scalar, &Fields(&REDIRECT)), "A template for the URL to send clients to.";
+    "respond": Either(&Scalar, &Fields(&RESPOND)), "An answer to give instead of forwarding.";
+    "request_headers": Fields(&HEADERS), "Changes to requests, after the file's and the upstream's.";
+    "response_headers": Fields(&HEADERS), "Changes to answers, after the file's and the upstream's.";
+    "max_body": Scalar, "The largest body of a request, or `off`. Default: the file's.";
+    "buffer_body": Flag, "Receive a whole body before it is forwarded. Default: the file's.";
+    "compress": Flag, "Compress text. Default: the file's.";
+    "timeouts": Fields(&ROUTE_TIMEOUTS), "In place of the upstream's.";
     "upgrades": SCALARS, "Protocols beside WebSocket to which a connection may change, as `tcp`.";
     "dot_dot": Word(DotDot::VARIANTS), "`allow` passes a path with `..` if every reading of it takes this route.";
     "cost": Either(&Scalar, &Fields(&COST)), "What a request costs limits with `unit: cost`. Default 1.";
@@ -188,6 +228,23 @@ section!(ROUTE, "a route", [],
     "require_auth": Flag, "Answer 401 without a listed key or a verified token.";
     "priority": Word(Priority::VARIANTS), "The order of shedding. Default `normal`.";
     "login": Fields(&LOGIN), "Protects a login by address and account.";
+);
+
+section!(REDIRECT, "`redirect`", ["to"],
+    "to": Scalar, "A template for the URL, as `https://example.com{{uri}}`.";
+    "status": Scalar, "301, 302, 303, 307 or 308. Default 308.";
+);
+
+section!(RESPOND, "`respond`", [],
+    "status": Scalar, "Default 200.";
+    "body": Scalar, "A template.";
+    "file": Scalar, "A file to send as it is.";
+    "content_type": Scalar, "Default: by the file's name, or else `text/plain`.";
+);
+
+section!(ROUTE_TIMEOUTS, "a route's `timeouts`", [],
+    "response": Scalar, "From the request's last byte to the answer's head.";
+    "idle": Scalar, "Silence in a streamed answer or a WebSocket.";
 );
 
 section!(COST, "a settled cost", ["estimate", "from"],
@@ -267,6 +324,7 @@ section!(RESPONSE, "`response`", [],
     "headers": List(&Word(QuotaHeaders::VARIANTS)), "Which quota headers to send. Default `ietf`.";
     "retry_jitter": Scalar, "Adds up to this much to `Retry-After`, at random.";
     "html": Scalar, "A file to show browsers instead of the built-in 429 page.";
+    "pages": Named(&Scalar), "Templates of Weir's own errors for browsers, by status, as `5xx: error.html`.";
     "cors_origins": SCALARS, "Origins whose scripts may read a refusal. `*` is a wildcard.";
 );
 

@@ -1,5 +1,6 @@
 //! Everything in the file that is not policy.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,21 +9,22 @@ use tracing::Level;
 use super::entry::{Entry, Fields};
 use super::network::{self, Admin};
 use super::words::{LogFormat, LogLevel, QuotaHeaders};
-use super::{schema, upstreams};
+use super::{acme, schema, templates, upstreams};
 use crate::engine::Capacity;
-use crate::policy::{Glob, Secret};
+use crate::policy::{Glob, Medium, Secret, Template};
 use crate::proxy::{self, Dialect};
 use crate::request::ClientIp;
 use crate::server::{self, Timeouts};
 use crate::store::RedisSettings;
 use crate::telemetry::{self, Access};
-use crate::units::parse_size;
+use crate::units::{parse_size, parse_statuses};
 use crate::upstream;
 
 /// Each module's own settings, and those of the process.
 #[derive(Debug)]
 pub struct Settings {
     pub server: server::Settings,
+    pub acme: Option<crate::acme::Settings>,
     pub upstreams: Vec<upstream::Settings>,
     pub response: proxy::Settings,
     pub redis: Option<RedisSettings>,
@@ -54,12 +56,14 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
             .and_then(|entry| entry.count(1, most))
             .map(|count| count as usize)
     };
+    let listeners = file
+        .get("listen")
+        .map(|entry| network::listeners(entry, client_ip))
+        .unwrap_or_default();
     Settings {
+        acme: acme::read(file, &listeners),
         server: server::Settings {
-            listeners: file
-                .get("listen")
-                .map(|entry| network::listeners(entry, client_ip))
-                .unwrap_or_default(),
+            listeners,
             timeouts: Timeouts {
                 header: timeout("header", 10),
                 body: timeout("body", 60),
@@ -129,7 +133,30 @@ fn response(fields: Option<Fields<'_>>) -> proxy::Settings {
             .and_then(Entry::duration)
             .unwrap_or_default(),
         html: get("html").and_then(Entry::file_text),
+        pages: get("pages").map(pages).unwrap_or_default(),
+        // These two depend on the routes.
+        headers: Vec::new(),
+        max_spilled: 0,
     }
+}
+
+fn pages(entry: Entry<'_>) -> Vec<(RangeInclusive<u16>, Template)> {
+    let page = |(key, file): (Entry<'_>, Entry<'_>)| {
+        let statuses = key.parse("a status", parse_statuses)?;
+        if *statuses.start() < 400 {
+            return key.error(
+                "Weir's own errors have a status from 400 to 599",
+                "write `502`, `5xx` or `500-504`",
+            );
+        }
+        Some((
+            statuses,
+            templates::read(file, &file.file_text()?, Medium::Html, None)?,
+        ))
+    };
+    let mut pages: Vec<_> = entry.pairs().into_iter().filter_map(page).collect();
+    pages.sort_by_key(|(statuses, _)| statuses.len());
+    pages
 }
 
 pub fn cors_origins(file: &Fields<'_>) -> Vec<Glob> {

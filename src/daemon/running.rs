@@ -21,7 +21,7 @@ use crate::config::{Config, Input};
 use crate::gateway::{self, Gateway, Process, StateDir};
 use crate::limit::Time;
 use crate::policy::Secret;
-use crate::server::{self, Role, Service};
+use crate::server::{self, Listener, Role, Service};
 
 const ADMIN: Role = Role::Private {
     max_connections: 256,
@@ -139,10 +139,15 @@ impl Daemon {
             can_upgrade,
             predecessor: watch::Sender::new(()),
         };
+        daemon.note_https_port().map_err(cannot_start)?;
         daemon
             .accept_clients()
             .and_then(|()| daemon.accept_operators())
             .map_err(cannot_start)?;
+        tokio::spawn(gateway::keep_certificates(
+            daemon.gateway.clone(),
+            daemon.proxy.clone(),
+        ));
         if let Some(predecessor) = predecessor {
             predecessor
                 .dismiss(
@@ -175,6 +180,16 @@ impl Daemon {
         tokio::task::spawn_blocking(move || folder.stop_saving())
             .await
             .unwrap_or(false)
+    }
+
+    /// The config may say port 0, so only the socket knows where a redirect must lead.
+    fn note_https_port(&self) -> io::Result<()> {
+        let listeners = &self.gateway.snapshot().settings.server.listeners;
+        if let Some(first) = listeners.iter().position(Listener::is_tls) {
+            let port = self.sockets.listeners[first].local_addr()?.port();
+            self.gateway.process.proxy.https_port.get_or_init(|| port);
+        }
+        Ok(())
     }
 
     fn accept_clients(&self) -> io::Result<()> {
@@ -217,6 +232,9 @@ impl Daemon {
             .transpose()?;
         if let Some(address) = admin {
             info!("status page on http://{address}");
+        }
+        if let Some(folder) = &snapshot.settings.state_dir {
+            info!("state is kept in {}", folder.display());
         }
         let version = env!("CARGO_PKG_VERSION");
         info!(

@@ -15,7 +15,7 @@ use super::waiters::Waiter;
 use super::waiting::Patience;
 use super::{Engine, Findings, Permit, Recorded, Refusal, Verdict};
 use crate::limit::{Ask, RESERVE_PARTS, Time};
-use crate::policy::{BodyNeed, Claim, Kind, Limit, Login, Plan, Stage};
+use crate::policy::{BodyNeed, Claim, Kind, Limit, Login, Plan, Route, Stage};
 use crate::request::{Invalid, Request};
 
 /// A request that has a plan, and no decision yet.
@@ -55,10 +55,11 @@ impl<'e> Admission<'e> {
     pub fn new(
         engine: &'e Engine,
         plan: Plan<'e>,
-        findings: Findings<'e>,
+        mut findings: Findings<'e>,
         recorded: Option<Box<Recorded>>,
         now: Time,
     ) -> Admission<'e> {
+        findings.route_cost = plan.cost();
         Admission {
             engine,
             plan,
@@ -74,6 +75,10 @@ impl<'e> Admission<'e> {
 
     pub fn findings(&self) -> &Findings<'e> {
         &self.findings
+    }
+
+    pub fn route(&self) -> &'e Route {
+        self.plan.route
     }
 
     pub fn waiter(&self) -> Option<&Waiter> {
@@ -139,7 +144,13 @@ impl<'e> Admission<'e> {
         let stages = plan.stages();
         for (position, stage) in stages.iter().enumerate() {
             match *stage {
-                Stage::Limits(limits) => {
+                Stage::Limits(limits) | Stage::OnwardLimits(limits) => {
+                    let further;
+                    let mut limits = limits;
+                    if matches!(stage, Stage::OnwardLimits(_)) {
+                        further = plan.further(limits);
+                        limits = &further;
+                    }
                     // A place at the upstream comes first, since units that are spent outright
                     // cannot be given back.
                     let is_last = position + 1 == stages.len() && self.occupy(request, now).is_ok();
@@ -168,6 +179,7 @@ impl<'e> Admission<'e> {
                     return Err(Refusal::Unauthenticated.into());
                 }
                 Stage::Deny(status) => return Err(Refusal::Denied(status).into()),
+                Stage::RefuseBody(most) => return Err(Invalid::too_large(most).into()),
             }
         }
         self.occupy(request, now)?;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Refusal, Verdict, Verdicts};
+use crate::limit::Time;
 use crate::policy::{Attempt, Context, Identity, Judgement, Match, Policy, Subject};
 use crate::request::Request;
 
@@ -17,6 +18,10 @@ pub struct Findings<'e> {
     pub verdicts: Verdicts<'e>,
     /// Whether it has had to wait.
     pub was_delayed: bool,
+    /// When its answer began.
+    pub answered: Option<Time>,
+    /// The route's cost, or its estimate.
+    pub route_cost: u64,
     /// The cost that the upstream gave.
     pub settled_cost: Option<u64>,
     /// For a login that has ended: what its answer meant.

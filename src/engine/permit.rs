@@ -103,6 +103,7 @@ impl<'e> Permit<'e> {
         now: Time,
     ) -> Option<HeaderValue> {
         self.status = Some(answer.status);
+        self.findings.answered = Some(now);
         self.findings.settled_cost = self.stated_cost(answer.headers);
         self.findings.judgement = self.judge(answer, now);
         if let Some(cost) = self.findings.settled_cost {

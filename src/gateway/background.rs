@@ -38,6 +38,20 @@ pub async fn disconnect_blocked(gateway: Arc<Gateway>, service: Arc<Service<impl
     }
 }
 
+/// Obtains certificates while `service` accepts connections. One that drains could answer no
+/// challenge.
+pub async fn keep_certificates(gateway: Arc<Gateway>, service: Arc<Service<impl Handler>>) {
+    let keeper = &gateway.process.keeper;
+    loop {
+        tokio::select! {
+            biased;
+            () = service.drained() => tokio::time::sleep(TICK).await,
+            () = keeper.run() => {}
+            () = keeper.follow_challenges() => {}
+        }
+    }
+}
+
 /// Fetches the JWKS now and then, and when none of its keys verifies a token. Reloads do not put
 /// that off.
 async fn refresh_keys(gateway: Arc<Gateway>) {

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tracing::{error, warn};
 
-pub use background::{disconnect_blocked, start};
+pub use background::{disconnect_blocked, keep_certificates, start};
 pub use jwks::fetch_keys;
 pub use process::Process;
 pub use snapshot::Snapshot;
@@ -76,9 +76,12 @@ impl Gateway {
         log_diagnostics(&config.warnings);
         let snapshot = Snapshot::build(config, &process, None).await?;
         Ok(Gateway {
+            server: Arc::new(server::Configuration::new(
+                &snapshot.settings.server,
+                process.proxy.certificates.clone(),
+            )),
             process,
             path,
-            server: Arc::new(server::Configuration::new(&snapshot.settings.server)),
             current: ArcSwap::from_pointee(snapshot),
             tasks: tokio::sync::Mutex::default(),
             inputs: Mutex::new(inputs),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::acme::Keeper;
 use crate::limit::Time;
 use crate::policy::Secret;
 use crate::telemetry::Telemetry;
@@ -12,6 +13,7 @@ use crate::{clock, engine, proxy};
 pub struct Process {
     pub engine: Arc<engine::State>,
     pub proxy: Arc<proxy::State>,
+    pub keeper: Arc<Keeper>,
     pub telemetry: Arc<Telemetry>,
     /// Used while the config has no `secret`.
     pub generated_secret: Secret,
@@ -20,9 +22,11 @@ pub struct Process {
 
 impl Process {
     pub fn start(generated_secret: Secret) -> std::io::Result<Process> {
+        let proxy = Arc::<proxy::State>::default();
         Ok(Process {
             engine: Arc::default(),
-            proxy: Arc::default(),
+            keeper: Arc::new(Keeper::new(proxy.certificates.clone())),
+            proxy,
             telemetry: Arc::new(Telemetry::start()?),
             generated_secret,
             started: clock::now(),

@@ -7,6 +7,7 @@ use tokio::task::JoinSet;
 use tracing::{info, warn};
 
 use super::{Process, jwks};
+use crate::acme::Vault;
 use crate::clock;
 use crate::config::{Config, Settings};
 use crate::engine::Engine;
@@ -54,6 +55,20 @@ impl Snapshot {
         let redis = redis(&settings, previous).await;
         let token_keys = token_keys(&policy, previous).await;
 
+        let secret = secret(&settings, process);
+        let vault = |acme| {
+            Vault::new(
+                acme,
+                settings.state_dir.as_deref(),
+                redis.clone(),
+                secret.clone(),
+            )
+        };
+        let job = settings
+            .acme
+            .as_ref()
+            .map(|acme| (acme.clone(), vault(acme)));
+        process.keeper.configure(job).await;
         log::configure(&settings.log);
         process.telemetry.access.send_to(access_log);
         let capacities = settings.capacities();
@@ -67,7 +82,6 @@ impl Snapshot {
             tracks_top,
         );
         let loaded = clock::now();
-        let secret = secret(&settings, process);
         let engine = Engine::new(
             policy,
             &capacities,

@@ -158,6 +158,8 @@ fn account(input: &[u8]) {
         target: &[b"/?", query].concat(),
         authority: b"a",
         headers: &headers,
+        scheme: crate::request::Scheme::Http,
+        is_upload: true,
     };
     let request = Request {
         head,

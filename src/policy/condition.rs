@@ -1,7 +1,7 @@
 //! `when` and `except`.
 
-use super::{Context, Glob, PathPattern};
-use crate::request::{AddressSet, CleanPath, Head, Invalid, Request, Source};
+use super::{Context, Glob, PathPattern, PathRegex};
+use crate::request::{AddressSet, CleanPath, Head, Invalid, Request, Scheme, Source};
 
 /// One field of a condition, which holds if any of its values matches.
 #[derive(Clone, Debug)]
@@ -15,6 +15,8 @@ pub enum Test {
     Method(Vec<Glob>),
     Host(Vec<Glob>),
     Path(Vec<PathPattern>),
+    PathRegex(Vec<PathRegex>),
+    Scheme(Vec<Scheme>),
     Route(Vec<Glob>),
     Field(Source, Vec<Glob>),
 }
@@ -153,6 +155,12 @@ impl Test {
                     matches(path) || bare(path).is_some_and(|path| matches(&path))
                 })
             }
+            Test::PathRegex(regexes) => several.hold(request.target.readings(), |path| {
+                regexes
+                    .iter()
+                    .any(|regex| regex.matches(path, request.head.path()))
+            }),
+            Test::Scheme(schemes) => schemes.contains(&request.head.scheme),
             Test::Field(source, globs) => {
                 // The backend may not look in the query, so there a body field can defeat an
                 // exception, but not earn one.

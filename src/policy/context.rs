@@ -1,6 +1,6 @@
 //! All that a condition or a key may look at.
 
-use super::{Identity, PathPattern};
+use super::{Identity, PathPattern, PathRegex};
 use crate::request::{CleanPath, Request, fold};
 
 /// A request, with what has been learnt about it so far.
@@ -17,6 +17,7 @@ pub struct Context<'a> {
 pub struct Matched<'a> {
     pub name: &'a str,
     pub patterns: &'a [PathPattern],
+    pub regexes: &'a [PathRegex],
     /// A login also matches with a format suffix, as `/login.json`.
     pub is_login: bool,
     /// The reading of the request's path that matched.
@@ -43,12 +44,22 @@ impl<'a> Matched<'a> {
             .unwrap_or_default()
     }
 
-    /// The segment of the path that stands where the route has `{name}`.
-    pub fn param(&self, name: &str) -> Option<&'a [u8]> {
+    /// The one of the route's paths that matches.
+    pub(super) fn pattern(&self) -> Option<&'a PathPattern> {
         let bare = self.without_suffix(self.path);
         let path = bare.as_ref().unwrap_or(self.path);
-        let pattern = self.patterns.iter().find(|pattern| pattern.matches(path))?;
-        self.path.segments().nth(pattern.position(name)?)
+        self.patterns.iter().find(|pattern| pattern.matches(path))
+    }
+
+    /// The part of the path that stands where the route has `{name}`, or a group of that name.
+    pub fn param(&self, name: &str) -> Option<&'a [u8]> {
+        match self.pattern()?.position(name) {
+            Some(position) => self.path.segments().nth(position),
+            None => self
+                .regexes
+                .iter()
+                .find_map(|regex| regex.group(name, self.path)),
+        }
     }
 }
 

@@ -4,17 +4,22 @@
 mod budget;
 mod condition;
 mod context;
+mod facts;
 mod fair;
 mod glob;
+mod handling;
 mod identity;
 mod key;
 mod login;
 mod pattern;
 mod plan;
+mod regex;
+mod rewrite;
 mod route;
 mod router;
 mod rule;
 mod secret;
+mod template;
 mod token;
 mod words;
 
@@ -22,11 +27,14 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+pub use self::regex::PathRegex;
 pub use budget::Budget;
 pub use condition::{Condition, Scope, Test};
 pub use context::{Attempt, Context, Matched};
+pub use facts::Facts;
 pub use fair::Fair;
 pub use glob::Glob;
+pub use handling::{Handling, HeaderEdit, Reply, ReplyBody};
 pub use identity::{ApiKey, ApiKeys, Credential, Identity};
 pub use key::{Key, Kind, Missing, Part, Subject, Value};
 pub use login::{AnswerTest, Claim, Judgement, Login};
@@ -36,6 +44,7 @@ pub use route::{Cost, DotDot, Priority, Route};
 pub use router::Router;
 pub use rule::{Limit, OnStoreError, Placement, Statuses, Tier, Wait};
 pub use secret::Secret;
+pub use template::{Flaw, Medium, Template, Variable};
 pub use token::{Claims, Jwt, KeySet, Rejection, Unverified};
 pub use words::{Wording, describe_duration, describe_numbers};
 
@@ -177,7 +186,7 @@ impl Policy {
             attempt: None,
         };
         for (route, reading) in candidates {
-            if self.routes[route].accepts(&context)? {
+            if self.routes[route].accepts(&context, &request.target.readings()[reading])? {
                 return Ok(Some(Match { route, reading }));
             }
         }

@@ -96,6 +96,14 @@ impl PathPattern {
                 .all(|(a, b)| matches!(a, Segment::Param(_)) || a == b)
     }
 
+    /// A path that it matches.
+    pub fn example(&self) -> String {
+        self.text
+            .replace(['{', '}'], "")
+            .replace('*', "x")
+            .replace(' ', "%20")
+    }
+
     pub fn position(&self, param: &str) -> Option<usize> {
         self.segments
             .iter()

@@ -14,6 +14,8 @@ use crate::request::{Invalid, Request};
 pub struct Plan<'p> {
     pub route: &'p Route,
     pub found: Match,
+    /// The route whose path the request has once it is rewritten. Its guards apply too.
+    pub onward: Option<&'p Route>,
     pub treatment: Treatment,
     body: Option<BodyNeed>,
     /// Set if the request may be an attempt. Only its body can say for sure.
@@ -30,6 +32,8 @@ pub enum Treatment {
     Unauthenticated,
     /// The route has `deny`, with this status.
     Denied(u16),
+    /// The body's stated length is over this `max_body`.
+    TooLarge(u64),
 }
 
 /// One step of a plan. A request that passes the last is forwarded.
@@ -37,6 +41,9 @@ pub enum Treatment {
 pub enum Stage<'p> {
     /// Charge, all or nothing, those of these limits that the plan [meets](Plan::meets).
     Limits(&'p [usize]),
+    /// The same for limits of the [onward](Plan::onward) route, but for those that the request's own
+    /// route has.
+    OnwardLimits(&'p [usize]),
     /// Have the whole body before going on.
     ReadBody(BodyNeed),
     /// Charge the budgets of a login.
@@ -45,11 +52,15 @@ pub enum Stage<'p> {
     AskForCredentials,
     /// Answer with this status.
     Deny(u16),
+    /// Answer 413, since the body is over so many bytes.
+    RefuseBody(u64),
 }
 
 /// How much a decision depends on the body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum BodyNeed {
+    /// Nothing looks at it, but `buffer_body` has it received before any slot is taken.
+    Unread,
     /// Only shadow limits want it, so a body that Weir cannot read is forwarded all the same.
     IfReadable,
     Required,
@@ -66,11 +77,16 @@ impl Policy {
             return Ok(None);
         };
         let route = &self.routes[found.route];
-        let treatment = if let Some(status) = route.deny {
+        let onward = self.onward(request, identity, found)?;
+        let routes = || [route].into_iter().chain(onward);
+        let is_exceeded = |most: &u64| request.head.declared_length() > Some(*most);
+        let treatment = if let Some(status) = routes().find_map(|route| route.deny) {
             Treatment::Denied(status)
+        } else if let Some(most) = route.handling.max_body.filter(is_exceeded) {
+            Treatment::TooLarge(most)
         } else if self.is_preflight(&request.head) {
             Treatment::Preflight
-        } else if route.require_auth && !identity.is_authenticated() {
+        } else if routes().any(|route| route.require_auth) && !identity.is_authenticated() {
             Treatment::Unauthenticated
         } else {
             Treatment::Ordinary
@@ -78,17 +94,20 @@ impl Policy {
         let mut plan = Plan {
             route,
             found,
+            onward,
             treatment,
             body: None,
             login: None,
         };
         if treatment == Treatment::Ordinary {
             let context = self.context(request, identity, found);
-            plan.body = self.body_need(route, &context);
-            plan.login = route
-                .login
-                .as_ref()
-                .filter(|login| login.scope.may_cover(&context));
+            let is_buffered = route.handling.buffer_body && request.head.is_upload;
+            let read = routes()
+                .filter_map(|route| self.body_need(route, &context))
+                .max();
+            plan.body = read.or(is_buffered.then_some(BodyNeed::Unread));
+            let mut logins = routes().filter_map(|route| route.login.as_ref());
+            plan.login = logins.find(|login| login.scope.may_cover(&context));
         }
         Ok(Some(plan))
     }
@@ -102,6 +121,7 @@ impl Policy {
                 route: index,
                 reading: 0,
             },
+            onward: None,
             treatment: route.deny.map_or(Treatment::Ordinary, Treatment::Denied),
             body: Some(BodyNeed::Required),
             login: route.login.as_ref(),
@@ -131,33 +151,52 @@ impl Policy {
 impl<'p> Plan<'p> {
     /// The stages, cheapest first.
     pub fn stages(&self) -> SmallVec<[Stage<'p>; 4]> {
-        let head = Stage::Limits(&self.route.head_limits);
+        let mut stages = smallvec![Stage::Limits(&self.route.head_limits)];
+        if let Some(onward) = self.onward {
+            stages.push(Stage::OnwardLimits(&onward.head_limits));
+        }
         match self.treatment {
-            Treatment::Denied(status) => smallvec![Stage::Deny(status)],
-            Treatment::Unauthenticated => smallvec![head, Stage::AskForCredentials],
-            Treatment::Preflight => smallvec![head],
-            Treatment::Ordinary => {
-                let mut stages = smallvec![head];
-                if let Some(need) = self.body {
-                    stages.extend([
-                        Stage::ReadBody(need),
-                        Stage::Limits(&self.route.body_limits),
-                    ]);
-                }
-                if let Some(login) = self.login {
-                    stages.push(Stage::Login(login));
-                }
-                stages
+            Treatment::Denied(status) => return smallvec![Stage::Deny(status)],
+            Treatment::TooLarge(most) => return smallvec![Stage::RefuseBody(most)],
+            Treatment::Unauthenticated => stages.push(Stage::AskForCredentials),
+            Treatment::Preflight | Treatment::Ordinary => {}
+        }
+        if let Some(need) = self.body {
+            stages.push(Stage::ReadBody(need));
+        }
+        if self.body > Some(BodyNeed::Unread) {
+            stages.push(Stage::Limits(&self.route.body_limits));
+            if let Some(onward) = self.onward {
+                stages.push(Stage::OnwardLimits(&onward.body_limits));
             }
         }
+        if let Some(login) = self.login {
+            stages.push(Stage::Login(login));
+        }
+        stages
+    }
+
+    /// Those of the onward route's `limits` that the request's own route lacks.
+    pub fn further(&self, limits: &[usize]) -> SmallVec<[usize; 4]> {
+        let is_own = |index: &usize| {
+            self.route.head_limits.contains(index) || self.route.body_limits.contains(index)
+        };
+        limits
+            .iter()
+            .copied()
+            .filter(|index| !is_own(index))
+            .collect()
     }
 
     /// The route's cost or estimate. A preflight does none of the route's work, so it costs as
     /// little as any request.
     pub fn cost(&self) -> u64 {
-        match self.treatment {
-            Treatment::Preflight => self.route.cost.units.min(1),
-            _ => self.route.cost.units,
+        let onward = self.onward.map_or(0, |route| route.cost.units);
+        let units = self.route.cost.units.max(onward);
+        if self.treatment == Treatment::Preflight {
+            units.min(1)
+        } else {
+            units
         }
     }
 
@@ -167,7 +206,7 @@ impl<'p> Plan<'p> {
             Treatment::Ordinary => true,
             Treatment::Preflight => limit.is_global() || limit.is_per_address(),
             Treatment::Unauthenticated => limit.is_per_address(),
-            Treatment::Denied(_) => false,
+            Treatment::Denied(_) | Treatment::TooLarge(_) => false,
         }
     }
 
@@ -179,7 +218,11 @@ impl<'p> Plan<'p> {
             let mut indexes = match stage {
                 Stage::Limits(indexes) => indexes.to_vec(),
                 Stage::Login(login) => login.budgets.clone(),
-                Stage::ReadBody(_) | Stage::AskForCredentials | Stage::Deny(_) => continue,
+                Stage::OnwardLimits(indexes) => self.further(indexes).to_vec(),
+                Stage::ReadBody(_)
+                | Stage::AskForCredentials
+                | Stage::Deny(_)
+                | Stage::RefuseBody(_) => continue,
             };
             indexes.retain(|&index| self.meets(&policy.limits[index]));
             indexes.sort_by_key(|&index| policy.limits[index].placement != Placement::Local);

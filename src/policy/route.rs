@@ -2,7 +2,9 @@
 
 use http::HeaderName;
 
-use super::{Context, Login, Matched, PathPattern, Prefix, Scope, Test};
+use super::{
+    Context, Handling, Login, Matched, PathPattern, PathRegex, Prefix, Reply, Scope, Template, Test,
+};
 use crate::request::{CleanPath, Invalid};
 
 #[derive(Debug)]
@@ -10,12 +12,17 @@ pub struct Route {
     pub name: String,
     /// Never empty: a route without `path` has `/*`.
     pub paths: Vec<PathPattern>,
+    /// Unless it is empty, one of these must match as well.
+    pub regexes: Vec<PathRegex>,
     /// The `host` and `methods` fields.
     pub tests: Vec<Test>,
     pub scope: Scope,
-    /// An index into the configured upstreams. `None` only with `deny`.
+    /// An index into the configured upstreams. `None` only with `deny` or a `reply`.
     pub upstream: Option<usize>,
+    pub reply: Option<Reply>,
+    pub handling: Handling,
     pub strip_prefix: Option<Prefix>,
+    pub rewrite: Option<Template>,
     /// The protocols, beside WebSocket, to which a connection may change.
     pub upgrades: Vec<String>,
     pub dot_dot: DotDot,
@@ -57,8 +64,17 @@ pub enum Priority {
 }
 
 impl Route {
-    /// Whether the route takes a request whose cleaned path it matches.
-    pub(super) fn accepts(&self, context: &Context<'_>) -> Result<bool, Invalid> {
+    /// Whether its path has a `{name}`, or one of its expressions a group of that name.
+    pub fn has_param(&self, name: &str) -> bool {
+        self.paths.iter().any(|path| path.position(name).is_some())
+            || self.regexes.iter().any(|regex| regex.has_group(name))
+    }
+
+    /// Whether the route takes a request, of whose path its `path` matches this reading.
+    pub(super) fn accepts(&self, context: &Context<'_>, path: &CleanPath) -> Result<bool, Invalid> {
+        if !self.regexes.is_empty() && !self.matches_regex(path, context.request.head.path()) {
+            return Ok(false);
+        }
         for test in &self.tests {
             if !test.holds_for_route(context)? {
                 return Ok(false);
@@ -72,11 +88,27 @@ impl Route {
         Ok(spelled && self.scope.covers(context)?)
     }
 
+    fn matches_regex(&self, path: &CleanPath, raw: &[u8]) -> bool {
+        // No other path may pose as an exempt one.
+        let is_plain = || {
+            raw.strip_suffix(b"/")
+                .unwrap_or(raw)
+                .eq_ignore_ascii_case(path.as_bytes())
+        };
+        if self.exempt && !is_plain() {
+            return false;
+        }
+        let matches = |path: &CleanPath| self.regexes.iter().any(|regex| regex.matches(path, raw));
+        matches(path)
+            || (self.login.is_some() && path.without_suffix().is_some_and(|bare| matches(&bare)))
+    }
+
     /// The route, as conditions and keys see it for a request that matched by `path`.
     pub(super) fn matched<'a>(&'a self, path: &'a CleanPath) -> Matched<'a> {
         Matched {
             name: &self.name,
             patterns: &self.paths,
+            regexes: &self.regexes,
             is_login: self.login.is_some(),
             path,
         }

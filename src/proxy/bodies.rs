@@ -22,15 +22,20 @@ struct Reader<'a> {
 }
 
 impl BodyReaders {
-    /// The body, or an empty one if only shadow limits want it and it cannot be read.
+    /// The body, or an empty one if nothing looks at it, or only shadow limits want it and it cannot be read.
     pub async fn read(
         &self,
         client: &mut Client,
         id: ClientId,
         need: BodyNeed,
     ) -> Result<Body, Refusal> {
+        if need == BodyNeed::Unread {
+            return Ok(Body::default());
+        }
         match self.read_strictly(client, id).await {
-            Err(_) if need == BodyNeed::IfReadable && !client.is_broken() => Ok(Body::default()),
+            Err(_) if need == BodyNeed::IfReadable && client.upload.fault().is_none() => {
+                Ok(Body::default())
+            }
             read => read,
         }
     }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use http::header::FORWARDED;
 use http::{HeaderMap, HeaderName};
+use smallvec::SmallVec;
 use tracing::warn;
 
 use crate::clock;
@@ -13,6 +14,10 @@ use crate::request::{ClientIp, Scheme, Via, stated_scheme};
 use crate::server::{Client, Peer};
 
 pub static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+
+static X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// Of a request id that a trusted proxy gives.
+const MAX_ID: usize = 128;
 
 /// The sender of one request.
 pub struct Caller {
@@ -24,8 +29,8 @@ pub struct Caller {
     pub scheme: Scheme,
     via: Via,
     pub arrived: Time,
-    /// Hex digits.
-    request_id: [u8; 32],
+    /// Printable ASCII.
+    request_id: SmallVec<[u8; 32]>,
 }
 
 /// Makes a [`Caller`] of each request.
@@ -45,6 +50,10 @@ impl Caller {
     }
 }
 
+fn is_usable_id(id: &[u8]) -> bool {
+    (1..=MAX_ID).contains(&id.len()) && id.iter().all(u8::is_ascii_graphic)
+}
+
 impl Default for Callers {
     fn default() -> Callers {
         Callers {
@@ -59,10 +68,15 @@ impl Callers {
         let headers = &client.request().headers;
         let (ip, via) = settings.resolve(peer.ip, headers);
         let mut scheme = peer.scheme;
+        let mut stated_id = None;
         if via == Via::Peer {
             self.warn_of_untrusted_proxy(settings, peer.ip, headers);
         } else {
             scheme = stated_scheme(headers, ip).unwrap_or(scheme);
+            stated_id = headers
+                .get(&X_REQUEST_ID)
+                .map(|id| id.as_bytes())
+                .filter(|id| is_usable_id(id));
         }
         Caller {
             peer,
@@ -70,7 +84,7 @@ impl Callers {
             scheme,
             via,
             arrived: clock::now(),
-            request_id: self.new_id(),
+            request_id: stated_id.map_or_else(|| self.new_id().into(), SmallVec::from_slice),
         }
     }
 

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::pin::pin;
 
 use super::bodies::BodyReaders;
+use super::buffer::Disk;
 use super::caller::Caller;
 use crate::clock;
 use crate::crowd::ClientId;
@@ -22,6 +23,15 @@ pub enum Decision<'e> {
     Abandoned(Findings<'e>),
 }
 
+/// All that it takes to receive a body.
+#[derive(Clone, Copy)]
+pub struct Intake<'a> {
+    pub readers: &'a BodyReaders,
+    pub disk: &'a Disk,
+    /// The cap on the bytes on disk.
+    pub max_spilled: u64,
+}
+
 /// Why a wait is over.
 enum Woken {
     ToRetry,
@@ -31,7 +41,7 @@ enum Woken {
 /// The decision, and when it was made.
 pub async fn decide<'e>(
     engine: &'e Engine,
-    readers: &BodyReaders,
+    intake: Intake<'_>,
     client: &mut Client,
     caller: &Caller,
 ) -> (Decision<'e>, Time) {
@@ -58,7 +68,7 @@ pub async fn decide<'e>(
             let id = engine.policy.client_ip.id(caller.ip);
             let decision = Box::pin(see_through(
                 undecided,
-                readers,
+                intake,
                 client,
                 (caller.ip, id),
                 &target,
@@ -72,7 +82,7 @@ pub async fn decide<'e>(
 /// Waits and reads, as often as the engine asks.
 async fn see_through<'e>(
     mut phase: Phase<'e>,
-    readers: &BodyReaders,
+    intake: Intake<'_>,
     client: &mut Client,
     (ip, id): (IpAddr, ClientId),
     target: &Target,
@@ -95,7 +105,7 @@ async fn see_through<'e>(
                 Woken::ClientLeft => return Decision::Abandoned(waiting.leave(clock::now()).await),
             },
             Phase::NeedsBody(mut needing) => {
-                match read_body(readers, client, id, &mut needing).await {
+                match read_body(intake, client, id, &mut needing).await {
                     Ok(read) => {
                         let request = Request {
                             head: client.head(),
@@ -124,12 +134,20 @@ async fn wait(client: &mut Client, waiting: &Waiting<'_>) -> Woken {
 /// A request whose body is at hand keeps its places in queues. One that has to wait for it lets
 /// others pass.
 async fn read_body(
-    readers: &BodyReaders,
+    intake: Intake<'_>,
     client: &mut Client,
     id: ClientId,
     needing: &mut NeedsBody<'_>,
 ) -> Result<Body, Refusal> {
-    let mut reading = pin!(readers.read(client, id, needing.need));
+    let (need, handling) = (needing.need, &needing.route().handling);
+    client.upload.max_body = handling.max_body;
+    let mut reading = pin!(async {
+        let body = intake.readers.read(client, id, need).await?;
+        if handling.buffer_body && client.head().is_upload {
+            intake.disk.receive(client, id, intake.max_spilled).await?;
+        }
+        Ok(body)
+    });
     poll_fn(|task| {
         let progress = reading.as_mut().poll(task);
         if progress.is_pending() {

@@ -2,23 +2,29 @@
 
 use std::time::Duration;
 
-use http::StatusCode;
+use http::{Method, StatusCode};
 
+use super::coding::{self, Coding};
+use super::encoder::Encoder;
 use super::failure::Failure;
 use super::pipe::Pipe;
 use super::request_head::{self, Outbound};
-use super::{Dialect, quota, response_head};
+use super::{edits, quota, response_head};
 use crate::clock;
 use crate::engine::{Answer, Permit};
 use crate::limit::Time;
+use crate::policy::Facts;
 use crate::server::Client;
 use crate::upstream::Event;
-use crate::wire::Piece;
+use crate::wire::Fields;
 
 /// Informational heads before the final one.
 const MAX_INTERIM: usize = 16;
 /// An answer whose body takes longer than this is left to a `Stream`.
 const LONG: Duration = Duration::from_secs(1);
+
+/// A body of no stated length whose first kibibyte takes longer than this is taken for a stream.
+const PROMPT: Duration = Duration::from_millis(10);
 
 /// One try of a request.
 pub struct Exchange<'a, 'e> {
@@ -26,7 +32,7 @@ pub struct Exchange<'a, 'e> {
     permit: &'a mut Permit<'e>,
     pipe: Pipe,
     outbound: Outbound<'a>,
-    dialects: &'a [Dialect],
+
     interim_heads: usize,
     /// When the try began, and then when its answer did.
     now: Time,
@@ -38,7 +44,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
         permit: &'a mut Permit<'e>,
         pipe: Pipe,
         outbound: Outbound<'a>,
-        dialects: &'a [Dialect],
+
         now: Time,
     ) -> Exchange<'a, 'e> {
         Exchange {
@@ -46,7 +52,6 @@ impl<'a, 'e> Exchange<'a, 'e> {
             permit,
             pipe,
             outbound,
-            dialects,
             interim_heads: 0,
             now,
         }
@@ -85,10 +90,16 @@ impl<'a, 'e> Exchange<'a, 'e> {
         let has_body = self.client.has_body();
         self.client.source_buffers = self.pipe.connection.buffers();
         let unsent = |error: Box<pingora::Error>| Failure::of_sending_head(&error);
-        let fields = self
+        let mut fields = self
             .outbound
             .fields(self.client, self.permit, &self.pipe.connection);
-        let target = request_head::target(&self.client.head(), self.permit.route());
+        let route = self.permit.route();
+        let facts = self
+            .outbound
+            .refuser
+            .facts(self.client, self.permit.findings());
+        edits::apply(&route.handling.request_headers, &facts, &mut fields);
+        let target = request_head::target(&facts, route);
         let method = &self.client.request().method;
         self.pipe
             .connection
@@ -101,21 +112,21 @@ impl<'a, 'e> Exchange<'a, 'e> {
                 .invite_body()
                 .await
                 .map_err(|_| Failure::ClientGone)?;
-            let bytes = self.client.kept().unwrap_or_default();
-            let is_last = self.client.is_body_read();
-            Box::pin(self.pipe.send(Piece { bytes, is_last })).await;
+            let start = self.client.reread();
+            Box::pin(self.pipe.send(start)).await;
         }
         Ok(())
     }
 
     /// Passes a part of the answer on to the client.
     async fn relay(&mut self, event: Event) -> Result<(), Failure> {
-        let written = match event {
+        match event {
             Event::Head { status, is_last } => {
                 self.check_head(status)?;
                 self.outbound.upstream.credit(self.outbound.server);
                 if status == StatusCode::SWITCHING_PROTOCOLS {
                     self.pipe.open_tunnel();
+                    self.client.upload.max_body = None;
                 }
                 self.relay_head(status, is_last).await
             }
@@ -123,14 +134,13 @@ impl<'a, 'e> Exchange<'a, 'e> {
                 if piece.is_last {
                     self.free_slots().await;
                 }
-                self.client.write_body(piece).await
+                self.pipe.outflow.write_body(self.client, piece).await
             }
             Event::Trailers(trailers) => {
                 self.free_slots().await;
-                self.client.write_trailers(trailers).await
+                Box::pin(self.pipe.outflow.write_trailers(self.client, trailers)).await
             }
-        };
-        written.map_err(|_| Failure::ClientGone)
+        }
     }
 
     fn check_head(&mut self, status: StatusCode) -> Result<(), Failure> {
@@ -154,41 +164,102 @@ impl<'a, 'e> Exchange<'a, 'e> {
     }
 
     /// A final head also settles the permit, and gets Weir's own fields.
-    async fn relay_head(&mut self, status: StatusCode, is_last: bool) -> pingora::Result<()> {
+    async fn relay_head(&mut self, status: StatusCode, is_last: bool) -> Result<(), Failure> {
         if status == StatusCode::CONTINUE
             || (status.is_informational() && !response_head::takes_interim(self.client))
         {
             return Ok(());
         }
-        let head = self.pipe.connection.head()?;
-        let mut fields = response_head::fields(self.client, head, is_last);
+        let mut fields = response_head::fields(self.client, self.pipe.head()?, is_last);
         if !status.is_informational() || status == StatusCode::SWITCHING_PROTOCOLS {
             self.now = clock::now();
             self.pipe.is_answering = true;
-            let answer = Answer {
-                status: status.as_u16(),
-                headers: &head.headers,
-                judgement: None,
-            };
-            let scheme = self.outbound.caller.scheme;
-            if let Some(cookie) = self.permit.answered(&answer, scheme, self.now).await {
-                fields.add("Set-Cookie", cookie);
+            self.client.upload.release_if_sent();
+            self.settle(status, &mut fields).await?;
+            if self.permit.route().handling.compress {
+                Box::pin(self.compress(status, &mut fields, is_last)).await;
             }
-            let verdicts = &self.permit.findings().verdicts;
-            quota::add(
-                &mut fields,
-                &head.headers,
-                verdicts,
-                self.dialects,
-                self.now,
-            );
         }
         if is_last {
             self.permit.finish(self.now).await;
         }
-        self.client
-            .write_head(status, head.get_reason_phrase(), fields, is_last)
-            .await
+        let reason = self.pipe.head()?.get_reason_phrase();
+        let written = self
+            .client
+            .write_head(status, reason, fields, is_last)
+            .await;
+        written.map_err(|_| Failure::ClientGone)
+    }
+
+    /// Tells the permit of the answer, and adds the fields that follow from that.
+    async fn settle(&mut self, status: StatusCode, fields: &mut Fields) -> Result<(), Failure> {
+        let refuser = self.outbound.refuser;
+        let headers = &self.pipe.head()?.headers;
+        let answer = Answer {
+            status: status.as_u16(),
+            headers,
+            judgement: None,
+        };
+        let cookie = self
+            .permit
+            .answered(&answer, refuser.caller.scheme, self.now)
+            .await;
+        let findings = self.permit.findings();
+        quota::add(
+            fields,
+            headers,
+            &findings.verdicts,
+            &refuser.settings.dialects,
+            self.now,
+        );
+        let edits = &self.permit.route().handling.response_headers;
+        if !edits.is_empty() {
+            let facts = Facts {
+                status: Some(status.as_u16()),
+                ..refuser.facts(self.client, findings)
+            };
+            edits::apply(edits, &facts, fields);
+        }
+        if let Some(cookie) = cookie {
+            fields.add("Set-Cookie", cookie);
+        }
+        Ok(())
+    }
+
+    /// Has the body compressed if it is fit for that, and makes `fields` say so.
+    async fn compress(&mut self, status: StatusCode, fields: &mut Fields, is_last: bool) {
+        let declared = coding::declared_length(fields);
+        if !coding::is_compressible(status, fields) {
+            return;
+        }
+        if status == StatusCode::NOT_MODIFIED {
+            coding::vary(fields);
+            return coding::confirm_copy(fields, self.client.request());
+        }
+        if declared.is_some_and(|length| length < coding::LEAST) {
+            return;
+        }
+        coding::vary(fields);
+        let Some(wanted) = Coding::wanted_by(self.client.request()) else {
+            return;
+        };
+        if declared.is_none() && !is_last {
+            self.pipe
+                .read_ahead(self.client, coding::LEAST, self.now + PROMPT)
+                .await;
+        }
+        if declared.unwrap_or(self.pipe.outflow.bytes_ahead()) < coding::LEAST {
+            return;
+        }
+        if self.client.request().method != Method::HEAD {
+            let refuser = self.outbound.refuser;
+            let client = refuser.policy.client_ip.id(refuser.caller.ip);
+            self.pipe.outflow.encoder = Encoder::start(self.outbound.encoders, client, wanted);
+            if self.pipe.outflow.encoder.is_none() {
+                return;
+            }
+        }
+        wanted.announce(fields, self.client.request().version);
     }
 
     /// Done before the last bytes go, so that the client's next request is sure to find the slots

@@ -4,6 +4,7 @@ use std::io;
 
 use pingora::ErrorType;
 
+use crate::server::BodyFault;
 use crate::upstream::{describe, is_declined};
 
 /// How one try went wrong. Each text is the cause, for the log.
@@ -21,8 +22,8 @@ pub enum Failure {
     /// The time that a gRPC client has allowed is over.
     Overdue,
     ClientGone,
-    /// Its body is cut short, or its framing broken.
-    ClientBroken,
+    /// Its body could not be read.
+    ClientBroken(BodyFault),
     ClientSilent,
 }
 
@@ -45,7 +46,7 @@ impl Failure {
     pub fn of_sending_head(error: &pingora::Error) -> Failure {
         // A head that cannot be written down is no fault of the server's.
         if *error.etype() == ErrorType::InvalidHTTPHeader {
-            return Failure::ClientBroken;
+            return Failure::ClientBroken(BodyFault::Broken);
         }
         if is_declined(error) {
             return Failure::Declined(describe(error));
@@ -70,7 +71,7 @@ impl Failure {
             | Failure::Unusable(cause) => Some(cause),
             Failure::Overdue
             | Failure::ClientGone
-            | Failure::ClientBroken
+            | Failure::ClientBroken(_)
             | Failure::ClientSilent => None,
         }
     }
@@ -88,7 +89,11 @@ impl Failure {
             | Failure::Unusable(_) => (502, "the upstream failed"),
             Failure::Overdue => (504, "the request's `grpc-timeout` is over"),
             Failure::ClientSilent => (408, "the body took too long"),
-            Failure::ClientBroken => (400, "the request is cut short or malformed"),
+            Failure::ClientBroken(BodyFault::Broken) => {
+                (400, "the request is cut short or malformed")
+            }
+            Failure::ClientBroken(BodyFault::TooLarge(_)) => (413, "the body is too large"),
+            Failure::ClientBroken(BodyFault::Lost) => (503, "the body could not be kept"),
             Failure::ClientGone => return None,
         })
     }

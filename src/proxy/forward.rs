@@ -10,6 +10,7 @@ use http::{HeaderMap, HeaderName};
 use smallvec::SmallVec;
 use tracing::warn;
 
+use super::encoder::Encoders;
 use super::exchange::Exchange;
 use super::failure::{Failure, Timing};
 use super::grpc;
@@ -39,6 +40,7 @@ pub struct Forwarder<'a> {
     pub upstream: &'a Upstream,
     pub telemetry: &'a Telemetry,
     pub refuser: Refuser<'a>,
+    pub encoders: &'a Arc<Encoders>,
 }
 
 /// An answer that is still going on.
@@ -83,6 +85,11 @@ impl Forwarder<'_> {
         permit: &mut Permit<'_>,
         mut now: Time,
     ) -> Result<Option<Unfinished>, Failure> {
+        // Some of the body may have been read while the request waited.
+        client.upload.max_body = permit.route().handling.max_body;
+        if let Some(fault) = client.upload.fault() {
+            return Err(Failure::ClientBroken(fault));
+        }
         let binds = pinned::binds_connection(&client.request().headers);
         let needs = if client.is_grpc() {
             Needs::Http2
@@ -142,7 +149,7 @@ impl Forwarder<'_> {
                 }
                 _ => false,
             };
-            if !is_safe_to_repeat || !client.can_read_again() {
+            if !is_safe_to_repeat || !client.upload.can_read_again() {
                 return Err(failure);
             }
             last_failure = failure;
@@ -198,11 +205,7 @@ impl Forwarder<'_> {
         needs: Needs,
         now: Time,
     ) -> Result<Option<Box<Pipe>>, Failure> {
-        let Refuser {
-            policy,
-            settings,
-            caller,
-        } = self.refuser;
+        let caller = self.refuser.caller;
         let server = &next.choice.server;
         let connection = match next.kept.take() {
             Some(connection) => connection,
@@ -210,18 +213,22 @@ impl Forwarder<'_> {
                 .await
                 .map_err(|error| Failure::of_connecting(&error))?,
         };
-        let mut pipe = Pipe::new(connection, &self.upstream.settings);
+        let mut pipe = Pipe::new(
+            connection,
+            &self.upstream.settings,
+            &permit.route().handling,
+        );
         pipe.owner = next.is_pinned.then_some(caller.ip);
         if needs == Needs::Http2 {
             pipe.await_grpc(grpc::deadline(&client.request().headers, caller.arrived));
         }
         let outbound = Outbound {
-            caller,
-            client_ip: &policy.client_ip,
+            refuser: self.refuser,
+            encoders: self.encoders,
             upstream: self.upstream,
             server,
         };
-        Exchange::new(client, permit, pipe, outbound, &settings.dialects, now)
+        Exchange::new(client, permit, pipe, outbound, now)
             .run()
             .await
     }
@@ -262,7 +269,9 @@ impl Forwarder<'_> {
             client.close_after();
         }
         permit.finish(now).await;
-        self.refuser.fail(client, status, detail).await;
+        self.refuser
+            .fail(client, permit.findings(), status, detail)
+            .await;
         Some(status)
     }
 }

@@ -8,36 +8,48 @@
 //! timeouts and retries.
 
 mod bodies;
+mod buffer;
 mod caller;
+mod coding;
 mod decide;
+mod doorstep;
+mod edits;
+mod encoder;
 mod exchange;
 mod failure;
 mod forward;
 mod forwarding;
 mod grpc;
 mod hop;
+mod outflow;
 mod pinned;
 mod pipe;
 mod quota;
 mod refuse;
+mod reply;
 mod request_head;
 mod response_head;
 mod settings;
 mod stream;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use settings::{Dialect, Settings};
 
+use crate::acme::Shelf;
 use crate::clock;
-use crate::engine::{Engine, Findings, Refusal, Refused};
+use crate::engine::{Engine, Findings, Permit, Refusal, Refused};
 use crate::limit::Time;
+use crate::policy::Facts;
 use crate::server::{Client, Peer};
 use crate::telemetry::{Outcome, Record, Recorder};
 use crate::upstream::Upstream;
 use bodies::BodyReaders;
+use buffer::Disk;
 use caller::{Caller, Callers};
-use decide::Decision;
+use decide::{Decision, Intake};
+use doorstep::Early;
+use encoder::Encoders;
 use forward::Forwarder;
 use refuse::Refuser;
 use stream::Stream;
@@ -57,6 +69,11 @@ pub struct Proxy {
 pub struct State {
     callers: Callers,
     body_readers: BodyReaders,
+    disk: Disk,
+    encoders: Arc<Encoders>,
+    pub certificates: Arc<Shelf>,
+    /// That of the first listener with TLS, once it is bound.
+    pub https_port: OnceLock<u16>,
 }
 
 /// How a request has ended.
@@ -77,6 +94,11 @@ impl Proxy {
             .state
             .callers
             .meet(&self.engine.policy.client_ip, client, peer);
+        client.scheme = caller.scheme;
+        if let Some(early) = self.early_answer(client, &caller) {
+            Box::pin(self.answer_early(client, &caller, early)).await;
+            return None;
+        }
         let is_proxied = caller.is_peer_trusted();
         if is_proxied {
             client.occupancy.is_for(caller.ip);
@@ -101,53 +123,124 @@ impl Proxy {
         None
     }
 
-    async fn serve(&self, client: &mut Client, caller: &Caller) -> Option<Box<Stream>> {
-        let refuser = Refuser {
+    /// A challenge is answered even to an address that is blocked.
+    fn early_answer(&self, client: &Client, caller: &Caller) -> Option<Early> {
+        if self.state.certificates.has_challenges()
+            && let Some(answer) = doorstep::challenge(&client.head(), &self.state.certificates)
+        {
+            return Some(answer);
+        }
+        let is_blocked = || {
+            self.engine
+                .state
+                .memory
+                .blocks
+                .find_address(caller.ip, caller.arrived)
+                .is_some()
+        };
+        if !caller.peer.is_sent_to_https || is_blocked() {
+            return None;
+        }
+        doorstep::redirect(&client.head(), self.state.https_port.get().copied())
+    }
+
+    async fn answer_early(&self, client: &mut Client, caller: &Caller, early: Early) {
+        let Early {
+            status,
+            mut fields,
+            body,
+        } = early;
+        let findings = &Findings::default();
+        // The answer does not depend on the framing, but the next request on the connection would.
+        let _ = client.check_framing();
+        let facts = Facts {
+            status: Some(status),
+            ..self.refuser(caller).facts(client, findings)
+        };
+        edits::apply(&self.settings.headers, &facts, &mut fields);
+        client.respond(status, fields, body).await;
+        let end = End {
+            findings,
+            outcome: Outcome::Answered,
+            refusal: None,
+            status: Some(status),
+            decided: caller.arrived,
+        };
+        self.record(client, caller, end);
+    }
+
+    fn refuser<'a>(&'a self, caller: &'a Caller) -> Refuser<'a> {
+        Refuser {
             policy: &self.engine.policy,
             settings: &self.settings,
             caller,
+        }
+    }
+
+    /// Replies to an admitted request, or forwards it.
+    async fn admit(
+        &self,
+        client: &mut Client,
+        caller: &Caller,
+        permit: &mut Permit<'_>,
+        decided: Time,
+    ) -> Option<Box<Stream>> {
+        let refuser = self.refuser(caller);
+        let route = permit.route();
+        let upstream = route.upstream.map(|index| &self.upstreams[index]);
+        let mut unfinished = None;
+        let mut status = None;
+        if let Some(reply) = &route.reply {
+            Box::pin(reply::send(refuser, client, permit, reply, decided)).await;
+            status = Some(reply.status());
+        } else if let Some(upstream) = upstream {
+            let forwarder = Forwarder {
+                upstream,
+                telemetry: self.recorder.telemetry(),
+                refuser,
+                encoders: &self.state.encoders,
+            };
+            (status, unfinished) = forwarder.forward(client, permit, decided).await;
+        }
+        let unfinished = unfinished.map(|unfinished| (unfinished, permit.retain()));
+        let findings = permit.findings();
+        let outcome = if findings.was_delayed {
+            Outcome::Delayed
+        } else {
+            Outcome::Allowed
         };
-        let (decision, decided) =
-            decide::decide(&self.engine, &self.state.body_readers, client, caller).await;
+        let end = End {
+            findings,
+            outcome,
+            refusal: None,
+            status,
+            decided,
+        };
+        let Some(((unfinished, slots), upstream)) = unfinished.zip(upstream) else {
+            self.record(client, caller, end);
+            return None;
+        };
+        Some(Box::new(Stream {
+            unfinished,
+            upstream: upstream.clone(),
+            slots,
+            record: self.recorder.open(&self.describe(client, caller, end)),
+            request_id: caller.request_id().to_owned(),
+            state: self.engine.state.clone(),
+            proxied: caller.is_peer_trusted().then_some(caller.ip),
+        }))
+    }
+
+    async fn serve(&self, client: &mut Client, caller: &Caller) -> Option<Box<Stream>> {
+        let intake = Intake {
+            readers: &self.state.body_readers,
+            disk: &self.state.disk,
+            max_spilled: self.settings.max_spilled,
+        };
+        let (decision, decided) = decide::decide(&self.engine, intake, client, caller).await;
         match decision {
             Decision::Admitted(mut permit) => {
-                let upstream = permit
-                    .route()
-                    .upstream
-                    .expect("only a route that denies has no upstream");
-                let upstream = &self.upstreams[upstream];
-                let forwarder = Forwarder {
-                    upstream,
-                    telemetry: self.recorder.telemetry(),
-                    refuser,
-                };
-                let (status, unfinished) = forwarder.forward(client, &mut permit, decided).await;
-                let unfinished = unfinished.map(|unfinished| (unfinished, permit.retain()));
-                let findings = permit.findings();
-                let outcome = if findings.was_delayed {
-                    Outcome::Delayed
-                } else {
-                    Outcome::Allowed
-                };
-                let end = End {
-                    findings,
-                    outcome,
-                    refusal: None,
-                    status,
-                    decided,
-                };
-                if let Some((unfinished, slots)) = unfinished {
-                    return Some(Box::new(Stream {
-                        unfinished,
-                        upstream: upstream.clone(),
-                        slots,
-                        record: self.recorder.open(&self.describe(client, caller, end)),
-                        request_id: caller.request_id().to_owned(),
-                        state: self.engine.state.clone(),
-                        proxied: caller.is_peer_trusted().then_some(caller.ip),
-                    }));
-                }
-                self.record(client, caller, end);
+                return self.admit(client, caller, &mut permit, decided).await;
             }
             Decision::Refused(refused) => {
                 let Refused { refusal, findings } = &refused;
@@ -163,7 +256,7 @@ impl Proxy {
                     status: Some(refusal.status()),
                     decided,
                 };
-                refuser.refuse(client, &refused, decided).await;
+                self.refuser(caller).refuse(client, &refused, decided).await;
                 self.record(client, caller, end);
             }
             Decision::Abandoned(findings) => {
@@ -189,8 +282,17 @@ impl Proxy {
         self.recorder.record(&self.describe(client, caller, end));
     }
 
-    fn describe<'a>(&self, client: &'a Client, caller: &'a Caller, end: End<'a>) -> Record<'a> {
+    fn describe<'a>(&'a self, client: &'a Client, caller: &'a Caller, end: End<'a>) -> Record<'a> {
+        let route = end.findings.route.filter(|_| end.outcome.is_forwarded());
+        let upstream = route.and_then(|found| self.engine.policy.routes[found.route].upstream);
         Record {
+            version: client.request().version,
+            bytes: client.bytes_sent(),
+            upstream: upstream.map(|index| self.upstreams[index].settings.name.as_str()),
+            upstream_time: end
+                .findings
+                .answered
+                .map(|answered| answered.since(end.decided)),
             id: caller.request_id(),
             ip: caller.ip,
             client: self.engine.policy.client_ip.client(caller.ip),

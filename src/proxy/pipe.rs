@@ -17,19 +17,23 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use pingora::http::ResponseHeader;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use super::failure::{Failure, Timing};
+use super::outflow::Outflow;
 use super::pinned;
 use crate::clock;
 use crate::limit::Time;
+use crate::policy::Handling;
 use crate::server::{Client, Keep};
 use crate::upstream::{self, Connection, Event, Sending, Server};
 use crate::wire::{self, Backlog, Piece};
 
 pub struct Pipe {
     pub connection: Connection,
+    pub outflow: Outflow,
     upload: Upload,
     /// Of the last piece that was sent.
     piece_length: usize,
@@ -76,9 +80,10 @@ enum Awaited {
 }
 
 impl Pipe {
-    pub fn new(connection: Connection, settings: &upstream::Settings) -> Pipe {
+    pub fn new(connection: Connection, settings: &upstream::Settings, route: &Handling) -> Pipe {
         Pipe {
             connection,
+            outflow: Outflow::default(),
             upload: Upload::Done,
             piece_length: 0,
             is_answering: false,
@@ -86,8 +91,8 @@ impl Pipe {
             owner: None,
             deadline: Time::NEVER,
             is_grpc: false,
-            response_timeout: settings.response_timeout,
-            idle_timeout: settings.idle_timeout,
+            response_timeout: route.response_timeout.unwrap_or(settings.response_timeout),
+            idle_timeout: route.idle_timeout.unwrap_or(settings.idle_timeout),
         }
     }
 
@@ -107,6 +112,13 @@ impl Pipe {
         };
     }
 
+    /// The latest head of the answer.
+    pub fn head(&self) -> Result<&ResponseHeader, Failure> {
+        self.connection
+            .head()
+            .map_err(|error| Failure::of_receiving(&error))
+    }
+
     /// After an upgrade, whatever else the client sends is passed on too.
     pub fn open_tunnel(&mut self) {
         self.is_tunnel = true;
@@ -115,6 +127,37 @@ impl Pipe {
 
     /// The next part of the answer. `None` if none has come by `pause`.
     pub async fn receive(
+        &mut self,
+        client: &mut Client,
+        pause: Time,
+    ) -> Result<Option<Event>, Failure> {
+        if let Some(event) = self.outflow.ahead.pop_front() {
+            return Ok(Some(event));
+        }
+        match self.outflow.failure.take() {
+            Some(failure) => Err(failure),
+            None => self.receive_new(client, pause).await,
+        }
+    }
+
+    /// Receives the answer's body until it has so many `bytes`, or ends, or `pause` has come.
+    /// [`Pipe::receive`] then gives all that again.
+    pub async fn read_ahead(&mut self, client: &mut Client, bytes: u64, pause: Time) {
+        let mut had = self.outflow.bytes_ahead();
+        while had < bytes && !self.outflow.is_all_ahead() && self.outflow.failure.is_none() {
+            let event = match self.receive_new(client, pause).await {
+                Ok(Some(event)) => event,
+                Ok(None) => return,
+                Err(failure) => return self.outflow.failure = Some(failure),
+            };
+            if let Event::Body(piece) = &event {
+                had += piece.bytes.len() as u64;
+            }
+            self.outflow.ahead.push_back(event);
+        }
+    }
+
+    async fn receive_new(
         &mut self,
         client: &mut Client,
         pause: Time,
@@ -255,7 +298,7 @@ async fn from_client(client: &mut Client, upload: Upload, keep: Keep) -> Result<
             .read(keep)
             .await
             .map(Next::Request)
-            .map_err(|_| Failure::ClientBroken),
+            .map_err(Failure::ClientBroken),
         // Over HTTP/1 the end of the connection is behind the rest of the body.
         Upload::Sending { is_last: false } | Upload::Cut if !client.is_http2() => {
             std::future::pending().await

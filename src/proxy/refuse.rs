@@ -10,11 +10,12 @@ use http::header::ACCEPT;
 use smallvec::SmallVec;
 
 use super::caller::Caller;
-use super::{Settings, grpc, quota};
-use crate::engine::{Refusal, Refused, Verdict, Verdicts};
+use super::{Settings, edits, grpc, quota};
+use crate::engine::{Findings, Refusal, Refused, Verdict};
 use crate::limit::{Time, micros};
-use crate::policy::Policy;
+use crate::policy::{Facts, Policy};
 use crate::server::{Client, Problem};
+use crate::text::escape_html;
 use crate::wire::Fields;
 
 const PAGE: &str = include_str!("refusal.html");
@@ -40,37 +41,61 @@ struct Draft<'a> {
     fields: Fields,
 }
 
-impl Refuser<'_> {
+impl<'r> Refuser<'r> {
+    /// What a template can tell of the request.
+    pub fn facts<'a>(self, client: &'a Client, findings: &'a Findings<'a>) -> Facts<'a>
+    where
+        'r: 'a,
+    {
+        Facts {
+            head: client.head(),
+            ip: self.caller.ip,
+            identity: &findings.identity,
+            route: findings
+                .route
+                .map(|found| (&self.policy.routes[found.route], found.reading)),
+            request_id: self.caller.request_id(),
+            status: None,
+            retry_after: None,
+        }
+    }
+
     /// Answers a request that the engine has refused.
     pub async fn refuse(&self, client: &mut Client, refused: &Refused<'_>, now: Time) {
         let Refused { refusal, findings } = refused;
+        let detail = refusal.detail().unwrap_or_default();
         let answer = match refusal {
-            Refusal::Limited { retry_after } => {
-                self.limited(client, &findings.verdicts, *retry_after, now)
+            Refusal::Limited { retry_after } => self.limited(client, findings, *retry_after, now),
+            Refusal::OverShare => {
+                let mut draft = self.draft(429, &detail, Some(UNAVAILABLE_FOR));
+                draft.problem.fair_share = true;
+                self.finish(client, findings, draft)
             }
-            Refusal::OverShare => self.over_share(client, &refusal.detail().unwrap_or_default()),
-            _ => self.other(
-                client,
-                refusal.status(),
-                &refusal.detail().unwrap_or_default(),
-            ),
+            _ => self.other(client, findings, refusal.status(), &detail),
         };
         send(client, refusal.status(), answer).await;
     }
 
     /// Answers a request that was admitted, and could not be forwarded.
-    pub async fn fail(&self, client: &mut Client, status: u16, detail: &str) {
-        let answer = self.other(client, status, detail);
+    pub async fn fail(
+        &self,
+        client: &mut Client,
+        findings: &Findings<'_>,
+        status: u16,
+        detail: &str,
+    ) {
+        let answer = self.other(client, findings, status, detail);
         send(client, status, answer).await;
     }
 
     fn limited(
         &self,
         client: &Client,
-        verdicts: &Verdicts<'_>,
+        findings: &Findings<'_>,
         wait: Option<Duration>,
         now: Time,
     ) -> (Fields, Bytes) {
+        let verdicts = &findings.verdicts;
         let limit = verdicts
             .decisive()
             .map_or("", |verdict| &verdict.wording.detail);
@@ -98,22 +123,22 @@ impl Refuser<'_> {
             &self.settings.dialects,
             now,
         );
-        self.finish(client, draft)
+        self.finish(client, findings, draft)
     }
 
-    fn over_share(&self, client: &Client, detail: &str) -> (Fields, Bytes) {
-        let mut draft = self.draft(429, detail, Some(UNAVAILABLE_FOR));
-        draft.problem.fair_share = true;
-        self.finish(client, draft)
-    }
-
-    fn other(&self, client: &Client, status: u16, detail: &str) -> (Fields, Bytes) {
+    fn other(
+        &self,
+        client: &Client,
+        findings: &Findings<'_>,
+        status: u16,
+        detail: &str,
+    ) -> (Fields, Bytes) {
         let wait = (status == 503).then_some(UNAVAILABLE_FOR);
         let mut draft = self.draft(status, detail, wait);
         if status == 401 {
             draft.fields.add("WWW-Authenticate", "Bearer");
         }
-        self.finish(client, draft)
+        self.finish(client, findings, draft)
     }
 
     fn draft<'a>(&'a self, status: u16, detail: &'a str, wait: Option<Duration>) -> Draft<'a> {
@@ -139,12 +164,19 @@ impl Refuser<'_> {
     fn finish(
         &self,
         client: &Client,
-        Draft {
+        findings: &Findings<'_>,
+        draft: Draft<'_>,
+    ) -> (Fields, Bytes) {
+        let Draft {
             problem,
             wait,
             mut fields,
-        }: Draft<'_>,
-    ) -> (Fields, Bytes) {
+        } = draft;
+        let facts = || Facts {
+            status: Some(problem.status),
+            retry_after: problem.retry_after,
+            ..self.facts(client, findings)
+        };
         let headers = &client.request().headers;
         // Credentials are allowed too, since the answer holds nothing of the application's.
         if let Some(origin) = self.policy.allowed_origin(headers) {
@@ -157,16 +189,36 @@ impl Refuser<'_> {
             grpc::add_status(&mut fields, &problem, wait);
             ("application/grpc", Vec::new())
         } else if accepts_html(headers) {
-            let page = match &self.settings.html {
-                Some(template) if problem.status == 429 => fill_in(template, &problem),
-                _ => own_page(&problem),
-            };
-            ("text/html; charset=utf-8", page.into_bytes())
+            ("text/html; charset=utf-8", self.page(&problem, &facts()))
         } else {
             (Problem::CONTENT_TYPE, problem.json())
         };
         fields.add("Content-Type", content_type);
+        if !self.settings.headers.is_empty() {
+            edits::apply(&self.settings.headers, &facts(), &mut fields);
+        }
         (fields, body.into())
+    }
+
+    /// The page that is set for the narrowest range of statuses. `response.html` is one for 429.
+    fn page(&self, problem: &Problem<'_>, facts: &Facts<'_>) -> Vec<u8> {
+        let page = self
+            .settings
+            .pages
+            .iter()
+            .find(|(statuses, _)| statuses.contains(&problem.status));
+        let html = self
+            .settings
+            .html
+            .as_ref()
+            .filter(|_| problem.status == 429);
+        match (page, html) {
+            (Some((statuses, page)), _) if html.is_none() || statuses.len() == 1 => {
+                facts.fill(page)
+            }
+            (_, Some(html)) => fill_in(html, problem).into_bytes(),
+            (_, None) => own_page(problem).into_bytes(),
+        }
     }
 }
 
@@ -194,7 +246,7 @@ fn fill_in(template: &str, problem: &Problem<'_>) -> String {
         .unwrap_or_default();
     template
         .replace("{{retry_after}}", &seconds)
-        .replace("{{request_id}}", problem.request_id)
+        .replace("{{request_id}}", &escape_html(problem.request_id))
 }
 
 fn own_page(problem: &Problem<'_>) -> String {
@@ -205,17 +257,9 @@ fn own_page(problem: &Problem<'_>) -> String {
         Some(seconds) => format!("Please try again in {} hours.", seconds.div_ceil(3_600)),
         None => String::new(),
     };
-    fill_in(PAGE, problem)
+    let page = PAGE
         .replace("{{title}}", Problem::reason(problem.status))
         .replace("{{advice}}", &advice)
-        .replace("{{detail}}", &escape_html(problem.detail))
-}
-
-/// Makes text safe to stand in a page, as content or as a quoted attribute.
-fn escape_html(text: &str) -> String {
-    text.replace('&', "&amp;")
-        .replace('<', "&lt;")
-        .replace('>', "&gt;")
-        .replace('"', "&quot;")
-        .replace('\'', "&#39;")
+        .replace("{{detail}}", &escape_html(problem.detail));
+    fill_in(&page, problem)
 }

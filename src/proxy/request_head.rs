@@ -9,12 +9,13 @@ use http::header::{
 use http::{HeaderValue, Method, Version};
 use pingora::http::RequestHeader;
 
-use super::caller::Caller;
+use super::encoder::Encoders;
 use super::forwarding::Forwarding;
 use super::hop::HopByHop;
+use super::refuse::Refuser;
 use crate::engine::Permit;
-use crate::policy::Route;
-use crate::request::{ClientIp, Head, Target, list_items, query_pairs};
+use crate::policy::{Facts, Route};
+use crate::request::{Head, Target, list_items, query_pairs};
 use crate::server::Client;
 use crate::upstream::{Connection, HostHeader, Server, Upstream};
 use crate::wire::Fields;
@@ -22,8 +23,8 @@ use crate::wire::Fields;
 /// Where a request is from, and where it is going.
 #[derive(Clone, Copy)]
 pub struct Outbound<'a> {
-    pub caller: &'a Caller,
-    pub client_ip: &'a ClientIp,
+    pub refuser: Refuser<'a>,
+    pub encoders: &'a Arc<Encoders>,
     pub upstream: &'a Upstream,
     pub server: &'a Arc<Server>,
 }
@@ -41,8 +42,8 @@ impl Outbound<'_> {
         let head = client.head();
         let settings = &self.upstream.settings;
         let forwarding = Forwarding {
-            caller: self.caller,
-            settings: self.client_ip,
+            caller: self.refuser.caller,
+            settings: &self.refuser.policy.client_ip,
             headers: head.headers,
             is_wanted: settings.forwarded_headers,
         };
@@ -77,8 +78,12 @@ impl Outbound<'_> {
             );
             add_key(&mut fields, permit);
         }
-        for (name, value) in &settings.set_headers {
-            fields.set(name, value);
+        // Many backends cannot read a chunked body.
+        if client.upload.is_buffered {
+            fields.framing.remove(TRANSFER_ENCODING);
+            fields
+                .framing
+                .insert(CONTENT_LENGTH, client.upload.received().into());
         }
         fields
     }
@@ -93,7 +98,12 @@ impl Outbound<'_> {
 }
 
 /// The path and query for the upstream.
-pub fn target<'a>(head: &Head<'a>, route: &Route) -> Cow<'a, [u8]> {
+pub fn target<'a>(facts: &Facts<'a>, route: &Route) -> Cow<'a, [u8]> {
+    let head = facts.head;
+    if let Some(template) = &route.rewrite {
+        // The plan has refused any request that cannot be rewritten.
+        return Cow::Owned(facts.rewritten(template).unwrap_or_else(|_| b"/".to_vec()));
+    }
     let Some(prefix) = &route.strip_prefix else {
         return Cow::Borrowed(head.target);
     };

@@ -1,6 +1,10 @@
 //! What a config says about the answers that clients get.
 
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
+
+use crate::policy::{HeaderEdit, Template};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -8,6 +12,12 @@ pub struct Settings {
     pub retry_jitter: Duration,
     /// The page for a browser that gets 429.
     pub html: Option<String>,
+    /// Pages for browsers by status, the narrowest range first.
+    pub pages: Vec<(RangeInclusive<u16>, Template)>,
+    /// The file's own `response_headers`, which go on Weir's own answers too.
+    pub headers: Vec<Arc<HeaderEdit>>,
+    /// The bytes that all buffered bodies may have on disk.
+    pub max_spilled: u64,
 }
 
 /// A family of quota headers.

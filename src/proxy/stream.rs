@@ -47,7 +47,7 @@ impl Stream {
         self.slots.free(now).await;
         match outcome {
             Ok(()) if self.unfinished.pipe.is_tunnel => {
-                self.record.close(now);
+                self.record.close(client.bytes_sent(), now);
                 return self.unfinished.pipe.drain_tunnel(client).await;
             }
             Ok(()) => {
@@ -69,7 +69,7 @@ impl Stream {
                 cut_short(client, failure.answer().map(|(status, _)| status)).await;
             }
         }
-        self.record.close(now);
+        self.record.close(client.bytes_sent(), now);
     }
 
     async fn relay(&mut self, client: &mut Client) -> Result<(), Failure> {
@@ -83,24 +83,28 @@ impl Stream {
             if is_last {
                 self.slots.free(clock::now()).await;
             }
-            let written = match event {
-                Event::Body(piece) if is_last && self.unfinished.pipe.is_tunnel => {
-                    let written = client
-                        .write_body(Piece {
-                            is_last: false,
-                            ..piece
-                        })
+            let pipe = &mut self.unfinished.pipe;
+            match event {
+                Event::Body(piece) if is_last && pipe.is_tunnel => {
+                    let written = pipe
+                        .outflow
+                        .write_body(
+                            client,
+                            Piece {
+                                is_last: false,
+                                ..piece
+                            },
+                        )
                         .await;
                     client.close_sending().await;
-                    written
+                    written?;
                 }
-                Event::Body(piece) => client.write_body(piece).await,
-                Event::Trailers(trailers) => client.write_trailers(trailers).await,
+                Event::Body(piece) => pipe.outflow.write_body(client, piece).await?,
+                Event::Trailers(trailers) => pipe.outflow.write_trailers(client, trailers).await?,
                 Event::Head { .. } => {
                     return Err(Failure::Unusable("it sent a second head".into()));
                 }
-            };
-            written.map_err(|_| Failure::ClientGone)?;
+            }
             if is_last {
                 return Ok(());
             }

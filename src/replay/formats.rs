@@ -42,6 +42,11 @@ struct JsonLine {
     account: Option<Value>,
     login: Option<Value>,
     cost: Option<Value>,
+    #[serde(default)]
+    fixed_cost: bool,
+    protocol: Option<Value>,
+    user_agent: Option<Value>,
+    referer: Option<Value>,
     status: Option<Value>,
     duration_ms: Option<Value>,
     delay_ms: Option<Value>,
@@ -92,13 +97,24 @@ fn json(line: &[u8]) -> Reading<Record> {
         other => other.is_number().then(|| other.to_string()),
     };
     let (user, tenant, plan) = (text(line.user), text(line.tenant), text(line.plan));
-    let has_token = user.is_some() || tenant.is_some() || plan.is_some();
+    let api_key = text(line.api_key);
+    // Beside a key, the tenant and the plan are the key's, which the config gives again.
+    let is_keys_own = api_key.is_some() && line.protocol.is_some();
+    let has_token = user.is_some() || (!is_keys_own && (tenant.is_some() || plan.is_some()));
+    let headers = [(USER_AGENT, line.user_agent), (REFERER, line.referer)];
+    let headers = headers
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, text(value)?.parse().ok()?)));
+    // The config that is being tried may give the route another cost.
+    let cost = number(&line.cost)?.filter(|_| !line.fixed_cost);
     let delay = span(&line.delay_ms, 0.001)?.unwrap_or_default();
     Ok(Record {
         method: line.method,
         host: line.host,
         target: line.path.map(String::into_bytes),
-        api_key: text(line.api_key),
+        api_key,
+        headers: headers.collect(),
+        has_agent_field: line.protocol.is_some(),
         claims: has_token.then(|| {
             Box::new(Claims {
                 user,
@@ -113,7 +129,7 @@ fn json(line: &[u8]) -> Reading<Record> {
                 .as_ref()
                 .is_some_and(|word| word == judgement.word())
         }),
-        cost: number(&line.cost)?.map(|cost| (cost.ceil() as u64).min(MAX_COUNT)),
+        cost: cost.map(|cost| (cost.ceil() as u64).min(MAX_COUNT)),
         status,
         duration: span(&line.duration_ms, 0.001)?.map(|duration| duration.saturating_sub(delay)),
         ..Record::new(

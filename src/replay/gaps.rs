@@ -19,6 +19,8 @@ struct Shape {
     host: bool,
     path: bool,
     query: bool,
+    /// `User-Agent` and `Referer`.
+    agent: bool,
     status: bool,
     duration: bool,
 }
@@ -66,6 +68,7 @@ impl<'e> Gaps<'e> {
         let is_weirs = record.format == Format::Weir;
         let shape = Shape {
             format: record.format,
+            agent: record.has_agent_field || record.format == Format::Combined,
             method: record.method.is_some(),
             host: record.host.is_some(),
             path: record.target.is_some(),
@@ -124,8 +127,9 @@ impl<'e> Gaps<'e> {
                     .chain(route.scope.tests())
                     .chain(login_tests),
             );
-            if route.paths.iter().any(|path| path.text != "/*") && shapes().any(|shape| !shape.path)
-            {
+            let needs_path =
+                !route.regexes.is_empty() || route.paths.iter().any(|path| path.text != "/*");
+            if needs_path && shapes().any(|shape| !shape.path) {
                 missing.insert("path".into());
             }
             if route.require_auth && !self.saw_key && !self.saw_token {
@@ -169,7 +173,8 @@ impl<'e> Gaps<'e> {
                 Test::Host(_) => Part::Host,
                 Test::Field(source, _) => Part::Field(source.clone()),
                 Test::User(_) => Part::User,
-                Test::Path(_) => {
+                Test::Scheme(_) => return Some("scheme".to_owned()),
+                Test::Path(_) | Test::PathRegex(_) => {
                     return self
                         .skips
                         .keys()
@@ -200,8 +205,8 @@ impl Shape {
             (Part::Field(Source::Header(name)), Format::Caddy) => {
                 ![AUTHORIZATION, COOKIE].contains(name)
             }
-            (Part::Field(Source::Header(name)), Format::Combined) => {
-                [REFERER, USER_AGENT].contains(name)
+            (Part::Field(Source::Header(name)), _) => {
+                self.agent && [REFERER, USER_AGENT].contains(name)
             }
             (Part::Field(_), _) => false,
             (Part::Any(choices), _) => choices.iter().any(|choice| self.has(choice)),

@@ -5,7 +5,7 @@ use http::HeaderMap;
 
 use crate::limit::Time;
 use crate::policy::{Claims, Judgement};
-use crate::request::Head;
+use crate::request::{Head, Scheme};
 
 /// One request in a log.
 pub struct Record {
@@ -18,6 +18,8 @@ pub struct Record {
     pub host: Option<String>,
     pub target: Option<Vec<u8>>,
     pub headers: HeaderMap,
+    /// Whether it is from a log of Weir's that has `user_agent` and `referer`.
+    pub has_agent_field: bool,
     /// The key's id.
     pub api_key: Option<String>,
     pub claims: Option<Box<Claims>>,
@@ -49,46 +51,35 @@ pub enum Format {
 
 impl Record {
     pub fn new(format: Format, time: Time, ip: IpAddr) -> Record {
-        let (
-            place,
-            method,
-            host,
-            target,
-            headers,
-            api_key,
-            claims,
-            account,
-            login,
-            cost,
-            status,
-            duration,
-        ) = Default::default();
         Record {
-            place,
+            place: Place::default(),
             format,
             time,
             ip,
-            method,
-            host,
-            target,
-            headers,
-            api_key,
-            claims,
-            account,
-            login,
-            cost,
-            status,
-            duration,
+            method: None,
+            host: None,
+            target: None,
+            headers: HeaderMap::new(),
+            has_agent_field: false,
+            api_key: None,
+            claims: None,
+            account: None,
+            login: None,
+            cost: None,
+            status: None,
+            duration: None,
         }
     }
 
-    /// A line with no method or path is taken as `GET /`.
+    /// A line with no method or path is taken as `GET /`, and every line as HTTPS.
     pub fn head(&self) -> Head<'_> {
         Head {
             method: self.method.as_deref().unwrap_or("GET"),
             target: self.target.as_deref().unwrap_or(b"/"),
             authority: self.host.as_deref().unwrap_or_default().as_bytes(),
             headers: &self.headers,
+            scheme: Scheme::Https,
+            is_upload: false,
         }
     }
 }

@@ -15,6 +15,10 @@ pub struct Head<'a> {
     /// The `Host` header or HTTP/2 authority. Empty if there is none.
     pub authority: &'a [u8],
     pub headers: &'a HeaderMap,
+    /// That of the client's own connection.
+    pub scheme: Scheme,
+    /// Whether a body follows that has an end worth waiting for, as a gRPC stream has not.
+    pub is_upload: bool,
 }
 
 impl<'a> Head<'a> {
@@ -25,6 +29,16 @@ impl<'a> Head<'a> {
 
     pub fn query(&self) -> &'a [u8] {
         self.target.get(self.path().len() + 1..).unwrap_or_default()
+    }
+
+    /// The body's `Content-Length`.
+    pub fn declared_length(&self) -> Option<u64> {
+        self.headers
+            .get(CONTENT_LENGTH)?
+            .to_str()
+            .ok()?
+            .parse()
+            .ok()
     }
 
     /// The header's values, under any spelling that a backend may take for it.
@@ -101,7 +115,8 @@ pub fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
 }
 
 /// Whether a client's own connection is encrypted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum Scheme {
     Http,
     Https,

@@ -20,6 +20,11 @@ impl Invalid {
         )
     }
 
+    /// For a body that is over `max_body`.
+    pub fn too_large(most: u64) -> Invalid {
+        Invalid::new(413, format!("the body is over {most} bytes"))
+    }
+
     pub fn new(status: u16, detail: impl Into<String>) -> Invalid {
         Invalid {
             status,

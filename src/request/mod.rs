@@ -11,6 +11,7 @@ mod pairs;
 mod path;
 mod search;
 mod source;
+mod spelled;
 
 use std::net::IpAddr;
 
@@ -25,6 +26,7 @@ pub use invalid::Invalid;
 pub use pairs::{Values, query_pairs};
 pub use path::{CleanPath, Dots, Target, clean_segment, split_absolute};
 pub use source::{Source, cookies};
+pub use spelled::Spelled;
 
 /// Everything that a decision may look at.
 #[derive(Clone, Copy)]

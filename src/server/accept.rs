@@ -16,7 +16,7 @@ use super::connections::{Owner, Seat};
 use super::{Acceptor, Handler, Peer, Service, http1, http2, read_proxy_header};
 use crate::clock;
 use crate::request::Scheme;
-use crate::wire;
+use crate::{acme, wire};
 
 /// Connections that are closed when descriptors run out. Newcomers need some for their upstream
 /// too.
@@ -113,10 +113,7 @@ async fn handshake<H: Handler>(
         socket,
         connection: seat.connection.clone(),
     };
-    let mut peer = Peer {
-        ip,
-        scheme: Scheme::Http,
-    };
+    let mut peer = Peer::new(ip, Scheme::Http);
     if acceptor.proxy_protocol {
         if !service.configured().settings.client_ip.trusted.contains(ip) {
             service.complain(|| {
@@ -136,13 +133,17 @@ async fn handshake<H: Handler>(
             }
         }
     }
+    peer.is_sent_to_https = acceptor.redirect_to_https;
     let patience = Some(service.timeouts().body);
     let Some(tls) = &acceptor.tls else {
         return Ok((wire::wrap(socket, Bytes::new(), patience), peer));
     };
     peer.scheme = Scheme::Https;
-    Ok((
-        wire::wrap(tls.accept(socket).await?, Bytes::new(), patience),
-        peer,
-    ))
+    let socket = tls.accept(socket).await?;
+    if socket.get_ref().1.alpn_protocol() == Some(acme::PROTOCOL) {
+        return Err(io::Error::other(
+            "the handshake was an authority's challenge",
+        ));
+    }
+    Ok((wire::wrap(socket, Bytes::new(), patience), peer))
 }

@@ -1,8 +1,4 @@
 //! The client's side of one request, the same over HTTP/1 and HTTP/2.
-//!
-//! A body can be read only once, but it may be wanted twice: for a decision and then for the
-//! upstream, or for a second try. So its start is kept while it is small. The invariant: what is
-//! kept is all that has been read, or nothing.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -20,8 +16,9 @@ use super::alarm::Alarm;
 use super::connections::Seat;
 use super::occupancy::Occupancy;
 use super::session::Session;
+use super::upload::{BodyFault, Keep, Upload};
 use super::{Buffered, framing};
-use crate::request::{Body, Head, Invalid, MAX_BODY};
+use crate::request::{Body, Head, Invalid, MAX_BODY, Scheme};
 use crate::wire::{Fields, Piece};
 
 /// The request line and all headers, in bytes.
@@ -47,41 +44,37 @@ pub struct Client {
     pub alarm: Alarm,
     /// How long the client may be silent while its body is due.
     pub patience: Duration,
-    /// All of the body that has been read. `None` once some of it has been let go.
-    kept: Option<BytesMut>,
-    kept_count: Option<Buffered>,
+    /// That of the client's own connection, which may be to a trusted proxy.
+    pub scheme: Scheme,
+    pub upload: Upload,
+    has_body: bool,
+    /// Of the answer's body.
+    bytes_sent: u64,
     /// Whether it has been sent `100 Continue`.
     has_continued: bool,
-    /// Whether the body was cut short, or its framing broken.
-    is_broken: bool,
+
     /// Whether the answer has been sent whole.
     is_answered: bool,
 }
 
-/// Whether a piece of the body may be needed again.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Keep {
-    WhileSmall,
-    No,
-}
-
 impl Client {
     pub(super) fn new(
-        session: Session,
+        mut session: Session,
         seat: &Arc<Seat>,
         alarm: Alarm,
         patience: Duration,
     ) -> Client {
         Client {
+            has_body: !session.is_body_empty(),
             session,
             occupancy: Occupancy::new(seat),
             source_buffers: 0,
-            kept_count: None,
             alarm,
             patience,
-            kept: Some(BytesMut::new()),
+            scheme: Scheme::Http,
+            upload: Upload::new(),
+            bytes_sent: 0,
             has_continued: false,
-            is_broken: false,
             is_answered: false,
         }
     }
@@ -108,6 +101,8 @@ impl Client {
             target,
             authority: authority.or_else(host).unwrap_or_default(),
             headers: &request.headers,
+            scheme: self.scheme,
+            is_upload: self.has_body && !self.is_grpc(),
         }
     }
 
@@ -144,33 +139,28 @@ impl Client {
     }
 
     pub fn has_body(&mut self) -> bool {
-        let has_read_some = self.kept.as_ref().is_none_or(|kept| !kept.is_empty());
-        has_read_some || !self.session.is_body_empty()
+        self.upload.received() > 0 || !self.session.is_body_empty()
     }
 
     pub fn is_body_read(&mut self) -> bool {
         self.session.is_body_done()
     }
 
-    /// Whether the body was cut short, or its framing broken.
-    pub fn is_broken(&self) -> bool {
-        self.is_broken
+    pub fn bytes_sent(&self) -> u64 {
+        self.bytes_sent
     }
 
-    /// All of the body that has been read so far. `None` if some of it is gone.
-    pub fn kept(&self) -> Option<Bytes> {
-        self.kept.as_deref().map(Bytes::copy_from_slice)
-    }
-
-    /// Whether nothing of the body is gone, so that the request can be sent once more.
-    pub fn can_read_again(&self) -> bool {
-        self.kept.is_some()
-    }
-
-    fn can_keep_more(&self) -> bool {
-        self.kept
-            .as_ref()
-            .is_some_and(|kept| kept.len() <= MAX_BODY)
+    /// Goes back to the body's start, and gives as much of it as is in memory. [`Client::read`] has
+    /// the rest.
+    pub fn reread(&mut self) -> Piece {
+        if let Some(spill) = self.upload.spill() {
+            spill.rewind();
+            return Piece::default();
+        }
+        Piece {
+            bytes: self.upload.kept().unwrap_or_default(),
+            is_last: self.is_body_read(),
+        }
     }
 
     /// Whether the client is holding its body back until it is told to go on.
@@ -193,28 +183,35 @@ impl Client {
     }
 
     /// The next piece of the body. Safe to cancel.
-    pub async fn read(&mut self, keep: Keep) -> Result<Piece> {
-        let bytes = self.session.read_body().await.inspect_err(|_| {
-            self.is_broken = true;
-            self.close_after();
-        })?;
+    pub async fn read(&mut self, keep: Keep) -> Result<Piece, BodyFault> {
+        if let Some(spill) = self.upload.spill() {
+            let read = Box::pin(spill.read()).await;
+            let is_last = spill.is_read();
+            return read
+                .map(|bytes| Piece { bytes, is_last })
+                .map_err(|_| self.fail(BodyFault::Lost));
+        }
+        let Ok(bytes) = self.session.read_body().await else {
+            return Err(self.fail(BodyFault::Broken));
+        };
         let is_last = bytes.is_none() || self.session.is_body_done();
         let bytes = bytes.unwrap_or_default();
-        let keeps = keep == Keep::WhileSmall && self.can_keep_more();
-        match &mut self.kept {
-            Some(kept) if keeps || bytes.is_empty() => kept.extend_from_slice(&bytes),
-            _ => self.kept = None,
+        self.upload.add(&bytes, keep, &self.occupancy);
+        match self.upload.fault() {
+            Some(fault) => Err(self.fail(fault)),
+            None => Ok(Piece { bytes, is_last }),
         }
-        self.kept_count = None;
-        if let Some(kept) = self.kept.as_ref().filter(|kept| !kept.is_empty()) {
-            self.kept_count = Some(self.occupancy.buffer(kept.capacity()));
-        }
-        Ok(Piece { bytes, is_last })
     }
 
-    /// Reads the body into `kept`, until it ends or is over the cap. Safe to cancel.
-    async fn fill(&mut self) -> Result<()> {
-        while !self.is_body_read() && self.can_keep_more() {
+    fn fail(&mut self, fault: BodyFault) -> BodyFault {
+        self.upload.fault = Some(fault);
+        self.close_after();
+        fault
+    }
+
+    /// Reads and keeps the body, until it ends or is too large to keep. Safe to cancel.
+    async fn fill(&mut self) -> Result<(), BodyFault> {
+        while !self.is_body_read() && self.upload.can_keep_more() {
             if self.read(Keep::WhileSmall).await?.is_last {
                 break;
             }
@@ -223,13 +220,7 @@ impl Client {
     }
 
     fn declared_length(&self) -> Option<u64> {
-        self.request()
-            .headers
-            .get(CONTENT_LENGTH)?
-            .to_str()
-            .ok()?
-            .parse()
-            .ok()
+        self.head().declared_length()
     }
 
     fn is_declared_too_large(&self) -> bool {
@@ -267,15 +258,16 @@ impl Client {
             return Err(Body::too_large());
         }
         let read = timeout(BODY_DEADLINE, async {
-            self.invite_body().await?;
+            self.invite_body().await.map_err(|_| BodyFault::Broken)?;
             self.fill().await
         });
         match read.await {
             Ok(Ok(())) => self
+                .upload
                 .kept()
                 .filter(|body| body.len() <= MAX_BODY)
                 .ok_or_else(Body::too_large),
-            Ok(Err(_)) => Err(Invalid::new(400, "the body is cut short or malformed")),
+            Ok(Err(fault)) => Err(fault.into()),
             Err(_) => {
                 self.close_after();
                 Err(Invalid::new(408, "the body took too long"))
@@ -317,6 +309,7 @@ impl Client {
     }
 
     pub async fn write_body(&mut self, Piece { mut bytes, is_last }: Piece) -> Result<()> {
+        self.bytes_sent += bytes.len() as u64;
         let mut waiting = self.source_buffers + self.unread_buffers();
         let is_small_end = !self.is_http2() && is_last && bytes.len() <= SMALL_PIECE;
         if self.is_http2() {
@@ -355,7 +348,7 @@ impl Client {
             let _ = Box::pin(timeout(DISCARD_DEADLINE, self.fill())).await;
         }
         let is_last = body.is_empty() || self.request().method == Method::HEAD;
-        if !self.is_grpc() {
+        if !self.is_grpc() && !matches!(status, 204 | 304) {
             fields.framing.insert(CONTENT_LENGTH, body.len().into());
         }
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);

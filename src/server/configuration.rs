@@ -5,9 +5,13 @@ use std::sync::Arc;
 use arc_swap::{ArcSwap, Guard};
 
 use super::{Acceptor, Settings};
+use crate::acme::Shelf;
 
 /// Shared between whoever reloads the config and each service.
-pub struct Configuration(ArcSwap<Configured>);
+pub struct Configuration {
+    current: ArcSwap<Configured>,
+    shelf: Arc<Shelf>,
+}
 
 pub(super) struct Configured {
     pub settings: Settings,
@@ -16,23 +20,31 @@ pub(super) struct Configured {
 }
 
 impl Configuration {
-    pub fn new(settings: &Settings) -> Configuration {
-        Configuration(ArcSwap::new(Configured::new(settings)))
+    /// `shelf` has the certificates of listeners with `tls: acme`.
+    pub fn new(settings: &Settings, shelf: Arc<Shelf>) -> Configuration {
+        Configuration {
+            current: ArcSwap::new(Configured::new(settings, &shelf)),
+            shelf,
+        }
     }
 
     /// `settings` must have the same listeners as before, apart from their certificates.
     pub fn replace(&self, settings: &Settings) {
-        self.0.store(Configured::new(settings));
+        self.current.store(Configured::new(settings, &self.shelf));
     }
 
     pub(super) fn current(&self) -> Guard<Arc<Configured>> {
-        self.0.load()
+        self.current.load()
     }
 }
 
 impl Configured {
-    fn new(settings: &Settings) -> Arc<Configured> {
-        let acceptors = settings.listeners.iter().map(Acceptor::new).collect();
+    fn new(settings: &Settings, shelf: &Arc<Shelf>) -> Arc<Configured> {
+        let acceptors = settings
+            .listeners
+            .iter()
+            .map(|listener| Acceptor::new(listener, shelf))
+            .collect();
         Arc::new(Configured {
             settings: settings.clone(),
             acceptors,

@@ -24,13 +24,17 @@ mod session;
 mod session1;
 mod session2;
 mod settings;
+mod spill;
+mod upload;
 
 pub use accept::accept;
 use acceptor::Acceptor;
-pub use client::{Client, Keep};
+pub use client::Client;
 pub use configuration::Configuration;
 pub use connections::{Buffered, Role};
 pub use problem::Problem;
 pub use proxy_protocol::read_proxy_header;
 pub use service::{Handler, Peer, Service};
 pub use settings::{Listener, Settings, Timeouts};
+pub use spill::{Spill, SpillError, Spills};
+pub use upload::{BodyFault, Keep};

@@ -54,10 +54,7 @@ fn version_1(header: &[u8]) -> io::Result<Option<Peer>> {
         v1::Addresses::Tcp6(addresses) => addresses.source_address.into(),
         v1::Addresses::Unknown => return Ok(None),
     };
-    Ok(Some(Peer {
-        ip: ip.to_canonical(),
-        scheme: Scheme::Http,
-    }))
+    Ok(Some(Peer::new(ip.to_canonical(), Scheme::Http)))
 }
 
 fn version_2(header: &[u8]) -> io::Result<Option<Peer>> {
@@ -79,10 +76,7 @@ fn version_2(header: &[u8]) -> io::Result<Option<Peer>> {
                 .is_some_and(|client| client & CLIENT_SSL != 0)
     });
     let scheme = if is_tls { Scheme::Https } else { Scheme::Http };
-    Ok(Some(Peer {
-        ip: ip.to_canonical(),
-        scheme,
-    }))
+    Ok(Some(Peer::new(ip.to_canonical(), scheme)))
 }
 
 fn invalid() -> io::Error {

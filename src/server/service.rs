@@ -29,6 +29,18 @@ pub struct Peer {
     /// The socket's peer, or the client that a PROXY header names.
     pub ip: IpAddr,
     pub scheme: Scheme,
+    /// Whether its listener has `redirect_to_https`.
+    pub is_sent_to_https: bool,
+}
+
+impl Peer {
+    pub fn new(ip: IpAddr, scheme: Scheme) -> Peer {
+        Peer {
+            ip,
+            scheme,
+            is_sent_to_https: false,
+        }
+    }
 }
 
 pub trait Handler: Send + Sync + 'static {
@@ -96,7 +108,7 @@ impl<H: Handler> Service<H> {
     }
 
     /// Returns when the service starts to drain.
-    pub(super) async fn drained(&self) {
+    pub async fn drained(&self) {
         let _ = self.draining.subscribe().wait_for(Option::is_some).await;
     }
 

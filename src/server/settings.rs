@@ -1,10 +1,10 @@
 //! What a config says about connections.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+
 use std::time::Duration;
 
-use rustls::sign::CertifiedKey;
+use crate::wire::Certificate;
 
 use crate::request::ClientIp;
 
@@ -23,8 +23,11 @@ pub struct Settings {
 #[derive(Clone, Debug)]
 pub struct Listener {
     pub address: SocketAddr,
-    /// Empty for plain HTTP.
-    pub certificates: Vec<Arc<CertifiedKey>>,
+    /// Those from files.
+    pub certificates: Vec<Certificate>,
+    /// Whether it also shows those that an authority has issued.
+    pub acme: bool,
+    pub redirect_to_https: bool,
     pub proxy_protocol: bool,
 }
 
@@ -38,6 +41,6 @@ pub struct Timeouts {
 
 impl Listener {
     pub fn is_tls(&self) -> bool {
-        !self.certificates.is_empty()
+        self.acme || !self.certificates.is_empty()
     }
 }

@@ -11,6 +11,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use http::header::{REFERER, USER_AGENT};
+use http::{HeaderValue, Version};
 use parking_lot::Mutex;
 use prometheus::IntCounter;
 use serde::Serialize;
@@ -50,18 +52,36 @@ struct Line<'a> {
     method: Cow<'a, str>,
     host: Cow<'a, str>,
     path: Cow<'a, str>,
+    protocol: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    user_agent: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    referer: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     api_key: Option<&'a str>,
-    #[serde(flatten)]
-    token: Option<Token<'a>>,
+    /// A token always has all three, so a `user`, even a null one, shows that there was a token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    user: Option<Option<&'a str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<Option<&'a str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    plan: Option<Option<&'a str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     account: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     login: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     cost: Option<u64>,
+    /// Whether the cost is the config's, and not one that the upstream gave.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    fixed_cost: bool,
     status: Option<u16>,
+    bytes: u64,
     duration_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upstream: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upstream_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     delay_ms: Option<f64>,
     route: Option<&'a str>,
@@ -77,13 +97,6 @@ struct Line<'a> {
     shadow: Vec<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     unlogged: Option<u64>,
-}
-
-#[derive(Serialize)]
-struct Token<'a> {
-    user: Option<&'a str>,
-    tenant: Option<&'a str>,
-    plan: Option<&'a str>,
 }
 
 impl Destination {
@@ -234,6 +247,15 @@ fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
         .verdicts
         .iter()
         .filter(|verdict| verdict.refuses_in_shadow());
+    let header = |name| head.headers.get(name).map(HeaderValue::as_bytes);
+    let known =
+        |name: Option<&'a str>| (identity.claims.is_some() || name.is_some()).then_some(name);
+    let has_cost = findings.route_cost > 1
+        || findings
+            .verdicts
+            .iter()
+            .any(|verdict| verdict.limit.by_cost);
+    let fixed_cost = findings.settled_cost.is_none() && has_cost && outcome.is_forwarded();
     Line {
         time: clock::format(clock::wall(request.started), 6),
         request_id: request.id,
@@ -241,18 +263,31 @@ fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
         method: text(head.method.as_bytes()),
         host: text(head.host()),
         path: text(head.path()),
+        protocol: match request.version {
+            Version::HTTP_2 => "HTTP/2",
+            Version::HTTP_10 => "HTTP/1.0",
+            _ => "HTTP/1.1",
+        },
+        user_agent: header(USER_AGENT).map(text),
+        referer: header(REFERER)
+            .and_then(|url| url.split(|byte| b"?#".contains(byte)).next())
+            .map(text),
         api_key: identity.api_key(),
-        token: identity.claims.as_ref().map(|_| Token {
-            user: identity.user(),
-            tenant: identity.tenant(),
-            plan: identity.plan(),
-        }),
+        user: known(identity.user()),
+        tenant: known(identity.tenant()),
+        plan: known(identity.plan()),
         account: findings
             .account_digest
             .map(|digest| format!("#{digest:016x}")),
         login: findings.judgement.map(Judgement::word),
-        cost: findings.settled_cost,
+        cost: findings
+            .settled_cost
+            .or(fixed_cost.then_some(findings.route_cost)),
+        fixed_cost,
         status: request.status,
+        bytes: request.bytes,
+        upstream: request.upstream,
+        upstream_ms: request.upstream.and(request.upstream_time).map(millis),
         duration_ms: millis(request.duration),
         delay_ms: findings.was_delayed.then(|| millis(request.delay)),
         route,

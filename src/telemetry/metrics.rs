@@ -12,6 +12,7 @@ use crate::engine::Engine;
 pub struct Metrics {
     registry: Registry,
     pub(super) requests: IntCounterVec,
+    pub(super) responses: IntCounterVec,
     pub(super) duration: HistogramVec,
     pub(super) decisions: IntCounterVec,
     pub(super) logins: IntCounterVec,
@@ -73,6 +74,11 @@ impl Metrics {
                 "weir_requests_total",
                 "Requests, by what became of them.",
                 &["route", "outcome"],
+            ),
+            responses: counters(
+                "weir_responses_total",
+                "Answers, by the class of their status.",
+                &["route", "status"],
             ),
             duration: register(&registry, HistogramVec::new(duration, &["route"])),
             decisions: counters(

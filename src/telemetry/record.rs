@@ -16,6 +16,12 @@ pub struct Record<'a> {
     /// The address, or for IPv6 the prefix, that counts as one client.
     pub client: IpNet,
     pub head: Head<'a>,
+    pub version: http::Version,
+    /// Of the answer's body, as it was sent.
+    pub bytes: u64,
+    /// The one to which it was forwarded, and the time until its answer began.
+    pub upstream: Option<&'a str>,
+    pub upstream_time: Option<Duration>,
     pub findings: &'a Findings<'a>,
     pub outcome: Outcome,
     pub refusal: Option<&'a Refusal>,
@@ -48,6 +54,8 @@ pub enum Outcome {
     NoRoute,
     Shed,
     Unavailable,
+    /// It was a challenge, or was sent to HTTPS, so it met no route.
+    Answered,
     /// The client left before there was a decision.
     Abandoned,
 }
@@ -65,6 +73,7 @@ impl Outcome {
             Outcome::NoRoute => "no_route",
             Outcome::Shed => "shed",
             Outcome::Unavailable => "unavailable",
+            Outcome::Answered => "answered",
             Outcome::Abandoned => "abandoned",
         }
     }

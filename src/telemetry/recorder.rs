@@ -53,6 +53,8 @@ struct RouteCounters {
     name: String,
     /// Made on first use, so that a route has only the series that it needs.
     requests: [OnceLock<IntCounter>; Outcome::Abandoned as usize + 1],
+    /// By the first digit of the status.
+    responses: [OnceLock<IntCounter>; 10],
     duration: OnceLock<Histogram>,
     logins: Option<[IntCounter; 3]>,
     /// Its upstream's, if that is fair.
@@ -103,6 +105,7 @@ impl Recorder {
             RouteCounters {
                 name: name.to_owned(),
                 requests: Default::default(),
+                responses: Default::default(),
                 duration: OnceLock::new(),
                 logins: is_login.then(|| {
                     Judgement::ALL
@@ -196,6 +199,15 @@ impl Recorder {
         let Record {
             findings, outcome, ..
         } = *request;
+        if let Some(class) = request
+            .status
+            .map(|status| usize::from(status / 100).min(9))
+        {
+            let all = &self.telemetry.metrics.responses;
+            route.responses[class]
+                .get_or_init(|| all.with_label_values(&[&route.name, &format!("{class}xx")]))
+                .inc();
+        }
         let mut shadowed = false;
         for verdict in findings.verdicts.iter() {
             if let Some(decision) = Decision::of(verdict, outcome) {
@@ -221,7 +233,8 @@ impl Recorder {
         if self.tracks_top {
             self.telemetry.top.count(request);
         }
-        let turned_away = !outcome.is_forwarded() && outcome != Outcome::Abandoned;
+        let turned_away =
+            !outcome.is_forwarded() && !matches!(outcome, Outcome::Abandoned | Outcome::Answered);
         match self.access {
             Access::All => true,
             Access::Refused => {
@@ -250,11 +263,13 @@ impl OpenRecord {
         &self.telemetry
     }
 
-    pub fn close(self, now: Time) {
+    /// `bytes` are those of the answer's body.
+    pub fn close(self, bytes: u64, now: Time) {
         let duration = now.since(self.started);
         self.requests.inc();
         self.duration.observe(duration.as_secs_f64());
-        if let Some(line) = self.line {
+        if let Some(mut line) = self.line {
+            line["bytes"] = bytes.into();
             self.telemetry.access.write_draft(line, duration);
         }
     }

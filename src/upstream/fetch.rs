@@ -53,10 +53,15 @@ impl Fetch {
             .await
             .map_err(|_| format!("cannot resolve {} within {:?}", endpoint.host, self.within))??;
 
+        let needs = if self.body.is_empty() {
+            Needs::Any
+        } else {
+            Needs::Http1
+        };
         let mut cause = "its name has no address".to_owned();
         for address in addresses {
             let server = Server::new(endpoint.clone(), address, tls.clone());
-            match server.connect(Needs::Any, self.within, self.within).await {
+            match server.connect(needs, self.within, self.within).await {
                 Ok(connection) => return self.over(&server, connection, &target).await,
                 Err(error) => cause = error.to_string(),
             }

@@ -66,6 +66,18 @@ impl Fields {
         self.line(name.into_case_header_name().as_slice(), &[value]);
     }
 
+    /// `name` must be a header's name, and `value` hold no line break.
+    pub fn add_spelled(&mut self, name: &str, value: &[u8]) {
+        self.line(name.as_bytes(), &[value]);
+    }
+
+    /// The values of a field that is not of the framing. `name` may be in any letter case.
+    pub fn values<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a [u8]> {
+        self.iter()
+            .filter(move |(found, _)| found.eq_ignore_ascii_case(name.as_bytes()))
+            .map(|(_, value)| value)
+    }
+
     pub fn add_number(&mut self, name: &'static str, value: u64) {
         self.line(
             name.as_bytes(),
@@ -104,14 +116,26 @@ impl Fields {
         })
     }
 
-    /// In any letter case.
+    /// In any spelling that a backend may take for the name: CGI reads `x_name` as `X-Name`.
     pub fn remove(&mut self, names: &[&str]) {
-        let mut kept = Fields::default();
-        let is_kept = |name: &[u8]| {
-            !names
-                .iter()
-                .any(|other| name.eq_ignore_ascii_case(other.as_bytes()))
+        let plain = |&byte: &u8| {
+            if matches!(byte, b'_' | b'.') {
+                b'-'
+            } else {
+                byte.to_ascii_lowercase()
+            }
         };
+        let is_kept = |name: &[u8]| {
+            !names.iter().any(|other| {
+                name.iter()
+                    .map(plain)
+                    .eq(other.as_bytes().iter().map(plain))
+            })
+        };
+        if self.iter().all(|(name, _)| is_kept(name)) {
+            return;
+        }
+        let mut kept = Fields::default();
         self.iter()
             .filter(|(name, _)| is_kept(name))
             .for_each(|(name, value)| kept.line(name, &[value]));

@@ -4,6 +4,7 @@
 #[cfg(test)]
 mod assumptions;
 mod batching;
+mod certificate;
 mod digests;
 mod fields;
 mod piece;
@@ -11,6 +12,7 @@ mod socket;
 mod tls;
 
 pub use batching::thread_rests;
+pub use certificate::Certificate;
 pub use fields::Fields;
 pub use piece::Piece;
 pub use socket::{AHEAD, Backlog, backlog, clear_backlog, send_ahead, wrap};

@@ -6,11 +6,13 @@
     reason = "the real binary runs on the real clock"
 )]
 
+mod acme;
 mod admin;
 mod answers;
 mod browser;
 mod clocks;
 mod commands;
+mod compression;
 mod config;
 mod crowding;
 mod differential;
@@ -32,7 +34,9 @@ mod redis_failures;
 mod redis_services;
 mod reload;
 mod replay;
+mod rewriting;
 mod shipped;
+mod sites;
 mod stored;
 mod streams;
 mod support;
@@ -40,5 +44,6 @@ mod surroundings;
 mod tokens;
 mod tutorial;
 mod upgrade;
+mod uploads;
 mod upstreams;
 mod upstreams_http2;

@@ -41,6 +41,7 @@ fn furnished() -> Scratch {
         )
         .file("proxies.txt", "192.0.2.0/24")
         .file("429.html", "Wait.")
+        .file("error.html", "{{status}}")
 }
 
 #[track_caller]

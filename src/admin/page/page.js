@@ -78,7 +78,7 @@ function limitCard(limit) {
     element('p', '', element('span', '', `${whole(limit.allowed)} allowed`), element('span', limit.refused ? 'bad' : 'muted', refused)));
 }
 
-function showStatus({ version, config, store, upstreams, limits, logins, problems, caps_reached: caps }) {
+function showStatus({ version, config, store, upstreams, limits, logins, certificates, problems, caps_reached: caps }) {
   const failed = config.last_reload && !config.last_reload.ok;
   const servers = upstreams.flatMap(({ name, servers }) => servers.map((server) => ({ name, ...server })));
   const healthy = servers.filter((server) => server.healthy).length;
@@ -93,6 +93,7 @@ function showStatus({ version, config, store, upstreams, limits, logins, problem
     failed && `The last reload failed, so config ${config.version} keeps serving.\n\n${config.last_reload.diagnostics}`,
     config.needs_restart.length > 0 && `These changes need a restart: ${config.needs_restart.join(', ')}`,
     store.error && `Redis at ${store.address}: ${store.error}`,
+    ...certificates.map(({ hosts, error }) => error && `The certificate for ${hosts.join(', ')}: ${error}`),
     ...problems,
   ].filter(Boolean).join('\n\n'));
   // A login has seven budgets, so they are shown only once they have refused.

@@ -172,6 +172,8 @@ impl Call {
             target: self.target.as_bytes(),
             authority,
             headers: &self.headers,
+            scheme: Scheme::Http,
+            is_upload: !self.body.is_empty(),
         }
     }
 

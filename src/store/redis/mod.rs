@@ -13,6 +13,7 @@
 //! | `debts` | A hold whose call has failed is ended all the same |
 //! | `sentinel`, `cluster` | The servers are found, and a failover is followed |
 //! | `board` | Operators' blocks and resets reach every instance |
+//! | `lockers` | Instances share certificates, and one of them orders |
 //!
 //! The invariant: whatever this instance has claimed in Redis runs out by itself. A hold lasts only
 //! while [`RedisStore::maintain`] renews it, so an instance that dies leaves nothing behind for
@@ -26,6 +27,7 @@ mod ids;
 mod leases;
 mod line;
 mod link;
+mod lockers;
 mod refusals;
 mod script;
 mod sentinel;
@@ -68,6 +70,7 @@ const PARALLEL_CALLS: usize = 8;
 pub struct RedisStore {
     link: Arc<Link>,
     pub board: Board,
+    pub lockers: lockers::Lockers,
     refusals: refusals::Refusals,
     leases: leases::Leases,
     /// The holds of requests in flight, by id.
@@ -108,6 +111,7 @@ impl RedisStore {
         let link = Arc::new(Link::new(settings));
         RedisStore {
             board: Board::new(link.clone()),
+            lockers: lockers::Lockers::new(link.clone()),
             line: line::Line::new(link.settings.timeout),
             link,
             refusals: refusals::Refusals::default(),

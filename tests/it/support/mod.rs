@@ -5,6 +5,7 @@ mod http;
 mod http2;
 pub mod imports;
 mod nginx;
+mod pebble;
 mod process;
 mod tls;
 
@@ -17,6 +18,7 @@ pub use http::{Connection, Message, Request, get, post};
 pub use http2::{Http2, frame};
 pub use nginx::Nginx;
 pub use nix::sys::signal::Signal;
+pub use pebble::Pebble;
 pub use process::{Process, Redis, eventually, free_port, until};
 pub use tls::{Authority, Identity};
 

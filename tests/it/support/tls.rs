@@ -21,7 +21,7 @@ pub struct Identity {
 }
 
 #[expect(deprecated, reason = "it is the provider that the binary links")]
-fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+pub(super) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 

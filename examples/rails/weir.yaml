@@ -1,0 +1,49 @@
+# A Rails site on Puma, with nothing else in front: certificates, Action Cable and large uploads.
+# Put in your own names, and leave Rails to serve `public/`. Remove `directory` once a trial has worked.
+listen:
+  - { address: 0.0.0.0:443, tls: acme }
+  - { address: 0.0.0.0:80, redirect_to_https: true }
+acme:
+  hosts: [example.com, www.example.com]
+  agree_to_terms: true
+  directory: staging
+admin: { listen: 127.0.0.1:9090 }
+state_dir: state
+
+upstreams:
+  puma: { servers: http://127.0.0.1:3000, health_check: { path: /up } }
+
+# A slow client then holds none of Puma's threads.
+max_body: 10MiB
+buffer_body: true
+compress: true
+response_headers:
+  set: { Strict-Transport-Security: max-age=31536000 }
+  remove: [X-Runtime]
+response:
+  pages: { 5xx: down.html }
+
+limits:
+  everyone: { key: global, rate: 1000/s, fair: ip }
+  pages: { key: ip, rate: 10/s, burst: 50, routes: [site, sign-in] }
+  sockets: { key: ip, concurrency: 20, routes: cable }
+  uploads: { key: ip, rate: 60/h, routes: uploads }
+
+routes:
+  - { host: www.example.com, redirect: "https://example.com{{uri}}" }
+  - { name: scanners, path_regex: ['\.php$', '^/\.(env|git)'], deny: 404 }
+  - { name: cable, path: /cable, timeouts: { idle: 1h } }
+  - name: uploads
+    path: /rails/active_storage/*
+    methods: [POST, PUT]
+    max_body: 1GiB
+    timeouts: { response: 5min }
+  - name: assets
+    path: /assets/*
+    response_headers: { set: { Cache-Control: "public, max-age=31536000, immutable" } }
+  # What `rails generate authentication` makes. It redirects either way, so the cookie tells.
+  - name: sign-in
+    path: /session
+    methods: POST
+    login: { account: form.email_address, success: { cookie: session_id }, missing: ip }
+  - { name: site, path: /* }

@@ -1,0 +1,28 @@
+//! Obtains and renews certificates from an ACME authority (RFC 8555).
+//!
+//! Each host has a certificate of its own, so one that cannot be had holds up no other.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `shelf` | What listeners read: the certificates in use, and the challenges that are pending |
+//! | `keeper` | Decides when to order, and which instance does |
+//! | `schedule` | When one host is due, and how long a failure puts that off |
+//! | `authority` | The conversation with the authority |
+//! | `vault`, `records` | What is kept in `state_dir` and in Redis |
+//!
+//! The invariant: only the config causes an order, and a certificate is replaced only by a newer
+//! one that is whole.
+
+mod authority;
+mod keeper;
+mod records;
+mod schedule;
+mod settings;
+mod shelf;
+mod transport;
+mod vault;
+
+pub use keeper::Keeper;
+pub use settings::{Account, ExternalAccount, LETS_ENCRYPT, LETS_ENCRYPT_STAGING, Settings};
+pub use shelf::{PROTOCOL, Shelf};
+pub use vault::Vault;

@@ -1,0 +1,150 @@
+//! When one host's certificate is to be ordered. All times are by the wall clock.
+
+use std::time::Duration;
+
+use crate::limit::Time;
+
+/// The pauses after one failure, two in a row, and so on. Authorities allow about five failed
+/// challenges an hour.
+const PAUSES: [u64; 7] = [2, 10, 60, 300, 900, 1_800, 3_600];
+/// No certificate is renewed sooner than this after it was had, whatever its dates or the advice
+/// say. So a wrong clock cannot make Weir order without end.
+const LEAST_AGE: Duration = Duration::from_secs(5);
+const ADVICE_LASTS: (Duration, Duration) =
+    (Duration::from_secs(60), Duration::from_secs(6 * 3_600));
+
+#[derive(Clone, Default)]
+pub struct Schedule {
+    /// The start and end of the certificate that this authority has issued.
+    pub life: Option<(Time, Time)>,
+    /// The authority's window for renewing, and the moment in it that was drawn.
+    advised: Option<((Time, Time), Time)>,
+    next_advice: Time,
+    /// Orders in a row that have failed, or have brought a certificate that was due at once.
+    pub failures: usize,
+    not_before: Time,
+}
+
+impl Schedule {
+    /// When the authority says, or else at two thirds of the certificate's life.
+    fn renewal(&self) -> Time {
+        let Some((starts, expires)) = self.life else {
+            return Time::default();
+        };
+        let usual = starts + expires.since(starts) * 2 / 3;
+        self.advised.map_or(
+            usual,
+            |(_, moment)| if moment < expires { moment } else { usual },
+        )
+    }
+
+    pub fn is_due(&self, now: Time) -> bool {
+        now >= self.renewal().max(self.not_before)
+    }
+
+    pub fn is_advised(&self) -> bool {
+        self.advised.is_some()
+    }
+
+    pub fn wants_advice(&self, now: Time) -> bool {
+        self.life.is_some() && now >= self.next_advice
+    }
+
+    /// Notes a certificate that was found in storage.
+    pub fn found(&mut self, life: (Time, Time)) {
+        *self = Schedule {
+            life: Some(life),
+            ..Schedule::default()
+        };
+    }
+
+    /// Notes a certificate that has just been issued.
+    pub fn issued(&mut self, life: (Time, Time), now: Time) {
+        let failures = self.failures;
+        self.found(life);
+        self.not_before = now + LEAST_AGE;
+        if self.renewal() <= now {
+            self.failures = failures;
+            self.failed(now);
+        }
+    }
+
+    /// Gives the pause before the next try.
+    pub fn failed(&mut self, now: Time) -> Duration {
+        let pause = Duration::from_secs(PAUSES[self.failures.min(PAUSES.len() - 1)]);
+        self.failures += 1;
+        self.not_before = self.not_before.max(now + pause);
+        pause
+    }
+
+    /// `fraction`, from 0 to 1, picks the moment in a new window.
+    pub fn advise(&mut self, window: (Time, Time), fraction: f64) {
+        if window.0 <= window.1 && self.advised.is_none_or(|(before, _)| before != window) {
+            self.advised = Some((
+                window,
+                window.0 + window.1.since(window.0).mul_f64(fraction),
+            ));
+        }
+    }
+
+    /// `after` is what the authority suggests, if it has.
+    pub fn ask_again(&mut self, after: Option<Duration>, now: Time) {
+        let (least, most) = ADVICE_LASTS;
+        self.next_advice = now + after.unwrap_or(most).clamp(least, most);
+    }
+
+    /// Lets a changed config be tried at once.
+    pub fn forgive(&mut self) {
+        self.failures = 0;
+        self.not_before = Time::default();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn day(number: u64) -> Time {
+        Time::from_micros(number * 86_400_000_000)
+    }
+
+    #[test]
+    fn a_certificate_is_due_at_two_thirds_of_its_life_or_when_the_authority_says() {
+        let mut schedule = Schedule::default();
+        assert!(schedule.is_due(day(1)));
+        schedule.issued((day(1), day(91)), day(1));
+        assert_eq!(
+            [60, 61].map(|number| schedule.is_due(day(number))),
+            [false, true]
+        );
+        schedule.advise((day(10), day(12)), 0.5);
+        schedule.advise((day(10), day(12)), 0.0);
+        assert_eq!(
+            [10, 11].map(|number| schedule.is_due(day(number))),
+            [false, true]
+        );
+        schedule.advise((day(100), day(101)), 0.0);
+        assert!(schedule.is_due(day(61)));
+    }
+
+    #[test]
+    fn neither_failures_nor_a_wrong_clock_make_more_than_a_few_orders_in_an_hour() {
+        for is_issued in [false, true] {
+            let mut schedule = Schedule::default();
+            let mut orders = 0;
+            for second in 0..3_600 {
+                let now = day(500) + Duration::from_secs(second);
+                if !schedule.is_due(now) {
+                    continue;
+                }
+                orders += 1;
+                if is_issued {
+                    schedule.issued((day(1), day(91)), now);
+                } else {
+                    schedule.failed(now);
+                }
+            }
+            assert_eq!(orders, 7);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! What a config says about `acme`.
+
+use std::fmt;
+
+use rustls::pki_types::CertificateDer;
+use sha2::{Digest, Sha256};
+
+pub const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
+pub const LETS_ENCRYPT_STAGING: &str = "https://acme-staging-v02.api.letsencrypt.org/directory";
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// In lower case, each once.
+    pub hosts: Vec<String>,
+    pub account: Account,
+    /// Whether any listener could answer an HTTP-01 challenge.
+    pub has_plain_listener: bool,
+}
+
+/// Which authority is asked, and as whom.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Account {
+    pub directory: String,
+    /// Empty means the system's authorities.
+    pub ca: Vec<CertificateDer<'static>>,
+    pub email: Option<String>,
+    pub external: Option<ExternalAccount>,
+}
+
+/// `eab`: the credentials of an account that the authority already has.
+#[derive(Clone, PartialEq)]
+pub struct ExternalAccount {
+    pub key_id: String,
+    pub hmac_key: Vec<u8>,
+}
+
+impl Account {
+    /// Tells what one authority has issued from what another has.
+    pub(super) fn authority_id(&self) -> String {
+        hex::encode(&Sha256::digest(&self.directory)[..6])
+    }
+}
+
+impl fmt::Debug for ExternalAccount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.key_id)
+    }
+}

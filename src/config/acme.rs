@@ -1,0 +1,170 @@
+//! Reads `acme`.
+
+use std::net::IpAddr;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+
+use super::entry::{Entry, Fields};
+use super::{network, schema};
+use crate::acme::{Account, ExternalAccount, LETS_ENCRYPT, LETS_ENCRYPT_STAGING, Settings};
+use crate::server::Listener;
+use crate::upstream::{Scheme, parse_url};
+
+pub fn read(file: &Fields<'_>, listeners: &[Listener]) -> Option<Settings> {
+    let is_used = listeners.iter().any(|listener| listener.acme);
+    let Some(entry) = file.get("acme") else {
+        if is_used && !file.mentions("acme") {
+            file.get("listen")?.reject(
+                "`tls: acme` needs an `acme` section",
+                "add `acme: { hosts: example.com, agree_to_terms: true }`",
+            );
+        }
+        return None;
+    };
+    let fields = entry.fields(&schema::ACME)?;
+    if !is_used {
+        entry.reject(
+            "no listener would show these certificates",
+            "give one `tls: acme`",
+        );
+    }
+    if let Some(refusal) = fields
+        .get("agree_to_terms")
+        .filter(|terms| terms.flag() == Some(false))
+    {
+        refusal.reject(
+            "the authority issues nothing unless you agree to its terms",
+            "read them, and write `true`",
+        );
+    }
+    if !file.mentions("state_dir") && !file.mentions("redis") {
+        entry.reject(
+            "`acme` needs `state_dir` or `redis`, or each start would order anew",
+            "add `state_dir: /var/lib/weir`",
+        );
+    }
+    if file.mentions("redis") && !file.mentions("secret") {
+        entry.reject(
+            "`acme` with Redis needs `secret`, to seal the private keys",
+            "add `secret: \"${WEIR_SECRET}\"`, the same on every instance",
+        );
+    }
+
+    let mut hosts = match fields.get("hosts") {
+        Some(hosts) => hosts.each(|item| item.parse("a host that can be certified", host)),
+        None => hosts_of_routes(file, listeners),
+    };
+    hosts.sort();
+    hosts.dedup();
+    if hosts.is_empty() && !fields.mentions("hosts") {
+        entry.reject(
+            "there is no host to obtain a certificate for",
+            "add `hosts`, or give a route a `host`",
+        );
+    }
+    let directory = fields
+        .get("directory")
+        .and_then(|entry| entry.parse("a directory's URL", directory));
+    let account = Account {
+        directory: directory.unwrap_or_else(|| LETS_ENCRYPT.to_owned()),
+        ca: fields
+            .get("ca")
+            .and_then(network::pem_certificates)
+            .unwrap_or_default(),
+        email: fields
+            .get("email")
+            .and_then(|entry| entry.parse("an email address", email)),
+        external: fields
+            .section("eab", &schema::EAB)
+            .and_then(|fields| external(&fields)),
+    };
+    Some(Settings {
+        hosts,
+        account,
+        has_plain_listener: listeners.iter().any(|listener| !listener.is_tls()),
+    })
+}
+
+/// Those that can be certified, and for which no file has a certificate.
+fn hosts_of_routes(file: &Fields<'_>, listeners: &[Listener]) -> Vec<String> {
+    let routes = file.get("routes").map(Entry::list).unwrap_or_default();
+    let named = routes
+        .into_iter()
+        .filter_map(|route| route.member("host"))
+        .flat_map(Entry::list);
+    let hosts = named.filter_map(|entry| host(&entry.text()?).ok());
+    let lacks = |listener: &Listener, host: &str| {
+        listener.acme && !listener.certificates.iter().any(|file| file.covers(host))
+    };
+    hosts
+        .filter(|host| listeners.iter().any(|listener| lacks(listener, host)))
+        .collect()
+}
+
+/// The name is also that of a file, so nothing but a plain host passes.
+fn host(text: &str) -> Result<String, &'static str> {
+    let name = text.trim_end_matches('.').to_ascii_lowercase();
+    if name.contains('*') {
+        return Err(
+            "a wildcard needs a DNS challenge, which Weir does not do; list each name, or use a file",
+        );
+    }
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    if name.parse::<IpAddr>().is_ok() || name.len() > 250 || !name.split('.').all(is_label) {
+        return Err("write a name alone, in ASCII, with no scheme or port: `example.com`");
+    }
+    Ok(name)
+}
+
+fn directory(text: &str) -> Result<String, &'static str> {
+    if text.eq_ignore_ascii_case("staging") {
+        return Ok(LETS_ENCRYPT_STAGING.to_owned());
+    }
+    match parse_url(text) {
+        Ok((server, _))
+            if server.scheme == Scheme::Https
+                || (server.scheme == Scheme::Http && server.is_loopback()) =>
+        {
+            Ok(text.to_owned())
+        }
+        _ => Err("write `staging`, or a URL that starts with `https://`"),
+    }
+}
+
+fn email(text: &str) -> Result<String, &'static str> {
+    match text.split_once('@') {
+        Some((user, domain))
+            if !user.is_empty() && !user.contains([' ', ',', '<']) && host(domain).is_ok() =>
+        {
+            Ok(text.to_owned())
+        }
+        _ => Err("write it as `ops@example.com`"),
+    }
+}
+
+fn external(fields: &Fields<'_>) -> Option<ExternalAccount> {
+    let key = fields.get("hmac_key")?;
+    // Authorities print it in either alphabet, with or without padding.
+    let text = key
+        .secret()?
+        .trim()
+        .trim_end_matches('=')
+        .replace('+', "-")
+        .replace('/', "_");
+    let Ok(hmac_key) = BASE64_URL_SAFE_NO_PAD.decode(text) else {
+        return key.error(
+            "this key is not Base64",
+            "copy it as the authority shows it",
+        );
+    };
+    Some(ExternalAccount {
+        key_id: fields.get("key_id")?.text()?,
+        hmac_key,
+    })
+}

@@ -1,0 +1,56 @@
+//! What is answered before any route or limit: an authority's challenge, and a plain listener's
+//! redirect to HTTPS.
+
+use bytes::Bytes;
+
+use crate::acme::Shelf;
+use crate::request::{Head, Scheme};
+use crate::wire::Fields;
+
+const CHALLENGES: &[u8] = b"/.well-known/acme-challenge/";
+const HTTPS_PORT: u16 = 443;
+
+/// A whole answer.
+pub struct Early {
+    pub status: u16,
+    pub fields: Fields,
+    pub body: Bytes,
+}
+
+/// `None` unless the request is for a challenge that is pending. Any other may be the backend's.
+pub fn challenge(head: &Head<'_>, shelf: &Shelf) -> Option<Early> {
+    let proof = shelf.proof(head.target.strip_prefix(CHALLENGES)?)?;
+    let mut fields = Fields::default();
+    fields.add("Content-Type", "application/octet-stream");
+    Some(Early {
+        status: 200,
+        fields,
+        body: proof.into(),
+    })
+}
+
+/// `None` if the client uses HTTPS already, to a trusted proxy, or has named no host.
+pub fn redirect(head: &Head<'_>, port: Option<u16>) -> Option<Early> {
+    if head.scheme == Scheme::Https || head.host().is_empty() || !head.has_valid_authority() {
+        return None;
+    }
+    let port = port
+        .filter(|port| *port != HTTPS_PORT)
+        .map(|port| format!(":{port}"))
+        .unwrap_or_default();
+    let target = if head.target.starts_with(b"/") {
+        head.target
+    } else {
+        b"/"
+    };
+    let mut fields = Fields::default();
+    fields.add_pieces(
+        "Location",
+        &[b"https://", head.host(), port.as_bytes(), target],
+    );
+    Some(Early {
+        status: 308,
+        fields,
+        body: Bytes::new(),
+    })
+}
