@@ -159,7 +159,12 @@ impl<T> Crowd<T> {
         self.leave(ticket)
     }
 
-    fn places_of(&self, client: ClientId) -> impl DoubleEndedIterator<Item = (Ticket, &T)> {
+    pub fn get(&self, ticket: Ticket) -> Option<&T> {
+        self.places.get(&ticket).map(|(_, occupant)| occupant)
+    }
+
+    /// The oldest first.
+    pub fn places_of(&self, client: ClientId) -> impl DoubleEndedIterator<Item = (Ticket, &T)> {
         let all = Ticket { client, number: 0 }..=Ticket {
             client,
             number: u64::MAX,

@@ -312,6 +312,10 @@ impl Keeper {
             Err(error) if is_account_gone(&error) => {
                 self.register(job).await?.place(name, kind, None).await?
             }
+            // Not every authority that gives advice takes `replaces`.
+            Err(_) if replaces.is_some() => {
+                self.sign_in(job).await?.place(name, kind, None).await?
+            }
             placed => placed?,
         };
         self.show(job, placed.challenge.clone()).await;

@@ -23,6 +23,14 @@ pub struct Schedule {
     /// Orders in a row that have failed, or have brought a certificate that was due at once.
     pub failures: usize,
     not_before: Time,
+    /// When this process was last issued one, and how many in a row the authority has wanted
+    /// renewed within two hours.
+    issued: Time,
+    hasty: usize,
+}
+
+fn pause_after(earlier: usize) -> Duration {
+    Duration::from_secs(PAUSES[earlier.min(PAUSES.len() - 1)])
 }
 
 impl Schedule {
@@ -61,8 +69,11 @@ impl Schedule {
     /// Notes a certificate that has just been issued.
     pub fn issued(&mut self, life: (Time, Time), now: Time) {
         let failures = self.failures;
+        let was_hasty = self.is_advised() && now < self.issued + 2 * pause_after(usize::MAX);
+        let hasty = if was_hasty { self.hasty + 1 } else { 0 };
         self.found(life);
-        self.not_before = now + LEAST_AGE;
+        (self.issued, self.hasty) = (now, hasty);
+        self.not_before = now + LEAST_AGE.max(pause_after(hasty));
         if self.renewal() <= now {
             self.failures = failures;
             self.failed(now);
@@ -71,7 +82,7 @@ impl Schedule {
 
     /// Gives the pause before the next try.
     pub fn failed(&mut self, now: Time) -> Duration {
-        let pause = Duration::from_secs(PAUSES[self.failures.min(PAUSES.len() - 1)]);
+        let pause = pause_after(self.failures);
         self.failures += 1;
         self.not_before = self.not_before.max(now + pause);
         pause
@@ -125,6 +136,21 @@ mod tests {
         );
         schedule.advise((day(100), day(101)), 0.0);
         assert!(schedule.is_due(day(61)));
+    }
+
+    #[test]
+    fn an_authority_that_always_advises_renewal_gets_few_orders() {
+        let mut schedule = Schedule::default();
+        let mut orders = 0;
+        for second in 0..7_200 {
+            let now = day(1) + Duration::from_secs(second);
+            if schedule.is_due(now) {
+                orders += 1;
+                schedule.issued((now, day(91)), now);
+                schedule.advise((day(0), day(0)), 0.0);
+            }
+        }
+        assert_eq!(orders, 8);
     }
 
     #[test]

@@ -7,9 +7,10 @@ use super::{Failure, File, Outcome, print, print_json, show};
 use crate::config::{self, Config, Diagnostics, describe_test};
 use crate::limit::{Algorithm, Quota};
 use crate::policy::{
-    DotDot, Limit, Missing, OnStoreError, Placement, Policy, Priority, Reply, Route, Scope, Test,
-    describe_duration, describe_numbers,
+    DotDot, Limit, Login, Missing, OnStoreError, Placement, Policy, Priority, Reply, Route, Scope,
+    Test, describe_duration, describe_numbers,
 };
+use crate::request::{Fold, Source};
 use crate::text::{counted, grouped, row, table};
 
 #[derive(Args)]
@@ -45,6 +46,15 @@ pub fn run(options: &Options) -> Outcome {
         path.display(),
         keys.unwrap_or_default()
     );
+    for listener in config
+        .settings
+        .server
+        .listeners
+        .iter()
+        .filter(|listener| listener.redirect_to_https)
+    {
+        text += &format!("\n{} redirects to HTTPS\n", listener.address);
+    }
     if let Some(acme) = &config.settings.acme {
         text += &format!(
             "\ncertificates for {} come from {}\n",
@@ -94,7 +104,7 @@ fn as_json(loaded: &Result<Config, Diagnostics>) -> Value {
 
 /// The limits of the route at `route` and their indexes, in the order in which they run.
 pub(super) fn pipeline(policy: &Policy, route: usize) -> impl Iterator<Item = (usize, &Limit)> {
-    let limits = policy.longest_plan(route).limits(policy);
+    let limits = policy.longest_plan(route).limits();
     limits
         .into_iter()
         .map(|index| (index, &policy.limits[index]))
@@ -119,10 +129,7 @@ pub(super) fn describe_route(route: &Route, config: &Config) -> String {
         words.push("exempt from all limits".to_owned());
     }
     if let Some(login) = &route.login {
-        let places: Vec<String> = login.account.iter().map(ToString::to_string).collect();
-        let mut parts = vec![format!("a login by {}", places.join(" or "))];
-        parts.extend(scope(&login.scope));
-        words.push(parts.join(" "));
+        words.push(describe_login(login));
     }
     if route.priority != Priority::Normal {
         words.push(format!("{:?} priority", route.priority).to_lowercase());
@@ -145,6 +152,42 @@ pub(super) fn describe_route(route: &Route, config: &Config) -> String {
         }
     }
     words.join(", ")
+}
+
+fn describe_login(login: &Login) -> String {
+    let places = |places: &[Source]| {
+        places
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(" or ")
+    };
+    let mut parts = vec![match &login.after {
+        Some(step) => format!(
+            "a login step by the ticket of {} in {}",
+            step.name,
+            places(&login.account)
+        ),
+        None if login.account.is_empty() => "a login with one account for everyone".to_owned(),
+        None => format!("a login by {}", places(&login.account)),
+    }];
+    if login.fold != Fold::Name {
+        parts.push(login.fold.to_string());
+    }
+    parts.extend(scope(&login.scope));
+    if !login.password.is_empty() {
+        parts.push(format!(
+            "that counts a repeated {} once",
+            places(&login.password)
+        ));
+    }
+    parts.extend(
+        login
+            .ticket
+            .iter()
+            .map(|ticket| format!("with a ticket in {ticket}")),
+    );
+    parts.join(" ")
 }
 
 /// The values of headers are left out, since one may be a secret.
@@ -189,10 +232,10 @@ fn describe_handling(route: &Route) -> Vec<String> {
         ("response", handling.response_timeout),
         ("idle", handling.idle_timeout),
     ] {
-        words.extend(
-            timeout
-                .map(|timeout| format!("with a {name} timeout of {}", describe_duration(timeout))),
-        );
+        words
+            .extend(timeout.map(|timeout| {
+                format!("with `timeouts.{name}` of {}", describe_duration(timeout))
+            }));
     }
     words
 }

@@ -15,8 +15,8 @@ use crate::config::Config;
 use crate::engine::Refusal;
 use crate::gateway::fetch_keys;
 use crate::policy::{
-    BodyNeed, Claim, Claims, Context, Facts, Identity, Jwt, Limit, Plan, Policy, Reply, Skip,
-    Stage, Treatment, Value, describe_numbers,
+    Attempt, BodyNeed, Claims, Context, Facts, Guess, Identity, Jwt, Limit, Login, Plan, Policy,
+    Reply, Skip, Stage, Treatment, Value, describe_numbers,
 };
 use crate::request::{
     Body, Head, Invalid, MAX_BODY, Request, Scheme, Source, Target, Via, parse_address,
@@ -71,6 +71,15 @@ struct Explanation {
     /// Where a `redirect` leads.
     #[serde(skip_serializing_if = "Option::is_none")]
     location: Option<String>,
+    /// The method that the request asks to be taken for, and the route that it has then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    other_method: Option<(String, String)>,
+    /// The accounts that a login counts against.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    accounts: Vec<Account>,
+    /// Set if the route has a login, and the request is no attempt at it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    no_attempt: bool,
     limits: Vec<Step>,
     /// Set if Weir would answer, whatever has been used.
     status: Option<u16>,
@@ -89,6 +98,12 @@ struct Step {
     fair: Option<Share>,
     #[serde(skip)]
     words: String,
+}
+
+#[derive(Serialize)]
+struct Account {
+    name: String,
+    reason: String,
 }
 
 /// As whom a request shares a limit.
@@ -154,7 +169,12 @@ pub fn run(options: &Options) -> Outcome {
     };
 
     let mut explanation = Explanation::default();
-    if let Err(refusal) = explanation.make(&config, head, peer, body.into()) {
+    // A bare path says nothing of the scheme.
+    if options.url.starts_with("http://") && is_sent_to_https(&config, &head, peer) {
+        explanation.find_client(&config.policy, &head, peer);
+        explanation.status = Some(308);
+        explanation.detail = Some("the listener redirects to HTTPS".to_owned());
+    } else if let Err(refusal) = explanation.make(&config, head, peer, body.into()) {
         explanation.status = Some(refusal.status());
         explanation.detail = refusal.detail().map(Into::into);
     }
@@ -163,6 +183,23 @@ pub fn run(options: &Options) -> Outcome {
     } else {
         print(&explanation.render())
     }
+}
+
+/// Whether each listener that could take a plain request would redirect it.
+fn is_sent_to_https(config: &Config, head: &Head<'_>, peer: IpAddr) -> bool {
+    let client_ip = &config.policy.client_ip;
+    let stated = stated_scheme(head.headers, client_ip.resolve(peer, head.headers).0)
+        .filter(|_| client_ip.trusted.contains(peer));
+    let mut plain = config
+        .settings
+        .server
+        .listeners
+        .iter()
+        .filter(|listener| !listener.is_tls())
+        .peekable();
+    stated != Some(Scheme::Https)
+        && plain.peek().is_some()
+        && plain.all(|listener| listener.redirect_to_https)
 }
 
 fn headers(options: &Options) -> Result<HeaderMap, Failure> {
@@ -208,73 +245,154 @@ impl Explanation {
             body: None,
         };
         let mut identity = self.identify(policy, &request)?;
-        let plan = policy.plan(&request, &identity)?.ok_or(Refusal::NoRoute)?;
+        let mut plan = policy.plan(&request, &identity)?.ok_or(Refusal::NoRoute)?;
         self.route = Some(plan.route.name.clone());
         self.route_words = describe_route(plan.route, config);
+        let body = read_body(&plan, &head, bytes)?;
+        let request = Request {
+            body: body.as_ref(),
+            ..request
+        };
+        if plan.awaits_method {
+            plan = policy.plan(&request, &identity)?.ok_or(Refusal::NoRoute)?;
+        }
         plan.discard_unused(&mut identity);
+        self.note_destination(
+            policy,
+            &plan,
+            &policy.facts(&request, &identity, Some(plan.found)),
+        );
 
-        let context = policy.context(&request, &identity, plan.found);
-        self.note_destination(&plan, &policy.facts(&request, &identity, Some(plan.found)));
-        let mut body = None;
-        let mut claim = Claim::NoAttempt;
+        let mut attempts = None;
         let mut end = Ok(());
         for stage in plan.stages() {
             match stage {
-                Stage::Limits(_) | Stage::OnwardLimits(_) => {}
+                Stage::Limits(..) => {}
                 Stage::RefuseBody(most) => end = Err(Invalid::too_large(most).into()),
-                Stage::ReadBody(need) => body = Some(read_body(&head, bytes.clone(), need)?),
+                Stage::ReadBody(need) => body.iter().try_for_each(|body| need.check(body))?,
                 Stage::Login(login) => {
-                    let request = Request {
-                        body: body.as_ref(),
-                        ..request
-                    };
-                    claim = login.claim(&Context { request, ..context })?;
+                    attempts = plan
+                        .guess(&request, &identity)?
+                        .map(|guess| self.note_accounts(login, guess))
                 }
                 Stage::AskForCredentials => end = Err(Refusal::Unauthenticated),
                 Stage::Deny(status) => end = Err(Refusal::Denied(status)),
             }
         }
+        self.no_attempt = plan.route.login.is_some() && attempts.is_none() && end.is_ok();
+        self.note_limits(
+            policy,
+            &plan,
+            &policy.context(&request, &identity, plan.found),
+            attempts.as_deref(),
+        )?;
+        end
+    }
 
-        let attempt = match &claim {
-            Claim::Attempt(attempt) => attempt.as_ref(),
-            Claim::NoAttempt => None,
-        };
-        let request = Request {
-            body: body.as_ref(),
-            ..request
-        };
-        let context = Context {
-            request,
-            attempt,
-            ..context
-        };
-        let met = plan.limits(policy);
+    /// `attempts` is `None` if the request is no attempt at a login.
+    fn note_limits(
+        &mut self,
+        policy: &Policy,
+        plan: &Plan<'_>,
+        context: &Context<'_>,
+        attempts: Option<&[Attempt]>,
+    ) -> Result<(), Invalid> {
+        let met = plan.limits();
         let mut indexes: Vec<usize> = pipeline(policy, plan.found.route)
             .map(|(index, _)| index)
             .collect();
-        let onward: Vec<usize> = met
+        let of_aliases: Vec<usize> = met
             .iter()
             .copied()
             .filter(|index| !indexes.contains(index))
             .collect();
-        indexes.extend(onward);
+        indexes.extend(of_aliases);
         for index in indexes {
             let limit = &policy.limits[index];
-            let step = match excuse(&plan, limit, met.contains(&index), &claim) {
-                Some(excuse) => Step::skipped(limit, excuse),
-                None => Step::new(policy, &plan, index, &context)?,
-            };
-            self.limits.push(step);
+            if let Some(excuse) = excuse(plan, limit, met.contains(&index), attempts) {
+                self.limits.push(Step::skipped(limit, excuse));
+                continue;
+            }
+            // It has a line for each allowance that some guise or account draws on.
+            let mut contexts = Vec::new();
+            for guise in plan.guises() {
+                if policy.routes[guise.found.route]
+                    .limits()
+                    .any(|own| own == index)
+                {
+                    contexts.push(policy.context(
+                        &guise.of(&context.request),
+                        context.identity,
+                        guise.found,
+                    ));
+                }
+            }
+            contexts.extend(
+                attempts
+                    .iter()
+                    .copied()
+                    .flatten()
+                    .filter(|_| limit.budget.is_some())
+                    .map(|attempt| Context {
+                        attempt: Some(attempt),
+                        ..*context
+                    }),
+            );
+            if contexts.is_empty() {
+                contexts.push(*context);
+            }
+            let mut steps = contexts
+                .iter()
+                .map(|context| Step::new(policy, plan, index, context))
+                .collect::<Result<Vec<_>, _>>()?;
+            if steps.iter().any(|step| step.applies) {
+                steps.retain(|step| step.applies);
+            }
+            steps.dedup_by(|one, other| one.key == other.key);
+            self.limits.extend(steps);
         }
-        end
+        Ok(())
     }
 
-    fn note_destination(&mut self, plan: &Plan<'_>, facts: &Facts<'_>) {
+    fn note_accounts(&mut self, login: &Login, guess: Guess) -> Vec<Attempt> {
+        let mut attempts = Vec::new();
+        for name in guess.names {
+            let mut attempt = Attempt::new(&name.text, login.fold);
+            let mut reason = format!("from {}", name.place);
+            if let Some(step) = &login.after {
+                attempt = Attempt::new(b"(the-ticket's-account)", login.fold);
+                reason = format!(
+                    "whichever {} gave the ticket in {} to",
+                    step.name, name.place
+                );
+            } else if attempt.folded.as_bytes() != name.text {
+                reason += &format!(
+                    ", which has `{}`, {}",
+                    String::from_utf8_lossy(&name.text),
+                    login.fold
+                );
+            }
+            self.accounts.push(Account {
+                name: attempt.folded.clone(),
+                reason,
+            });
+            attempts.push(attempt);
+        }
+        attempts
+    }
+
+    fn note_destination(&mut self, policy: &Policy, plan: &Plan<'_>, facts: &Facts<'_>) {
         let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
         if let Some(template) = &plan.route.rewrite {
             self.rewritten = facts.rewritten(template).ok().map(text);
         }
-        self.onward_route = plan.onward.map(|route| route.name.clone());
+        for guise in plan.guises().skip(1) {
+            let route = policy.routes[guise.found.route].name.clone();
+            match guise.method {
+                Some(method) => self.other_method = Some((method.to_owned(), route)),
+                None => self.onward_route = Some(route),
+            }
+        }
         if let Some(Reply::Redirect { to, .. }) = &plan.route.reply {
             self.location = Some(text(facts.location(to)));
         }
@@ -396,6 +514,23 @@ impl Explanation {
                 format!("{name}: its guards apply, since it has that path")
             ]
         }));
+        if let Some((method, route)) = &self.other_method {
+            rows.push(row![
+                "also method",
+                format!("{method}, by its override: the guards of {route} apply to that too")
+            ]);
+        }
+        rows.extend(
+            self.accounts
+                .iter()
+                .map(|account| row!["account", format!("{} ({})", account.name, account.reason)]),
+        );
+        if self.no_attempt {
+            rows.push(row![
+                "account",
+                "none, since the request is no attempt to log in"
+            ]);
+        }
         rows.extend(self.location.as_ref().map(|url| row!["location", url]));
         rows.extend(
             self.status
@@ -419,28 +554,45 @@ impl Explanation {
     }
 }
 
-fn read_body(head: &Head<'_>, bytes: Bytes, need: BodyNeed) -> Result<Body, Invalid> {
-    let body = if bytes.len() > MAX_BODY {
-        Err(Body::too_large())
-    } else {
-        Body::parse(head.headers, bytes)
-    };
-    match need {
-        BodyNeed::Required => body,
-        BodyNeed::IfReadable | BodyNeed::Unread => Ok(body.unwrap_or_default()),
+/// `None` unless the plan reads it.
+fn read_body(plan: &Plan<'_>, head: &Head<'_>, bytes: Bytes) -> Result<Option<Body>, Invalid> {
+    if !plan
+        .stages()
+        .iter()
+        .any(|stage| matches!(stage, Stage::ReadBody(need) if *need > BodyNeed::Unread))
+    {
+        return Ok(None);
     }
+    if bytes.len() <= MAX_BODY {
+        return Ok(Some(Body::new(head.headers, bytes, None)));
+    }
+    let (start, rest) = bytes.split_at(MAX_BODY);
+    for mut lookout in plan.lookouts(head.headers) {
+        lookout
+            .begin(start)
+            .and_then(|()| lookout.feed(rest))
+            .map_err(|detail| Invalid::new(400, detail))?;
+    }
+    Ok(Some(Body::new(
+        head.headers,
+        bytes.slice(..MAX_BODY),
+        Some(Body::too_large()),
+    )))
 }
 
 /// Why one of the route's limits is not asked at all. `is_met` says whether the plan has it.
-fn excuse(plan: &Plan<'_>, limit: &Limit, is_met: bool, claim: &Claim) -> Option<&'static str> {
+fn excuse(
+    plan: &Plan<'_>,
+    limit: &Limit,
+    is_met: bool,
+    attempts: Option<&[Attempt]>,
+) -> Option<&'static str> {
     let is_known = false;
-    match (limit.budget, claim) {
-        (Some(budget), Claim::Attempt(_)) if budget.is_for_known_clients() => {
+    match (limit.budget, attempts) {
+        (Some(budget), Some(_)) if budget.is_for_known_clients() => {
             Some("only for a client that has logged in before")
         }
-        (Some(budget), Claim::Attempt(attempt)) if budget.applies(attempt.is_some(), is_known) => {
-            None
-        }
+        (Some(budget), Some(attempts)) if budget.applies(!attempts.is_empty(), is_known) => None,
         (Some(_), _) => Some("not for this request"),
         (None, _) if is_met => None,
         (None, _) => Some(match plan.treatment {

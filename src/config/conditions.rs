@@ -4,6 +4,7 @@ use super::addresses;
 use super::entry::{Entry, Fields, suggest};
 use crate::policy::{Condition, Glob, PathPattern, PathRegex, Scope, Test};
 use crate::request::Source;
+use crate::request::graphql::Argument;
 
 const FIELDS: [&str; 17] = [
     "ip",
@@ -201,7 +202,41 @@ pub fn paths(entry: Entry<'_>) -> Vec<PathPattern> {
 }
 
 pub fn regexes(entry: Entry<'_>) -> Vec<PathRegex> {
-    entry.each(|item| item.parse("a regular expression", PathRegex::parse))
+    entry.each(|item| {
+        let regex = item.parse("a regular expression", PathRegex::parse)?;
+        let text = regex.as_str();
+        let has_escape = text.split('%').skip(1).any(|rest| {
+            rest.get(..2)
+                .is_some_and(|code| u8::from_str_radix(code, 16).is_ok())
+        });
+        if text
+            .strip_prefix('^')
+            .is_some_and(|rest| rest.starts_with(char::is_alphanumeric))
+        {
+            item.warn(
+                "no path matches this, since each starts with a slash",
+                "write `^/`",
+            );
+        } else if has_escape {
+            item.warn(
+                "a path is decoded before it is matched",
+                "write the character itself",
+            );
+        } else if text.contains("(?-i") {
+            item.warn(
+                "a path is put in lower case before it is matched",
+                "remove `(?-i)`",
+            );
+        }
+        Some(regex)
+    })
+}
+
+fn is_graphql_name(name: &str) -> bool {
+    !name.is_empty()
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
 /// Reads `text` as a place in the request, if `choices` has that kind of place: `header.NAME`,
@@ -234,6 +269,25 @@ pub fn source(entry: Entry<'_>, text: &str, choices: &[&'static str]) -> Option<
             return entry.error("a member's name is empty", "write `json.user.email`");
         }
         "json" => Source::Json(name.split('.').map(str::to_owned).collect()),
+        "graphql" => match name
+            .split('.')
+            .map(str::to_owned)
+            .collect::<Vec<_>>()
+            .split_first()
+        {
+            Some((field, path @ [_, ..])) if name.split('.').all(is_graphql_name) => {
+                Source::Graphql(Argument {
+                    field: field.clone(),
+                    path: path.to_vec(),
+                })
+            }
+            _ => {
+                return entry.error(
+                    "this needs a field and its argument",
+                    "write `graphql.login.email`",
+                );
+            }
+        },
         "bearer" => Source::Bearer,
         "basic_auth" => Source::BasicAuth,
         _ => {

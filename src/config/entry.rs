@@ -344,7 +344,9 @@ impl<'a> Entry<'a> {
                 continue;
             };
             if names.clone().any(|known| known == name)
-                || (section.takes_extensions() && name.starts_with("x-"))
+                || section
+                    .open_prefix()
+                    .is_some_and(|prefix| name.starts_with(prefix))
             {
                 continue;
             }

@@ -173,6 +173,9 @@ fn edits(fields: &Fields<'_>, route: Option<&Route>) -> Vec<HeaderEdit> {
 fn header_name(entry: Entry<'_>) -> Option<String> {
     let text = entry.text()?;
     let name = entry.header_name(&text)?;
+    if text.contains('*') {
+        return entry.error("a header's name takes no wildcard", "list each name");
+    }
     if name == HOST {
         return entry.error("Weir sets this header itself", "use the upstream's `host`");
     }

@@ -3,6 +3,7 @@
 use super::entry::Entry;
 use super::{conditions, schema};
 use crate::policy::{Fair, Key, Part};
+use crate::request::Fold;
 
 const MAX_WEIGHT: u64 = 1_000;
 
@@ -54,6 +55,32 @@ pub fn fair(entry: Entry<'_>) -> Option<Fair> {
         by: Key::of(&parts(by)),
         weights: pairs.into_iter().filter_map(weight).collect(),
     })
+}
+
+/// `None` for `false` too.
+pub fn fold(entry: Entry<'_>) -> Option<Fold> {
+    if entry.is_map() {
+        let region = |text: &str| {
+            text.to_ascii_uppercase()
+                .parse()
+                .map_err(|_| "write a country's two letters, as `GB` or `US`")
+        };
+        return entry
+            .fields(&schema::FOLD)?
+            .get("phone")?
+            .parse("a region", region)
+            .map(Fold::Phone);
+    }
+    if entry.is_one_of(&["email"]) {
+        return Some(Fold::Email);
+    }
+    if !entry.is_one_of(&["true", "yes", "on", "false", "no", "off"]) {
+        return entry.error(
+            "this is not a way to fold",
+            "write `true`, `email` or `{ phone: GB }`",
+        );
+    }
+    entry.flag()?.then_some(Fold::Name)
 }
 
 /// None for `global`.

@@ -73,7 +73,7 @@ fn limit<'a>(
     let parts = fields.get("key").map(keys::parts).unwrap_or_default();
     let key = Key {
         parts,
-        fold: fields.flag("fold", false),
+        fold: fields.get("fold").and_then(keys::fold),
     };
     let queue = fields
         .get("queue")

@@ -111,10 +111,6 @@ pub fn check<'a>(
     }
 }
 
-fn limits_of(route: &Route) -> impl Iterator<Item = usize> {
-    route.head_limits.iter().chain(&route.body_limits).copied()
-}
-
 fn is_conditional(scope: &Scope) -> bool {
     scope.when.is_some() || scope.except.is_some()
 }
@@ -130,7 +126,7 @@ impl Whole<'_, '_> {
         self.routes
             .iter()
             .map(|declared| &declared.route)
-            .filter(move |route| limits_of(route).any(|index| index == limit))
+            .filter(move |route| route.limits().any(|index| index == limit))
     }
 
     fn route_names(&self, declared: &DeclaredLimit<'_>) {
@@ -164,7 +160,8 @@ impl Whole<'_, '_> {
                 .jwt
                 .map_or(self.has_jwt, |jwt| jwt.tenant_claim.is_some());
         let per_address = |route: &Route| {
-            limits_of(route)
+            route
+                .limits()
                 .map(|index| &self.limits[index].limit)
                 .any(|limit| limit.is_per_address() && !limit.shadow)
         };
@@ -338,7 +335,8 @@ impl Whole<'_, '_> {
         let Some(entry) = entry.member("cost") else {
             return;
         };
-        let charging: Vec<&Limit> = limits_of(route)
+        let charging: Vec<&Limit> = route
+            .limits()
             .map(|index| &self.limits[index].limit)
             .filter(|limit| limit.by_cost)
             .collect();

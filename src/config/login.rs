@@ -3,23 +3,28 @@
 use std::time::Duration;
 
 use super::conditions::{self, Owner};
-use super::entry::{Entry, Fields};
+use super::entry::{Entry, Fields, suggest};
 use super::limits::{self, DeclaredLimit};
-use super::schema;
-use super::words::{Mode, Nameless};
+use super::words::Mode;
+use super::{answer_tests, keys, schema};
 use crate::limit::{Algorithm, Lockout, Quota};
-use crate::policy::{AnswerTest, Budget, Glob, Limit, Login, Placement, Statuses};
-use crate::request::Source;
+use crate::policy::{
+    AnswerTest, Budget, EarlierStep, Limit, Login, Nameless, Part, Placement, Route, Statuses,
+};
+use crate::request::{Fold, Source};
 use crate::units::parse_rate;
 
-const PLACES: [&str; 6] = [
+const PLACES: [&str; 8] = [
     "json.NAME",
     "form.NAME",
     "basic_auth",
     "query.NAME",
     "header.NAME",
     "cookie.NAME",
+    "graphql.NAME",
+    "bearer",
 ];
+
 const LOCKOUT: Lockout = Lockout {
     term: Duration::from_secs(15 * 60),
     max: Duration::from_secs(86_400),
@@ -35,51 +40,117 @@ pub fn read<'a>(
     limits: &mut Vec<DeclaredLimit<'a>>,
 ) -> Option<Login> {
     let fields = route.section("login", &schema::LOGIN)?;
-    let account = fields
-        .get("account")
-        .map(|entry| entry.each(|item| conditions::source(item, &item.text()?, &PLACES)));
-    let allow_nameless = fields.word("missing") == Some(Nameless::Ip);
-    if account
-        .as_ref()
-        .is_some_and(|places| *places != [Source::BasicAuth])
-        && !route.mentions("methods")
-    {
-        route.entry.reject(
-            "a login route needs `methods`",
-            "add `methods: POST`, so that the form can still be fetched",
-        );
-    }
-    if account
-        .as_ref()
-        .is_some_and(|places| *places == [Source::BasicAuth])
-        && fields.get("missing").is_none()
-    {
-        fields.entry.warn(
-            "a request without credentials gets 400, so a browser is never asked for them",
-            "write `missing: ip` to let the application send its 401, or `missing: reject` to keep this",
-        );
-    }
+    let account = fields.get("account").map(|entry| account(entry, route));
     if file.mentions("redis") && !file.mentions("secret") {
         fields.entry.reject(
             "a login with Redis needs `secret`",
             "add `secret: \"${WEIR_SECRET}\"`, the same on every instance",
         );
     }
-    // Many backends let a field in the body win over one in the query.
-    let in_either = |place| {
-        if let Source::Query(name) = place {
-            Source::Form(name)
-        } else {
-            place
-        }
+    let missing = fields.word("missing");
+    add_budgets(&fields, name, missing, file, limits);
+
+    let mut password = fields.get("password").map(places).unwrap_or_default();
+    if fields.get("after").is_some() {
+        fields.forbid(
+            &["password"],
+            "with `after`, since a code that was wrong a moment ago can be right now",
+        );
+    } else if account
+        .as_ref()
+        .is_some_and(|places| *places == [Source::BasicAuth])
+    {
+        password.push(Source::BasicAuth);
+    }
+    let gateway_errors = AnswerTest {
+        status: Some(Statuses(vec![502..=504])),
+        ..AnswerTest::default()
     };
-    let account = account.map(|places| places.into_iter().map(in_either).collect());
+    let ignore = fields
+        .get("ignore")
+        .and_then(answer_tests::read)
+        .unwrap_or(gateway_errors);
+    let scope = conditions::scope(&fields, Owner::Limit);
+    let remember = fields.get("remember").and_then(Entry::flag);
+    let ticket = fields.get("ticket").and_then(answer_tests::handout);
+    let fold = fields
+        .get("fold")
+        .and_then(keys::fold)
+        .unwrap_or(Fold::Name);
+    let success = fields.get("success").and_then(answer_tests::success)?;
+    let account = account?;
+    Some(Login {
+        name: name.to_owned(),
+        // One shared password says nothing of who knows another.
+        realm: if account.is_empty() {
+            format!("{realm}\n{name}")
+        } else {
+            realm.to_owned()
+        },
+        account,
+        password,
+        fold,
+        success,
+        ignore,
+        ticket,
+        after: None,
+        scope,
+        remember,
+        shadow: fields.word("mode") == Some(Mode::Shadow),
+        missing,
+        budgets: Vec::new(),
+    })
+}
+
+fn account(entry: Entry<'_>, route: &Fields<'_>) -> Vec<Source> {
+    let places = if entry.is_one_of(&["none"]) {
+        Vec::new()
+    } else {
+        places(entry)
+    };
+    let calls = places
+        .iter()
+        .filter(|place| matches!(place, Source::Graphql(_)))
+        .count();
+    if calls > 0 && calls < places.len() {
+        entry.reject(
+            "`graphql` cannot be combined with other places",
+            "give each kind of login a route of its own",
+        );
+    }
+    let is_valid = entry.is_one_of(&["none"]) || !places.is_empty();
+    if is_valid && calls == 0 && places != [Source::BasicAuth] && !route.mentions("methods") {
+        route.entry.reject(
+            "a login route needs `methods`",
+            "add `methods: POST`, so that the form can still be fetched",
+        );
+    }
+    places
+}
+
+fn places(entry: Entry<'_>) -> Vec<Source> {
+    entry.each(
+        |item| match conditions::source(item, &item.text()?, &PLACES)? {
+            // Many backends let a field in the body win over one in the query.
+            Source::Query(name) => Some(Source::Form(name)),
+            place => Some(place),
+        },
+    )
+}
+
+fn add_budgets<'a>(
+    fields: &Fields<'a>,
+    name: &str,
+    missing: Option<Nameless>,
+    file: &Fields<'a>,
+    limits: &mut Vec<DeclaredLimit<'a>>,
+) {
     let lockout = fields.get("lockout").map_or(Some(LOCKOUT), limits::lockout);
     for (budget, field, default) in Budget::ALL {
         let Some(quota) = budget_quota(fields.get(field), default) else {
             if let Some(off) = fields
                 .get(field)
-                .filter(|_| budget == Budget::Ip && allow_nameless)
+                .filter(|_| budget == Budget::Ip && missing == Some(Nameless::Ip))
             {
                 off.reject(
                     "`missing: ip` counts against `per_ip`",
@@ -94,12 +165,11 @@ pub fn read<'a>(
         limit.missing = missing;
         limit.lockout = lockout.filter(|_| matches!(budget, Budget::Ip | Budget::AccountIp));
         let algorithm = Some(Algorithm::SlidingLog);
-        limits::read_enforcement(&mut limit, &fields, algorithm, file);
-        if limits
+        limits::read_enforcement(&mut limit, fields, algorithm, file);
+        let mut declared = limits
             .iter()
-            .take_while(|other| other.limit.budget.is_none())
-            .any(|other| other.limit.name == limit.name)
-        {
+            .take_while(|other| other.limit.budget.is_none());
+        if declared.any(|other| other.limit.name == limit.name) {
             fields.entry.reject(
                 format!(
                     "this login's budget `{}` has the name of a limit",
@@ -110,33 +180,11 @@ pub fn read<'a>(
         }
         limits.push(DeclaredLimit {
             limit,
-            fields,
+            fields: *fields,
             algorithm,
             routes: Some(vec![name.to_owned()]),
         });
     }
-    let gateway_errors = AnswerTest {
-        status: Some(Statuses(vec![502..=504])),
-        ..AnswerTest::default()
-    };
-    let ignore = fields
-        .get("ignore")
-        .and_then(answer_test)
-        .unwrap_or(gateway_errors);
-    let scope = conditions::scope(&fields, Owner::Limit);
-    let remember = fields.flag("remember", true);
-    let success = fields.get("success").and_then(success)?;
-    Some(Login {
-        account: account?,
-        success,
-        ignore,
-        scope,
-        remember,
-        shadow: fields.word("mode") == Some(Mode::Shadow),
-        allow_nameless,
-        budgets: Vec::new(),
-        realm: realm.to_owned(),
-    })
 }
 
 fn budget_quota(entry: Option<Entry<'_>>, default: &str) -> Option<Quota> {
@@ -149,50 +197,73 @@ fn budget_quota(entry: Option<Entry<'_>>, default: &str) -> Option<Quota> {
     }
 }
 
-fn success(entry: Entry<'_>) -> Option<AnswerTest> {
-    let test = answer_test(entry)?;
-    let redirects = test
-        .status
-        .as_ref()
-        .is_some_and(|statuses| (300..400).any(|status| statuses.contains(status)));
-    if redirects && test.cookies.is_empty() && test.headers.is_empty() {
-        entry.warn(
-            "many applications redirect after a wrong password too",
-            "add the `cookie` or `header` that only a right password gets",
-        );
+/// Joins each login that has `after` to the step before it, whose accounts it shares. Then has each
+/// login's budgets fold as it does.
+pub fn link_steps(routes: &mut [(&mut Route, Entry<'_>)], limits: &mut [DeclaredLimit<'_>]) {
+    for index in 0..routes.len() {
+        let Some(fields) = routes[index].1.member("login") else {
+            continue;
+        };
+        let earlier = fields
+            .member("after")
+            .and_then(|after| earlier_step(after, &routes[index].0.name, routes));
+        let Some(login) = &mut routes[index].0.login else {
+            continue;
+        };
+        if let Some((step, realm, fold)) = earlier {
+            login.after = Some(step);
+            login.realm = realm;
+            if fields.member("fold").is_none() {
+                login.fold = fold;
+            }
+        }
+        if let Some(account) = fields
+            .member("account")
+            .filter(|_| login.after.is_some() && login.account.is_empty())
+        {
+            account.reject(
+                "a step with `after` needs its ticket here",
+                "write where the request has it, as `json.mfa_token`",
+            );
+        }
+        // Plain folding is left out of the key, as it is of the stored counts' identities.
+        let own = limits.iter_mut().filter(|declared| {
+            declared.routes.as_deref() == Some(std::slice::from_ref(&login.name))
+        });
+        for declared in own.filter(|declared| declared.limit.key.parts.contains(&Part::Account)) {
+            declared.limit.key.fold = Some(login.fold).filter(|fold| *fold != Fold::Name);
+        }
     }
-    Some(test)
 }
 
-fn answer_test(entry: Entry<'_>) -> Option<AnswerTest> {
-    let fields = entry.fields(&schema::ANSWER)?;
-    if entry.pairs().is_empty() {
-        return entry.error(
-            "this tests nothing",
-            "give it a `status`, a `header` or a `cookie`",
-        );
-    }
-    let values = |entry: Entry<'_>| entry.each(|item| Some(Glob::any_case(&item.text()?)));
-    let headers = match fields.get("header") {
-        Some(map) if map.is_map() && map.pairs().is_empty() => {
-            return map.error("this names no header", "");
-        }
-        Some(map) if map.is_map() => map
-            .pairs()
-            .into_iter()
-            .filter_map(|(name, value)| Some((name.header_name(&name.text()?)?, values(value))))
-            .collect(),
-        Some(names) => {
-            names.each(|name| Some((name.header_name(&name.text()?)?, vec![Glob::any_case("*")])))
-        }
-        None => Vec::new(),
+/// With its realm, and how it folds.
+fn earlier_step(
+    after: Entry<'_>,
+    own: &str,
+    routes: &[(&mut Route, Entry<'_>)],
+) -> Option<(EarlierStep, String, Fold)> {
+    let name = after.text()?;
+    let others = || {
+        routes
+            .iter()
+            .filter(|(route, entry)| route.name != own && entry.member("login").is_some())
     };
-    let cookies = fields
-        .get("cookie")
-        .map(|names| names.each(|name| Some(Glob::exact_case(&name.text()?))));
-    Some(AnswerTest {
-        status: fields.get("status").map(limits::statuses),
-        headers,
-        cookies: cookies.unwrap_or_default(),
-    })
+    let Some((route, _)) = others().find(|(route, _)| route.name == name) else {
+        return after.error(
+            format!("no other login route is named `{name}`"),
+            suggest(&name, others().map(|(route, _)| route.name.as_str())),
+        );
+    };
+    let login = route.login.as_ref()?;
+    let Some(ticket) = login.ticket.clone() else {
+        return after.error(
+            format!("the login `{name}` hands out no ticket"),
+            "give it `ticket`, as `json.mfa_token`",
+        );
+    };
+    Some((
+        EarlierStep { name, ticket },
+        login.realm.clone(),
+        login.fold,
+    ))
 }

@@ -2,6 +2,7 @@
 
 mod acme;
 mod addresses;
+mod answer_tests;
 mod api_keys;
 mod conditions;
 mod diagnostic;
@@ -128,6 +129,13 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
             .iter()
             .map(|declared| (&declared.route, declared.entry)),
     );
+    login::link_steps(
+        &mut routes
+            .iter_mut()
+            .map(|declared| (&mut declared.route, declared.entry))
+            .collect::<Vec<_>>(),
+        &mut limits,
+    );
     limits.sort_by(|a, b| a.limit.order().cmp(&b.limit.order()));
     let api_keys = api_keys::read(file, &mut limits, &routes, &settings.capacities());
     routes::attach_limits(&mut routes, &limits);
@@ -151,6 +159,7 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
         api_keys,
         jwt,
         router: Router::new(routes.iter().enumerate()),
+        methods: Policy::methods_of(&routes, &limits),
         routes,
         limits,
         cors_origins,

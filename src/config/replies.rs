@@ -120,7 +120,10 @@ fn medium(content_type: &str) -> Medium {
 pub fn rewrite(entry: Entry<'_>, route: &Route) -> Option<Template> {
     let text = entry.text()?;
     let template = templates::read(entry, &text, Medium::Url, Some(route))?;
-    if !template.is_path() || text.contains('#') {
+    if text.contains('#') {
+        return entry.error("a request has no fragment", "write `#` as `%23`");
+    }
+    if !template.is_path() {
         return entry.error(
             "a rewrite gives a path, and perhaps a query",
             "start it with `/`; to send clients elsewhere, use `redirect`",

@@ -5,10 +5,8 @@ use serde_json::{Map, Value, json};
 
 use strum::VariantNames;
 
-use super::words::{
-    AlgorithmWord, LogFormat, LogLevel, Mode, Nameless, QuotaHeaders, StoreError, Unit,
-};
-use crate::policy::{DotDot, Missing, Placement, Priority};
+use super::words::{AlgorithmWord, LogFormat, LogLevel, Mode, QuotaHeaders, StoreError, Unit};
+use crate::policy::{DotDot, Missing, Nameless, Placement, Priority};
 use crate::telemetry::Access;
 use Shape::{Either, Fields, Flag, List, Named, Scalar, Word};
 
@@ -54,6 +52,7 @@ const CONDITION: Shape = List(&Named(&ADDRESSES));
 const PLANS: Shape = Named(&Either(&Scalar, &Fields(&NUMBERS)));
 const KEY: Shape = List(&Either(&Scalar, &Fields(&ANY)));
 const FAIRNESS: Shape = Either(&KEY, &Fields(&FAIR));
+const FOLDING: Shape = Either(&Flag, &Either(&Word(&["email"]), &Fields(&FOLD)));
 const MODE: Shape = Word(Mode::VARIANTS);
 const STORE: Shape = Word(Placement::VARIANTS);
 const ON_STORE_ERROR: Shape = Either(&Word(StoreError::VARIANTS), &Fields(&NUMBERS));
@@ -154,7 +153,7 @@ section!(UPSTREAM_TLS, "an upstream's `tls`", [],
 
 section!(LIMIT, "a limit", ["key"],
     "key": KEY, "What to count by: `global`, `ip`, `api_key`, `header.NAME` and so on.";
-    "fold": Flag, "Fold the key as account names are folded.";
+    "fold": FOLDING, "Fold the key as account names are folded: `true`, `email` or `{ phone: GB }`.";
     "rate": Scalar, "A count per period, as `100/min`.";
     "concurrency": Scalar, "Requests in flight.";
     "algorithm": Word(AlgorithmWord::VARIANTS), "Default `token_bucket`.";
@@ -180,6 +179,10 @@ section!(LIMIT, "a limit", ["key"],
 section!(FAIR, "`fair`", ["by"],
     "by": KEY, "The key whose values share, as `tenant`.";
     "weights": Named(&Scalar), "Shares by plan, as `pro: 3`. Any other client weighs 1.";
+);
+
+section!(FOLD, "`fold`", ["phone"],
+    "phone": Scalar, "The region of numbers that have no country code, as `GB`.";
 );
 
 section!(ANY, "a choice of keys", ["any"],
@@ -253,7 +256,11 @@ section!(COST, "a settled cost", ["estimate", "from"],
 );
 
 section!(LOGIN, "`login`", ["account", "success"],
-    "account": SCALARS, "Where the name may be, as `json.email`, `form.username` or `basic_auth`.";
+    "account": SCALARS, "Where the name may be, as `json.email`, `basic_auth` or `graphql.login.email`; or `none`.";
+    "password": SCALARS, "Where the password is, so that a client's repeats of a wrong one count once.";
+    "fold": FOLDING, "`email` or `{ phone: GB }`, for names of that kind.";
+    "ticket": Scalar, "Where a success hands out what the next step needs, as `json.mfa_token`.";
+    "after": Scalar, "The route whose tickets this step takes, in `account`.";
     "success": Fields(&ANSWER), "What the answer to a right password has, as `{ status: 302, cookie: sessionid }`.";
     "ignore": Fields(&ANSWER), "Answers that are neither success nor failure. Default: statuses 502-504.";
     "per_account_ip": Scalar, "Failures on one account from one address. Default 5/15min.";
@@ -264,7 +271,7 @@ section!(LOGIN, "`login`", ["account", "success"],
     "per_known_client": Scalar, "Failures of one known client. Default 10/h.";
     "per_account_known": Scalar, "Failures of all an account's known clients. Default 50/h.";
     "lockout": Either(&Scalar, &Fields(&LOCKOUT)), "For `per_ip` and `per_account_ip`, or `off`. Default 15min, up to 24h.";
-    "remember": Flag, "`false` for a step that does not finish a login.";
+    "remember": Flag, "Whether a success makes the client known. Default: unless it hands out a `ticket`.";
     "missing": Word(Nameless::VARIANTS), "What to do with a request that names no account. Default `reject`.";
     "mode": MODE, "`shadow` counts and reports, but never refuses.";
     "store": STORE, "Default `shared` with `redis`, otherwise `local`.";
@@ -277,6 +284,7 @@ section!(ANSWER, "a test of an answer", [],
     "status": SCALARS, "Statuses, as `200`, `3xx` or `502-504`.";
     "header": Either(&SCALARS, &Named(&SCALARS)), "Headers that are present, or a map from header to value.";
     "cookie": SCALARS, "The name of a cookie that is set, not deleted. `*` is a wildcard.";
+    "body": SCALARS, "The body's text, as `*Welcome*`. For JSON, write `json.a.b: VALUE` instead.";
 );
 
 section!(CLIENT_IP, "`client_ip`", [],
@@ -363,9 +371,12 @@ section!(LOG, "`log`", [],
 );
 
 impl Section {
-    /// Whether `x-` keys are ignored, as a home for anchors.
-    pub fn takes_extensions(&self) -> bool {
-        self.title == FILE.title
+    /// Any key may start with this. In the file, `x-` keys are ignored, as a home for anchors.
+    pub fn open_prefix(&self) -> Option<&'static str> {
+        [(FILE.title, "x-"), (ANSWER.title, "json.")]
+            .into_iter()
+            .find(|(title, _)| *title == self.title)
+            .map(|(_, prefix)| prefix)
     }
 
     fn json(&self) -> Value {
@@ -380,8 +391,9 @@ impl Section {
         if !self.required.is_empty() {
             schema["required"] = self.required.into();
         }
-        if self.takes_extensions() {
-            schema["patternProperties"] = json!({ "^x-": {} });
+        if let Some(prefix) = self.open_prefix() {
+            schema["patternProperties"] =
+                json!({ format!("^{}", regex::escape(prefix).replace("\\-", "-")): {} });
         }
         schema
     }

@@ -57,6 +57,12 @@ pub fn read(
     }
     for (variable, route) in template.variables().zip(route.into_iter().cycle()) {
         match variable {
+            Variable::Param(name) if !route.has_param(name) && name.parse::<u8>().is_ok() => {
+                entry.reject(
+                    "groups go by name, not by number",
+                    "write `(?<id>…)` and `{{param.id}}`",
+                );
+            }
             Variable::Param(name) if !route.has_param(name) => {
                 let help =
                     format!("write `{{{name}}}` in `path`, or `(?<{name}>…)` in `path_regex`");

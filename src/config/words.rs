@@ -21,8 +21,7 @@ words! {
     Mode { Enforce, Shadow }
     /// `on_store_error`, unless it is other numbers.
     StoreError { Local, Open, Closed }
-    /// A login's `missing`.
-    Nameless { Reject, Ip }
+
     /// An item of `response.headers`.
     QuotaHeaders { Ietf, Legacy, #[strum(serialize = "x-ratelimit")] XRateLimit, None }
     /// `log.level`.

@@ -15,6 +15,10 @@ pub struct Findings<'e> {
     /// For a login: the account that it names, and the digest by which logs name that.
     pub attempt: Option<Attempt>,
     pub account_digest: Option<u64>,
+    /// The route whose login it is an attempt at. That need not be its own.
+    pub login_route: Option<usize>,
+    /// Whether a login has looked at it, and found that it is something else.
+    pub is_no_attempt: bool,
     pub verdicts: Verdicts<'e>,
     /// Whether it has had to wait.
     pub was_delayed: bool,
@@ -30,7 +34,9 @@ pub struct Findings<'e> {
 
 /// What a log says of a request, in place of a body and an answer.
 pub struct Recorded {
-    pub account: Option<Attempt>,
+    pub account: Option<Vec<u8>>,
+    /// `false` if the log shows that it was no attempt at a login.
+    pub may_be_attempt: bool,
     pub cost: Option<u64>,
     /// For each limit, whether the log lacks the fields to judge it.
     pub skip: Arc<[bool]>,

@@ -315,7 +315,10 @@ impl Engine {
             Who::ApiKey(id) => self.digest(Kind::ApiKey, id.as_bytes()),
             Who::Tenant(id) => self.digest(Kind::Tenant, id.as_bytes()),
             Who::User(id) => self.digest(Kind::User, id.as_bytes()),
-            Who::Account(name) => self.digest(Kind::Account, fold(name.as_bytes()).as_bytes()),
+            Who::Account(name) => self.digest(
+                Kind::Account,
+                self.policy.account_name(name.as_bytes()).as_bytes(),
+            ),
         }
     }
 

@@ -34,7 +34,7 @@ use std::sync::Arc;
 pub use findings::{Findings, Recorded};
 pub use gates::Capacity;
 pub use inspect::{Usage, Who};
-pub use permit::{Answer, Permit};
+pub use permit::Permit;
 pub use phase::{NeedsBody, Phase, Refused, Waiting};
 pub use refusal::Refusal;
 pub use retained::Retained;
@@ -55,6 +55,8 @@ pub struct State {
     /// Notified when no key in the set verifies a token.
     pub unknown_key: tokio::sync::Notify,
     recent: recent::Recent,
+    /// The last few of each address on each account.
+    wrong_passwords: crate::store::Notes<(), 100_000, 4>,
     in_flight: gates::InFlight,
 }
 

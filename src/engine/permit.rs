@@ -18,7 +18,7 @@ use super::stakes::Stakes;
 use super::{Findings, Retained};
 use crate::clock;
 use crate::limit::{MAX_COUNT, Time};
-use crate::policy::{Judgement, Route};
+use crate::policy::{Answer, Judgement, Login, Route};
 use crate::request::Scheme;
 
 /// Leave to forward one request.
@@ -40,14 +40,6 @@ pub struct Permit<'e> {
 enum Delivery {
     Unsent,
     Sent,
-}
-
-/// The answer that a forwarded request got: the upstream's, or Weir's own 502 or 504.
-pub struct Answer<'a> {
-    pub status: u16,
-    pub headers: &'a HeaderMap,
-    /// What a log says of a login, where it lacks the headers to judge by.
-    pub judgement: Option<Judgement>,
 }
 
 impl<'e> Permit<'e> {
@@ -89,6 +81,21 @@ impl<'e> Permit<'e> {
         self.slot.is_some() || self.visitor.is_some() || self.charges.is_holding()
     }
 
+    /// Set if the request is an attempt at it.
+    pub fn login(&self) -> Option<&'e Login> {
+        Some(self.visitor.as_ref()?.login)
+    }
+
+    /// Whether [`Permit::answered`] must be given the start of the answer's body.
+    pub fn reads_answer(&self) -> bool {
+        self.login().is_some_and(Login::reads_answer)
+    }
+
+    /// Has the answer to a login taken as a log says, which lacks the headers and body to judge by.
+    pub fn prejudge(&mut self, judgement: Judgement) {
+        self.findings.judgement = Some(judgement);
+    }
+
     /// Says that the upstream may now have the request, so that a hang-up counts from here on.
     pub fn sent(&mut self) {
         self.delivery = Delivery::Sent;
@@ -113,11 +120,13 @@ impl<'e> Permit<'e> {
             self.charges.settle_counts(self.ending(), now).await;
             self.findings.verdicts = self.charges.verdicts();
         }
-        if self.findings.judgement != Some(Judgement::Success) {
-            return None;
-        }
-        let attempt = self.findings.attempt.as_ref()?;
-        Box::pin(self.visitor.as_ref()?.remember(attempt, scheme, now)).await
+        let judgement = self.findings.judgement?;
+        Box::pin(
+            self.visitor
+                .as_ref()?
+                .conclude(answer, judgement, scheme, now),
+        )
+        .await
     }
 
     /// Ends the request, and frees its slots. A second call does nothing.
@@ -143,15 +152,13 @@ impl<'e> Permit<'e> {
 
     /// `None` unless the request is a login attempt.
     fn judge(&self, answer: &Answer<'_>, now: Time) -> Option<Judgement> {
-        let login = self.visitor.as_ref()?.login;
+        let visitor = self.visitor.as_ref()?;
         if self.delivery == Delivery::Unsent {
             return Some(Judgement::Ignored);
         }
-        Some(
-            answer
-                .judgement
-                .unwrap_or_else(|| login.judge(answer.status, answer.headers, now)),
-        )
+        self.findings
+            .judgement
+            .or_else(|| Some(visitor.judge(answer, now)))
     }
 
     fn close(&mut self) {

@@ -20,7 +20,7 @@ use std::task::{Context, Poll};
 use super::admission::{Admission, Pass};
 use super::{Engine, Findings, Permit, Recorded, Refusal, identify};
 use crate::limit::Time;
-use crate::policy::{BodyNeed, Identity, Plan, Route};
+use crate::policy::{BodyNeed, Identity, Plan};
 use crate::request::Request;
 
 /// Where a request stands.
@@ -144,8 +144,8 @@ impl<'e> NeedsBody<'e> {
     pub fn findings(&self) -> &Findings<'e> {
         self.admission.findings()
     }
-    pub fn route(&self) -> &'e Route {
-        self.admission.route()
+    pub fn plan(&self) -> &Plan<'e> {
+        self.admission.plan()
     }
 
     /// Lets those behind it in queues pass, while its body is slow to come. It comes back ahead of

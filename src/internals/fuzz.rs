@@ -11,14 +11,20 @@ use http::{HeaderMap, HeaderValue};
 
 use crate::config;
 use crate::limit::{Algorithm, Ask, Lockout, Quota, Time};
+use crate::policy::{Medium, Template};
+use crate::request::graphql::Argument;
 use crate::request::{
-    AddressSet, Body, ClientIp, Dots, Head, Request, Source, Target, Via, fold, parse_network,
+    AddressSet, Body, ClientIp, Dots, Fold, Head, Lookout, Request, Source, Target, Via, fold,
+    parse_network,
 };
 use crate::store::{Charge, Memory, Mode};
 use crate::units::{parse_duration, parse_rate};
 
 /// By the name of its folder in `tests/seeds`.
-pub const PARSERS: [(&str, Check); 8] = [
+pub const PARSERS: [(&str, Check); 11] = [
+    ("graphql", graphql),
+    ("json", scanned),
+    ("template", template),
     ("units", units),
     ("path", path),
     ("forwarding", forwarding),
@@ -190,12 +196,89 @@ fn account(input: &[u8]) {
             continue;
         };
         assert!(expected.is_none_or(|expected| *expected == *name));
+        for kind in [Fold::Email, Fold::Phone(phonenumber::country::Id::GB)] {
+            assert_eq!(kind.apply(&name).is_empty(), fold(&name).is_empty());
+        }
         let text = String::from_utf8_lossy(&name);
         assert!(
             [text.to_uppercase(), text.to_lowercase()]
                 .iter()
                 .all(|other| fold(other.as_bytes()) == fold(&name))
         );
+    }
+}
+
+/// A content type, a query and a body. Whatever is found to be a call, a lookout finds too.
+fn graphql(input: &[u8]) {
+    let [kind, query, bytes] = lines(input);
+    let headers = HeaderValue::from_bytes(kind)
+        .into_iter()
+        .map(|kind| (CONTENT_TYPE, kind))
+        .collect();
+    let body = Body::new(&headers, Bytes::copy_from_slice(bytes), None);
+    let Ok(target) = Target::parse(b"/") else {
+        return;
+    };
+    let head = Head {
+        method: "POST",
+        target: &[b"/?", query].concat(),
+        authority: b"a",
+        headers: &headers,
+        scheme: crate::request::Scheme::Http,
+        is_upload: true,
+    };
+    let request = Request {
+        head,
+        ip: [192, 0, 2, 1].into(),
+        target: &target,
+        body: Some(&body),
+    };
+    let _ = crate::request::method::asked_for(&request, &["PUT".to_owned()]);
+    let argument = Argument {
+        field: "login".to_owned(),
+        path: vec!["input".to_owned(), "email".to_owned()],
+    };
+    let _ = argument.find(&request);
+    if matches!(argument.find(&request.without_query()), Ok(Some(_))) {
+        let (start, rest) = bytes.split_at(bytes.len() / 2);
+        let mut lookout = Lookout::for_call("login", &headers);
+        assert!(
+            lookout
+                .begin(start)
+                .and_then(|()| lookout.feed(rest))
+                .is_err()
+        );
+    }
+}
+
+/// The scanner finds what a parser does.
+fn scanned(input: &[u8]) {
+    let found = crate::request::json::values_at(input, "a.b");
+    let parsed: serde_json::Value = serde_json::from_slice(input).unwrap_or_default();
+    if let Some(text) = parsed["a"]["b"].as_str() {
+        assert!(found.contains(&text.as_bytes().to_vec()));
+    }
+}
+
+/// A template and a value. No value breaks out of where it is put.
+fn template(input: &[u8]) {
+    let [text, value] = lines(input);
+    for (medium, marks) in [
+        (Medium::Url, &b"\r\n <"[..]),
+        (Medium::Header, b"\r\n\0"),
+        (Medium::Html, b"<>\"'"),
+        (Medium::Json, b"\n"),
+    ] {
+        if let Ok(template) = Template::parse(&String::from_utf8_lossy(text), medium) {
+            let count = |value: &[u8]| {
+                template
+                    .fill(|_| value.into())
+                    .iter()
+                    .filter(|byte| marks.contains(byte))
+                    .count()
+            };
+            assert_eq!(count(value), count(b""));
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! `when` and `except`.
 
 use super::{Context, Glob, PathPattern, PathRegex};
-use crate::request::{AddressSet, CleanPath, Head, Invalid, Request, Scheme, Source};
+use crate::request::{AddressSet, CleanPath, Invalid, Scheme, Source};
 
 /// One field of a condition, which holds if any of its values matches.
 #[derive(Clone, Debug)]
@@ -164,18 +164,20 @@ impl Test {
             Test::Field(source, globs) => {
                 // The backend may not look in the query, so there a body field can defeat an
                 // exception, but not earn one.
-                let without_query = Request {
-                    head: Head {
-                        target: request.head.path(),
-                        ..request.head
-                    },
-                    ..*request
-                };
                 let is_only_in_query = matches!(several, Several::All)
                     && source.is_in_body()
-                    && source.values_or_flags(&without_query)?.is_empty();
-                !is_only_in_query
-                    && several.hold(&source.values_or_flags(request)?, |value| any(globs, value))
+                    && source.values_or_flags(&request.without_query())?.is_empty();
+                let values = source.values_or_flags(request)?;
+                let matching = values
+                    .iter()
+                    .filter(|value| !value.is_empty() && any(globs, value));
+                if matches!(several, Several::Any)
+                    && matching.count() > 1
+                    && source.is_batched(request)
+                {
+                    return Err(Invalid::batched(source));
+                }
+                !is_only_in_query && several.hold(&values, |value| any(globs, value))
             }
         })
     }

@@ -1,7 +1,7 @@
 //! All that a condition or a key may look at.
 
 use super::{Identity, PathPattern, PathRegex};
-use crate::request::{CleanPath, Request, fold};
+use crate::request::{CleanPath, Fold, Request};
 
 /// A request, with what has been learnt about it so far.
 #[derive(Clone, Copy)]
@@ -73,10 +73,10 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub fn new(spelling: &[u8]) -> Attempt {
+    pub fn new(spelling: &[u8], fold: Fold) -> Attempt {
         Attempt {
             spelling: spelling.to_vec(),
-            folded: fold(spelling),
+            folded: fold.apply(spelling),
             known_as: None,
         }
     }

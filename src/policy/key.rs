@@ -10,7 +10,7 @@ use siphasher::sip::SipHasher13;
 use smallvec::SmallVec;
 
 use super::{Context, Secret};
-use crate::request::{ClientIp, Invalid, Source, fold, mask};
+use crate::request::{ClientIp, Fold, Invalid, Source, mask};
 
 /// Of each part of a subject that is shown, in bytes. Labels are kept, and a client chooses their
 /// text.
@@ -23,7 +23,7 @@ const MAX_COOKIE_VALUES: usize = 4;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Key {
     pub parts: Vec<Part>,
-    pub fold: bool,
+    pub fold: Option<Fold>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,7 +77,7 @@ impl Key {
     pub fn of(parts: &[Part]) -> Key {
         Key {
             parts: parts.to_vec(),
-            fold: false,
+            fold: None,
         }
     }
 
@@ -99,8 +99,9 @@ impl Key {
 
     /// Whether its values may name a person, so that their digests are keyed with the secret.
     pub fn is_private(&self) -> bool {
-        self.leaves()
-            .any(|part| matches!(part, Part::Field(source) if self.fold || is_private(source)))
+        self.leaves().any(
+            |part| matches!(part, Part::Field(source) if self.fold.is_some() || is_private(source)),
+        )
     }
 
     /// Whether a request can lack it.
@@ -186,18 +187,18 @@ impl Key {
     }
 
     fn folded<'a>(&self, value: Value<'a>) -> Option<Value<'a>> {
-        match value {
-            Value::Text(kind, text) if self.fold => {
+        match (value, self.fold) {
+            (Value::Text(kind, text), Some(fold)) => {
                 let kind = if kind == Kind::Field {
                     Kind::Account
                 } else {
                     kind
                 };
-                Some(fold(&text))
+                Some(fold.apply(&text))
                     .filter(|text| !text.is_empty())
                     .map(|text| Value::Text(kind, text.into_bytes().into()))
             }
-            value => Some(value),
+            (value, _) => Some(value),
         }
     }
 }

@@ -1,38 +1,78 @@
-//! A login route: whose account an attempt is on, and whether the answer means that it succeeded.
+//! A login route: whether a request is an attempt, and on whose account.
 
-use http::header::SET_COOKIE;
-use http::{HeaderMap, HeaderName};
-use jiff::civil::Date;
+use http::header::AUTHORIZATION;
 
-use super::{Attempt, Context, Glob, Scope, Statuses};
+use super::{Answer, AnswerTest, BodyNeed, Context, Handout, Scope};
 use crate::limit::Time;
-use crate::request::{Invalid, Request, Source};
+use crate::request::graphql::Argument;
+use crate::request::{Fold, Invalid, Request, Source, fold, method};
 
 /// In bytes. An email address has at most 254.
 const MAX_NAME: usize = 256;
 
+/// The accounts that one request may name.
+const MAX_NAMES: usize = 2;
+
+/// The name of the one account of `account: none`.
+pub const EVERYONE: &[u8] = b"none";
+
 #[derive(Debug)]
 pub struct Login {
+    /// Its route's.
+    pub name: String,
+    /// Empty for `none`.
     pub account: Vec<Source>,
+    /// The places whose values together make one guess.
+    pub password: Vec<Source>,
+    pub fold: Fold,
     pub success: AnswerTest,
     pub ignore: AnswerTest,
+    /// Where a success hands out what the next step needs.
+    pub ticket: Option<Handout>,
+    /// If this is set, `account` has a ticket in place of a name.
+    pub after: Option<EarlierStep>,
     pub scope: Scope,
-    pub remember: bool,
+    /// `None` remembers a client unless it is handed a ticket.
+    pub remember: Option<bool>,
     pub shadow: bool,
-    /// Whether a request without a name is counted by its address rather than refused.
-    pub allow_nameless: bool,
+    /// `None` unless the file has `missing`.
+    pub missing: Option<Nameless>,
     /// Indexes of the budgets among the policy's limits, in order.
     pub budgets: Vec<usize>,
     /// The upstream's name. A client is known to the logins of one application only.
     pub realm: String,
 }
 
-/// What a request to a login's route turns out to be.
-pub enum Claim {
-    /// The login's conditions leave it out.
-    NoAttempt,
-    /// An attempt on this account, or on none that is named.
-    Attempt(Option<Attempt>),
+/// The login that hands out the tickets which another takes.
+#[derive(Debug)]
+pub struct EarlierStep {
+    pub name: String,
+    pub ticket: Handout,
+}
+
+/// What is done with an attempt that names no account.
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Nameless {
+    Reject,
+    Ip,
+}
+
+/// An attempt, as its request states it.
+#[derive(Default)]
+pub struct Guess {
+    /// Each that a backend could take for the account, or for the ticket.
+    pub names: Vec<Name>,
+    /// All that the `password` places hold. `None` if they are empty.
+    pub password: Option<Vec<Vec<u8>>>,
+    /// For GraphQL: the field, and the name that its result has instead.
+    pub alias: Option<(String, String)>,
+}
+
+pub struct Name {
+    pub text: Vec<u8>,
+    /// Where it was found, in words.
+    pub place: String,
 }
 
 /// What the answer to an attempt means.
@@ -41,14 +81,6 @@ pub enum Judgement {
     Success,
     Ignored,
     Failure,
-}
-
-/// A test of an upstream's answer. All that is given must hold; within a field, any value will do.
-#[derive(Clone, Debug, Default)]
-pub struct AnswerTest {
-    pub status: Option<Statuses>,
-    pub headers: Vec<(HeaderName, Vec<Glob>)>,
-    pub cookies: Vec<Glob>,
 }
 
 impl Judgement {
@@ -64,52 +96,216 @@ impl Judgement {
 }
 
 impl Login {
-    pub fn reads_body(&self) -> bool {
-        self.account.iter().any(Source::is_in_body) || self.scope.reads_body()
-    }
-
-    /// Whether the request is an attempt, and on whose account. In shadow, one that cannot be read
-    /// is none.
-    pub fn claim(&self, context: &Context<'_>) -> Result<Claim, Invalid> {
-        let read = || {
-            if !self.scope.covers(context)? {
-                return Ok(Claim::NoAttempt);
-            }
-            self.attempt(&context.request).map(Claim::Attempt)
+    /// `None` if nothing of the body is needed.
+    pub fn body_need(&self) -> Option<BodyNeed> {
+        let in_body = || {
+            self.account
+                .iter()
+                .chain(&self.password)
+                .filter(|place| place.is_in_body())
         };
-        match read() {
-            Err(_) if self.shadow => Ok(Claim::NoAttempt),
-            claim => claim,
+        let is_required =
+            self.scope.reads_body() || in_body().any(|place| !matches!(place, Source::Graphql(_)));
+        match in_body().next() {
+            None if !is_required => None,
+            _ if self.shadow => Some(BodyNeed::IfReadable),
+            _ if is_required => Some(BodyNeed::Required),
+            _ => Some(BodyNeed::WhileSmall),
         }
     }
 
-    /// The account that the request names. `None` if it names none and that is allowed.
-    fn attempt(&self, request: &Request<'_>) -> Result<Option<Attempt>, Invalid> {
-        let mut name = None;
-        for source in &self.account {
-            let Some(value) = source.value(request)? else {
+    pub fn graphql(&self) -> impl Iterator<Item = &Argument> {
+        self.account.iter().filter_map(|place| match place {
+            Source::Graphql(argument) => Some(argument),
+            _ => None,
+        })
+    }
+
+    /// The places in an answer where this login looks for tickets, each with the login whose they
+    /// are. An earlier step's may be renewed by any answer.
+    pub fn handouts(&self, judgement: Judgement) -> impl Iterator<Item = (&str, &Handout)> {
+        let own = self
+            .ticket
+            .iter()
+            .filter(move |_| judgement == Judgement::Success);
+        let renewed = self
+            .after
+            .iter()
+            .map(|step| (step.name.as_str(), &step.ticket));
+        own.map(|ticket| (self.name.as_str(), ticket))
+            .chain(renewed)
+    }
+
+    /// The paths at which it looks into an answer's JSON.
+    fn json_paths(&self) -> impl Iterator<Item = &str> {
+        let tests = self
+            .success
+            .json
+            .iter()
+            .chain(&self.ignore.json)
+            .map(|(path, _)| path.as_str());
+        tests.chain(
+            self.handouts(Judgement::Success)
+                .filter_map(|(_, handout)| match handout {
+                    Handout::Json(path) => Some(path.as_str()),
+                    Handout::Cookie(_) | Handout::Header(_) => None,
+                }),
+        )
+    }
+
+    pub fn reads_answer(&self) -> bool {
+        !self.success.body.is_empty()
+            || !self.ignore.body.is_empty()
+            || self.json_paths().next().is_some()
+    }
+
+    /// `None` if the request is no attempt. In shadow, one that cannot be read is none.
+    pub fn guess(&self, context: &Context<'_>) -> Result<Option<Guess>, Invalid> {
+        match self.guess_strictly(context) {
+            Err(_) if self.shadow => Ok(None),
+            guess => guess,
+        }
+    }
+
+    fn guess_strictly(&self, context: &Context<'_>) -> Result<Option<Guess>, Invalid> {
+        let request = &context.request;
+        if !self.scope.covers(context)? || self.only_asks_for_credentials(request) {
+            return Ok(None);
+        }
+        let mut guess = Guess::default();
+        if self.account.is_empty() {
+            guess.names.push(Name {
+                text: EVERYONE.to_vec(),
+                place: "`account: none`".to_owned(),
+            });
+        } else if self.graphql().next().is_none() {
+            guess.names = self.names(request)?;
+        } else if !self.read_call(request, &mut guess)? {
+            return Ok(None);
+        }
+        self.check_names(&mut guess.names)?;
+        guess.password = self.password(request);
+        Ok(Some(guess))
+    }
+
+    /// git and browsers first try without credentials, to learn that they are needed.
+    fn only_asks_for_credentials(&self, request: &Request<'_>) -> bool {
+        self.account == [Source::BasicAuth]
+            && self.missing != Some(Nameless::Reject)
+            && !request.head.headers.contains_key(AUTHORIZATION)
+    }
+
+    /// The name in the body, and the one in the query. Backends differ in which they believe.
+    fn names(&self, request: &Request<'_>) -> Result<Vec<Name>, Invalid> {
+        let in_both = |places: &[Source]| -> Result<[Option<Name>; 2], Invalid> {
+            Ok([
+                one_name(places, &request.without_query())?,
+                one_name(
+                    places,
+                    &Request {
+                        body: None,
+                        ..*request
+                    },
+                )?,
+            ])
+        };
+        let mut found = in_both(&self.account)?;
+        if found.iter().all(Option::is_none) {
+            found = in_both(
+                &self
+                    .account
+                    .iter()
+                    .filter_map(Source::unnested)
+                    .collect::<Vec<_>>(),
+            )?;
+        }
+        let [in_body, mut in_query] = found;
+        if let Some(name) = &mut in_query {
+            name.place += " in the query";
+        }
+        // The query could then be a decoy for a name in XML, say.
+        let has_foreign_body = request.body.is_some_and(|body| !body.is_empty())
+            && !method::is_form_or_json(request.head.headers);
+        if in_body.is_none() && has_foreign_body {
+            return Ok(Vec::new());
+        }
+        Ok(in_body.into_iter().chain(in_query).collect())
+    }
+
+    /// Says whether the request calls one of the login's GraphQL fields.
+    fn read_call(&self, request: &Request<'_>, guess: &mut Guess) -> Result<bool, Invalid> {
+        let mut called = None;
+        for argument in self.graphql() {
+            let Some(call) = argument.find(request)? else {
                 continue;
             };
-            if value.len() > MAX_NAME {
+            if called
+                .replace(&argument.field)
+                .is_some_and(|earlier| *earlier != argument.field)
+            {
+                return Err(Invalid::new(400, "the request logs in more than once"));
+            }
+            // Otherwise a client could make any field of the answer look like a success.
+            let is_tested = |alias: &&String| {
+                self.json_paths()
+                    .any(|path| path.split('.').skip(1).any(|name| name == *alias))
+            };
+            if let Some(alias) = call.other_aliases.iter().find(is_tested) {
                 return Err(Invalid::new(
                     400,
-                    format!("{source} is longer than {MAX_NAME} bytes"),
+                    format!("`{alias}` cannot be an alias in a request that logs in"),
                 ));
             }
-            if name.get_or_insert_with(|| value.clone()) != &value {
-                return Err(Invalid::new(
-                    400,
-                    "the request names two different accounts",
-                ));
-            }
+            guess.alias = call.alias.map(|alias| (argument.field.clone(), alias));
+            guess.names.extend(call.values.into_iter().map(|text| Name {
+                text,
+                place: argument.to_string(),
+            }));
         }
-        match name
-            .map(|name| Attempt::new(&name))
-            .filter(|attempt| !attempt.folded.is_empty())
+        Ok(called.is_some())
+    }
+
+    /// Leaves each name once, and none that is blank.
+    fn check_names(&self, names: &mut Vec<Name>) -> Result<(), Invalid> {
+        if let Some(long) = names
+            .iter()
+            .find(|name| name.text.len() > MAX_NAME && self.after.is_none())
         {
-            None if !self.allow_nameless => Err(Invalid::new(400, "the request names no account")),
-            attempt => Ok(attempt),
+            return Err(Invalid::new(
+                400,
+                format!("{} is longer than {MAX_NAME} bytes", long.place),
+            ));
         }
+        for name in std::mem::take(names) {
+            if !fold(&name.text).is_empty() && names.iter().all(|kept| kept.text != name.text) {
+                names.push(name);
+            }
+            if names.len() > MAX_NAMES {
+                return Err(Invalid::new(400, "the request names too many accounts"));
+            }
+        }
+        if names.is_empty() && self.missing != Some(Nameless::Ip) {
+            return Err(Invalid::new(400, "the request names no account"));
+        }
+        Ok(())
+    }
+
+    /// A password that cannot be read is as none, so that the guess is counted.
+    fn password(&self, request: &Request<'_>) -> Option<Vec<Vec<u8>>> {
+        let mut parts = Vec::new();
+        let mut is_given = false;
+        for place in self
+            .password
+            .iter()
+            .flat_map(|place| [Some(place.clone()), place.unnested()])
+            .flatten()
+        {
+            let values = place.secrets(request).ok()?;
+            is_given |= values.iter().any(|value| !value.is_empty());
+            parts.push(values.len().to_le_bytes().to_vec());
+            parts.extend(values.into_iter().map(std::borrow::Cow::into_owned));
+        }
+        is_given.then_some(parts)
     }
 
     /// For a log that has no headers. A test that has no status then never holds.
@@ -121,8 +317,8 @@ impl Login {
         })
     }
 
-    pub fn judge(&self, status: u16, headers: &HeaderMap, now: Time) -> Judgement {
-        self.judge_by(|test| test.holds(status, headers, now))
+    pub fn judge(&self, answer: &Answer<'_>, now: Time) -> Judgement {
+        self.judge_by(|test| test.holds(answer, now))
     }
 
     fn judge_by(&self, holds: impl Fn(&AnswerTest) -> bool) -> Judgement {
@@ -136,140 +332,23 @@ impl Login {
     }
 }
 
-impl AnswerTest {
-    pub fn needs_only_status(&self) -> bool {
-        self.headers.is_empty() && self.cookies.is_empty()
-    }
-
-    fn holds(&self, status: u16, headers: &HeaderMap, now: Time) -> bool {
-        let has = |(name, globs): &(HeaderName, Vec<Glob>)| {
-            headers
-                .get_all(name)
-                .iter()
-                .any(|value| globs.iter().any(|glob| glob.matches(value.as_bytes())))
+/// The name that all of `places` agree on.
+fn one_name(places: &[Source], request: &Request<'_>) -> Result<Option<Name>, Invalid> {
+    let mut name: Option<Name> = None;
+    for place in places {
+        let Some(text) = place.name(request)? else {
+            continue;
         };
-        self.status
-            .as_ref()
-            .is_none_or(|statuses| statuses.contains(status))
-            && self.headers.iter().all(has)
-            && (self.cookies.is_empty() || self.sets_cookie(headers, now))
-    }
-
-    /// As in a browser, the last line for a name decides.
-    fn sets_cookie(&self, headers: &HeaderMap, now: Time) -> bool {
-        let mut decided = Vec::new();
-        headers.get_all(SET_COOKIE).iter().rev().any(|line| {
-            let line = String::from_utf8_lossy(line.as_bytes());
-            let mut pairs = line
-                .split(';')
-                .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-            let (name, value) = pairs
-                .next()
-                .map_or(("", ""), |(name, value)| (name.trim(), value.trim()));
-            if decided.iter().any(|earlier| earlier == name) {
-                return false;
-            }
-            decided.push(name.to_owned());
-            let attribute = |wanted| {
-                pairs
-                    .clone()
-                    .find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted))
-            };
-            let alive =
-                match attribute("max-age").and_then(|(_, age)| age.trim().parse::<i64>().ok()) {
-                    Some(age) => age > 0,
-                    None => attribute("expires")
-                        .and_then(|(_, date)| cookie_date(date))
-                        .is_none_or(|end| end > now),
-                };
-            alive
-                && !matches!(value, "" | "\"\"")
-                && self
-                    .cookies
-                    .iter()
-                    .any(|glob| glob.matches(name.as_bytes()))
-        })
-    }
-}
-
-/// Reads a date as RFC 6265, section 5.1.1 does: by the shape of its tokens, in any order.
-fn cookie_date(text: &str) -> Option<Time> {
-    const MONTHS: [&str; 12] = [
-        "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec",
-    ];
-    let text = text.to_ascii_lowercase();
-    let tokens = text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != ':');
-    let month = tokens
-        .clone()
-        .find_map(|token| MONTHS.iter().position(|month| token.starts_with(month)))?;
-    let mut clock = tokens
-        .clone()
-        .find(|token| token.contains(':'))?
-        .split(':')
-        .map(|part| part.parse::<u8>().ok());
-    let seconds = clock.try_fold(0_i64, |sum, part| {
-        sum.checked_mul(60)?.checked_add(i64::from(part?))
-    })?;
-    let mut numbers = tokens.filter_map(|token| token.parse::<i16>().ok());
-    let (day, year) = (i8::try_from(numbers.next()?).ok()?, numbers.next()?);
-    let year = year
-        + if year < 70 {
-            2000
-        } else if year < 100 {
-            1900
-        } else {
-            0
-        };
-    let midnight = Date::new(year, month as i8 + 1, day)
-        .ok()?
-        .duration_since(Date::constant(1970, 1, 1));
-    Some(Time::from_micros(
-        u64::try_from(midnight.as_secs().saturating_add(seconds))
-            .unwrap_or(0)
-            .saturating_mul(1_000_000),
-    ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_cookie_that_is_deleted_is_not_set() {
-        let test = AnswerTest {
-            cookies: vec![Glob::exact_case("session*")],
-            ..AnswerTest::default()
-        };
-        let now = Time::from_micros(1_800_000_000_000_000);
-        for (lines, set) in [
-            (&["sessionid=abc; Path=/"][..], true),
-            (
-                &["sessionid=abc; expires=Fri, 01-Jan-2038 00:00:00 GMT"],
-                true,
-            ),
-            (
-                &["sessionid=abc; Max-Age=60; Expires=Thu, 01 Jan 1970 00:00:00 GMT"],
-                true,
-            ),
-            (&["sessionid=; Max-Age=0", "sessionid=abc"], true),
-            (&["sessionid=abc", "sessionid=gone; Max-Age=0"], false),
-            (&["sessionid=\"\"; Path=/"], false),
-            (
-                &["sessionid=deleted; expires=Thu, 01-Jan-1970 00:00:01 GMT"],
-                false,
-            ),
-            (
-                &["sessionid=%20; expires=Sunday, 06-Nov-94 08:49:37 GMT"],
-                false,
-            ),
-            (&["sessionid=abc; max-age=-1"], false),
-            (&["csrf=abc"], false),
-        ] {
-            let headers = lines
-                .iter()
-                .map(|line| (SET_COOKIE, line.parse().unwrap()))
-                .collect();
-            assert_eq!(test.holds(302, &headers, now), set, "{lines:?}");
+        let first = name.get_or_insert_with(|| Name {
+            text: text.to_vec(),
+            place: place.to_string(),
+        });
+        if first.text != *text {
+            return Err(Invalid::new(
+                400,
+                "the request names two different accounts",
+            ));
         }
     }
+    Ok(name)
 }

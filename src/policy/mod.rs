@@ -1,6 +1,8 @@
 //! A valid, immutable set of rules, and what it says about a request: who sent it, which route it
 //! takes and which allowances it draws on. Pure.
 
+mod alias;
+mod answer;
 mod budget;
 mod condition;
 mod context;
@@ -11,14 +13,15 @@ mod handling;
 mod identity;
 mod key;
 mod login;
+mod need;
 mod pattern;
 mod plan;
 mod regex;
-mod rewrite;
 mod route;
 mod router;
 mod rule;
 mod secret;
+mod set_cookie;
 mod template;
 mod token;
 mod words;
@@ -28,6 +31,8 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 pub use self::regex::PathRegex;
+pub use alias::Guise;
+pub use answer::{Answer, AnswerTest, Handout};
 pub use budget::Budget;
 pub use condition::{Condition, Scope, Test};
 pub use context::{Attempt, Context, Matched};
@@ -37,9 +42,10 @@ pub use glob::Glob;
 pub use handling::{Handling, HeaderEdit, Reply, ReplyBody};
 pub use identity::{ApiKey, ApiKeys, Credential, Identity};
 pub use key::{Key, Kind, Missing, Part, Subject, Value};
-pub use login::{AnswerTest, Claim, Judgement, Login};
+pub use login::{EVERYONE, EarlierStep, Guess, Judgement, Login, Nameless};
+pub use need::BodyNeed;
 pub use pattern::{PathPattern, Prefix};
-pub use plan::{BodyNeed, Plan, Stage, Treatment};
+pub use plan::{Plan, Stage, Treatment};
 pub use route::{Cost, DotDot, Priority, Route};
 pub use router::Router;
 pub use rule::{Limit, OnStoreError, Placement, Statuses, Tier, Wait};
@@ -48,7 +54,7 @@ pub use template::{Flaw, Medium, Template, Variable};
 pub use token::{Claims, Jwt, KeySet, Rejection, Unverified};
 pub use words::{Wording, describe_duration, describe_numbers};
 
-use crate::request::{ClientIp, Dots, Head, Invalid, Request, Source, Target};
+use crate::request::{ClientIp, Dots, Fold, Head, Invalid, Request, Source, Target, fold};
 
 #[derive(Debug)]
 pub struct Policy {
@@ -62,6 +68,8 @@ pub struct Policy {
     pub limits: Vec<Limit>,
     /// Origins whose scripts may read a refusal.
     pub cors_origins: Vec<Glob>,
+    /// Those that a request's override is held against.
+    pub methods: Vec<String>,
 }
 
 /// Where a request goes: indexes into the policy's routes and the target's readings.
@@ -246,6 +254,16 @@ impl Policy {
             others,
             lacks_key,
         }))
+    }
+
+    /// An account's name as operators' commands know it: folded in every way that a login here folds.
+    pub fn account_name(&self, spelling: &[u8]) -> String {
+        let logins = self.routes.iter().filter_map(|route| route.login.as_ref());
+        logins
+            .filter(|login| login.fold != Fold::Name)
+            .fold(fold(spelling), |name, login| {
+                login.fold.apply(name.as_bytes())
+            })
     }
 
     /// The client at `ip`, as `key: ip` counts it.

@@ -1,25 +1,32 @@
 //! The stages that one request goes through.
 //!
 //! This is the only place that knows the pipeline's branches. The engine runs a plan, and `explain`
-//! and `check` print one, so they cannot disagree. A plan depends on the request's head alone, and
-//! on no count.
+//! and `check` print one, so they cannot disagree. A plan depends on no count. It is made from the
+//! request's head, and once more if the body could name another method.
 
+use http::HeaderMap;
 use smallvec::{SmallVec, smallvec};
 
-use super::{Context, Identity, Limit, Login, Match, Placement, Policy, Route};
-use crate::request::{Invalid, Request};
+use super::alias::Aliases;
+use super::{
+    BodyNeed, Context, Guess, Guise, Identity, Limit, Login, Match, Placement, Policy, Route,
+};
+use crate::request::{Invalid, Lookout, Request};
 
 /// What is to be done with one request.
 #[derive(Clone, Copy)]
 pub struct Plan<'p> {
+    policy: &'p Policy,
     pub route: &'p Route,
     pub found: Match,
-    /// The route whose path the request has once it is rewritten. Its guards apply too.
-    pub onward: Option<&'p Route>,
+    /// The guards of their routes apply too.
+    aliases: Aliases<'p>,
     pub treatment: Treatment,
     body: Option<BodyNeed>,
-    /// Set if the request may be an attempt. Only its body can say for sure.
-    login: Option<&'p Login>,
+    /// Whether it must be made again when the body has come.
+    pub awaits_method: bool,
+    /// The route whose login the request may be an attempt at. Only its body can say for sure.
+    pub login_route: Option<usize>,
 }
 
 /// The branch of the pipeline that a request takes.
@@ -39,12 +46,10 @@ pub enum Treatment {
 /// One step of a plan. A request that passes the last is forwarded.
 #[derive(Clone, Copy)]
 pub enum Stage<'p> {
-    /// Charge, all or nothing, those of these limits that the plan [meets](Plan::meets).
-    Limits(&'p [usize]),
-    /// The same for limits of the [onward](Plan::onward) route, but for those that the request's own
-    /// route has.
-    OnwardLimits(&'p [usize]),
-    /// Have the whole body before going on.
+    /// Charge, all or nothing, those of these limits that the plan [meets](Plan::meets), as they see
+    /// the request in this guise. No allowance is charged twice.
+    Limits(&'p [usize], Guise<'p>),
+    /// Have the body before going on.
     ReadBody(BodyNeed),
     /// Charge the budgets of a login.
     Login(&'p Login),
@@ -54,16 +59,6 @@ pub enum Stage<'p> {
     Deny(u16),
     /// Answer 413, since the body is over so many bytes.
     RefuseBody(u64),
-}
-
-/// How much a decision depends on the body.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum BodyNeed {
-    /// Nothing looks at it, but `buffer_body` has it received before any slot is taken.
-    Unread,
-    /// Only shadow limits want it, so a body that Weir cannot read is forwarded all the same.
-    IfReadable,
-    Required,
 }
 
 impl Policy {
@@ -76,123 +71,209 @@ impl Policy {
         let Some(found) = self.route(request, identity)? else {
             return Ok(None);
         };
-        let route = &self.routes[found.route];
-        let onward = self.onward(request, identity, found)?;
-        let routes = || [route].into_iter().chain(onward);
-        let is_exceeded = |most: &u64| request.head.declared_length() > Some(*most);
-        let treatment = if let Some(status) = routes().find_map(|route| route.deny) {
-            Treatment::Denied(status)
-        } else if let Some(most) = route.handling.max_body.filter(is_exceeded) {
-            Treatment::TooLarge(most)
-        } else if self.is_preflight(&request.head) {
-            Treatment::Preflight
-        } else if routes().any(|route| route.require_auth) && !identity.is_authenticated() {
-            Treatment::Unauthenticated
-        } else {
-            Treatment::Ordinary
-        };
         let mut plan = Plan {
-            route,
-            found,
-            onward,
-            treatment,
-            body: None,
-            login: None,
+            aliases: self.aliases(request, identity, found)?,
+            ..self.bare_plan(found)
         };
-        if treatment == Treatment::Ordinary {
-            let context = self.context(request, identity, found);
-            let is_buffered = route.handling.buffer_body && request.head.is_upload;
-            let read = routes()
-                .filter_map(|route| self.body_need(route, &context))
-                .max();
-            plan.body = read.or(is_buffered.then_some(BodyNeed::Unread));
-            let mut logins = routes().filter_map(|route| route.login.as_ref());
-            plan.login = logins.find(|login| login.scope.may_cover(&context));
+        plan.treatment = plan.treat(request, identity);
+        if plan.treatment != Treatment::Ordinary {
+            return Ok(Some(plan));
+        }
+
+        plan.awaits_method = request.body.is_none() && self.awaits_method(request, identity, found);
+        if plan.awaits_method {
+            plan.body = Some(BodyNeed::IfReadable);
+        } else if plan.route.handling.buffer_body && request.head.is_upload {
+            plan.body = Some(BodyNeed::Unread);
+        }
+        for guise in plan.guises() {
+            let route = &self.routes[guise.found.route];
+            if route.body_limits.is_empty() && route.login.is_none() {
+                continue;
+            }
+            let context = self.context(&guise.of(request), identity, guise.found);
+            plan.body = plan.body.max(self.body_need(route, &context));
+            if route
+                .login
+                .as_ref()
+                .is_some_and(|login| login.scope.may_cover(&context))
+                && plan
+                    .login_route
+                    .replace(guise.found.route)
+                    .is_some_and(|other| other != guise.found.route)
+            {
+                return Err(Invalid::new(
+                    400,
+                    "the request could be meant for either of two logins",
+                ));
+            }
         }
         Ok(Some(plan))
     }
 
+    fn bare_plan(&self, found: Match) -> Plan<'_> {
+        Plan {
+            policy: self,
+            route: &self.routes[found.route],
+            found,
+            aliases: Aliases::default(),
+            treatment: Treatment::Ordinary,
+            body: None,
+            awaits_method: false,
+            login_route: None,
+        }
+    }
+
     /// The plan for a request that meets every limit of the route at `index`.
     pub fn longest_plan(&self, index: usize) -> Plan<'_> {
-        let route = &self.routes[index];
         Plan {
-            route,
-            found: Match {
+            treatment: self.routes[index]
+                .deny
+                .map_or(Treatment::Ordinary, Treatment::Denied),
+            body: Some(BodyNeed::Required),
+            login_route: Some(index),
+            ..self.bare_plan(Match {
                 route: index,
                 reading: 0,
-            },
-            onward: None,
-            treatment: route.deny.map_or(Treatment::Ordinary, Treatment::Denied),
-            body: Some(BodyNeed::Required),
-            login: route.login.as_ref(),
+            })
         }
     }
 
     /// `None` unless the route's limits or login may need this request's body.
     fn body_need(&self, route: &Route, context: &Context<'_>) -> Option<BodyNeed> {
-        let login = route.login.iter().filter(|login| login.reads_body());
-        let login = login.map(|login| (&login.scope, login.shadow));
+        let login = route
+            .login
+            .iter()
+            .filter(|login| login.scope.may_cover(context));
         let limits = route.body_limits.iter().map(|&index| &self.limits[index]);
-        let limits = limits.map(|limit| (&limit.scope, limit.shadow));
+        let limits = limits.filter(|limit| limit.scope.may_cover(context));
+        let need = |limit: &Limit| {
+            if limit.shadow {
+                BodyNeed::IfReadable
+            } else {
+                BodyNeed::Required
+            }
+        };
         login
-            .chain(limits)
-            .filter(|(scope, _)| scope.may_cover(context))
-            .map(|(_, shadow)| {
-                if shadow {
-                    BodyNeed::IfReadable
-                } else {
-                    BodyNeed::Required
-                }
-            })
+            .filter_map(Login::body_need)
+            .chain(limits.map(need))
             .max()
     }
 }
 
 impl<'p> Plan<'p> {
+    /// The request as it was sent, and then its aliases.
+    pub fn guises(&self) -> impl Iterator<Item = Guise<'p>> + use<'p> {
+        let own = Guise {
+            found: self.found,
+            method: None,
+        };
+        [own].into_iter().chain(self.aliases.into_iter().flatten())
+    }
+
+    fn routes(&self) -> impl Iterator<Item = &'p Route> + use<'p> {
+        let policy = self.policy;
+        self.guises()
+            .map(move |guise| &policy.routes[guise.found.route])
+    }
+
+    fn treat(&self, request: &Request<'_>, identity: &Identity<'_>) -> Treatment {
+        let is_exceeded = |most: &u64| request.head.declared_length() > Some(*most);
+        if let Some(status) = self.routes().find_map(|route| route.deny) {
+            Treatment::Denied(status)
+        } else if let Some(most) = self.route.handling.max_body.filter(is_exceeded) {
+            Treatment::TooLarge(most)
+        } else if self.policy.is_preflight(&request.head)
+            && self.guises().all(|guise| guise.method.is_none())
+        {
+            Treatment::Preflight
+        } else if self.routes().any(|route| route.require_auth) && !identity.is_authenticated() {
+            Treatment::Unauthenticated
+        } else {
+            Treatment::Ordinary
+        }
+    }
+
     /// The stages, cheapest first.
     pub fn stages(&self) -> SmallVec<[Stage<'p>; 4]> {
-        let mut stages = smallvec![Stage::Limits(&self.route.head_limits)];
-        if let Some(onward) = self.onward {
-            stages.push(Stage::OnwardLimits(&onward.head_limits));
-        }
         match self.treatment {
             Treatment::Denied(status) => return smallvec![Stage::Deny(status)],
             Treatment::TooLarge(most) => return smallvec![Stage::RefuseBody(most)],
-            Treatment::Unauthenticated => stages.push(Stage::AskForCredentials),
-            Treatment::Preflight | Treatment::Ordinary => {}
+            Treatment::Unauthenticated | Treatment::Preflight | Treatment::Ordinary => {}
+        }
+        let routes = &self.policy.routes;
+        let mut stages = SmallVec::new();
+        for guise in self.guises() {
+            stages.push(Stage::Limits(&routes[guise.found.route].head_limits, guise));
+        }
+        if self.treatment == Treatment::Unauthenticated {
+            stages.push(Stage::AskForCredentials);
         }
         if let Some(need) = self.body {
             stages.push(Stage::ReadBody(need));
         }
         if self.body > Some(BodyNeed::Unread) {
-            stages.push(Stage::Limits(&self.route.body_limits));
-            if let Some(onward) = self.onward {
-                stages.push(Stage::OnwardLimits(&onward.body_limits));
-            }
+            stages.extend(
+                self.guises()
+                    .map(|guise| Stage::Limits(&routes[guise.found.route].body_limits, guise)),
+            );
         }
-        if let Some(login) = self.login {
+        if let Some(login) = self.login() {
             stages.push(Stage::Login(login));
         }
         stages
     }
 
-    /// Those of the onward route's `limits` that the request's own route lacks.
-    pub fn further(&self, limits: &[usize]) -> SmallVec<[usize; 4]> {
-        let is_own = |index: &usize| {
-            self.route.head_limits.contains(index) || self.route.body_limits.contains(index)
-        };
-        limits
-            .iter()
-            .copied()
-            .filter(|index| !is_own(index))
+    fn login(&self) -> Option<&'p Login> {
+        self.policy.routes[self.login_route?].login.as_ref()
+    }
+
+    /// The attempt that the request makes at the login, in any of its guises.
+    pub fn guess(
+        &self,
+        request: &Request<'_>,
+        identity: &Identity<'_>,
+    ) -> Result<Option<Guess>, Invalid> {
+        for guise in self
+            .guises()
+            .filter(|guise| Some(guise.found.route) == self.login_route)
+        {
+            let context = self
+                .policy
+                .context(&guise.of(request), identity, guise.found);
+            if let Some(guess) = self
+                .login()
+                .map(|login| login.guess(&context))
+                .transpose()?
+                .flatten()
+            {
+                return Ok(Some(guess));
+            }
+        }
+        Ok(None)
+    }
+
+    /// What must watch the rest of a body of which only the start is read.
+    pub fn lookouts(&self, headers: &HeaderMap) -> Vec<Lookout> {
+        let calls = self
+            .login()
+            .filter(|login| !login.shadow)
+            .into_iter()
+            .flat_map(Login::graphql);
+        let calls = calls.map(|argument| Lookout::for_call(&argument.field, headers));
+        calls
+            .chain(self.awaits_method.then(|| Lookout::for_method(headers)))
             .collect()
     }
 
     /// The route's cost or estimate. A preflight does none of the route's work, so it costs as
     /// little as any request.
     pub fn cost(&self) -> u64 {
-        let onward = self.onward.map_or(0, |route| route.cost.units);
-        let units = self.route.cost.units.max(onward);
+        let units = self
+            .routes()
+            .map(|route| route.cost.units)
+            .max()
+            .unwrap_or(0);
         if self.treatment == Treatment::Preflight {
             units.min(1)
         } else {
@@ -212,20 +293,20 @@ impl<'p> Plan<'p> {
 
     /// The indexes of the limits that it meets, in the order of their charges: in each stage,
     /// memory before Redis.
-    pub fn limits(&self, policy: &Policy) -> Vec<usize> {
+    pub fn limits(&self) -> Vec<usize> {
+        let limits = &self.policy.limits;
         let mut all = Vec::new();
         for stage in self.stages() {
             let mut indexes = match stage {
-                Stage::Limits(indexes) => indexes.to_vec(),
+                Stage::Limits(indexes, _) => indexes.to_vec(),
                 Stage::Login(login) => login.budgets.clone(),
-                Stage::OnwardLimits(indexes) => self.further(indexes).to_vec(),
                 Stage::ReadBody(_)
                 | Stage::AskForCredentials
                 | Stage::Deny(_)
                 | Stage::RefuseBody(_) => continue,
             };
-            indexes.retain(|&index| self.meets(&policy.limits[index]));
-            indexes.sort_by_key(|&index| policy.limits[index].placement != Placement::Local);
+            indexes.retain(|index| self.meets(&limits[*index]) && !all.contains(index));
+            indexes.sort_by_key(|&index| limits[index].placement != Placement::Local);
             all.extend(indexes);
         }
         all
@@ -241,6 +322,10 @@ impl<'p> Plan<'p> {
 
     /// For a request from a log, which has no body to read.
     pub fn without_body(self) -> Plan<'p> {
-        Plan { body: None, ..self }
+        Plan {
+            body: None,
+            awaits_method: false,
+            ..self
+        }
     }
 }

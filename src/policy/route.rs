@@ -64,6 +64,10 @@ pub enum Priority {
 }
 
 impl Route {
+    /// The indexes of its limits, apart from a login's budgets.
+    pub fn limits(&self) -> impl Iterator<Item = usize> {
+        self.head_limits.iter().chain(&self.body_limits).copied()
+    }
     /// Whether its path has a `{name}`, or one of its expressions a group of that name.
     pub fn has_param(&self, name: &str) -> bool {
         self.paths.iter().any(|path| path.position(name).is_some())

@@ -190,7 +190,11 @@ impl Limit {
     /// share them. It leaves out the numbers. Its spelling is part of the stored formats.
     pub fn identity(&self) -> String {
         let unit = if self.by_cost { "cost" } else { "requests" };
-        let fold = if self.key.fold { " folded" } else { "" };
+        let fold = self
+            .key
+            .fold
+            .map(|fold| format!(" {fold}"))
+            .unwrap_or_default();
         format!(
             "{} {}{fold} {unit} {} {}",
             self.name,

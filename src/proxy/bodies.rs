@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 use crate::crowd::{Cap, ClientId, Crowd, Ticket};
 use crate::engine::Refusal;
 use crate::policy::BodyNeed;
-use crate::request::Body;
+use crate::request::{Body, Invalid};
 use crate::server::Client;
 
 const MAX_BODIES_BEING_READ: usize = 1_024;
@@ -22,36 +22,41 @@ struct Reader<'a> {
 }
 
 impl BodyReaders {
-    /// The body, or an empty one if nothing looks at it, or only shadow limits want it and it cannot be read.
+    /// As much of the body as `need` asks for.
     pub async fn read(
         &self,
         client: &mut Client,
         id: ClientId,
         need: BodyNeed,
     ) -> Result<Body, Refusal> {
-        if need == BodyNeed::Unread {
+        if need == BodyNeed::Unread || !client.has_body() {
             return Ok(Body::default());
         }
-        match self.read_strictly(client, id).await {
-            Err(_) if need == BodyNeed::IfReadable && client.upload.fault().is_none() => {
-                Ok(Body::default())
-            }
-            read => read,
+        // What is sure to be refused is not invited.
+        if need > BodyNeed::IfReadable {
+            Body::check_encoding(&client.request().headers)?;
         }
+        if need == BodyNeed::Required && client.is_declared_too_large() {
+            return Err(Body::too_large().into());
+        }
+        let body = match self.read_start(client, id).await {
+            Some(read) => read?,
+            // What has come of it is then watched with the rest.
+            None if need == BodyNeed::IfReadable => client.body_so_far(Some(Body::too_large())),
+            None => return Err(Refusal::Full(Cap::Bodies)),
+        };
+        need.check(&body)?;
+        Ok(body)
     }
 
-    async fn read_strictly(&self, client: &mut Client, id: ClientId) -> Result<Body, Refusal> {
-        if !client.has_body() {
-            return Ok(Body::default());
-        }
-        Body::check_encoding(&client.request().headers)?;
-        let mut reader = self.enter(id).ok_or(Refusal::Full(Cap::Bodies))?;
-        let bytes = tokio::select! {
+    /// `None` if it has had to give way.
+    async fn read_start(&self, client: &mut Client, id: ClientId) -> Option<Result<Body, Invalid>> {
+        let mut reader = self.enter(id)?;
+        tokio::select! {
             biased;
-            read = client.read_whole() => read?,
-            _ = &mut reader.displaced => return Err(Refusal::Full(Cap::Bodies)),
-        };
-        Ok(Body::parse(&client.request().headers, bytes)?)
+            read = client.read_start() => Some(read),
+            _ = &mut reader.displaced => None,
+        }
     }
 
     fn enter(&self, id: ClientId) -> Option<Reader<'_>> {

@@ -79,11 +79,6 @@ pub fn is_compressible(status: StatusCode, fields: &Fields) -> bool {
             .flat_map(|line| line.split(|&byte| byte == b','));
         items.any(|item| item.trim_ascii().eq_ignore_ascii_case(word.as_bytes()))
     };
-    let is_encoded = fields
-        .values("content-encoding")
-        .any(|coding| !coding.eq_ignore_ascii_case(b"identity"))
-        || list_items(&fields.framing, TRANSFER_ENCODING)
-            .any(|coding| !coding.eq_ignore_ascii_case(b"chunked"));
     let has_digest = ["content-md5", "digest", "content-digest", "repr-digest"]
         .into_iter()
         .any(has);
@@ -95,10 +90,18 @@ pub fn is_compressible(status: StatusCode, fields: &Fields) -> bool {
         .map_or(status == StatusCode::NOT_MODIFIED, is_text);
     is_text
         && is_whole
-        && !is_encoded
+        && !is_encoded(fields)
         && !has_digest
         && !says("cache-control", "no-transform")
         && !says("x-accel-buffering", "no")
+}
+
+pub fn is_encoded(fields: &Fields) -> bool {
+    fields
+        .values("content-encoding")
+        .any(|coding| !coding.eq_ignore_ascii_case(b"identity"))
+        || list_items(&fields.framing, TRANSFER_ENCODING)
+            .any(|coding| !coding.eq_ignore_ascii_case(b"chunked"))
 }
 
 /// Types that are streams by nature are not counted as text.

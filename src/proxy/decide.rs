@@ -13,7 +13,7 @@ use crate::crowd::ClientId;
 use crate::engine::{Engine, Findings, NeedsBody, Permit, Phase, Refusal, Refused, Waiting};
 use crate::limit::Time;
 
-use crate::request::{Body, Request, Target};
+use crate::request::{Body, Invalid, Request, Target};
 use crate::server::Client;
 
 pub enum Decision<'e> {
@@ -139,10 +139,15 @@ async fn read_body(
     id: ClientId,
     needing: &mut NeedsBody<'_>,
 ) -> Result<Body, Refusal> {
-    let (need, handling) = (needing.need, &needing.route().handling);
+    let (need, plan) = (needing.need, *needing.plan());
+    let handling = &plan.route.handling;
     client.upload.max_body = handling.max_body;
     let mut reading = pin!(async {
         let body = intake.readers.read(client, id, need).await?;
+        if !client.is_body_read() || body.is_partial() {
+            let lookouts = plan.lookouts(&client.request().headers);
+            client.upload.watch(lookouts).map_err(Invalid::from)?;
+        }
         if handling.buffer_body && client.head().is_upload {
             intake.disk.receive(client, id, intake.max_spilled).await?;
         }

@@ -5,6 +5,7 @@ use bytes::Bytes;
 
 use crate::acme::Shelf;
 use crate::request::{Head, Scheme};
+use crate::server::Problem;
 use crate::wire::Fields;
 
 const CHALLENGES: &[u8] = b"/.well-known/acme-challenge/";
@@ -29,10 +30,25 @@ pub fn challenge(head: &Head<'_>, shelf: &Shelf) -> Option<Early> {
     })
 }
 
-/// `None` if the client uses HTTPS already, to a trusted proxy, or has named no host.
+/// `None` if the client uses HTTPS already, to a trusted proxy.
 pub fn redirect(head: &Head<'_>, port: Option<u16>) -> Option<Early> {
-    if head.scheme == Scheme::Https || head.host().is_empty() || !head.has_valid_authority() {
+    if head.scheme == Scheme::Https {
         return None;
+    }
+    if head.host().is_empty() || !head.has_valid_authority() {
+        let mut fields = Fields::default();
+        fields.add("Content-Type", Problem::CONTENT_TYPE);
+        let body = Problem::new(
+            400,
+            "the request names no host to which it could be redirected",
+        )
+        .json()
+        .into();
+        return Some(Early {
+            status: 400,
+            fields,
+            body,
+        });
     }
     let port = port
         .filter(|port| *port != HTTPS_PORT)

@@ -11,9 +11,10 @@ use super::pipe::Pipe;
 use super::request_head::{self, Outbound};
 use super::{edits, quota, response_head};
 use crate::clock;
-use crate::engine::{Answer, Permit};
+use crate::engine::Permit;
 use crate::limit::Time;
-use crate::policy::Facts;
+use crate::policy::{Answer, Facts};
+use crate::request::MAX_BODY;
 use crate::server::Client;
 use crate::upstream::Event;
 use crate::wire::Fields;
@@ -25,6 +26,9 @@ const LONG: Duration = Duration::from_secs(1);
 
 /// A body of no stated length whose first kibibyte takes longer than this is taken for a stream.
 const PROMPT: Duration = Duration::from_millis(10);
+
+/// For the start of an answer that holds a login's verdict.
+const VERDICT_DEADLINE: Duration = Duration::from_secs(10);
 
 /// One try of a request.
 pub struct Exchange<'a, 'e> {
@@ -99,6 +103,10 @@ impl<'a, 'e> Exchange<'a, 'e> {
             .refuser
             .facts(self.client, self.permit.findings());
         edits::apply(&route.handling.request_headers, &facts, &mut fields);
+        if self.permit.reads_answer() {
+            fields.remove(&["accept-encoding"]);
+            fields.add("Accept-Encoding", "identity");
+        }
         let target = request_head::target(&facts, route);
         let method = &self.client.request().method;
         self.pipe
@@ -175,7 +183,11 @@ impl<'a, 'e> Exchange<'a, 'e> {
             self.now = clock::now();
             self.pipe.is_answering = true;
             self.client.upload.release_if_sent();
-            self.settle(status, &mut fields).await?;
+            let mut body = None;
+            if self.permit.reads_answer() && !self.pipe.is_tunnel {
+                body = Box::pin(self.read_start(&fields, is_last)).await;
+            }
+            self.settle(status, &mut fields, body.as_deref()).await?;
             if self.permit.route().handling.compress {
                 Box::pin(self.compress(status, &mut fields, is_last)).await;
             }
@@ -191,14 +203,38 @@ impl<'a, 'e> Exchange<'a, 'e> {
         written.map_err(|_| Failure::ClientGone)
     }
 
+    /// The first 64 KiB of the answer's body. `None` if they are encoded, or do not come.
+    async fn read_start(&mut self, fields: &Fields, is_last: bool) -> Option<Vec<u8>> {
+        if coding::is_encoded(fields) {
+            return None;
+        }
+        if !is_last {
+            self.pipe
+                .read_ahead(self.client, MAX_BODY as u64, self.now + VERDICT_DEADLINE)
+                .await;
+        }
+        let outflow = &self.pipe.outflow;
+        let start: Vec<u8> = outflow
+            .pieces_ahead()
+            .flatten()
+            .copied()
+            .take(MAX_BODY)
+            .collect();
+        (is_last || outflow.is_all_ahead() || start.len() == MAX_BODY).then_some(start)
+    }
+
     /// Tells the permit of the answer, and adds the fields that follow from that.
-    async fn settle(&mut self, status: StatusCode, fields: &mut Fields) -> Result<(), Failure> {
+    async fn settle(
+        &mut self,
+        status: StatusCode,
+        fields: &mut Fields,
+        body: Option<&[u8]>,
+    ) -> Result<(), Failure> {
         let refuser = self.outbound.refuser;
         let headers = &self.pipe.head()?.headers;
         let answer = Answer {
-            status: status.as_u16(),
-            headers,
-            judgement: None,
+            body,
+            ..Answer::new(status.as_u16(), headers)
         };
         let cookie = self
             .permit

@@ -93,6 +93,7 @@ impl Failure {
                 (400, "the request is cut short or malformed")
             }
             Failure::ClientBroken(BodyFault::TooLarge(_)) => (413, "the body is too large"),
+            Failure::ClientBroken(BodyFault::Uncounted(detail)) => (400, detail),
             Failure::ClientBroken(BodyFault::Lost) => (503, "the body could not be kept"),
             Failure::ClientGone => return None,
         })

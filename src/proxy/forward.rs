@@ -19,8 +19,9 @@ use super::pipe::Pipe;
 use super::refuse::Refuser;
 use super::request_head::{Outbound, upgrade};
 use crate::clock;
-use crate::engine::{Answer, Permit};
+use crate::engine::Permit;
 use crate::limit::Time;
+use crate::policy::Answer;
 use crate::server::Client;
 use crate::telemetry::Telemetry;
 use crate::upstream::{Choice, Connection, Fault, Needs, Repeatable, Server, Upstream};
@@ -257,11 +258,8 @@ impl Forwarder<'_> {
             return permit.status();
         };
         if failure.cause().is_some() {
-            let answer = Answer {
-                status,
-                headers: &HeaderMap::new(),
-                judgement: None,
-            };
+            let headers = HeaderMap::new();
+            let answer = Answer::new(status, &headers);
             permit
                 .answered(&answer, self.refuser.caller.peer.scheme, now)
                 .await;

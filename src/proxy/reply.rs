@@ -5,9 +5,9 @@ use http::HeaderMap;
 
 use super::refuse::Refuser;
 use super::{edits, quota};
-use crate::engine::{Answer, Permit};
+use crate::engine::Permit;
 use crate::limit::Time;
-use crate::policy::{Facts, Reply, ReplyBody};
+use crate::policy::{Answer, Facts, Reply, ReplyBody};
 use crate::server::Client;
 use crate::wire::Fields;
 
@@ -23,15 +23,7 @@ pub async fn send(
     let headers = &HeaderMap::new();
     permit.sent();
     permit
-        .answered(
-            &Answer {
-                status,
-                headers,
-                judgement: None,
-            },
-            refuser.caller.scheme,
-            now,
-        )
+        .answered(&Answer::new(status, headers), refuser.caller.scheme, now)
         .await;
     permit.finish(now).await;
 

@@ -129,6 +129,7 @@ fn json(line: &[u8]) -> Reading<Record> {
                 .as_ref()
                 .is_some_and(|word| word == judgement.word())
         }),
+        was_no_attempt: line.login.as_ref().is_some_and(|word| word == "none"),
         cost: cost.map(|cost| (cost.ceil() as u64).min(MAX_COUNT)),
         status,
         duration: span(&line.duration_ms, 0.001)?.map(|duration| duration.saturating_sub(delay)),

@@ -25,6 +25,8 @@ pub struct Record {
     pub claims: Option<Box<Claims>>,
     pub account: Option<String>,
     pub login: Option<Judgement>,
+    /// Whether Weir's log says that it went to a login's route, and was no attempt.
+    pub was_no_attempt: bool,
     pub cost: Option<u64>,
     pub status: Option<u16>,
     /// From forwarding to the answer's end.
@@ -65,6 +67,7 @@ impl Record {
             claims: None,
             account: None,
             login: None,
+            was_no_attempt: false,
             cost: None,
             status: None,
             duration: None,

@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 
 use super::gaps::Gaps;
 use super::record::{Format, Record};
-use crate::engine::{Answer, Engine, Findings, Permit, Phase, Recorded, Refusal, Waiting};
+use crate::engine::{Engine, Findings, Permit, Phase, Recorded, Refusal, Waiting};
 use crate::limit::Time;
-use crate::policy::{Attempt, Identity, Policy};
+use crate::policy::{Answer, Identity, Policy};
 use crate::request::{Request, Scheme, Target};
 
 /// A request whose fate is known.
@@ -166,10 +166,8 @@ impl<'e> Simulation<'e> {
         };
         let has_key = record.api_key.is_some() || identity.api_key().is_some();
         let recorded = Recorded {
-            account: record
-                .account
-                .as_ref()
-                .map(|name| Attempt::new(name.as_bytes())),
+            account: record.account.clone().map(String::into_bytes),
+            may_be_attempt: !record.was_no_attempt,
             cost: record.cost,
             skip: self.gaps.skips(record, has_key),
         };
@@ -256,18 +254,14 @@ fn end(record: &Record, mut permit: Permit<'_>, now: Time) {
             headers.insert(name, cost.into());
         }
         let status = record.status.unwrap_or_default();
-        let judgement = record
-            .login
-            .or_else(|| Some(route.login.as_ref()?.judge_by_status(status)));
-        at_once(permit.answered(
-            &Answer {
-                status,
-                headers: &headers,
-                judgement,
-            },
-            Scheme::Http,
-            now,
-        ));
+        if let Some(login) = permit.login() {
+            permit.prejudge(
+                record
+                    .login
+                    .unwrap_or_else(|| login.judge_by_status(status)),
+            );
+        }
+        at_once(permit.answered(&Answer::new(status, &headers), Scheme::Http, now));
     }
     at_once(permit.finish(now));
 }

@@ -10,15 +10,59 @@ use super::Invalid;
 /// The largest body that is read for a decision, in bytes.
 pub const MAX_BODY: usize = 64 * 1024;
 
-/// A whole body that Weir can read.
+/// As much of a body as Weir can read.
 #[derive(Debug, Default)]
 pub struct Body {
+    /// Empty if it has a flaw.
     pub(super) bytes: Bytes,
+    /// All that has arrived of it.
+    pub(super) start: Bytes,
+    flaw: Option<Flaw>,
     /// The named parts of a multipart body.
     pub(super) parts: Vec<(String, Bytes)>,
 }
 
+/// Why fields cannot be sought in a body.
+#[derive(Debug)]
+enum Flaw {
+    /// Only its start has been read.
+    Partial(Invalid),
+    Unreadable(Invalid),
+}
+
 impl Body {
+    /// A body whose `start` has arrived. `cut` says why that is not all of it.
+    pub fn new(headers: &HeaderMap, start: Bytes, cut: Option<Invalid>) -> Body {
+        let flaw = match cut {
+            None => match Body::parse(headers, start.clone()) {
+                Ok(body) => return body,
+                Err(invalid) => Flaw::Unreadable(invalid),
+            },
+            Some(cut) => {
+                check_start(headers, &start).map_or_else(Flaw::Unreadable, |()| Flaw::Partial(cut))
+            }
+        };
+        Body {
+            start,
+            flaw: Some(flaw),
+            ..Body::default()
+        }
+    }
+
+    /// Why fields cannot be sought in it, if they cannot.
+    pub fn flaw(&self) -> Option<&Invalid> {
+        let (Flaw::Partial(invalid) | Flaw::Unreadable(invalid)) = self.flaw.as_ref()?;
+        Some(invalid)
+    }
+
+    /// Whether its only flaw is that there is more of it.
+    pub fn is_partial(&self) -> bool {
+        matches!(self.flaw, Some(Flaw::Partial(_)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.start.is_empty()
+    }
     /// Refuses encodings that would hide a field. Needs only the head, so it can run before the
     /// body is read.
     pub fn check_encoding(headers: &HeaderMap) -> Result<(), Invalid> {
@@ -46,15 +90,7 @@ impl Body {
     }
 
     pub fn parse(headers: &HeaderMap, bytes: Bytes) -> Result<Body, Invalid> {
-        Body::check_encoding(headers)?;
-        // Some JSON parsers detect UTF-16 and UTF-32 unprompted, by a byte order mark or by the
-        // zero bytes.
-        if bytes.starts_with(b"\xff\xfe")
-            || bytes.starts_with(b"\xfe\xff")
-            || bytes.iter().take(4).any(|&b| b == 0)
-        {
-            return Err(unreadable_charset());
-        }
+        check_start(headers, &bytes)?;
         let content_type = headers
             .get(CONTENT_TYPE)
             .map(|value| String::from_utf8_lossy(value.as_bytes()));
@@ -71,8 +107,26 @@ impl Body {
             }
             _ => Vec::new(),
         };
-        Ok(Body { bytes, parts })
+        Ok(Body {
+            start: bytes.clone(),
+            bytes,
+            parts,
+            flaw: None,
+        })
     }
+}
+
+fn check_start(headers: &HeaderMap, start: &[u8]) -> Result<(), Invalid> {
+    Body::check_encoding(headers)?;
+    // Some JSON parsers detect UTF-16 and UTF-32 unprompted, by a byte order mark or by the zero
+    // bytes.
+    if start.starts_with(b"\xff\xfe")
+        || start.starts_with(b"\xfe\xff")
+        || start.iter().take(4).any(|&byte| byte == 0)
+    {
+        return Err(unreadable_charset());
+    }
+    Ok(())
 }
 
 /// Never waits: the whole body is at hand.

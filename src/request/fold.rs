@@ -1,6 +1,82 @@
+//! The spellings of a name that count as one.
+
+use std::fmt;
+
 use caseless::Caseless;
+use phonenumber::country;
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
+
+/// What kind of name is folded. Folding a name again changes nothing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fold {
+    Name,
+    Email,
+    /// With the region of numbers that have no country code.
+    Phone(country::Id),
+}
+
+impl Fold {
+    pub fn apply(self, name: &[u8]) -> String {
+        let plain = fold(name);
+        let narrower = match self {
+            Fold::Name => None,
+            Fold::Email => mailbox(&plain),
+            Fold::Phone(region) => phone_number(&plain, region),
+        };
+        narrower.unwrap_or(plain)
+    }
+}
+
+/// This spelling is part of a limit's identity.
+impl fmt::Display for Fold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Fold::Name => f.write_str("folded"),
+            Fold::Email => f.write_str("folded as an email address"),
+            Fold::Phone(region) => write!(f, "folded as a phone number in {}", region.as_ref()),
+        }
+    }
+}
+
+/// Without a `+tag`, and for Gmail without dots.
+fn mailbox(address: &str) -> Option<String> {
+    let (local, domain) = address.rsplit_once('@')?;
+    let local = local
+        .split('+')
+        .next()
+        .filter(|bare| !bare.is_empty())
+        .unwrap_or(local);
+    Some(match domain.trim_end_matches('.') {
+        "gmail.com" | "googlemail.com" => format!("{}@gmail.com", local.replace('.', "")),
+        domain => format!("{local}@{domain}"),
+    })
+}
+
+/// In E.164. `None` for what is no phone number, since the same field may take a user's name.
+fn phone_number(text: &str, region: country::Id) -> Option<String> {
+    /// With fewer digits it is no subscriber's number, and with more than this it is none at all.
+    const DIGITS: std::ops::RangeInclusive<usize> = 6..=24;
+    let count = |text: &str| text.bytes().filter(u8::is_ascii_digit).count();
+    if text.contains('@') || !DIGITS.contains(&count(text)) {
+        return None;
+    }
+    // An extension comes after a whole number. Applications ignore any other mark between digits.
+    let is_mark = |letter: char| letter.is_ascii_alphabetic() || ";,#~".contains(letter);
+    let end = text
+        .match_indices(is_mark)
+        .map(|(at, _)| at)
+        .find(|&at| count(&text[..at]) >= 10);
+    let kept = |letter: &char| letter.is_ascii_digit() || *letter == '+';
+    let digits: String = text[..end.unwrap_or(text.len())]
+        .chars()
+        .filter(kept)
+        .collect();
+    let plus = if digits.starts_with('+') { "+" } else { "" };
+    let number =
+        phonenumber::parse(Some(region), format!("{plus}{}", digits.replace('+', ""))).ok()?;
+    Some(number.format().mode(phonenumber::Mode::E164).to_string())
+}
 
 /// The form in which a name is counted: without letter case, white space, accents, invisible
 /// characters or Unicode compatibility forms. It merges more than most applications do, since a
@@ -57,7 +133,40 @@ fn without_stroke(letter: char) -> char {
 
 #[cfg(test)]
 mod tests {
-    use super::fold;
+    use super::{Fold, country, fold};
+
+    #[test]
+    fn spellings_of_one_mailbox_or_phone_fold_together() {
+        let phones = [
+            "+44 7700 900123",
+            "07700900123",
+            "0044 (0)7700-900123",
+            " 447700900123",
+            "tel:+44-7700-900123;ext=1",
+            "０７７００900123",
+        ];
+        let cases = [
+            (
+                Fold::Email,
+                "pat@example.test",
+                &["Pat+1@example.test", "pat+a+b@example.test."][..],
+            ),
+            (Fold::Email, "pat@gmail.com", &["p.a.t+x@GoogleMail.com"]),
+            (Fold::Email, "p.at@example.test", &[]),
+            (Fold::Phone(country::Id::GB), "+447700900123", &phones),
+            (
+                Fold::Phone(country::Id::US),
+                "+12025550123",
+                &["(202) 555-0123", "1-202-555-0123", "011 1 202 555 0123"],
+            ),
+            (Fold::Phone(country::Id::GB), "pat1", &["Pat1"]),
+        ];
+        for (kind, folded, spellings) in cases {
+            for spelling in spellings.iter().chain([&folded]) {
+                assert_eq!(kind.apply(spelling.as_bytes()), folded, "{spelling}");
+            }
+        }
+    }
 
     #[test]
     fn spellings_of_one_name_fold_together() {

@@ -20,6 +20,14 @@ impl Invalid {
         )
     }
 
+    /// For a field that several requests of a batch have. They would be counted as one.
+    pub fn batched(field: impl Display) -> Invalid {
+        Invalid::new(
+            400,
+            format!("requests with {field} must be sent one at a time, not in a batch"),
+        )
+    }
+
     /// For a body that is over `max_body`.
     pub fn too_large(most: u64) -> Invalid {
         Invalid::new(413, format!("the body is over {most} bytes"))

@@ -5,8 +5,14 @@ mod address;
 mod body;
 mod fold;
 pub mod forwarded;
+pub mod graphql;
 mod head;
 mod invalid;
+pub mod json;
+mod lookout;
+mod members;
+mod mention;
+pub mod method;
 mod pairs;
 mod path;
 mod search;
@@ -20,9 +26,10 @@ pub use address::{
     parse_network, stated_scheme,
 };
 pub use body::{Body, MAX_BODY};
-pub use fold::fold;
+pub use fold::{Fold, fold};
 pub use head::{Head, Scheme, connection_options, list_items};
 pub use invalid::Invalid;
+pub use lookout::Lookout;
 pub use pairs::{Values, query_pairs};
 pub use path::{CleanPath, Dots, Target, clean_segment, split_absolute};
 pub use source::{Source, cookies};
@@ -37,4 +44,27 @@ pub struct Request<'a> {
     pub target: &'a Target,
     /// Present once the body has been read for a decision.
     pub body: Option<&'a Body>,
+}
+
+impl<'a> Request<'a> {
+    /// As a backend that obeys an override sees it.
+    pub fn with_method(&self, method: &'a str) -> Request<'a> {
+        Request {
+            head: Head {
+                method,
+                ..self.head
+            },
+            ..*self
+        }
+    }
+
+    pub fn without_query(&self) -> Request<'a> {
+        Request {
+            head: Head {
+                target: self.head.path(),
+                ..self.head
+            },
+            ..*self
+        }
+    }
 }

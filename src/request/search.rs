@@ -8,65 +8,136 @@ use std::borrow::Cow;
 use std::fmt;
 
 use http::header::CONTENT_TYPE;
-use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use super::body::malformed;
 use super::fold::{fold_unicode, fold_up_to};
+use super::members::batch_size;
+pub(super) use super::members::members;
 use super::pairs::{decode, pairs};
 use super::{Invalid, Request, Values, fold};
 
-/// How JSON's `true` and `false` are read.
+/// What a field is wanted for.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Flags {
-    AsText,
-    Refused,
+pub(super) enum Purpose {
+    /// To count by.
+    Key,
+    /// To be tested. JSON's `true` and `false` then read as text.
+    Test,
+    /// As a login's name or password. It is then also sought under the prefixes that ASP.NET
+    /// (`model.Email`) and Spring (`!email`) accept.
+    Credential,
 }
 
-/// The values of the field at `path`, which is folded member names. `field` names it in errors.
-pub(super) fn values<'a>(
-    field: &dyn fmt::Display,
-    path: &[String],
-    request: &Request<'a>,
-    flags: Flags,
-) -> Result<Values<'a>, Invalid> {
-    let mut search = Search {
-        field,
-        path,
-        flat: flatten(path),
-        flags,
-        found: Values::new(),
-    };
-    search.url_encoded(request.head.query())?;
-    if let Some(body) = request.body {
-        search.url_encoded(&body.bytes)?;
-        for (name, value) in &body.parts {
-            if search.is_named(name.as_bytes())? {
-                search.found.push(Cow::Borrowed(value));
-            }
-        }
-        let claim = request
-            .head
-            .headers
-            .get(CONTENT_TYPE)
-            .map(|value| value.as_bytes().to_ascii_lowercase());
-        let claims_json =
-            claim.is_some_and(|claim| memchr::memmem::find(&claim, b"json").is_some());
-        search.json(&body.bytes, claims_json)?;
-    }
-    Ok(search.found)
-}
-
-struct Search<'s, 'a> {
+/// A field that is to be found.
+pub(super) struct Sought<'s> {
+    /// Names it in errors.
     field: &'s dyn fmt::Display,
     /// Folded member names, outermost first.
     path: &'s [String],
     flat: String,
-    flags: Flags,
-    found: Values<'a>,
+    purpose: Purpose,
 }
 
-impl<'a> Search<'_, 'a> {
-    fn url_encoded(&mut self, text: &'a [u8]) -> Result<(), Invalid> {
+/// The values in all places.
+pub(super) fn values<'a>(
+    sought: &Sought<'_>,
+    request: &Request<'a>,
+) -> Result<Values<'a>, Invalid> {
+    let mut found = in_forms(sought, request)?;
+    let Some(body) = request.body else {
+        return Ok(found);
+    };
+    let text = without_mark(&body.bytes);
+    let is_json = text.starts_with(b"{") || serde_json::from_slice::<IgnoredAny>(text).is_ok();
+    if is_json {
+        found.extend(in_json(sought, text)?);
+    } else if !text.is_empty() && claims_json(request) {
+        // A lenient parser may find an object after a comment, where Weir finds none.
+        return Err(malformed("JSON"));
+    }
+    Ok(found)
+}
+
+/// Whether the body is a JSON list of several requests.
+pub(super) fn is_batch(request: &Request<'_>) -> bool {
+    request
+        .body
+        .is_some_and(|body| batch_size(without_mark(&body.bytes)) > Some(1))
+}
+
+fn claims_json(request: &Request<'_>) -> bool {
+    let claim = request
+        .head
+        .headers
+        .get(CONTENT_TYPE)
+        .map(|value| value.as_bytes().to_ascii_lowercase());
+    claim.is_some_and(|claim| memchr::memmem::find(&claim, b"json").is_some())
+}
+
+/// Without a byte order mark, or white space at either end.
+pub(super) fn without_mark(text: &[u8]) -> &[u8] {
+    text.strip_prefix(b"\xef\xbb\xbf")
+        .unwrap_or(text)
+        .trim_ascii()
+}
+
+/// The values in the query, and in the body as a form.
+pub(super) fn in_forms<'a>(
+    sought: &Sought<'_>,
+    request: &Request<'a>,
+) -> Result<Values<'a>, Invalid> {
+    let mut found = Values::new();
+    sought.url_encoded(request.head.query(), &mut found)?;
+    if let Some(body) = request.body {
+        sought.url_encoded(&body.bytes, &mut found)?;
+        for (name, value) in &body.parts {
+            if sought.is_named(name.as_bytes())? {
+                found.push(Cow::Borrowed(value));
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// In a batch, an empty value stands for the items that lack the field.
+pub(super) fn in_json<'a>(sought: &Sought<'_>, json: &[u8]) -> Result<Values<'a>, Invalid> {
+    let mut found = Values::new();
+    for member in members(json, sought.path)? {
+        found.push(Cow::Owned(
+            match serde_json::from_str(member.get()).map_err(|_| malformed("JSON"))? {
+                Value::String(text) => text.into_bytes(),
+                Value::Number(number) => number_text(&number).into_bytes(),
+                Value::Null => Vec::new(),
+                Value::Bool(flag) if sought.purpose == Purpose::Test => {
+                    flag.to_string().into_bytes()
+                }
+                _ => return Err(sought.not_text()),
+            },
+        ));
+    }
+    if !found.is_empty() && batch_size(json) > Some(found.len()) {
+        found.push(Cow::Borrowed(b""));
+    }
+    Ok(found)
+}
+
+impl<'s> Sought<'s> {
+    pub fn new(field: &'s dyn fmt::Display, path: &'s [String], purpose: Purpose) -> Sought<'s> {
+        Sought {
+            field,
+            path,
+            flat: flatten(path),
+            purpose,
+        }
+    }
+
+    pub fn strictly(field: &'s dyn fmt::Display, path: &'s [String]) -> Sought<'s> {
+        Sought::new(field, path, Purpose::Key)
+    }
+
+    fn url_encoded<'a>(&self, text: &'a [u8], found: &mut Values<'a>) -> Result<(), Invalid> {
         let readings: &[&[u8]] = if text.contains(&b';') {
             &[b"&", b"&;"]
         } else {
@@ -75,11 +146,21 @@ impl<'a> Search<'_, 'a> {
         for separators in readings {
             for (name, value) in pairs(text, separators) {
                 if self.is_named(&name)? {
-                    self.found.push(decode(value));
+                    found.push(decode(value));
                 }
             }
         }
         Ok(())
+    }
+
+    fn is_named(&self, name: &[u8]) -> Result<bool, Invalid> {
+        if self.is_spelled(name)? {
+            return Ok(true);
+        }
+        match memchr::memchr(b'.', name) {
+            Some(dot) if self.purpose == Purpose::Credential => self.is_spelled(&name[dot + 1..]),
+            _ => Ok(false),
+        }
     }
 
     /// Whether a name starts as the one sought does. That rules nearly all others out, with nothing
@@ -105,9 +186,12 @@ impl<'a> Search<'_, 'a> {
 
     /// Whether a form field's name is the one sought. `name[]` and `name[x]` make it a list or a
     /// map, which is refused.
-    fn is_named(&self, name: &[u8]) -> Result<bool, Invalid> {
+    fn is_spelled(&self, name: &[u8]) -> Result<bool, Invalid> {
         // PHP ends a name at a zero byte.
-        let name = &name[..memchr::memchr(0, name).unwrap_or(name.len())];
+        let mut name = &name[..memchr::memchr(0, name).unwrap_or(name.len())];
+        if self.purpose == Purpose::Credential {
+            name = name.strip_prefix(b"!").unwrap_or(name);
+        }
         if !self.may_be_named(name) {
             return Ok(false);
         }
@@ -126,44 +210,6 @@ impl<'a> Search<'_, 'a> {
         };
         Ok(flatten(&path) == self.flat
             || (name.contains(&b' ') && flatten(&self.path_of(&spaced())) == self.flat))
-    }
-
-    fn json(&mut self, body: &[u8], claimed: bool) -> Result<(), Invalid> {
-        let text = body
-            .strip_prefix(b"\xef\xbb\xbf")
-            .unwrap_or(body)
-            .trim_ascii();
-        if !text.starts_with(b"{") {
-            // A lenient parser may find an object after a comment, where Weir finds none.
-            let unreadable =
-                claimed && !text.is_empty() && serde_json::from_slice::<IgnoredAny>(text).is_err();
-            return if unreadable {
-                Err(malformed("JSON"))
-            } else {
-                Ok(())
-            };
-        }
-        let mut members = Vec::new();
-        let mut parser = serde_json::Deserializer::from_slice(text);
-        let walk = Members {
-            path: self.path,
-            found: &mut members,
-        };
-        walk.deserialize(&mut parser)
-            .and_then(|()| parser.end())
-            .map_err(|_| malformed("JSON"))?;
-        for member in members {
-            self.found.push(Cow::Owned(match member {
-                serde_json::Value::String(text) => text.into_bytes(),
-                serde_json::Value::Number(number) => number_text(&number).into_bytes(),
-                serde_json::Value::Null => Vec::new(),
-                serde_json::Value::Bool(flag) if self.flags == Flags::AsText => {
-                    flag.to_string().into_bytes()
-                }
-                _ => return Err(self.not_text()),
-            }));
-        }
-        Ok(())
     }
 
     fn not_text(&self) -> Invalid {
@@ -194,49 +240,4 @@ fn is_nesting(byte: &u8) -> bool {
 /// PHP reads `.` and an unclosed `[` in a name as `_`.
 fn flatten(path: &[String]) -> String {
     path.join("_")
-}
-
-/// Collects every value at a path. A JSON map type would keep only the last of two equal member
-/// names.
-struct Members<'s> {
-    path: &'s [String],
-    found: &'s mut Vec<serde_json::Value>,
-}
-
-impl<'de> DeserializeSeed<'de> for Members<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        deserializer.deserialize_map(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Members<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        while let Some(name) = map.next_key::<String>()? {
-            let folds_to =
-                |wanted: &String| *wanted == fold_up_to(name.as_bytes(), wanted.len() + 1);
-            match self.path {
-                [last] if folds_to(last) => self.found.push(map.next_value()?),
-                [next, path @ ..] if folds_to(next) => {
-                    let inner: &serde_json::value::RawValue = map.next_value()?;
-                    if inner.get().starts_with('{') {
-                        let walk = Members {
-                            path,
-                            found: self.found,
-                        };
-                        walk.deserialize(inner).map_err(serde::de::Error::custom)?;
-                    }
-                }
-                _ => drop(map.next_value::<IgnoredAny>()?),
-            }
-        }
-        Ok(())
-    }
 }

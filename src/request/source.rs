@@ -8,8 +8,9 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use http::header::{AUTHORIZATION, COOKIE};
 use http::{HeaderMap, HeaderName};
 
+use super::graphql::Argument;
 use super::pairs::{decode, pairs, split_pair};
-use super::search::{self, Flags};
+use super::search::{self, Purpose, Sought};
 use super::{Invalid, Request, Values, connection_options, fold};
 
 /// As forgiving as the decoders that backends use.
@@ -32,11 +33,13 @@ pub enum Source {
     Form(String),
     /// A path of member names into a JSON body.
     Json(Vec<String>),
+    /// Only for a login.
+    Graphql(Argument),
 }
 
 impl Source {
     pub fn is_in_body(&self) -> bool {
-        matches!(self, Source::Form(_) | Source::Json(_))
+        matches!(self, Source::Form(_) | Source::Json(_) | Source::Graphql(_))
     }
 
     /// All the values here. A body field is also sought in the query, where many backends accept it
@@ -57,7 +60,13 @@ impl Source {
             Source::BasicAuth => credentials(headers, b"basic")
                 .map(basic_user)
                 .collect::<Result<_, _>>()?,
-            Source::Form(_) | Source::Json(_) => self.search(request, Flags::Refused)?,
+            Source::Form(_) | Source::Json(_) => self.search(request, Purpose::Key)?,
+            Source::Graphql(argument) => argument
+                .find(request)?
+                .into_iter()
+                .flat_map(|call| call.values)
+                .map(Cow::Owned)
+                .collect(),
         })
     }
 
@@ -65,25 +74,74 @@ impl Source {
     /// are no one's name.
     pub fn values_or_flags<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
         if self.is_in_body() {
-            self.search(request, Flags::AsText)
+            self.search(request, Purpose::Test)
         } else {
             self.values(request)
         }
     }
 
-    fn search<'a>(&self, request: &Request<'a>, flags: Flags) -> Result<Values<'a>, Invalid> {
-        let path = match self {
+    /// Every value that a backend could take for a password here. For `basic_auth`, the whole of the
+    /// credentials.
+    pub fn secrets<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
+        match self {
+            Source::BasicAuth => Ok(credentials(request.head.headers, b"basic")
+                .map(Cow::Borrowed)
+                .collect()),
+            Source::Form(_) | Source::Json(_) => self.search(request, Purpose::Credential),
+            _ => self.values(request),
+        }
+    }
+
+    /// As [`Source::value`], for the name of an account.
+    pub fn name<'a>(&self, request: &Request<'a>) -> Result<Option<Cow<'a, [u8]>>, Invalid> {
+        match self {
+            Source::Form(_) | Source::Json(_) => {
+                self.only(self.search(request, Purpose::Credential)?, request)
+            }
+            _ => self.value(request),
+        }
+    }
+
+    /// For a nested field, its last name alone. Rails and ASP.NET take that if the nesting is absent.
+    pub fn unnested(&self) -> Option<Source> {
+        match &self.path()[..] {
+            [_, .., last] => Some(Source::Json(vec![last.clone()])),
+            _ => None,
+        }
+    }
+
+    /// Whether the field may be in each of several requests that the body holds.
+    pub fn is_batched(&self, request: &Request<'_>) -> bool {
+        self.is_in_body() && search::is_batch(request)
+    }
+
+    /// Folded member names, for a field of the body.
+    fn path(&self) -> Vec<String> {
+        match self {
             Source::Json(path) => path.iter().map(|name| fold(name.as_bytes())).collect(),
             Source::Form(name) => search::form_path(name.as_bytes()),
             _ => Vec::new(),
-        };
-        search::values(self, &path, request, flags)
+        }
+    }
+
+    fn search<'a>(&self, request: &Request<'a>, purpose: Purpose) -> Result<Values<'a>, Invalid> {
+        search::values(&Sought::new(self, &self.path(), purpose), request)
     }
 
     /// The one value here. An empty value is the same as none; two that differ are refused, since
     /// Weir cannot know which of them the backend will believe.
     pub fn value<'a>(&self, request: &Request<'a>) -> Result<Option<Cow<'a, [u8]>>, Invalid> {
-        let mut values = self.values(request)?;
+        self.only(self.values(request)?, request)
+    }
+
+    fn only<'a>(
+        &self,
+        mut values: Values<'a>,
+        request: &Request<'a>,
+    ) -> Result<Option<Cow<'a, [u8]>>, Invalid> {
+        if values.len() > 1 && self.is_batched(request) {
+            return Err(Invalid::batched(self));
+        }
         if values.iter().any(|value| *value != values[0]) {
             return Err(Invalid::ambiguous(self));
         }
@@ -110,6 +168,7 @@ impl fmt::Display for Source {
             Source::BasicAuth => f.write_str("basic_auth"),
             Source::Form(name) => write!(f, "form.{name}"),
             Source::Json(path) => write!(f, "json.{}", path.join(".")),
+            Source::Graphql(argument) => argument.fmt(f),
         }
     }
 }

@@ -223,7 +223,7 @@ impl Client {
         self.head().declared_length()
     }
 
-    fn is_declared_too_large(&self) -> bool {
+    pub fn is_declared_too_large(&self) -> bool {
         self.declared_length()
             .is_some_and(|length| length > MAX_BODY as u64)
     }
@@ -252,27 +252,46 @@ impl Client {
         self.occupancy.hold_up(head + unread + more)
     }
 
-    /// The whole of a small body, which is also kept to be forwarded.
-    pub async fn read_whole(&mut self) -> Result<Bytes, Invalid> {
-        if self.is_declared_too_large() {
-            return Err(Body::too_large());
-        }
+    /// The whole of a small body, or else its start. That is also kept to be forwarded.
+    pub async fn read_start(&mut self) -> Result<Body, Invalid> {
+        let cut = self.fill_in_time().await?;
+        Ok(self.body_so_far(cut))
+    }
+
+    /// Gives the reason, if only the body's start could be kept.
+    async fn fill_in_time(&mut self) -> Result<Option<Invalid>, Invalid> {
         let read = timeout(BODY_DEADLINE, async {
             self.invite_body().await.map_err(|_| BodyFault::Broken)?;
             self.fill().await
         });
         match read.await {
-            Ok(Ok(())) => self
-                .upload
-                .kept()
-                .filter(|body| body.len() <= MAX_BODY)
-                .ok_or_else(Body::too_large),
+            Ok(Ok(())) => Ok((self.upload.received() > MAX_BODY as u64).then(Body::too_large)),
             Ok(Err(fault)) => Err(fault.into()),
             Err(_) => {
                 self.close_after();
-                Err(Invalid::new(408, "the body took too long"))
+                Ok(Some(Invalid::new(408, "the body took too long")))
             }
         }
+    }
+
+    /// The whole of a small body.
+    pub async fn read_whole(&mut self) -> Result<Bytes, Invalid> {
+        if self.is_declared_too_large() {
+            return Err(Body::too_large());
+        }
+        match self.fill_in_time().await? {
+            Some(cut) => Err(cut),
+            None => Ok(self.upload.kept().unwrap_or_default()),
+        }
+    }
+
+    /// `cut` says why that is not all of it.
+    pub fn body_so_far(&self, cut: Option<Invalid>) -> Body {
+        Body::new(
+            &self.request().headers,
+            self.upload.kept().unwrap_or_default(),
+            cut,
+        )
     }
 
     /// Returns when the client has gone, once its body has been read. Safe to cancel.
@@ -347,6 +366,10 @@ impl Client {
         if !self.is_body_read() && self.is_body_worth_discarding() {
             let _ = Box::pin(timeout(DISCARD_DEADLINE, self.fill())).await;
         }
+        // curl hangs if it is told of a success while it is still uploading.
+        if self.is_http2() && status < 400 && !self.is_grpc() && !self.awaits_continue() {
+            Box::pin(self.discard()).await;
+        }
         let is_last = body.is_empty() || self.request().method == Method::HEAD;
         if !self.is_grpc() && !matches!(status, 204 | 304) {
             fields.framing.insert(CONTENT_LENGTH, body.len().into());
@@ -383,7 +406,13 @@ impl Client {
     /// Discards the rest of the body for a moment. Leaving it unread would reset the connection or
     /// the stream, and some clients then lose the answer.
     pub(super) async fn linger(&mut self) {
-        if self.is_answered && !self.is_body_read() {
+        if self.is_answered {
+            self.discard().await;
+        }
+    }
+
+    async fn discard(&mut self) {
+        if !self.is_body_read() {
             let discard = async { while let Ok(Some(_)) = self.session.read_body().await {} };
             let _ = timeout(DISCARD_DEADLINE, discard).await;
         }

@@ -9,7 +9,7 @@ use bytes::{Bytes, BytesMut};
 use super::Buffered;
 use super::occupancy::Occupancy;
 use super::spill::Spill;
-use crate::request::{Invalid, MAX_BODY};
+use crate::request::{Invalid, Lookout, MAX_BODY};
 
 pub struct Upload {
     store: Store,
@@ -22,6 +22,7 @@ pub struct Upload {
     pub(super) fault: Option<BodyFault>,
     /// Whether all of it was received before the request was admitted.
     pub is_buffered: bool,
+    lookouts: Vec<Lookout>,
 }
 
 enum Store {
@@ -42,6 +43,8 @@ pub enum BodyFault {
     TooLarge(u64),
     /// It was on disk, and is no more.
     Lost,
+    /// A lookout has found something in it that was not counted, as this says.
+    Uncounted(&'static str),
 }
 
 /// Whether a piece of the body may be needed again.
@@ -56,6 +59,7 @@ impl From<BodyFault> for Invalid {
         match fault {
             BodyFault::Broken => Invalid::new(400, "the body is cut short or malformed"),
             BodyFault::TooLarge(most) => Invalid::too_large(most),
+            BodyFault::Uncounted(detail) => Invalid::new(400, detail),
             BodyFault::Lost => Invalid::new(503, "the body could not be kept"),
         }
     }
@@ -70,7 +74,19 @@ impl Upload {
             max_body: None,
             fault: None,
             is_buffered: false,
+            lookouts: Vec::new(),
         }
+    }
+
+    /// Has reading fail as soon as one of `lookouts` finds anything.
+    pub fn watch(&mut self, mut lookouts: Vec<Lookout>) -> Result<(), BodyFault> {
+        for lookout in &mut lookouts {
+            lookout
+                .begin(&self.kept().unwrap_or_default())
+                .map_err(BodyFault::Uncounted)?;
+        }
+        self.lookouts = lookouts;
+        Ok(())
     }
 
     pub fn received(&self) -> u64 {
@@ -123,6 +139,13 @@ impl Upload {
     pub(super) fn add(&mut self, bytes: &[u8], keep: Keep, occupancy: &Occupancy) {
         if bytes.is_empty() {
             return;
+        }
+        if let Err(detail) = self
+            .lookouts
+            .iter_mut()
+            .try_for_each(|lookout| lookout.feed(bytes))
+        {
+            self.fault = Some(BodyFault::Uncounted(detail));
         }
         self.received += bytes.len() as u64;
         self.counted = None;

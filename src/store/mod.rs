@@ -7,6 +7,7 @@ mod charge;
 mod handover;
 mod known;
 mod memory;
+mod notes;
 mod redis;
 mod state_file;
 #[cfg(test)]
@@ -19,4 +20,5 @@ pub use known::KnownAddress;
 #[cfg(any(test, feature = "internals"))]
 pub use memory::Extent;
 pub use memory::{BoundQuota, Estate, Memory, News, Table};
+pub use notes::{Note, Notes};
 pub use state_file::StateError;

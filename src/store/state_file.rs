@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::memory::{Estate, Extent};
-use super::{Block, KnownAddress, Memory, Table};
+use super::{Block, KnownAddress, Memory, Note, Table};
 use crate::limit::{Algorithm, Cell, Lock, Meter, Quota, Time};
 
 const MAGIC: &[u8; 8] = b"WEIRSTAT";
@@ -21,6 +21,8 @@ const KNOWN: u64 = 4;
 const BLOCK: u64 = 5;
 /// Only in the last round of a handover, after the cell that it belongs to.
 const HELD: u64 = 6;
+/// Only in the last round of a handover.
+const TICKET: u64 = 7;
 
 /// A login is remembered under a time from a little before that happens.
 const LAG: i64 = 60_000_000;
@@ -101,6 +103,18 @@ impl Memory {
         for block in self.blocks.records() {
             out.text(BLOCK, &serde_json::to_string(&block.shifted(skew))?)?;
         }
+        if extent == Extent::Rest {
+            for Note {
+                key,
+                client,
+                expires,
+                value,
+            } in self.tickets.all(now)
+            {
+                out.text(TICKET, &hex::encode(value))?;
+                out.numbers(&[(key >> 64) as u64, key as u64, client, expires.as_micros()])?;
+            }
+        }
         out.finish()?;
         Ok(keys)
     }
@@ -180,6 +194,20 @@ impl Memory {
                     let block: Block = serde_json::from_str(input.text()?).ok()?;
                     let ahead = i64::try_from(block.stamp.saturating_sub(now.as_micros())).ok()?;
                     blocks.push(block.shifted(-ahead));
+                }
+                TICKET => {
+                    let value = hex::decode(input.text()?).ok()?;
+                    let [high, low, client, expires] = input.numbers()?;
+                    let key = u128::from(high) << 64 | u128::from(low);
+                    self.tickets.put(
+                        Note {
+                            key,
+                            client,
+                            expires: Time::from_micros(expires),
+                            value,
+                        },
+                        now,
+                    );
                 }
                 END => break,
                 _ => return None,

@@ -279,7 +279,10 @@ fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
         account: findings
             .account_digest
             .map(|digest| format!("#{digest:016x}")),
-        login: findings.judgement.map(Judgement::word),
+        login: findings
+            .judgement
+            .map(Judgement::word)
+            .or(findings.is_no_attempt.then_some("none")),
         cost: findings
             .settled_cost
             .or(fixed_cost.then_some(findings.route_cost)),

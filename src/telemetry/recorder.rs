@@ -227,8 +227,8 @@ impl Recorder {
         if let (Some(Refusal::OverShare), Some(counter)) = (request.refusal, &route.over_share) {
             counter.inc();
         }
-        if let Some(judgement) = findings.judgement {
-            route.count_login(judgement);
+        if let (Some(judgement), Some(index)) = (findings.judgement, findings.login_route) {
+            self.routes[index].count_login(judgement);
         }
         if self.tracks_top {
             self.telemetry.top.count(request);

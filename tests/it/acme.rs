@@ -56,6 +56,16 @@ fn a_challenge_by_http_is_not_limited_blocked_denied_or_redirected() {
         (308, Some(&*https))
     );
 
+    assert_eq!(
+        Connection::open(weir.listeners[1])
+            .write("GET / HTTP/1.0\r\n\r\n")
+            .message()
+            .unwrap()
+            .status,
+        400
+    );
+    assert_has!(weir.files.run("explain http://a.test/").out, "308");
+
     // The limit is used up by now, and the authority's address is blocked too.
     weir.ctl("block --ip 127.0.0.1 --for 1h").ok();
     weir.reload(&second);

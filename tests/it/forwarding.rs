@@ -89,7 +89,7 @@ fn a_client_can_neither_forge_nor_remove_the_forwarding_headers() {
         kept[..3],
         ["192.0.2.1, 127.0.0.1", "192.0.2.1", "192.0.2.1"]
     );
-    assert!(kept[3].len() == 32 && kept[4..6] == ["", ""]);
+    assert!(kept[3] == "192.0.2.1" && kept[4..6] == ["", ""]);
 }
 
 #[test]

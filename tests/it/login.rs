@@ -289,8 +289,9 @@ fn logs_warn_of_a_success_that_never_or_always_matches_and_name_nobody() {
 
 #[test]
 fn a_name_in_the_query_is_no_decoy_for_one_in_the_body() {
-    let (weir, _) =
-        serve("routes: [{ methods: POST, login: { account: query.u, success: { status: 200 } } }]");
+    let (weir, _) = serve(
+        "routes: [{ methods: POST, login: { account: query.u, success: { status: 200 }, per_account: 2/h } }]",
+    );
     let attempts = [
         post("/login?u=pat", ""),
         post("/login?u=pat", "u=pat"),
@@ -298,6 +299,6 @@ fn a_name_in_the_query_is_no_decoy_for_one_in_the_body() {
     ];
     assert_eq!(
         attempts.map(|attempt| weir.status(&attempt)),
-        [401, 401, 400]
+        [401, 401, 429]
     );
 }

@@ -29,6 +29,7 @@ fn by_default_only_refusals_are_logged_and_without_secrets() {
         *line,
         json!({
             "time": line["time"], "request_id": id, "ip": "10.0.1.1", "method": "GET", "host": "api.test", "path": "/a\"b\u{9b}", "api_key": "acme",
+            "protocol": "HTTP/1.1", "tenant": "acme", "bytes": line["bytes"],
             "status": 429, "duration_ms": line["duration_ms"], "route": "default", "outcome": "refused", "limit": "per-key",
         })
     );

@@ -32,7 +32,19 @@ fn promtool_accepts_the_metrics_and_the_rules_which_name_only_real_metrics() {
         crate::redis::fleet(&format!("{}\n{FAIR}", crate::admin::customers()));
     weir.send(&get("/"));
     weir.send(&get("/").header("X-Do", "drop"));
-    let metrics = get("/metrics").to(weir.admin()).text();
+    let mut metrics = get("/metrics").to(weir.admin()).text();
+    let identity = Authority::new().issue("a.test");
+    let files =
+        Scratch::with("listen: { address: '127.0.0.1:0', tls: { cert: a.pem, key: a.key } }");
+    let with_tls = files
+        .file("a.pem", identity.cert)
+        .file("a.key", identity.key)
+        .start();
+    let more = get("/metrics").to(with_tls.admin()).text();
+    metrics.extend(
+        more.split_inclusive('\n')
+            .filter(|line| line.contains("weir_certificate")),
+    );
     weir.files.write("metrics", &metrics);
 
     let panels = queries(&serde_json::from_str(&shipped("config/grafana.json")).unwrap());

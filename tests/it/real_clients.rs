@@ -155,3 +155,101 @@ limits: {{ l: {{ key: ip, concurrency: 1, wait: 10s }}, few: {{ key: ip, rate: 1
         "limited: RESOURCE_EXHAUSTED\n"
     );
 }
+
+#[test]
+fn git_over_basic_authentication_never_locks_its_owner_out() {
+    let files = Scratch::new();
+    // `pat:right`
+    let server = git_server(files.path(""), |request| {
+        request.header("authorization") == Some("Basic cGF0OnJpZ2h0")
+    });
+    let (weir, _) = serve(&format!(
+        "upstreams: {{ app: 'http://{server}' }}\n\
+         routes: [{{ name: git, login: {{ account: basic_auth, success: {{ status: 200 }}, per_ip: 3/h, per_account_ip: 3/h }} }}]"
+    ));
+    let list = |password: &str| {
+        format!(
+            "git ls-remote http://pat:{password}@{}/served.git",
+            weir.address
+        )
+    };
+    let said = run(
+        &files,
+        &format!(
+            "export GIT_TERMINAL_PROMPT=0; git init -q --bare served.git
+             for turn in 1 2 3 4 5 6; do {stale} || true; done; for turn in 1 2 3 4 5 6; do {right}; done; echo served",
+            stale = list("stale"),
+            right = list("right"),
+        ),
+    );
+    assert_has!(said, "served\n");
+    assert!(!said.contains("429"), "{said}");
+    assert_eq!(weir.api("status")["logins"][0]["failures"], 1);
+    let guesses: String = (0..20)
+        .map(|number| format!("{} || true;", list(&format!("guess{number}"))))
+        .collect();
+    assert_has!(
+        run(&files, &format!("export GIT_TERMINAL_PROMPT=0; {guesses}")),
+        "429"
+    );
+}
+
+#[test]
+fn djangos_own_login_is_protected_by_the_shipped_example() {
+    let (site, port) = (Scratch::new(), free_port());
+    let _django = Process::spawn(
+        site.shell(&format!(
+            "exec /usr/bin/python3 {ROOT}/tests/peers/django_site.py {port}"
+        ))
+        .stderr(Stdio::null()),
+    );
+    until("Django listens", || {
+        std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
+    });
+    let example =
+        std::fs::read_to_string(format!("{ROOT}/examples/login-django/weir.yaml")).unwrap();
+    let example = example
+        .replace(":8080", ":0")
+        .replace(":9090", ":0")
+        .replace(":3000", &format!(":{port}"))
+        .replace(":8000", &format!(":{port}"));
+    let weir = Scratch::with(&example).start();
+    let token = "a".repeat(32);
+    let log_in = |name: &str, password: &str, cookie: &str, client| {
+        let form = post(
+            "/accounts/login/",
+            format!("csrfmiddlewaretoken={token}&username={name}&password={password}"),
+        );
+        let form = form.header("Content-Type", "application/x-www-form-urlencoded");
+        weir.send(
+            &form
+                .header("Cookie", format!("csrftoken={token}; {cookie}"))
+                .client(client),
+        )
+    };
+
+    // Django takes each of these for `pat`.
+    let spellings = ["pat", "+pat+", "%EF%BD%90at"];
+    assert_eq!(
+        spellings.map(|name| log_in(name, "right", "", 1).status),
+        [302; 3]
+    );
+    let cookie = crate::login::device_cookie(&log_in("pat", "right", "", 1));
+    let guesses = (0..60).map(|number| {
+        log_in(
+            spellings[number % 3],
+            &format!("guess{number}"),
+            "",
+            2 + number,
+        )
+        .status
+    });
+    assert_eq!(count(&guesses.collect::<Vec<_>>(), 200), 20);
+    assert_eq!(
+        [
+            log_in("pat", "right", "", 99).status,
+            log_in("pat", "right", &cookie, 99).status
+        ],
+        [429, 302]
+    );
+}

@@ -320,6 +320,11 @@ fn a_mistake_is_named_with_its_line() {
             "no parameter `id`",
         ),
         ("routes: [{ path: /a, respond: 99 }]", 1, "200"),
+        (
+            "routes: [{ path_regex: '^admin/' }]",
+            0,
+            "starts with a slash",
+        ),
         ("max_body: 10 parsecs", 1, "size"),
         ("buffer_body: true", 1, "needs `max_body`"),
         ("response: { pages: { 200: weir.yaml } }", 1, "400"),

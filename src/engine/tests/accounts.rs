@@ -98,7 +98,6 @@ fn what_cannot_be_read_without_doubt_is_refused() {
             json(&format!(r#"{{"email":"pat","x":{}"#, "[".repeat(60_000))),
             400,
         ),
-        (with_decoy(json(r#"{"email":"pat"}"#)), 400),
         (with_decoy(json(r#"{"email":"pat",}"#)), 400),
         (with_decoy(json(r#"/**/{"email":"pat"}"#)), 400),
         (with_decoy(call("POST /").body("email[]=pat")), 400),

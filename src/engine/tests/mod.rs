@@ -3,6 +3,7 @@
 mod accounts;
 mod crowding;
 mod fair;
+mod guessing;
 mod keys;
 mod login;
 mod simulation;
@@ -18,9 +19,9 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::{Answer, Engine, Findings, Phase, Refusal, State, Verdict};
+use super::{Engine, Findings, Phase, Refusal, State, Verdict};
 use crate::limit::Time;
-use crate::policy::{Attempt, BodyNeed, Route, Secret};
+use crate::policy::{Answer, Attempt, BodyNeed, Route, Secret};
 use crate::request::{Body, Head, Request, Scheme, Target};
 use crate::store::RedisStore;
 use crate::store::tests::START;
@@ -264,11 +265,8 @@ impl Call {
 fn answer(flight: &mut Flight<'_>, status: u16, now: Time) -> Option<String> {
     let permit = flight.permit();
     permit.sent();
-    let answer = Answer {
-        status,
-        headers: &HeaderMap::new(),
-        judgement: None,
-    };
+    let headers = HeaderMap::new();
+    let answer = Answer::new(status, &headers);
     let cookie = permit
         .answered(&answer, Scheme::Http, now)
         .now_or_never()

@@ -13,7 +13,7 @@ use super::heir::{Call, Granted, Wanted};
 use super::{BoundQuota, Memory, Table, remote};
 use crate::clock;
 use crate::limit::{Cause, Quota, Time};
-use crate::store::{CellId, Charge, Hold, KnownAddress, Taken};
+use crate::store::{CellId, Charge, Hold, KnownAddress, Note, Taken};
 
 /// What the old process holds in this one's tables.
 #[derive(Default)]
@@ -93,6 +93,20 @@ impl Estate {
                     table: id,
                     key: home,
                 }));
+            }
+            Call::Ticket {
+                key,
+                client,
+                expires,
+                sealed,
+            } => {
+                let note = Note {
+                    key: u128::from_le_bytes(key),
+                    client,
+                    expires: Time::from_micros(expires),
+                    value: sealed,
+                };
+                memory.note_ticket(note, now);
             }
             Call::Reset { table, key } => memory.table_by_id(table)?.clear(key),
             Call::Remember { account, address } => {

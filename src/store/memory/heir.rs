@@ -42,6 +42,12 @@ pub enum Call {
         account: u64,
         address: u64,
     },
+    Ticket {
+        key: [u8; 16],
+        client: u64,
+        expires: u64,
+        sealed: Vec<u8>,
+    },
 }
 
 /// One charge. Spans are in microseconds.

@@ -22,7 +22,7 @@ pub use table::Table;
 pub use tiers::BoundQuota;
 
 use super::known::Known;
-use super::{Blocks, KnownAddress};
+use super::{Blocks, KnownAddress, Note, Notes};
 use crate::limit::Time;
 use heir::{Call, Heir};
 
@@ -36,6 +36,8 @@ pub struct Memory {
     /// By how many microseconds the calendar is ahead of the times that are passed in.
     skew: AtomicI64,
     pub known: Known,
+    /// For each ticket that a login has handed out, its accounts, sealed.
+    pub tickets: Notes<Vec<u8>, 100_000, 10_000>,
     pub blocks: Blocks,
 }
 
@@ -93,6 +95,24 @@ impl Memory {
                 address: pair.address,
             });
         }
+    }
+
+    pub fn note_ticket(&self, note: Note<Vec<u8>>, now: Time) {
+        if self.is_handed_over() {
+            let Note {
+                key,
+                client,
+                expires,
+                ref value,
+            } = note;
+            self.heir.ask::<()>(&Call::Ticket {
+                key: key.to_le_bytes(),
+                client,
+                expires: expires.as_micros(),
+                sealed: value.clone(),
+            });
+        }
+        self.tickets.put(note, now);
     }
 
     /// Has fixed windows turn by a calendar that is `skew` microseconds ahead, from `now` on.

@@ -49,7 +49,7 @@ pub use link::Unavailable;
 pub use settings::{RedisSettings, Topology};
 
 use super::known::{KNOWN_FOR, PER_ACCOUNT};
-use super::{Charge, KnownAddress};
+use super::{Charge, KnownAddress, Note};
 use crate::clock;
 use crate::limit::{Time, micros};
 use board::Board;
@@ -251,6 +251,36 @@ impl RedisStore {
         let keys = [key];
         let call = self.call(operation, Operands::Keys(&keys, &arguments), now);
         self.link.call(&call).await.is_ok_and(|reply| reply == [1])
+    }
+
+    /// Lets every instance find a ticket's sealed accounts. It is tried once.
+    pub async fn note_ticket(&self, note: &Note<Vec<u8>>, now: Time) {
+        let mut command = redis::cmd("SET");
+        command
+            .arg(self.ticket_key(note.key))
+            .arg(&note.value)
+            .arg("PX")
+            .arg(note.expires.since(now).as_millis() as u64);
+        if let Some(_turn) = self.line.turn(|| note.client).await {
+            let _ = self.link.command::<()>(&command).await;
+        }
+    }
+
+    /// `None` too if Redis cannot be asked.
+    pub async fn find_ticket(&self, key: u128, client: u64) -> Option<Vec<u8>> {
+        let _turn = self.line.turn(|| client).await?;
+        self.link
+            .command(redis::cmd("GET").arg(self.ticket_key(key)))
+            .await
+            .ok()?
+    }
+
+    fn ticket_key(&self, key: u128) -> String {
+        script::key(
+            &self.settings().prefix,
+            format_args!("{key:032x}"),
+            "ticket",
+        )
     }
 
     /// Finds out whether Redis can be used, connecting if need be.

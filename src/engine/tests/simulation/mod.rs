@@ -222,15 +222,7 @@ impl<'e> World<'e> {
                         cost.map(|cost| ("x-cost".parse().unwrap(), cost.into())),
                     );
                     permit
-                        .answered(
-                            &Answer {
-                                status,
-                                headers: &headers,
-                                judgement: None,
-                            },
-                            Scheme::Http,
-                            now,
-                        )
+                        .answered(&Answer::new(status, &headers), Scheme::Http, now)
                         .await;
                 }
                 permit.finish(now).await;

@@ -4,18 +4,18 @@
 //! what it took, and the next starts again from the first stage. So a request that is slow, or that
 //! waits, keeps nothing from anyone else. The one exception is what its own address has paid.
 
-use std::time::Duration;
+mod budgets;
 
 use super::charges::{Charges, Ending, Entry, Hurdle};
 use super::gates::Slot;
-use super::login::{Standing, Visitor};
+use super::login::Visitor;
 use super::refusal::Stop;
 use super::stakes::{Manner, Pool, Stake, Stakes};
 use super::waiters::Waiter;
 use super::waiting::Patience;
-use super::{Engine, Findings, Permit, Recorded, Refusal, Verdict};
+use super::{Engine, Findings, Permit, Recorded, Refusal};
 use crate::limit::{Ask, RESERVE_PARTS, Time};
-use crate::policy::{BodyNeed, Claim, Kind, Limit, Login, Plan, Route, Stage};
+use crate::policy::{BodyNeed, Guise, Limit, Plan, Stage};
 use crate::request::{Invalid, Request};
 
 /// A request that has a plan, and no decision yet.
@@ -41,14 +41,6 @@ pub(super) enum Pass {
     Wait(Time),
     ReadBody(BodyNeed),
     Refuse(Refusal),
-}
-
-/// How far from admitting a request some budgets are. The nearest is the one that it waits for, or
-/// is told of.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-struct Distance {
-    cannot_wait: bool,
-    wait: Duration,
 }
 
 impl<'e> Admission<'e> {
@@ -77,8 +69,8 @@ impl<'e> Admission<'e> {
         &self.findings
     }
 
-    pub fn route(&self) -> &'e Route {
-        self.plan.route
+    pub fn plan(&self) -> &Plan<'e> {
+        &self.plan
     }
 
     pub fn waiter(&self) -> Option<&Waiter> {
@@ -140,21 +132,24 @@ impl<'e> Admission<'e> {
     }
 
     async fn run_stages(&mut self, request: &Request<'_>, now: Time) -> Result<Pass, Stop> {
+        if self.plan.awaits_method && request.body.is_some() {
+            self.plan = self
+                .engine
+                .policy
+                .plan(request, &self.findings.identity)?
+                .ok_or(Refusal::NoRoute)?;
+            self.findings.route_cost = self.plan.cost();
+        }
         let plan = self.plan;
         let stages = plan.stages();
         for (position, stage) in stages.iter().enumerate() {
             match *stage {
-                Stage::Limits(limits) | Stage::OnwardLimits(limits) => {
-                    let further;
-                    let mut limits = limits;
-                    if matches!(stage, Stage::OnwardLimits(_)) {
-                        further = plan.further(limits);
-                        limits = &further;
-                    }
+                Stage::Limits(limits, guise) => {
                     // A place at the upstream comes first, since units that are spent outright
                     // cannot be given back.
                     let is_last = position + 1 == stages.len() && self.occupy(request, now).is_ok();
-                    let others = self.draw(request, limits, |limit| plan.meets(limit), now)?;
+                    let others =
+                        self.draw(request, guise, limits, |limit| plan.meets(limit), now)?;
                     let hurdle = if is_last && others.is_empty() {
                         Hurdle::Last
                     } else {
@@ -167,8 +162,11 @@ impl<'e> Admission<'e> {
                         Box::pin(self.charges.take(Hurdle::NotLast, request.ip, now)).await?;
                     }
                 }
-                Stage::ReadBody(_) if request.body.is_some() => {}
                 Stage::ReadBody(need) => {
+                    if let Some(body) = request.body {
+                        need.check(body)?;
+                        continue;
+                    }
                     self.charges.commit_address(now);
                     self.charges.give_back_unpaid(now).await;
                     return Ok(Pass::ReadBody(need));
@@ -191,6 +189,7 @@ impl<'e> Admission<'e> {
     fn draw(
         &mut self,
         request: &Request<'_>,
+        guise: Guise<'_>,
         limits: &[usize],
         is_wanted: impl Fn(&Limit) -> bool,
         now: Time,
@@ -199,7 +198,7 @@ impl<'e> Admission<'e> {
         let engine = self.engine;
         let context = self
             .findings
-            .context(&engine.policy, request, self.plan.found);
+            .context(&engine.policy, &guise.of(request), guise.found);
         let is_cost_settled = self.plan.route.cost.from.is_some();
         for &index in limits {
             let limit = &engine.policy.limits[index];
@@ -217,6 +216,14 @@ impl<'e> Admission<'e> {
                 lockout: limit.lockout,
             };
             let subject = draw.subject.digest(&engine.secret);
+            if self
+                .charges
+                .judged()
+                .iter()
+                .any(|entry| entry.index == index && entry.charge.subject == subject)
+            {
+                continue;
+            }
             let Some(mut entry) = Entry::new(engine, index, draw.tier, subject, ask) else {
                 continue;
             };
@@ -304,117 +311,6 @@ impl<'e> Admission<'e> {
             Refusal::OverShare
         } else {
             Refusal::Shed
-        })
-    }
-
-    /// The login stage: an attempt draws on the budgets of the first of its client's standings that
-    /// has room.
-    async fn take_budgets(
-        &mut self,
-        request: &Request<'_>,
-        login: &'e Login,
-        now: Time,
-    ) -> Result<(), Stop> {
-        if self.visitor.is_none() {
-            self.read_attempt(request, login, now)?;
-        }
-        let start = self.charges.judged().len();
-        let is_named = self.findings.attempt.is_some();
-        let mut nearest: Option<(Distance, Vec<Entry<'e>>)> = None;
-        for standing in Standing::ALL {
-            let Some(visitor) = &self.visitor else {
-                return Ok(());
-            };
-            if !visitor
-                .try_as(standing, self.findings.attempt.as_mut(), now)
-                .await
-            {
-                continue;
-            }
-            let is_known = standing != Standing::Stranger;
-            let applies = |limit: &Limit| {
-                limit
-                    .budget
-                    .is_some_and(|budget| budget.applies(is_named, is_known))
-            };
-            self.draw(request, &login.budgets, applies, now)?;
-            if let Err(Stop::Refused(refusal)) =
-                self.charges.take(Hurdle::NotLast, request.ip, now).await
-            {
-                return Err(refusal.into());
-            }
-            let Some(distance) = self.distance(start, now) else {
-                return Ok(());
-            };
-            if login.shadow && !is_known {
-                return Ok(());
-            }
-            let withdrawn = self.charges.withdraw(start, now).await;
-            if nearest.as_ref().is_none_or(|(least, _)| distance <= *least) {
-                nearest = Some((distance, withdrawn));
-            }
-        }
-        if let Some((_, withdrawn)) = nearest {
-            self.charges.restore(withdrawn);
-        }
-        Err(Stop::Limited)
-    }
-
-    /// Reads the account and the cookie, if the request is a login attempt.
-    fn read_attempt(
-        &mut self,
-        request: &Request<'_>,
-        login: &'e Login,
-        now: Time,
-    ) -> Result<(), Stop> {
-        let engine = self.engine;
-        let claim = match &self.recorded {
-            Some(recorded) => Claim::Attempt(recorded.account.clone()),
-            None => login.claim(&self.findings.context(
-                &engine.policy,
-                request,
-                self.plan.found,
-            ))?,
-        };
-        let Claim::Attempt(attempt) = claim else {
-            return Ok(());
-        };
-        self.visitor = Some(Box::new(Visitor::new(
-            engine,
-            login,
-            request,
-            attempt.as_ref(),
-            now,
-        )));
-        let Some(attempt) = attempt else {
-            return Ok(());
-        };
-        let is_blocked = engine
-            .block_on(Kind::Account, &attempt.folded, now)
-            .is_some();
-        self.findings.account_digest =
-            Some(engine.digest(Kind::Account, attempt.folded.as_bytes()));
-        self.findings.attempt = Some(attempt);
-        if is_blocked {
-            return Err(Refusal::Blocked.into());
-        }
-        Ok(())
-    }
-
-    /// How far the charges from `start` on are from fitting. `None` if they all do.
-    fn distance(&self, start: usize, now: Time) -> Option<Distance> {
-        let verdicts = self.charges.judged()[start..].iter().map(Entry::verdict);
-        let unfit: Vec<Verdict<'_>> = verdicts
-            .filter(|verdict| verdict.reading.refused.is_some())
-            .collect();
-        Some(Distance {
-            cannot_wait: unfit
-                .iter()
-                .any(|verdict| self.patience.deadline(verdict, now).is_none()),
-            wait: unfit
-                .iter()
-                .map(|verdict| verdict.retry_after().unwrap_or(Duration::MAX))
-                .max()?,
         })
     }
 

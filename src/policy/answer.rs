@@ -1,0 +1,148 @@
+//! What is read from an upstream's answer to a login: whether it succeeded, and any ticket.
+
+use std::fmt;
+
+use http::{HeaderMap, HeaderName};
+use serde::de::IgnoredAny;
+
+use super::{Glob, Statuses, set_cookie};
+use crate::limit::Time;
+use crate::request::{MAX_BODY, json};
+
+/// The answer that a forwarded request got: the upstream's, or Weir's own 502 or 504.
+#[derive(Clone, Copy)]
+pub struct Answer<'a> {
+    pub status: u16,
+    pub headers: &'a HeaderMap,
+    /// Its first 64 KiB, if they were wanted and could be read.
+    pub body: Option<&'a [u8]>,
+    /// For GraphQL: a field, and the name that its result has instead.
+    pub alias: Option<&'a (String, String)>,
+}
+
+/// A test of an upstream's answer. All that is given must hold; within a field, any value will do.
+#[derive(Clone, Debug, Default)]
+pub struct AnswerTest {
+    pub status: Option<Statuses>,
+    pub headers: Vec<(HeaderName, Vec<Glob>)>,
+    pub cookies: Vec<Glob>,
+    pub body: Vec<Glob>,
+    /// By path, as `data.login.token`.
+    pub json: Vec<(String, Vec<Glob>)>,
+}
+
+/// A place in an answer that holds a ticket.
+#[derive(Clone, Debug)]
+pub enum Handout {
+    Json(String),
+    Cookie(String),
+    Header(HeaderName),
+}
+
+impl<'a> Answer<'a> {
+    /// One whose body is not looked at.
+    pub fn new(status: u16, headers: &'a HeaderMap) -> Answer<'a> {
+        Answer {
+            status,
+            headers,
+            body: None,
+            alias: None,
+        }
+    }
+
+    /// The values at `path`. There are none unless the body is JSON, since a page could quote some
+    /// that the client has written.
+    fn json(&self, path: &str) -> Vec<Vec<u8>> {
+        let body = self.body.unwrap_or_default();
+        let is_cut = body.len() >= MAX_BODY;
+        let body = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body);
+        if serde_json::from_slice::<IgnoredAny>(body)
+            .is_err_and(|error| !(error.is_eof() && is_cut))
+        {
+            return Vec::new();
+        }
+        let mut names: Vec<&str> = path.split('.').collect();
+        if let Some((field, alias)) = self.alias
+            && let Some(name) = names.iter_mut().skip(1).find(|name| *name == field)
+        {
+            *name = alias;
+        }
+        json::values_at(body, &names.join("."))
+    }
+}
+
+fn is_blank(value: &[u8]) -> bool {
+    matches!(value, b"" | b"null")
+}
+
+impl AnswerTest {
+    pub fn needs_only_status(&self) -> bool {
+        self.headers.is_empty()
+            && self.cookies.is_empty()
+            && self.body.is_empty()
+            && self.json.is_empty()
+    }
+
+    pub(super) fn holds(&self, answer: &Answer<'_>, now: Time) -> bool {
+        let any = |globs: &[Glob], text: &[u8]| globs.iter().any(|glob| glob.matches(text));
+        let has_header = |(name, globs): &(HeaderName, Vec<Glob>)| {
+            answer
+                .headers
+                .get_all(name)
+                .iter()
+                .any(|value| any(globs, value.as_bytes()))
+        };
+        // A wildcard stands for some value, and not for the lack of one.
+        let fits = |glob: &Glob, value: &[u8]| {
+            glob.matches(value) && !(is_blank(value) && glob.as_str().contains('*'))
+        };
+        let has_member = |(path, globs): &(String, Vec<Glob>)| {
+            answer
+                .json(path)
+                .iter()
+                .any(|value| globs.iter().any(|glob| fits(glob, value)))
+        };
+        let has_cookie = || {
+            set_cookie::live(answer.headers, now)
+                .iter()
+                .any(|(name, _)| any(&self.cookies, name.as_bytes()))
+        };
+        self.status
+            .as_ref()
+            .is_none_or(|statuses| statuses.contains(answer.status))
+            && self.headers.iter().all(has_header)
+            && (self.cookies.is_empty() || has_cookie())
+            && (self.body.is_empty()
+                || answer
+                    .body
+                    .is_some_and(|body| any(&self.body, body.trim_ascii())))
+            && self.json.iter().all(has_member)
+    }
+}
+
+impl Handout {
+    /// The ticket, as a request will bring it back.
+    pub fn find(&self, answer: &Answer<'_>, now: Time) -> Option<Vec<u8>> {
+        let value = match self {
+            Handout::Json(path) => answer.json(path).into_iter().next()?,
+            Handout::Header(name) => answer.headers.get(name)?.as_bytes().to_vec(),
+            Handout::Cookie(wanted) => {
+                let (_, value) = set_cookie::live(answer.headers, now)
+                    .into_iter()
+                    .find(|(name, _)| name == wanted)?;
+                percent_encoding::percent_decode_str(value.trim_matches('"')).collect()
+            }
+        };
+        Some(value).filter(|value| !is_blank(value))
+    }
+}
+
+impl fmt::Display for Handout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Handout::Json(path) => write!(f, "json.{path}"),
+            Handout::Cookie(name) => write!(f, "cookie.{name}"),
+            Handout::Header(name) => write!(f, "header.{name}"),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Watches the part of a large body that no decision has seen.
+//!
+//! Only a body's start is read before it is forwarded. If the rest turns out to hold something that
+//! should have been counted, the request is cut off before the upstream gets that piece.
+
+use http::HeaderMap;
+use smallvec::SmallVec;
+
+use super::json::{Scanner, Token};
+use super::mention::{EscapedMention, Mention};
+use super::method::{LONGEST_NAME, Syntax};
+
+pub struct Lookout(Kind);
+
+enum Kind {
+    /// For a `_method`, with the end of the last piece.
+    Method(SmallVec<[Syntax; 3]>, Vec<u8>),
+    Call(Box<CallLookout>),
+}
+
+struct CallLookout {
+    anywhere: EscapedMention,
+    /// For a body that claims to be JSON, in whose variables a mention means nothing.
+    in_json: Option<(Scanner, Mention)>,
+}
+
+impl Lookout {
+    pub fn for_method(headers: &HeaderMap) -> Lookout {
+        Lookout(Kind::Method(Syntax::of(headers), Vec::new()))
+    }
+
+    /// For a call of a GraphQL field.
+    pub fn for_call(field: &str, headers: &HeaderMap) -> Lookout {
+        let is_json = Syntax::of(headers)[..] == [Syntax::Json];
+        let in_json = is_json.then(|| (Scanner::default(), Mention::of(field)));
+        Lookout(Kind::Call(Box::new(CallLookout {
+            anywhere: EscapedMention::of(field),
+            in_json,
+        })))
+    }
+
+    /// Takes the start of the body. The error says what is wrong with the request.
+    pub fn begin(&mut self, start: &[u8]) -> Result<(), &'static str> {
+        match self.0 {
+            // A `_method` that is whole in the start has been counted.
+            Kind::Method(..) if start.len() > LONGEST_NAME => {
+                self.feed(&start[start.len() - LONGEST_NAME..])
+            }
+            Kind::Method(..) => self.feed(&[b"&", start].concat()),
+            Kind::Call(_) => self.feed(start),
+        }
+    }
+
+    /// Takes the next piece.
+    pub fn feed(&mut self, bytes: &[u8]) -> Result<(), &'static str> {
+        match &mut self.0 {
+            Kind::Method(syntaxes, text) => {
+                text.extend_from_slice(bytes);
+                if syntaxes.iter().any(|syntax| syntax.name().is_match(text)) {
+                    return Err("`_method` must be near the start of the body");
+                }
+                *text = text[text.len().saturating_sub(LONGEST_NAME)..].to_vec();
+            }
+            Kind::Call(lookout) => {
+                if lookout.finds_in(bytes) {
+                    return Err("a GraphQL request that logs in must be under 64 KiB");
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl CallLookout {
+    fn finds_in(&mut self, bytes: &[u8]) -> bool {
+        self.anywhere.feed(bytes);
+        let Some((scanner, mention)) = &mut self.in_json else {
+            return self.anywhere.inner.is_found;
+        };
+        scanner.feed(bytes, &mut |path, token| match token {
+            Token::Text(text) if !path.starts_with(b"variables") => mention.feed(text),
+            _ => {}
+        });
+        mention.is_found || (scanner.is_odd() && self.anywhere.inner.is_found)
+    }
+}
