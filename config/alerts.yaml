@@ -61,3 +61,15 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} has under a week left on its certificate for {{ $labels.host }}, or has none"
+      - alert: WeirUsageUnstored
+        expr: weir_usage_unstored == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} keeps usage in memory alone, and would lose it in a restart"
+      - alert: WeirKeyServiceDown
+        expr: weir_verify_failing == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot verify API keys, so new ones get 503"

@@ -23,6 +23,7 @@ pub enum Cap {
     Waiters,
     RedisCalls,
     LogEntries,
+    KeyChecks,
 }
 
 /// Names one place in a [`Crowd`].
@@ -58,6 +59,7 @@ impl Cap {
             Cap::Spilled => "uploads kept on disk",
             Cap::Waiters => "waiting requests",
             Cap::RedisCalls => "calls in flight to Redis",
+            Cap::KeyChecks => "keys being verified",
             Cap::LogEntries => "sliding-log entries",
         }
     }

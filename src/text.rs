@@ -28,6 +28,25 @@ pub fn grouped(number: u64) -> String {
     }
 }
 
+/// In up to two units: `45 s`, `6 days 12 h`. A wait of under a day is rounded up.
+pub fn roughly(span: std::time::Duration) -> String {
+    let seconds = span
+        .as_secs()
+        .saturating_add(u64::from(span.subsec_nanos() > 0));
+    let (minutes, hours) = (seconds.div_ceil(60), seconds.saturating_add(1_800) / 3_600);
+    let (first, rest, unit) = match seconds {
+        ..120 => return format!("{seconds} s"),
+        _ if minutes < 60 => return format!("{minutes} min"),
+        _ if minutes < 24 * 60 => (format!("{} h", minutes / 60), minutes % 60, "min"),
+        _ => (counted(hours / 24, "day"), hours % 24, "h"),
+    };
+    if rest == 0 {
+        first
+    } else {
+        format!("{first} {rest} {unit}")
+    }
+}
+
 /// `1 limit`, `2 limits`.
 pub fn counted(number: u64, noun: &str) -> String {
     format!(

@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use crate::limit::Time;
+
 const MAX_DURATION: Duration = Duration::from_secs(366 * 86_400);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +43,23 @@ pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     u64::try_from(digits * unit / divisor).map_err(|_| "it is too large")
 }
 
+/// A price, as `0.3`, in millionths.
+pub fn parse_millionths(text: &str) -> Result<u64, &'static str> {
+    let millionths = parse_decimal(text)
+        .and_then(|(digits, divisor)| (digits * 1_000_000 / divisor).try_into().ok());
+    millionths.ok_or("write a number with up to six decimals, as `0.3`")
+}
+
+/// RFC 3339, or a date for its start in UTC.
+pub fn parse_moment(text: &str) -> Result<Time, &'static str> {
+    let stamp = text
+        .parse::<jiff::Timestamp>()
+        .or_else(|_| format!("{text}T00:00:00Z").parse());
+    let stamp =
+        stamp.map_err(|_| "write `2027-03-01T00:00:00Z`, or `2027-03-01` for midnight in UTC")?;
+    Ok(Time::from_micros(stamp.as_microsecond().max(0) as u64))
+}
+
 /// A number with up to six decimals, as its digits and what to divide them by.
 fn parse_decimal(text: &str) -> Option<(u128, u128)> {
     let (whole, decimals) = text.split_once('.').unwrap_or((text, ""));
@@ -53,6 +72,13 @@ fn parse_decimal(text: &str) -> Option<(u128, u128)> {
 
 /// `250ms`, `1.5s`, `5 minutes`, `1h30min`. Longer than zero, and at most 366 days.
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    Some(parse_long_duration(text)?)
+        .filter(|span| *span <= MAX_DURATION)
+        .ok_or("the longest is `366d`")
+}
+
+/// As [`parse_duration`], of any length.
+pub fn parse_long_duration(text: &str) -> Result<Duration, &'static str> {
     let mut micros = 0_u128;
     let mut rest = text.trim();
     while !rest.is_empty() {
@@ -72,8 +98,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     }
     match micros {
         0 => Err("it must be longer than zero"),
-        _ if micros > MAX_DURATION.as_micros() => Err("the longest is `366d`"),
-        _ => Ok(Duration::from_micros(micros as u64)),
+        _ => Ok(Duration::from_micros(micros.try_into().unwrap_or(u64::MAX))),
     }
 }
 

@@ -23,6 +23,7 @@ class Peers:
     def weir(
         self, binary: str, *, limits: bool = True, redis: Server | None = None, store: str = "local",
         routes: int = 5, keys: int = 10, tls: bool = False, more: str = "", fair: bool = False, top: str = "",
+        llm: bool = False,
     ) -> Server:
         port = free_port()
 
@@ -38,7 +39,7 @@ admin: {{ listen: '127.0.0.1:0' }}
 upstreams: {{ app: 'http://127.0.0.1:{self.backend.port}' }}
 api_keys: {{ file: {self.rig.write(f"{port}.keys", listed)} }}
 routes:
-{paths}{more}  - {{ path: /* }}
+{paths}{more}  - {{ path: /*, {"llm: true" if llm else ""} }}
 """
         if limits:
             config += f"""
@@ -47,6 +48,8 @@ limits:
   per-ip: {{ key: ip, rate: {PLENTY}/s, store: {store} }}
   per-key: {{ key: api_key, rate: {PLENTY}/s, store: {store}, plans: {{ flood: 1/min }} }}
 """
+        if llm:
+            config += f"  tokens: {{ key: api_key, rate: {PLENTY}/s, unit: tokens }}\n"
         if redis:
             config += f"redis: {{ url: 'redis://127.0.0.1:{redis.port}', timeout: 1s }}\n"
         return self.rig.weir(binary, config, port, self.core)

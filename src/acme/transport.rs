@@ -40,8 +40,8 @@ impl HttpClient for Transport {
                 method: head.method,
                 headers: headers.collect(),
                 body: body.to_bytes(),
-                within: PATIENCE,
                 tls,
+                ..Fetch::get(PATIENCE)
             };
             let fetched = fetch.to(&head.uri.to_string()).await;
             let fetched = fetched.map_err(|cause| {

@@ -6,28 +6,29 @@ use http::Method;
 use serde::Serialize;
 use tracing::info;
 
+use super::order::{self, from_body, from_query, one_client};
 use super::shapes::{self, Order};
-use super::status;
+use super::standing::{self, show_block};
+use super::{status, usage};
 use crate::clock;
-use crate::engine::{Engine, Usage, Who};
+use crate::engine::{Engine, Usage};
 use crate::gateway::Gateway;
 use crate::limit::{Cause, Time};
-use crate::policy::{Credential, describe_numbers};
-use crate::request::{Invalid, carried, parse_network, query_pairs};
+use crate::policy::describe_numbers;
+use crate::request::Invalid;
 use crate::server::Client;
-use crate::store::{Block, Unavailable};
-use crate::units::parse_duration;
+use crate::store::Unavailable;
 
 const TOP_ROWS: usize = 20;
 const LOCKOUT_ROWS: usize = 200;
-/// Of a name or a reason, in bytes.
-const MAX_TEXT: usize = 512;
 
 /// `None` if there is no such command.
 pub fn method(command: &[u8]) -> Option<Method> {
     match command {
-        b"status" | b"top" | b"blocks" | b"why" | b"openapi.json" => Some(Method::GET),
-        b"reload" | b"reset" | b"block" | b"unblock" => Some(Method::POST),
+        b"status" | b"top" | b"blocks" | b"why" | b"usage" | b"grants" | b"openapi.json" => {
+            Some(Method::GET)
+        }
+        b"reload" | b"reset" | b"block" | b"unblock" | b"grant" | b"ungrant" => Some(Method::POST),
         _ => None,
     }
 }
@@ -51,135 +52,18 @@ pub async fn run(gateway: &Gateway, command: &str, client: &mut Client) -> Resul
             &gateway.snapshot(),
         )),
         "reset" => json(&reset(engine, &from_body(client).await?).await?),
-        "block" => json(&block(engine, from_body(client).await?).await?),
-        "unblock" => json(&unblock(engine, &from_body(client).await?).await?),
+        "block" => json(&standing::block(engine, from_body(client).await?).await?),
+        "unblock" => json(&standing::unblock(engine, &from_body(client).await?).await?),
+        "grant" => json(&standing::grant(engine, from_body(client).await?).await?),
+        "ungrant" => json(&standing::ungrant(engine, &from_body(client).await?).await?),
+        "grants" => json(&standing::grants(engine, now)),
+        "usage" => json(&usage::usage(engine, from_query(client.head().query())?).await?),
         _ => Ok(include_str!("openapi.json").to_owned()),
     }
 }
 
 fn json(answer: &impl Serialize) -> Result<String, Invalid> {
     serde_json::to_string(answer).map_err(|error| Invalid::new(500, error.to_string()))
-}
-
-fn bad(detail: impl Into<String>) -> Invalid {
-    Invalid::new(400, detail)
-}
-
-fn from_query(query: &[u8]) -> Result<Order, Invalid> {
-    let fields = query_pairs(query)
-        .map(|(name, value)| (name, value.into()))
-        .collect();
-    serde_json::from_value(serde_json::Value::Object(fields))
-        .map_err(|error| bad(error.to_string()))
-}
-
-async fn from_body(client: &mut Client) -> Result<Order, Invalid> {
-    let body = client.read_whole().await?;
-    serde_json::from_slice(&body)
-        .map_err(|error| bad(format!("the body must be a JSON object: {error}")))
-}
-
-/// Also refuses those of `limit`, `for` and `reason` that are not among `takes`.
-fn who(order: &Order, takes: &[&str]) -> Result<Who, Invalid> {
-    let options = [
-        ("limit", &order.limit),
-        ("for", &order.span),
-        ("reason", &order.reason),
-    ];
-    if let Some((name, _)) = options
-        .iter()
-        .find(|(name, value)| value.is_some() && !takes.contains(name))
-    {
-        return Err(bad(format!("this command takes no `{name}`")));
-    }
-    let names = [
-        &order.ip,
-        &order.api_key,
-        &order.tenant,
-        &order.user,
-        &order.account,
-    ];
-    let [name] = names.into_iter().flatten().collect::<Vec<_>>()[..] else {
-        return Err(bad(
-            "name the client by exactly one of `ip`, `api_key`, `tenant`, `user` and `account`",
-        ));
-    };
-    if name.trim().is_empty()
-        || name.len() > MAX_TEXT
-        || order
-            .reason
-            .as_ref()
-            .is_some_and(|reason| reason.len() > MAX_TEXT)
-    {
-        return Err(bad(format!(
-            "a name or a reason has from 1 to {MAX_TEXT} bytes"
-        )));
-    }
-    Ok(match names.map(Option::is_some) {
-        [true, ..] => {
-            let network =
-                parse_network(name.trim()).ok_or_else(|| bad("`ip` is not an address"))?;
-            let is_one = network.prefix_len() == network.max_prefix_len();
-            Who::Ip(if is_one {
-                carried(network.addr()).into()
-            } else {
-                network
-            })
-        }
-        [_, true, ..] => Who::ApiKey(name.clone()),
-        [_, _, true, ..] => Who::Tenant(name.clone()),
-        [.., true, _] => Who::User(name.clone()),
-        _ => Who::Account(name.clone()),
-    })
-}
-
-/// Catches a slip that would otherwise report nothing used, or block nobody. The name is not
-/// repeated, since it may be the key itself.
-fn must_exist(engine: &Engine, who: &Who) -> Result<(), Invalid> {
-    let keys = engine.policy.api_keys.as_ref();
-    let from_tokens = engine
-        .policy
-        .jwt
-        .as_ref()
-        .is_some_and(|jwt| jwt.tenant_claim.is_some());
-    let is_key = |id: &String| match keys.map(|keys| keys.by_id(id)) {
-        Some(Credential::Unlisted(id)) => id.starts_with("sha256:"),
-        found => matches!(found, Some(Credential::Listed(_))),
-    };
-    let missing = match who {
-        Who::ApiKey(id) if !is_key(id) => {
-            "no API key has this id; give the id from the config, or without a list the `sha256:…` from the access log, not the key"
-        }
-        Who::Tenant(id)
-            if !from_tokens
-                && !keys.is_some_and(|keys| keys.keys.iter().any(|key| key.tenant == *id)) =>
-        {
-            "no API key has this tenant"
-        }
-        Who::User(_) if engine.policy.jwt.is_none() => {
-            "there are no users, since the config has no `jwt`"
-        }
-        _ => return Ok(()),
-    };
-    Err(Invalid::new(404, missing))
-}
-
-/// As [`who`], for the commands that work on one client's counts.
-fn one_client(engine: &Engine, order: &Order, takes: &[&str]) -> Result<Who, Invalid> {
-    match who(order, takes)? {
-        Who::Ip(network)
-            if !engine
-                .policy
-                .client_ip
-                .client(network.addr())
-                .contains(&network) =>
-        {
-            Err(bad(
-                "`ip` must be one client's address; only a block takes a whole network",
-            ))
-        }
-        who => must_exist(engine, &who).map(|()| who),
-    }
 }
 
 async fn why(engine: &Engine, order: &Order, now: Time) -> Result<shapes::Why, Invalid> {
@@ -199,15 +83,7 @@ async fn why(engine: &Engine, order: &Order, now: Time) -> Result<shapes::Why, I
 
 async fn reset(engine: &Engine, order: &Order) -> Result<shapes::Reset, Invalid> {
     let who = one_client(engine, order, &["limit"])?;
-    if let Some(name) = order.limit.as_ref().filter(|name| {
-        engine
-            .policy
-            .limits
-            .iter()
-            .all(|limit| limit.name != **name)
-    }) {
-        return Err(Invalid::new(404, format!("no limit is named {name:?}")));
-    }
+    order::limit(engine, order)?;
     let outcome = engine
         .reset(&who, order.limit.as_deref(), clock::now())
         .await;
@@ -220,62 +96,7 @@ async fn reset(engine: &Engine, order: &Order) -> Result<shapes::Reset, Invalid>
     Ok(shapes::Reset { who, limits })
 }
 
-async fn block(engine: &Engine, order: Order) -> Result<shapes::Block, Invalid> {
-    let who = who(&order, &["for", "reason"])?;
-    must_exist(engine, &who)?;
-    let span: Duration = parse_duration(
-        order
-            .span
-            .as_deref()
-            .ok_or_else(|| bad("a block needs `for`"))?,
-    )
-    .map_err(|help| bad(format!("`for` is not a duration: {help}")))?;
-    let block = engine.block(&who, span, order.reason, clock::now());
-    let block = show_block(block.ok_or_else(|| {
-        Invalid::new(
-            409,
-            "there are 10,000 blocks; deny a list of addresses in the config instead",
-        )
-    })?);
-    info!(
-        "blocked {:?} until {}: {:?}",
-        block.who,
-        block.until,
-        block.reason.as_deref().unwrap_or("no reason given")
-    );
-    publish(engine).await;
-    Ok(block)
-}
-
-async fn unblock(engine: &Engine, order: &Order) -> Result<shapes::Block, Invalid> {
-    let (who, now) = (who(order, &[])?, clock::now());
-    let Some(block) = engine.unblock(&who, now) else {
-        let wider = engine
-            .block_against(&who, now)
-            .map(|block| format!("; it falls under the block of {}", block.who));
-        return Err(Invalid::new(
-            404,
-            format!(
-                "{} has no block of its own{}",
-                engine.describe(&who),
-                wider.unwrap_or_default()
-            ),
-        ));
-    };
-    info!("unblocked {:?}", block.who);
-    publish(engine).await;
-    Ok(show_block(block))
-}
-
-/// If Redis is down, the change goes out when it is back.
-async fn publish(engine: &Engine) {
-    let _ = engine.sync(clock::now()).await;
-}
-
 async fn blocks(engine: &Engine, now: Time) -> shapes::Blocks {
-    let mut blocks = engine.state.memory.blocks.records();
-    blocks.retain(|block| block.is_in_force(now));
-    blocks.sort_by_key(|block| std::cmp::Reverse(block.stamp));
     let lockouts = engine
         .lockouts(LOCKOUT_ROWS, now)
         .await
@@ -283,16 +104,8 @@ async fn blocks(engine: &Engine, now: Time) -> shapes::Blocks {
         .map(|usage| show_usage(usage, now))
         .collect();
     shapes::Blocks {
-        blocks: blocks.into_iter().map(show_block).collect(),
+        blocks: standing::blocks(engine, now),
         lockouts,
-    }
-}
-
-fn show_block(block: Block) -> shapes::Block {
-    shapes::Block {
-        who: block.who,
-        reason: block.reason,
-        until: clock::format(clock::wall(Time::from_micros(block.until)), 0),
     }
 }
 

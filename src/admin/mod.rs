@@ -3,8 +3,11 @@
 mod api;
 mod certificates;
 mod guard;
+mod order;
 pub mod shapes;
+mod standing;
 mod status;
+mod usage;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::store::usage::Counts;
 pub use crate::telemetry::{TopReport, TopRow};
 
 /// The body of `reset`, `block` and `unblock`, and the query of `why`. Exactly one of the first
@@ -21,6 +22,55 @@ pub struct Order {
     #[serde(rename = "for")]
     pub span: Option<String>,
     pub reason: Option<String>,
+    /// For `grant`, one of these three.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub concurrency: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unlimited: bool,
+}
+
+/// The query of `usage`. Dates are in UTC, and `to` is included.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UsageQuery {
+    pub by: Option<String>,
+    pub from: Option<String>,
+    pub to: Option<String>,
+    pub daily: Option<String>,
+    pub api_key: Option<String>,
+    pub tenant: Option<String>,
+    pub user: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct UsageRow {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub day: Option<String>,
+    /// One of these three.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Grant {
+    pub who: String,
+    pub limit: String,
+    pub numbers: String,
+    pub reason: Option<String>,
+    pub until: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Grants {
+    pub grants: Vec<Grant>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -75,7 +75,7 @@ pub fn status(gateway: &Gateway) -> Status {
         limits: limits.collect(),
         logins: logins.collect(),
         certificates: certificates::statuses(&snapshot),
-        problems: gateway.process.telemetry.problems(),
+        problems: problems(gateway),
         caps_reached: gateway
             .process
             .telemetry
@@ -84,6 +84,19 @@ pub fn status(gateway: &Gateway) -> Status {
             .map(|(cap, count)| (cap.word().to_owned(), count))
             .collect(),
     }
+}
+
+fn problems(gateway: &Gateway) -> Vec<String> {
+    let state = &gateway.process.engine;
+    let mut problems = gateway.process.telemetry.problems();
+    problems.extend(state.usage.failure());
+    problems.extend(
+        state
+            .verified
+            .failure()
+            .map(|cause| format!("API keys cannot be verified: {cause}")),
+    );
+    problems
 }
 
 pub fn reloaded(reload: &Reload, snapshot: &Snapshot) -> Reloaded {
@@ -158,6 +171,13 @@ pub fn metrics(gateway: &Gateway) -> String {
             value: blocks as u64,
         },
     ];
+    let grants = super::standing::grants(&snapshot.proxy.engine, clock::now()).grants;
+    samples.push(Sample {
+        name: "weir_grants",
+        help: "Grants in force.",
+        labels: Vec::new(),
+        value: grants.len() as u64,
+    });
     samples.extend(certificates::samples(&snapshot));
     for UpstreamStatus { name, servers } in upstreams(&snapshot) {
         samples.extend(

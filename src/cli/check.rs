@@ -8,7 +8,7 @@ use crate::config::{self, Config, Diagnostics, describe_test};
 use crate::limit::{Algorithm, Quota};
 use crate::policy::{
     DotDot, Limit, Login, Missing, OnStoreError, Placement, Policy, Priority, Reply, Route, Scope,
-    Test, describe_duration, describe_numbers,
+    Test, Unit, describe_duration, describe_numbers,
 };
 use crate::request::{Fold, Source};
 use crate::text::{counted, grouped, row, table};
@@ -54,6 +54,19 @@ pub fn run(options: &Options) -> Outcome {
         .filter(|listener| listener.redirect_to_https)
     {
         text += &format!("\n{} redirects to HTTPS\n", listener.address);
+    }
+    if let Some(verify) = policy
+        .api_keys
+        .as_ref()
+        .and_then(|keys| keys.verify.as_ref())
+    {
+        text += &format!(
+            "\nother keys are verified by a service, and believed for {}\n",
+            describe_duration(verify.cache)
+        );
+    }
+    if let Some(days) = config.settings.usage_days {
+        text += &format!("\nusage is kept for {}\n", counted(days.into(), "day"));
     }
     if let Some(acme) = &config.settings.acme {
         text += &format!(
@@ -197,11 +210,20 @@ fn describe_handling(route: &Route) -> Vec<String> {
         Some(Reply::Redirect { status, to }) => {
             words.push(format!("redirected with {status} to {}", to.text))
         }
+        Some(Reply::Usage) => {
+            words.push("answered with the caller's own limits and use".to_owned())
+        }
         Some(reply) => words.push(format!("answered with {}", reply.status())),
         None => {}
     }
     if let Some(template) = &route.rewrite {
         words.push(format!("rewritten as {}", template.text));
+    }
+    if let Some(llm) = &route.llm {
+        words.push(format!(
+            "metered in tokens, with {}",
+            counted(llm.prices.len() as u64, "price")
+        ));
     }
     let handling = &route.handling;
     if let Some(most) = handling.max_body {
@@ -254,7 +276,12 @@ pub(super) fn describe_limit(limit: &Limit, quota: &Quota, route: &Route) -> Str
         _ => String::new(),
     };
     match &route.cost.from {
-        _ if !limit.by_cost => text,
+        _ if limit.unit == Unit::Requests => text,
+        _ if limit.unit.is_tokens()
+            || route.llm.as_ref().is_some_and(|llm| !llm.prices.is_empty()) =>
+        {
+            format!("{text}; holds an estimate, then charges what the answer reports")
+        }
         Some(header) => format!(
             "{text}; holds {}, then costs what {header} says",
             route.cost.units
@@ -311,6 +338,7 @@ pub(super) fn manners(limit: &Limit) -> Vec<String> {
             describe_duration(wait.up_to)
         ));
     }
+    lines.extend(limit.calendar.as_ref().map(ToString::to_string));
     if let Some(fair) = &limit.fair {
         lines.push(fair.to_string());
     }

@@ -13,7 +13,7 @@ const NONE_FOUND: &str = "No allowance was found. One with a combined key is fou
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
-struct Who {
+pub struct Who {
     /// A client's address; for a block, a CIDR block too
     #[arg(long, value_name = "ADDR")]
     ip: Option<String>,

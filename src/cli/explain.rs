@@ -13,10 +13,10 @@ use super::{Failure, File, Outcome, block_on, load, print, print_json};
 use crate::clock;
 use crate::config::Config;
 use crate::engine::Refusal;
-use crate::gateway::fetch_keys;
+use crate::gateway::{fetch_keys, verify_key};
 use crate::policy::{
-    Attempt, BodyNeed, Claims, Context, Facts, Guess, Identity, Jwt, Limit, Login, Plan, Policy,
-    Reply, Skip, Stage, Treatment, Value, describe_numbers,
+    Attempt, BodyNeed, Claims, Context, Credential, Facts, Guess, Identity, Jwt, Limit, Login,
+    Plan, Policy, Reply, Skip, Stage, Treatment, Value, describe_numbers,
 };
 use crate::request::{
     Body, Head, Invalid, MAX_BODY, Request, Scheme, Source, Target, Via, parse_address,
@@ -248,7 +248,12 @@ impl Explanation {
         let mut plan = policy.plan(&request, &identity)?.ok_or(Refusal::NoRoute)?;
         self.route = Some(plan.route.name.clone());
         self.route_words = describe_route(plan.route, config);
-        let body = read_body(&plan, &head, bytes)?;
+        let mut body = read_body(&plan, &head, bytes.clone())?;
+        if plan.llm().is_some() {
+            let mut reader = crate::request::PromptReader::default();
+            reader.feed(&bytes);
+            body.get_or_insert_default().prompt = Some(Box::new(reader.prompt));
+        }
         let request = Request {
             body: body.as_ref(),
             ..request
@@ -422,7 +427,20 @@ impl Explanation {
     ) -> Result<Identity<'p>, Invalid> {
         let mut identity = Identity::default();
         if let Some(keys) = &policy.api_keys {
-            identity.key = keys.find(request)?;
+            let wall = clock::wall(clock::now());
+            identity.key = keys.find(request, wall)?;
+            for (verify, sha256) in keys.verify.iter().cycle().zip(keys.unlisted(request)?) {
+                if identity.listed().is_none() {
+                    let verdict = block_on(verify_key(verify.clone(), sha256)).unwrap_or(Ok(None));
+                    let key = verdict.map_err(|cause| {
+                        Invalid::new(503, format!("the API key cannot be checked: {cause}"))
+                    })?;
+                    identity.key = key
+                        .filter(|key| !key.has_expired(wall))
+                        .map(Credential::Verified)
+                        .unwrap_or_default();
+                }
+            }
         }
         if let Some(jwt) = &policy.jwt {
             identity.claims = self.verify(jwt, request)?;
@@ -488,11 +506,12 @@ impl Explanation {
                 }
             ],
         ];
-        rows.extend(
-            self.unlisted_in
-                .as_ref()
-                .map(|place| row!["api key", format!("the one in {place} is not listed")]),
-        );
+        rows.extend(self.unlisted_in.as_ref().map(|place| {
+            row![
+                "api key",
+                format!("the one in {place} is not listed, or has expired")
+            ]
+        }));
         rows.extend(
             self.token_error
                 .as_ref()
@@ -626,10 +645,39 @@ impl Step {
             Err(skip) => return Ok(Step::skipped(limit, describe_skip(skip))),
         };
         let tier = &limit.tiers[draw.tier];
-        let quota = tier.quota.as_ref().unwrap_or(limit.quota());
+        let stated = context
+            .identity
+            .listed()
+            .and_then(|key| key.stated.iter().find(|(name, _)| *name == limit.name));
+        let quota = &match stated.map(|(_, numbers)| limit.quota_for(numbers)) {
+            Some(Ok(None)) => return Ok(Step::skipped(limit, describe_skip(Skip::Unlimited))),
+            Some(Ok(Some(own))) => own,
+            Some(Err(_)) | None => tier.quota.unwrap_or(*limit.quota()),
+        };
+        let mut units = limit.unit.of(plan.estimate(&context.request).0);
         let mut words = vec![describe_limit(limit, quota, plan.route)];
         if !tier.name.is_empty() {
             words.push(tier.name.clone());
+        }
+        if plan.llm().is_some() && limit.unit != crate::policy::Unit::Requests {
+            units = units.min(quota.capacity);
+            words.push(format!("this request holds {units}"));
+        }
+        let ends = policy.window_ends(
+            limit,
+            quota,
+            &draw.subject,
+            context.identity,
+            clock::wall(clock::now()),
+        );
+        if ends[0] > 0 {
+            words.push(format!(
+                "its window turns at {}",
+                clock::format(
+                    crate::limit::Time::from_micros(u64::from(ends[0]) * 1_000_000),
+                    0
+                )
+            ));
         }
         if draw.lacks_key {
             words.push("by address, since the request lacks the key".to_owned());
@@ -650,7 +698,7 @@ impl Step {
             applies: true,
             key: Some(draw.subject.to_string()),
             numbers: Some(describe_numbers(quota)),
-            units: Some(limit.units(plan.cost())),
+            units: Some(units),
             fair,
             words: words.join("; "),
         })

@@ -119,6 +119,7 @@ impl Gateway {
             method,
             headers,
             body,
+            max_answer: 1 << 30,
             ..Fetch::get(Duration::from_secs(60))
         };
         let answer = block_on(fetch.to(&url))?;

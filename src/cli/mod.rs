@@ -6,11 +6,13 @@ mod demo;
 mod explain;
 mod file;
 mod gateway;
+mod grant;
 mod keygen;
 mod output;
 mod replay;
 mod run;
 mod status;
+mod usage;
 
 use std::process::ExitCode;
 
@@ -84,6 +86,20 @@ enum Command {
     Unblock(control::About),
     /// List blocks and lockouts
     Blocks(gateway::Options),
+    /// Give a client other numbers in one limit, for a time
+    #[command(
+        after_help = "Example:\n  weir grant --tenant acme --limit tpm --rate 500000/min --for 2h --reason launch"
+    )]
+    Grant(grant::Grant),
+    /// End a client's grants
+    Ungrant(grant::Ungrant),
+    /// List grants
+    Grants(gateway::Options),
+    /// Show what tenants, keys or users have used
+    #[command(
+        after_help = "Examples:\n  weir usage\n  weir usage --from 2027-01 --to 2027-01 --csv\n  weir usage --tenant acme --daily"
+    )]
+    Usage(usage::Options),
     /// Print the config's JSON Schema, for editors
     Schema,
     /// Print a completion script
@@ -110,6 +126,10 @@ pub fn main() -> ExitCode {
         Command::Block(options) => control::block(options),
         Command::Unblock(options) => control::unblock(options),
         Command::Blocks(options) => control::blocks(&options),
+        Command::Grant(options) => grant::grant(options),
+        Command::Ungrant(options) => grant::ungrant(options),
+        Command::Grants(options) => grant::grants(&options),
+        Command::Usage(options) => usage::run(&options),
         Command::Schema => print_json(&config::json_schema()),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -9,7 +9,9 @@ use super::routes::DeclaredRoute;
 use super::{conditions, schema};
 use crate::engine::Capacity;
 use crate::limit::Quota;
-use crate::policy::{ApiKey, ApiKeys, Key, Limit, Part, Scope, Test, Tier, describe_numbers};
+use crate::policy::{
+    ApiKey, ApiKeys, Key, Limit, Part, Scope, Test, Tier, Verify, describe_numbers,
+};
 use crate::request::Source;
 
 /// `limits` must be in their final order. Keys' own numbers are added to them as tiers.
@@ -20,7 +22,11 @@ pub fn read(
     upstreams: &[Capacity],
 ) -> Option<ApiKeys> {
     let section = file.section("api_keys", &schema::API_KEYS);
-    let listed = section.is_some_and(|fields| fields.mentions("keys") || fields.mentions("file"));
+    let listed = section.is_some_and(|fields| {
+        ["keys", "file", "verify"]
+            .iter()
+            .any(|name| fields.mentions(name))
+    });
     // Without a list to tell them apart, a bearer that is meant as a token would pass for a key.
     let bearer = (listed || !file.mentions("jwt")).then_some(Source::Bearer);
     let from = [Source::Header(HeaderName::from_static("x-api-key"))]
@@ -47,8 +53,7 @@ pub fn read(
             from,
             listed,
             only_in_shadow,
-            keys: Vec::new(),
-            by_sha256: HashMap::default(),
+            ..ApiKeys::default()
         });
     };
     let place = |item: Entry<'_>| {
@@ -96,13 +101,46 @@ pub fn read(
         from,
         listed,
         only_in_shadow: false,
+        is_withheld: !fields.flag("forward", true),
+        verify: fields.get("verify").and_then(verify),
+        billing_days: list.billing_days,
         by_sha256,
         keys: list.keys.into_iter().map(|(key, _)| key).collect(),
     })
 }
 
+/// A map, or a bare URL.
+fn verify(entry: Entry<'_>) -> Option<Verify> {
+    let fields = if entry.is_map() {
+        Some(entry.fields(&schema::VERIFY)?)
+    } else {
+        None
+    };
+    let get = |name| fields.and_then(|fields| fields.get(name));
+    let url = fields.map_or(Some(entry), |_| get("url"))?;
+    let url = url.parse("the service's URL", |text| {
+        crate::upstream::parse_url(text).map(|_| text.to_owned())
+    });
+    let bearer = |token: Entry<'_>| {
+        let line = format!("Bearer {}", token.secret()?.trim());
+        line.parse()
+            .ok()
+            .or_else(|| token.error("this token has a control character", ""))
+    };
+    let cache = get("cache")
+        .and_then(Entry::duration)
+        .unwrap_or(std::time::Duration::from_secs(60));
+    Some(Verify {
+        authorization: get("token").and_then(bearer),
+        cache,
+        url: url?,
+    })
+}
+
 #[derive(Default)]
 struct List<'l, 'a> {
+    /// By tenant.
+    billing_days: HashMap<String, i8>,
     limits: &'l mut [DeclaredLimit<'a>],
     keys: Vec<(ApiKey, Vec<[u8; 32]>)>,
     ids: HashSet<String>,
@@ -158,6 +196,21 @@ impl List<'_, '_> {
                 .unwrap_or(name)
                 .reject(format!("tenant `{tenant}` has two plans"), help);
         }
+        if let Some(entry) = fields.get("billing_day")
+            && let Some(day) = entry.count(1, 31)
+            && let Some(other) = self
+                .billing_days
+                .insert(tenant.clone(), day as i8)
+                .filter(|other| *other != day as i8)
+        {
+            entry.reject(
+                format!("tenant `{tenant}` has two billing days"),
+                format!("another of its keys has {other}"),
+            );
+        }
+        let expires = fields
+            .get("expires")
+            .and_then(|entry| entry.parse("a time", crate::units::parse_moment));
         let own = fields.get("limits").map(Entry::pairs).unwrap_or_default();
         let own = own
             .into_iter()
@@ -169,6 +222,8 @@ impl List<'_, '_> {
                 tenant,
                 plan,
                 own,
+                expires,
+                ..ApiKey::default()
             },
             hashes,
         ))

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use super::conditions::{self, Owner};
 use super::entry::{Entry, Fields};
-use super::words::{AlgorithmWord, Mode, StoreError, Unit};
-use super::{keys, schema};
+use super::words::{AlgorithmWord, Mode, StoreError};
+use super::{keys, metering, schema};
 use crate::limit::{Algorithm, Lockout, MAX_COUNT, Quota};
-use crate::policy::{Key, Limit, Missing, OnStoreError, Placement, Statuses, Tier, Wait};
+use crate::policy::{
+    Calendar, Key, Limit, Missing, OnStoreError, Placement, Statuses, Tier, Unit, Wait,
+};
 use crate::units::{parse_count, parse_rate, parse_statuses};
 
 const MAX_LIMITS: usize = 1_000;
@@ -53,7 +55,7 @@ fn limit<'a>(
         Some(AlgorithmWord::SlidingWindow) => Some(Algorithm::SlidingWindow),
         Some(AlgorithmWord::SlidingLog) => Some(Algorithm::SlidingLog),
         Some(AlgorithmWord::FixedWindow) => Some(Algorithm::FixedWindow),
-        None => None,
+        None => fields.get("calendar").map(|_| Algorithm::FixedWindow),
     };
     if algorithm == Some(Algorithm::Concurrency) {
         fields.forbid(&["algorithm", "count_if", "lockout"], "with `concurrency`");
@@ -80,7 +82,16 @@ fn limit<'a>(
         .and_then(|queue| queue.count(1, 10_000))
         .unwrap_or(100) as usize;
     let mut limit = Limit::new(name?, key, quota, Placement::Local);
-    limit.by_cost = fields.word("unit") == Some(Unit::Cost);
+    limit.unit = fields.word("unit").unwrap_or(Unit::Requests);
+    if let Some(entry) = fields.get("calendar") {
+        limit.calendar = metering::calendar(entry);
+        if !Calendar::suits(&quota) && quota.count != MAX_COUNT {
+            entry.reject(
+                "a calendar is for a fixed window of a day, a week or a month",
+                "write a rate as `1000/day`, and no other `algorithm`",
+            );
+        }
+    }
     limit.scope = conditions::scope(&fields, Owner::Limit);
     limit.missing = fields.word("missing").unwrap_or(Missing::Ip);
     limit.wait = fields

@@ -26,6 +26,7 @@ struct Whole<'w, 'a> {
     jwt: Option<&'w Jwt>,
     has_jwt: bool,
     has_secret: bool,
+    has_usage: bool,
 }
 
 pub fn check<'a>(
@@ -60,6 +61,7 @@ pub fn check<'a>(
         jwt,
         has_jwt: file.mentions("jwt"),
         has_secret: file.mentions("secret"),
+        has_usage: file.mentions("usage"),
     };
     for (index, declared) in limits
         .iter()
@@ -68,6 +70,16 @@ pub fn check<'a>(
     {
         whole.route_names(declared);
         whole.key(index, declared);
+        if let Some(unit) = declared
+            .fields
+            .get("unit")
+            .filter(|_| declared.limit.unit.is_tokens() && whole.covered_by(index).next().is_none())
+        {
+            unit.reject(
+                "no route that this limit covers counts tokens",
+                "give one `llm: true`",
+            );
+        }
         whole.plans(declared.fields.get("plans"));
         whole.fair(index, declared);
         whole.scope(&declared.limit.scope, declared.fields.entry);
@@ -99,6 +111,7 @@ pub fn check<'a>(
         if let Some(entry) = declared
             .entry
             .member("require_auth")
+            .or(declared.entry.member("respond"))
             .filter(|_| declared.route.require_auth)
             && whole.keys.is_none()
             && !whole.has_jwt
@@ -258,7 +271,8 @@ impl Whole<'_, '_> {
 
     fn has_plan(&self, plan: &Glob) -> bool {
         // An empty list may be one that could not be read.
-        self.keys.is_some_and(|list| list.keys.is_empty())
+        self.keys
+            .is_some_and(|list| list.keys.is_empty() || list.verify.is_some())
             || self.jwt.is_some_and(|jwt| jwt.plan_claim.is_some())
             || self.plans.contains(plan.as_str())
             || (plan.as_str().contains('*')
@@ -294,8 +308,9 @@ impl Whole<'_, '_> {
                 .unwrap_or(owner)
         };
         let listed = |id: &Glob| {
-            self.keys
-                .is_none_or(|list| list.keys.iter().any(|key| id.matches(key.id.as_bytes())))
+            self.keys.is_none_or(|list| {
+                list.verify.is_some() || list.keys.iter().any(|key| id.matches(key.id.as_bytes()))
+            })
         };
         for test in scope.tests() {
             match test {
@@ -338,9 +353,9 @@ impl Whole<'_, '_> {
         let charging: Vec<&Limit> = route
             .limits()
             .map(|index| &self.limits[index].limit)
-            .filter(|limit| limit.by_cost)
+            .filter(|limit| limit.unit == crate::policy::Unit::Cost)
             .collect();
-        if charging.is_empty() && !route.exempt && route.deny.is_none() {
+        if charging.is_empty() && !route.exempt && route.deny.is_none() && !self.has_usage {
             entry.warn(
                 "no limit charges this cost",
                 "give a limit that covers the route `unit: cost`",

@@ -13,6 +13,7 @@ mod keys;
 mod limits;
 mod lints;
 mod login;
+mod metering;
 mod network;
 mod reader;
 mod replies;

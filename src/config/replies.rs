@@ -48,6 +48,9 @@ pub fn redirect(entry: Entry<'_>, route: &Route) -> Option<Reply> {
 }
 
 pub fn respond(entry: Entry<'_>, route: &Route) -> Option<Reply> {
+    if entry.is_one_of(&["usage"]) {
+        return Some(Reply::Usage);
+    }
     let empty = ReplyBody::Fixed(bytes::Bytes::new());
     if !entry.is_map() {
         let status = entry.count(200, 599)? as u16;

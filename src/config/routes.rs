@@ -1,20 +1,24 @@
 //! Reads `routes`, and gives each the limits that cover it.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
 
 use super::conditions::{self, Owner};
 use super::entry::{Entry, Fields, suggest};
 use super::limits::DeclaredLimit;
+use super::{answer_tests, metering};
 use super::{handling, login, replies, schema};
 use crate::limit::MAX_COUNT;
 use crate::policy::{Cost, DotDot, Handling, PathPattern, Prefix, Priority, Route, Scope};
-use crate::request::Source;
+use crate::policy::{Reply, Unit};
 use crate::upstream;
 
 const MAX_ROUTES: usize = 10_000;
 
 /// The fields that are about forwarding, and those that are about any request that is admitted.
-const OF_FORWARDING: [&str; 11] = [
+const OF_FORWARDING: [&str; 12] = [
+    "llm",
     "upstream",
     "strip_prefix",
     "rewrite",
@@ -138,6 +142,7 @@ fn plain(name: String) -> Route {
             units: 1,
             from: None,
         },
+        llm: None,
         exempt: false,
         deny: None,
         require_auth: false,
@@ -208,12 +213,19 @@ fn route<'a>(
         .map(|list| list.each(upgrade))
         .unwrap_or_default();
     route.dot_dot = fields.word("dot_dot").unwrap_or(DotDot::Reject);
+    let is_statement = matches!(route.reply, Some(Reply::Usage));
+    // A client that has used all that it may must still be able to see that.
+    route.cost.units = u64::from(!is_statement);
     route.cost = fields.get("cost").and_then(cost).unwrap_or(route.cost);
+    route.llm = fields
+        .get("llm")
+        .and_then(|entry| metering::llm(entry, fields))
+        .map(Arc::new);
     route.exempt = fields.flag("exempt", false);
     if route.exempt {
         fields.forbid(&["cost", "login"], "on an exempt route");
     }
-    route.require_auth = fields.flag("require_auth", false);
+    route.require_auth = fields.flag("require_auth", false) || is_statement;
     route.priority = fields.word("priority").unwrap_or(Priority::Normal);
     let realm = route
         .upstream
@@ -325,12 +337,10 @@ fn cost(entry: Entry<'_>) -> Option<Cost> {
         .get("estimate")
         .and_then(|estimate| estimate.count(1, MAX_COUNT));
     let from = fields.get("from")?;
-    let Source::Header(name) = conditions::source(from, &from.text()?, &["header.NAME"])? else {
-        return None;
-    };
+    conditions::source(from, &from.text()?, &["header.NAME", "json.NAME"])?;
     Some(Cost {
         units: units?,
-        from: Some(name),
+        from: Some(answer_tests::handout(from)?),
     })
 }
 
@@ -362,7 +372,12 @@ pub fn attach_limits(routes: &mut [DeclaredRoute<'_>], limits: &[DeclaredLimit<'
             match &mut route.login {
                 _ if route.exempt || route.deny.is_some() => {}
                 Some(login) if limit.budget.is_some() => login.budgets.push(index),
-                _ if limit.reads_body() => route.body_limits.push(index),
+                _ if limit.unit.is_tokens() && route.llm.is_none() => {}
+                _ if limit.reads_body()
+                    || (limit.unit != Unit::Requests && route.llm.is_some()) =>
+                {
+                    route.body_limits.push(index)
+                }
                 _ => route.head_limits.push(index),
             }
         }

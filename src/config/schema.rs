@@ -5,8 +5,8 @@ use serde_json::{Map, Value, json};
 
 use strum::VariantNames;
 
-use super::words::{AlgorithmWord, LogFormat, LogLevel, Mode, QuotaHeaders, StoreError, Unit};
-use crate::policy::{DotDot, Missing, Nameless, Placement, Priority};
+use super::words::{AlgorithmWord, LogFormat, LogLevel, Mode, QuotaHeaders, StoreError, Weekday};
+use crate::policy::{DotDot, Missing, Nameless, Placement, Priority, Unit};
 use crate::telemetry::Access;
 use Shape::{Either, Fields, Flag, List, Named, Scalar, Word};
 
@@ -72,6 +72,7 @@ section!(FILE, "the file", ["listen"],
     "compress": Flag, "Compress text with zstd, br or gzip.";
     "request_headers": Fields(&HEADERS), "Changes to every request that is forwarded.";
     "response_headers": Fields(&HEADERS), "Changes to every answer, Weir's own included.";
+    "usage": Either(&Flag, &Fields(&USAGE)), "Keeps daily totals for each key, tenant and user.";
     "response": Fields(&RESPONSE), "Quota headers and the look of a refusal.";
     "redis": Fields(&REDIS), "Shares limits between instances.";
     "admin": Fields(&ADMIN), "The listener for health, metrics, the API and the status page.";
@@ -158,7 +159,8 @@ section!(LIMIT, "a limit", ["key"],
     "concurrency": Scalar, "Requests in flight.";
     "algorithm": Word(AlgorithmWord::VARIANTS), "Default `token_bucket`.";
     "burst": Scalar, "The token bucket's whole capacity. Default: the rate's count.";
-    "unit": Word(Unit::VARIANTS), "`cost` charges the route's cost.";
+    "unit": Word(Unit::VARIANTS), "`cost` charges the route's cost. Tokens are counted on routes with `llm`.";
+    "calendar": Either(&Scalar, &Fields(&CALENDAR)), "Puts a day, week or month on a zone's calendar.";
     "routes": SCALARS, "The routes that it covers. Default: all.";
     "when": CONDITION, "Cover only these requests.";
     "except": CONDITION, "Do not cover these requests.";
@@ -174,6 +176,32 @@ section!(LIMIT, "a limit", ["key"],
     "max_keys": Scalar, "Keys held in memory. Default 1000000.";
     "store": STORE, "Default `shared` with `redis`, otherwise `local`.";
     "on_store_error": ON_STORE_ERROR, "What to do while Redis fails. Default `local`.";
+);
+
+section!(CALENDAR, "`calendar`", [],
+    "zone": Scalar, "An IANA name, as `Europe/Berlin`. Default UTC.";
+    "week_starts": Word(Weekday::VARIANTS), "Default `monday`.";
+);
+
+section!(USAGE, "`usage`", [],
+    "keep": Scalar, "How long a day's totals are kept. Default 400d.";
+);
+
+section!(LLM, "`llm`", [],
+    "max_output": Scalar, "Tokens held for a request that states no maximum. Default 4096.";
+    "prices": Named(&Fields(&PRICE)), "By model, with `*` as a wildcard.";
+);
+
+section!(PRICE, "a price", ["input"],
+    "input": Scalar, "The cost of one token of the prompt.";
+    "output": Scalar, "The cost of one token of the answer. Default 0.";
+    "cached": Scalar, "The cost of one token of the prompt that was cached. Default: as `input`.";
+);
+
+section!(VERIFY, "`verify`", ["url"],
+    "url": Scalar, "Where the key's digest is POSTed.";
+    "cache": Scalar, "How long an answer is believed. Default 60s.";
+    "token": Scalar, "Sent to the service as a bearer token.";
 );
 
 section!(FAIR, "`fair`", ["by"],
@@ -216,7 +244,8 @@ section!(ROUTE, "a route", [],
     "strip_prefix": Scalar, "A prefix to remove before forwarding, or `true` for the path's fixed start.";
     "rewrite": Scalar, "A template for the path to forward, as `/api/{{rest}}`.";
     "redirect": Either(&Scalar, &Fields(&REDIRECT)), "A template for the URL to send clients to.";
-    "respond": Either(&Scalar, &Fields(&RESPOND)), "An answer to give instead of forwarding.";
+    "respond": Either(&Scalar, &Fields(&RESPOND)), "An answer to give instead of forwarding, or `usage` for the caller's own.";
+    "llm": Either(&Flag, &Fields(&LLM)), "Counts the tokens of a language model's answers.";
     "request_headers": Fields(&HEADERS), "Changes to requests, after the file's and the upstream's.";
     "response_headers": Fields(&HEADERS), "Changes to answers, after the file's and the upstream's.";
     "max_body": Scalar, "The largest body of a request, or `off`. Default: the file's.";
@@ -252,7 +281,7 @@ section!(ROUTE_TIMEOUTS, "a route's `timeouts`", [],
 
 section!(COST, "a settled cost", ["estimate", "from"],
     "estimate": Scalar, "The cost that is held until the answer comes.";
-    "from": Scalar, "The answer's header with the true cost, as `header.X-Cost`.";
+    "from": Scalar, "Where the answer has the true cost, as `header.X-Cost` or `json.cost.actual`.";
 );
 
 section!(LOGIN, "`login`", ["account", "success"],
@@ -303,12 +332,16 @@ section!(API_KEYS, "`api_keys`", [],
     "keys": Named(&Fields(&API_KEY)), "Keys by id.";
     "file": Scalar, "A YAML file of keys by id.";
     "from": SCALARS, "Where a key may be. Default `[header.X-API-Key, bearer]`.";
+    "forward": Flag, "`false` takes the client's key off before forwarding.";
+    "verify": Either(&Scalar, &Fields(&VERIFY)), "A service that knows the keys which are not listed.";
 );
 
 section!(API_KEY, "an API key", ["sha256"],
     "sha256": SCALARS, "The key's SHA-256 in hex, as `weir keygen` prints it; several during a rotation.";
     "tenant": Scalar, "Default: the key's id.";
     "plan": Scalar, "Chooses among a limit's `plans`.";
+    "expires": Scalar, "From then on it is unknown, as `2027-03-01T00:00:00Z`.";
+    "billing_day": Scalar, "The day on which its months start, and its tenant's. 31 is the last day.";
     "limits": PLANS, "The key's own numbers, by limit name.";
 );
 

@@ -32,6 +32,8 @@ pub struct Settings {
     pub admin: Option<Admin>,
     pub secret: Option<Secret>,
     pub state_dir: Option<PathBuf>,
+    /// How long usage is kept, if it is.
+    pub usage_days: Option<u32>,
     pub threads: Option<usize>,
 }
 
@@ -89,6 +91,7 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
         secret: file.get("secret").and_then(secret),
         state_dir: file.get("state_dir").and_then(Entry::path),
         response: response(file.section("response", &schema::RESPONSE)),
+        usage_days: super::metering::usage_days(file),
         threads: count("threads", 1_024),
         log: log(file.section("log", &schema::LOG)),
     }
@@ -119,6 +122,7 @@ fn response(fields: Option<Fields<'_>>) -> proxy::Settings {
     let get = |name| fields.and_then(|fields| fields.get(name));
     let dialect = |item: Entry<'_>| match item.word()? {
         QuotaHeaders::Ietf => Some(Dialect::Ietf),
+        QuotaHeaders::Openai => Some(Dialect::OpenAi),
         QuotaHeaders::Legacy => Some(Dialect::Legacy),
         QuotaHeaders::XRateLimit => Some(Dialect::XRateLimit),
         QuotaHeaders::None if get("headers")?.list().len() > 1 => {

@@ -15,15 +15,15 @@ macro_rules! words {
 words! {
     /// A limit's `algorithm`.
     AlgorithmWord { TokenBucket, SlidingWindow, SlidingLog, FixedWindow }
-    /// A limit's `unit`.
-    Unit { Requests, Cost }
+    /// `calendar.week_starts`.
+    Weekday { Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday }
     /// A limit's or a login's `mode`.
     Mode { Enforce, Shadow }
     /// `on_store_error`, unless it is other numbers.
     StoreError { Local, Open, Closed }
 
     /// An item of `response.headers`.
-    QuotaHeaders { Ietf, Legacy, #[strum(serialize = "x-ratelimit")] XRateLimit, None }
+    QuotaHeaders { Ietf, Legacy, #[strum(serialize = "x-ratelimit")] XRateLimit, Openai, None }
     /// `log.level`.
     LogLevel { Error, Warn, Info, Debug }
     /// `log.format`.

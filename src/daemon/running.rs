@@ -27,6 +27,9 @@ const ADMIN: Role = Role::Private {
     max_connections: 256,
 };
 
+/// For the holds of requests that are cut to be settled.
+const LAST_CHARGES: std::time::Duration = std::time::Duration::from_secs(1);
+
 /// What to run.
 pub struct Start {
     pub config: Config,
@@ -271,10 +274,21 @@ impl Daemon {
                 warn!("`timeouts.drain` is over, so open connections are cut");
             }
         }
+        // Requests that are cut are charged for what they have had.
+        self.proxy.disconnect_all();
+        let _ = tokio::time::timeout(LAST_CHARGES, self.proxy.idle()).await;
         if let Some(redis) = &snapshot.proxy.engine.redis {
+            let _ = tokio::time::timeout(LAST_CHARGES, redis.quiet()).await;
             redis.return_leases(Time::NEVER, clock::now()).await;
             redis.pay_debts(clock::now()).await;
         }
+        let stored = self
+            .gateway
+            .process
+            .engine
+            .usage
+            .store(clock::wall(clock::now()))
+            .await;
         let mut saved = Ok(());
         if let Some(folder) = &self.state_dir {
             saved = folder.save(&self.gateway.process);
@@ -282,6 +296,6 @@ impl Daemon {
         }
         self.gateway.process.telemetry.access.flush();
         info!("stopped");
-        saved
+        saved.and(stored)
     }
 }

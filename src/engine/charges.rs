@@ -26,25 +26,27 @@ use super::gates::Slot;
 use super::refusal::Stop;
 use super::retained::{Retained, RetainedHold};
 use super::stakes::Stakes;
+use super::tab::Tab;
 use super::waiters::Waiter;
 use super::{Engine, Refusal, Verdict, Verdicts};
 use crate::clock;
 use crate::limit::{Ask, Reading, Time};
-use crate::policy::{Judgement, Limit, OnStoreError, Placement, Wording};
+use crate::policy::{Amounts, Judgement, Limit, OnStoreError, Placement, Wording};
 use crate::store::{Charge, Hold, Memory, Mode, Taken, Unavailable};
 
 /// A charge, with what the engine knows of it beyond what a store does.
 #[derive(Clone, Copy)]
 pub(super) struct Entry<'e> {
     pub charge: Charge<'e>,
-    /// Among the policy's limits, and among that limit's tiers.
+    /// Among the policy's limits.
     pub index: usize,
-    pub tier: usize,
     pub limit: &'e Limit,
     wording: &'e Wording,
     /// Whether the answer, or the request's end, decides what is spent. Any other hold is there
     /// only because a later stage may refuse.
     pub awaits_answer: bool,
+    /// Whether that is only known at the end of the answer's body.
+    pub awaits_body: bool,
     /// Is added to the wait that a refusal gives.
     pub margin: Duration,
     /// Whether it stands from an earlier pass, and so is not taken again.
@@ -68,7 +70,7 @@ pub(super) enum Ending {
         status: Option<u16>,
         /// Whether the upstream may have seen it.
         was_sent: bool,
-        cost: Option<u64>,
+        used: Option<Amounts>,
         judgement: Option<Judgement>,
     },
 }
@@ -90,29 +92,33 @@ pub(super) struct Charges<'e> {
 type RedisHolds = SmallVec<[(u64, u64); 4]>;
 
 impl<'e> Entry<'e> {
-    /// A hold of `ask` from the limit at `index`. `None` if that tier is unlimited.
+    /// A hold of `ask` from the limit at `index`.
     pub fn new(
         engine: &'e Engine,
         index: usize,
-        tier: usize,
+        tier: &'e BoundTier,
         subject: u64,
         ask: Ask,
-    ) -> Option<Entry<'e>> {
+    ) -> Entry<'e> {
         let limit = &engine.policy.limits[index];
-        let bound = &engine.bound[index];
-        let BoundTier { numbers, wording } = bound.tiers[tier].as_ref()?;
-        let mut charge = Charge::new(&bound.table, numbers, subject, ask, Mode::Hold);
+        let mut charge = Charge::new(
+            &engine.bound[index].table,
+            &tier.numbers,
+            subject,
+            ask,
+            Mode::Hold,
+        );
         charge.shadow = limit.shadow;
-        Some(Entry {
+        Entry {
             charge,
             index,
-            tier,
             limit,
-            wording,
+            wording: &tier.wording,
             awaits_answer: false,
+            awaits_body: false,
             margin: Duration::ZERO,
             is_paid: false,
-        })
+        }
     }
 
     pub fn verdict(&self) -> Verdict<'e> {
@@ -164,7 +170,7 @@ impl<'e> Entry<'e> {
             Ending::Forwarded {
                 status,
                 was_sent,
-                cost,
+                used,
                 judgement,
             } => {
                 let counts = match limit.budget {
@@ -172,7 +178,7 @@ impl<'e> Entry<'e> {
                     None => counts_status(status, was_sent || is_owed),
                 };
                 if counts {
-                    cost.map_or(units, |cost| limit.units(cost))
+                    used.map_or(units, |used| limit.unit.of(used))
                 } else {
                     0
                 }
@@ -196,6 +202,10 @@ impl<'e> Charges<'e> {
             address_pays: false,
             arrival: None,
         }
+    }
+
+    pub fn engine(&self) -> &'e Engine {
+        self.engine
     }
 
     /// Those that a store has judged.
@@ -289,6 +299,10 @@ impl<'e> Charges<'e> {
                     .map(|numbers| u128::from(numbers.quota.capacity));
                 entry.charge.ask.reserve =
                     (u128::from(entry.charge.ask.reserve) * after / before) as u64;
+                if entry.awaits_body {
+                    entry.charge.ask.units =
+                        entry.charge.ask.units.min(fallback.numbers.quota.capacity);
+                }
                 entry.charge.numbers = &fallback.numbers;
                 entry.wording = &fallback.wording;
             }
@@ -361,23 +375,37 @@ impl<'e> Charges<'e> {
         self.end_in_redis_later(&in_redis, now);
     }
 
-    /// As [`Charges::settle`], but the slots of concurrency limits are kept, since the answer is
-    /// still on its way.
+    /// As [`Charges::settle`], but slots and what awaits the body are kept, since the answer is still
+    /// on its way.
     pub async fn settle_counts(&mut self, ending: Ending, now: Time) {
         let address_pays = self.address_pays;
         let spent = |entry: &Entry<'_>| {
             let is_slot = entry.charge.numbers.quota.is_concurrency();
-            (!is_slot).then(|| entry.due(ending, address_pays))
+            (!is_slot && !entry.awaits_body).then(|| entry.due(ending, address_pays))
         };
         let in_redis = self.end_holds(0, spent, now);
         self.end_in_redis(&in_redis, now).await;
     }
 
-    /// Takes the holds that are left, which must all be slots, out of the request.
-    pub fn retain(&mut self, slot: Option<Slot>, stakes: Stakes) -> Retained {
+    /// Takes the holds that are left out of a request that has been answered with `status`.
+    pub fn retain(
+        &mut self,
+        slot: Option<Slot>,
+        stakes: Stakes,
+        tab: Option<Tab>,
+        status: u16,
+    ) -> Retained {
         let engine = self.engine;
         let retained = |entry: &mut Entry<'_>| {
+            let counts = entry.awaits_body
+                && entry
+                    .limit
+                    .count_if
+                    .as_ref()
+                    .is_none_or(|statuses| statuses.contains(status));
             Some(RetainedHold {
+                index: entry.index,
+                unit: counts.then_some(entry.limit.unit),
                 hold: entry.charge.hold.take()?,
                 table: engine.bound[entry.index].table.clone(),
                 cell: entry.charge.cell(),
@@ -391,6 +419,8 @@ impl<'e> Charges<'e> {
             holds,
             slot,
             stakes,
+            tab,
+            used: None,
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Refusal, Verdict, Verdicts};
 use crate::limit::Time;
-use crate::policy::{Attempt, Context, Identity, Judgement, Match, Policy, Subject};
+use crate::policy::{Amounts, Attempt, Context, Identity, Judgement, Match, Policy, Subject};
 use crate::request::Request;
 
 /// What the engine has found out about one request. Answers, logs and reports are made from it.
@@ -24,10 +24,12 @@ pub struct Findings<'e> {
     pub was_delayed: bool,
     /// When its answer began.
     pub answered: Option<Time>,
-    /// The route's cost, or its estimate.
-    pub route_cost: u64,
-    /// The cost that the upstream gave.
-    pub settled_cost: Option<u64>,
+    /// The route's cost, or an estimate.
+    pub estimate: Amounts,
+    /// What the answer has said was used.
+    pub used: Option<Amounts>,
+    /// Whether it goes to a language model.
+    pub is_llm: bool,
     /// For a login that has ended: what its answer meant.
     pub judgement: Option<Judgement>,
 }
@@ -38,6 +40,8 @@ pub struct Recorded {
     /// `false` if the log shows that it was no attempt at a login.
     pub may_be_attempt: bool,
     pub cost: Option<u64>,
+    /// Input and output.
+    pub tokens: Option<[u64; 2]>,
     /// For each limit, whether the log lacks the fields to judge it.
     pub skip: Arc<[bool]>,
 }
@@ -73,7 +77,7 @@ impl Findings<'_> {
         index: usize,
     ) -> Option<Subject<'a>> {
         let context = self.context(policy, request, self.route?);
-        let draw = policy.draw(index, &context).ok()?.ok()?;
+        let draw = policy.draw_limited(index, &context).ok()?.ok()?;
         Some(draw.subject)
     }
 

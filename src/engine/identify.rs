@@ -4,12 +4,18 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::charges::Entry;
+use super::orders::Names;
 use super::tokens::Lookup;
+use super::verified::{Call, Known};
 use super::{Engine, Findings, Refusal, Verdicts};
+use crate::clock;
+use crate::crowd::Cap;
 use crate::limit::{Ask, Time};
-use crate::policy::{Claims, Context, Identity, Jwt, Kind, Limit, Plan};
+use crate::policy::{
+    ApiKey, ApiKeys, Claims, Context, Credential, Identity, Jwt, Kind, Limit, Plan, Unit, Verify,
+};
 use crate::request::{Invalid, Request, Source};
-use crate::store::{Memory, Mode, Taken};
+use crate::store::{Hold, Memory, Mode, Taken};
 
 /// Turns an address's digest into that of its allowance of wrong signatures.
 const FORGERIES: u64 = 0x6261_6420_746f_6b65;
@@ -20,6 +26,18 @@ struct Forgeries<'e> {
     /// Whether they are of limits that cover the request. If not, those of other routes stand in,
     /// which may keep the token from being read but do not refuse the request.
     can_refuse: bool,
+    /// Whether any holds are spent when it is dropped.
+    is_spent: bool,
+}
+
+impl Drop for Forgeries<'_> {
+    fn drop(&mut self) {
+        for Entry { charge, .. } in &self.entries {
+            if let Some(Hold::Memory(key)) = charge.hold {
+                Memory::settle(charge, key, self.is_spent.into(), clock::now());
+            }
+        }
+    }
 }
 
 pub(super) fn check_address(engine: &Engine, ip: IpAddr, now: Time) -> Result<(), Refusal> {
@@ -30,19 +48,88 @@ pub(super) fn check_address(engine: &Engine, ip: IpAddr, now: Time) -> Result<()
 }
 
 /// Reads the request's API key and token into `findings`.
-pub(super) fn read_credentials<'e>(
+pub(super) async fn read_credentials<'e>(
     engine: &'e Engine,
     request: &Request<'_>,
     findings: &mut Findings<'e>,
     now: Time,
 ) -> Result<(), Refusal> {
     if let Some(keys) = &engine.policy.api_keys {
-        findings.identity.key = keys.find(request)?;
+        findings.identity.key = keys.find(request, engine.state.memory.wall(now))?;
+        if let Some(verify) = &keys.verify {
+            for sha256 in keys.unlisted(request)? {
+                Box::pin(verify_key(engine, verify, sha256, request, findings, now)).await?;
+            }
+        }
     }
     if let Some(jwt) = &engine.policy.jwt {
         findings.identity.claims = read_token(engine, jwt, request, findings, now)?;
     }
     Ok(())
+}
+
+/// Makes a key that is not listed the request's, if the service vouches for it.
+async fn verify_key<'e>(
+    engine: &'e Engine,
+    verify: &Verify,
+    sha256: [u8; 32],
+    request: &Request<'_>,
+    findings: &mut Findings<'e>,
+    now: Time,
+) -> Result<(), Refusal> {
+    let verified = &engine.state.verified;
+    let call = || {
+        verified.call(
+            engine.key_service?,
+            verify,
+            sha256,
+            engine.policy.client_ip.id(request.ip),
+        )
+    };
+    let key = match verified.look_up(&sha256, now) {
+        Known::Good(key) => Some(key),
+        Known::Stale(key) => match call().filter(|_| verified.failure().is_none()) {
+            Some(call) => call.await.unwrap_or(Some(key)),
+            None => Some(key),
+        },
+        Known::Unknown => None,
+        // Beside a good key, another value is likely to be the application's own.
+        Known::Nothing if findings.identity.listed().is_some() => None,
+        Known::Nothing => match verified.under_way(&sha256) {
+            Some(call) => call.await.map_err(|_| Refusal::Unverified)?,
+            None => ask_within_ration(engine, call, request, findings, now).await?,
+        },
+    };
+    let Some(key) = key.filter(|key| !key.has_expired(engine.state.memory.wall(now))) else {
+        return Ok(());
+    };
+    if findings
+        .identity
+        .api_key()
+        .is_some_and(|other| other != key.id)
+    {
+        return Err(ApiKeys::doubled().into());
+    }
+    findings.identity.key = Credential::Verified(key);
+    Ok(())
+}
+
+/// A call that finds no key is charged to the address as a wrong signature is. It is held while it
+/// is under way, so that parallel ones cannot outrun the count.
+async fn ask_within_ration<'e>(
+    engine: &'e Engine,
+    call: impl FnOnce() -> Option<Call>,
+    request: &Request<'_>,
+    findings: &mut Findings<'e>,
+    now: Time,
+) -> Result<Option<Arc<ApiKey>>, Refusal> {
+    let mut forgeries = Forgeries::of(engine, request, &findings.identity, now)?;
+    if forgeries.take(Mode::Hold, now) != Taken::All {
+        return forgeries.refuse(findings);
+    }
+    let key = call().ok_or(Refusal::Full(Cap::KeyChecks))?.await;
+    forgeries.is_spent = matches!(key, Ok(None));
+    key.map_err(|_| Refusal::Unverified)
 }
 
 /// The plan for a request whose identity is in `findings`. Its route is noted there too.
@@ -104,13 +191,9 @@ fn read_token<'e>(
         Lookup::Bad => return Ok(None),
         Lookup::Unchecked(unchecked) => unchecked,
     };
-    let mut forgeries = Forgeries::of(engine, request, &findings.identity)?;
+    let mut forgeries = Forgeries::of(engine, request, &findings.identity, now)?;
     if forgeries.take(Mode::Peek, now) == Taken::Refused {
-        if !forgeries.can_refuse {
-            return Ok(None);
-        }
-        findings.verdicts = Verdicts(forgeries.entries.iter().map(Entry::verdict).collect());
-        return Err(findings.verdicts.refusal());
+        return forgeries.refuse(findings);
     }
     let claims = unchecked.verify();
     if claims.is_none() {
@@ -127,6 +210,7 @@ impl<'e> Forgeries<'e> {
         engine: &'e Engine,
         request: &Request<'_>,
         identity: &Identity<'_>,
+        now: Time,
     ) -> Result<Forgeries<'e>, Invalid> {
         let policy = &engine.policy;
         let is_plain = |index: &usize| counts_each_request_by_address(&policy.limits[*index]);
@@ -162,12 +246,31 @@ impl<'e> Forgeries<'e> {
                 units: 1,
                 ..Ask::default()
             };
-            entries.extend(Entry::new(engine, index, draw.tier, subject, ask));
+            let tier = engine.tier_for(
+                index,
+                Names {
+                    identity,
+                    account: None,
+                    ip: Some(request.ip),
+                },
+                now,
+            );
+            entries.extend(tier.map(|tier| Entry::new(engine, index, tier, subject, ask)));
         }
         Ok(Forgeries {
             entries,
             can_refuse,
+            is_spent: true,
         })
+    }
+
+    /// For an address that has none left: 429, or else the request goes on with no identity.
+    fn refuse<T>(&self, findings: &mut Findings<'e>) -> Result<Option<T>, Refusal> {
+        if !self.can_refuse {
+            return Ok(None);
+        }
+        findings.verdicts = Verdicts(self.entries.iter().map(Entry::verdict).collect());
+        Err(findings.verdicts.refusal())
     }
 
     fn take(&mut self, mode: Mode, now: Time) -> Taken {
@@ -179,7 +282,9 @@ impl<'e> Forgeries<'e> {
 }
 
 fn counts_each_request_by_address(limit: &Limit) -> bool {
-    let counts_all =
-        limit.count_if.is_none() && limit.budget.is_none() && !limit.shadow && !limit.by_cost;
+    let counts_all = limit.count_if.is_none()
+        && limit.budget.is_none()
+        && !limit.shadow
+        && limit.unit == Unit::Requests;
     limit.is_per_address() && counts_all && !limit.quota().is_concurrency() && !limit.reads_body()
 }

@@ -1,30 +1,16 @@
 //! What an operator can see and change of one client: `why`, `reset` and `block`.
 
-use std::time::Duration;
-
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::bound::BoundTier;
+use super::orders::Names;
 use super::shares::Member;
 use super::stakes::{Manner, Pool, Stake, Terms};
-use super::{Engine, recent};
+use super::{Engine, Who, recent};
 use crate::limit::{Ask, Cause, Quota, Reading, Time};
-use crate::policy::{Credential, Identity, Kind, Limit, Missing, Part, Subject, Value};
+use crate::policy::{Identity, Kind, Limit, Missing, Part, Subject, Value};
 use crate::request::{Source, fold};
-use crate::store::{Block, Blocked, BoundQuota, Charge, Memory, Mode, Unavailable};
-
-/// Records of blocks, lifted ones included.
-const MAX_BLOCKS: usize = 10_000;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Who {
-    /// One address, or for a block any network.
-    Ip(IpNet),
-    ApiKey(String),
-    Tenant(String),
-    User(String),
-    Account(String),
-}
+use crate::store::{BoundQuota, Charge, Memory, Mode, Unavailable};
 
 /// One allowance that a client draws on.
 pub struct Usage<'e> {
@@ -40,9 +26,10 @@ pub struct Usage<'e> {
 }
 
 /// An allowance, as a client's name leads to it.
-struct Found {
+struct Found<'e> {
     limit: usize,
-    tier: usize,
+    /// `None` is `unlimited`.
+    tier: Option<&'e BoundTier>,
     subject: u64,
     label: String,
     /// Whether it is the client's alone, not its tenant's, its network's or everyone's.
@@ -73,13 +60,14 @@ impl Engine {
     /// Every allowance of the client's. An allowance in Redis is read from memory while Redis is
     /// down.
     pub async fn why(&self, who: &Who, now: Time) -> Vec<Usage<'_>> {
-        self.usages(self.allowances(who), now).await
+        self.usages(self.allowances(who, now), now).await
     }
 
-    async fn usages(&self, allowances: Vec<Found>, now: Time) -> Vec<Usage<'_>> {
+    async fn usages<'e>(&'e self, allowances: Vec<Found<'e>>, now: Time) -> Vec<Usage<'e>> {
         let mut usages = Vec::new();
         for found in allowances {
-            if let Some((limit, numbers)) = self.numbers(found.limit, found.tier) {
+            if let Some(BoundTier { numbers, .. }) = found.tier {
+                let limit = &self.policy.limits[found.limit];
                 let terms = self.terms(&found, &numbers.quota, now);
                 let ask = Ask {
                     units: 1,
@@ -116,7 +104,7 @@ impl Engine {
     }
 
     /// What the client's share would add to its next request.
-    fn terms(&self, found: &Found, quota: &Quota, now: Time) -> Terms {
+    fn terms(&self, found: &Found<'_>, quota: &Quota, now: Time) -> Terms {
         let (Some(member), Some(shares)) = (found.member, &self.bound[found.limit].shares) else {
             return Terms::default();
         };
@@ -163,7 +151,7 @@ impl Engine {
     ) -> Result<Vec<String>, Unavailable> {
         let mut allowances = Vec::new();
         let mut names = Vec::new();
-        for found in self.allowances(who) {
+        for found in self.allowances(who, now) {
             let name = &self.policy.limits[found.limit].name;
             if let (Some(member), Some(shares)) = (&found.member, &self.bound[found.limit].shares)
                 && limit.is_none_or(|wanted| wanted == name)
@@ -219,127 +207,48 @@ impl Engine {
         Ok(())
     }
 
-    /// `None` if there are too many blocks.
-    pub fn block(
-        &self,
-        who: &Who,
-        span: Duration,
-        reason: Option<String>,
-        now: Time,
-    ) -> Option<Block> {
-        let target = self.block_target(who);
-        let records = self.state.memory.blocks.records();
-        let earlier = records.iter().find(|block| block.target == target);
-        if earlier.is_none() && records.len() >= MAX_BLOCKS {
-            return None;
-        }
-        let stamp = now
-            .as_micros()
-            .max(earlier.map_or(0, |block| block.stamp + 1));
-        let who = match target {
-            Blocked::Network(network) => self.describe(&Who::Ip(network)),
-            Blocked::Subject(_) => self.describe(who),
-        };
-        Some(self.record(
-            Block {
-                target,
-                who,
-                reason,
-                stamp,
-                until: (now + span).as_micros(),
-                lifted: false,
-            },
-            now,
-        ))
-    }
-
-    /// `None` if exactly this client is not blocked.
-    pub fn unblock(&self, who: &Who, now: Time) -> Option<Block> {
-        let block = self.state.memory.blocks.find(self.block_target(who), now)?;
-        Some(self.record(
-            Block {
-                stamp: now.as_micros().max(block.stamp + 1),
-                lifted: true,
-                ..block
-            },
-            now,
-        ))
-    }
-
-    /// The block that keeps the client out: its own, its network's or its tenant's.
-    pub fn block_against(&self, who: &Who, now: Time) -> Option<Block> {
-        let blocks = &self.state.memory.blocks;
-        let wider = || match who {
-            Who::Ip(network) => blocks.find_address(network.addr(), now),
-            _ => self.block_on(Kind::Tenant, self.identity_of(who).tenant()?, now),
-        };
-        blocks.find(self.block_target(who), now).or_else(wider)
-    }
-
-    /// For logs and lists. An account appears as its digest.
-    pub fn describe(&self, who: &Who) -> String {
-        match who {
-            Who::Ip(network) => format!("ip {}", Value::Network(*network)),
-            Who::ApiKey(id) => format!("api_key {id}"),
-            Who::Tenant(id) => format!("tenant {id}"),
-            Who::User(id) => format!("user {id}"),
-            Who::Account(_) => format!("account #{:016x}", self.client_digest(who)),
-        }
-    }
-
-    fn record(&self, block: Block, now: Time) -> Block {
-        self.state.memory.blocks.merge([block.clone()], now);
-        if let Some(redis) = &self.redis {
-            redis.board.blocks_changed();
-        }
-        block
-    }
-
-    /// A single address stands for the client that it belongs to, which for IPv6 is a prefix.
-    fn block_target(&self, who: &Who) -> Blocked {
-        match who {
-            Who::Ip(one) if one.prefix_len() == one.max_prefix_len() => {
-                Blocked::Network(self.policy.client_ip.client(one.addr()))
-            }
-            Who::Ip(network) => Blocked::Network(*network),
-            _ => Blocked::Subject(self.client_digest(who)),
-        }
-    }
-
-    fn client_digest(&self, who: &Who) -> u64 {
-        match who {
-            Who::Ip(network) => self
-                .policy
-                .address_subject(network.addr())
-                .digest(&self.secret),
-            Who::ApiKey(id) => self.digest(Kind::ApiKey, id.as_bytes()),
-            Who::Tenant(id) => self.digest(Kind::Tenant, id.as_bytes()),
-            Who::User(id) => self.digest(Kind::User, id.as_bytes()),
-            Who::Account(name) => self.digest(
-                Kind::Account,
-                self.policy.account_name(name.as_bytes()).as_bytes(),
-            ),
-        }
-    }
-
-    /// As much as the list of keys tells: a key's tenant and plan, or a tenant's plan.
-    fn identity_of(&self, who: &Who) -> Identity<'_> {
-        let key = self.policy.api_keys.as_ref().and_then(|keys| match who {
-            Who::ApiKey(id) => Some(keys.by_id(id)),
-            Who::Tenant(id) => keys
-                .keys
-                .iter()
-                .find(|key| key.tenant == *id)
-                .map(Credential::Listed),
+    /// The allowances that a request's own identity has, as it may be told of them.
+    pub async fn standing(&self, identity: &Identity<'_>, now: Time) -> Vec<Usage<'_>> {
+        let text =
+            |kind, name: Option<&str>| Some(Value::Text(kind, name?.as_bytes().to_vec().into()));
+        let value = |part: &Part| match part {
+            Part::ApiKey => text(Kind::ApiKey, identity.api_key()),
+            Part::Tenant => text(Kind::Tenant, identity.tenant()),
+            Part::User => text(Kind::User, identity.user()),
             _ => None,
-        });
-        Identity {
-            key: key.unwrap_or_default(),
-            claims: None,
+        };
+        let mut all = Vec::new();
+        for (index, limit) in self
+            .policy
+            .limits
+            .iter()
+            .enumerate()
+            .filter(|(_, limit)| limit.is_advertised())
+        {
+            if let Ok(Some(subject)) = limit.key.subject_from(|part| Ok(value(part))) {
+                let tier = self.tier_for(
+                    index,
+                    Names {
+                        identity,
+                        account: None,
+                        ip: None,
+                    },
+                    now,
+                );
+                all.push(Found {
+                    limit: index,
+                    tier,
+                    subject: subject.digest(&self.secret),
+                    label: subject.label(&self.secret),
+                    own: true,
+                    member: None,
+                });
+            }
         }
+        self.usages(all, now).await
     }
 
-    fn allowances(&self, who: &Who) -> Vec<Found> {
+    fn allowances(&self, who: &Who, now: Time) -> Vec<Found<'_>> {
         let identity = self.identity_of(who);
         let text = |kind, text: &str| Some(Value::Text(kind, text.as_bytes().to_vec().into()));
         let value = |part: &Part| match (part, who) {
@@ -377,7 +286,20 @@ impl Engine {
                 (&limit.key.parts[..], who),
                 ([] | [Part::Network], _) | ([Part::Tenant], Who::ApiKey(_))
             );
-            let tier = self.policy.tier(index, &identity);
+            let (account, ip) = match who {
+                Who::Account(name) => (Some(name.as_bytes()), None),
+                Who::Ip(network) => (None, Some(network.addr())),
+                _ => (None, None),
+            };
+            let tier = self.tier_for(
+                index,
+                Names {
+                    identity: &identity,
+                    account,
+                    ip,
+                },
+                now,
+            );
             let label = subject.label(&self.secret);
             let subject = subject.digest(&self.secret);
             let member = limit.fair.as_ref().and_then(|fair| {
@@ -404,11 +326,11 @@ impl Engine {
     }
 
     /// The allowances that have lately refused, and whose subjects have this part.
-    fn recent(&self, part: u64) -> Vec<Found> {
+    fn recent(&self, part: u64) -> Vec<Found<'_>> {
         self.recent_where(|entry| entry.parts.contains(&part))
     }
 
-    fn recent_where(&self, is_wanted: impl Fn(&recent::Entry) -> bool) -> Vec<Found> {
+    fn recent_where(&self, is_wanted: impl Fn(&recent::Entry) -> bool) -> Vec<Found<'_>> {
         self.state
             .recent
             .find(is_wanted)
@@ -424,6 +346,7 @@ impl Engine {
                     .iter()
                     .position(|tier| tier.name == entry.tier)
                     .unwrap_or(0);
+                let tier = self.bound[limit].tiers[tier].as_ref();
                 Some(Found {
                     limit,
                     tier,
@@ -434,13 +357,6 @@ impl Engine {
                 })
             })
             .collect()
-    }
-
-    fn numbers(&self, limit: usize, tier: usize) -> Option<(&Limit, &BoundQuota)> {
-        Some((
-            &self.policy.limits[limit],
-            &self.bound[limit].tiers[tier].as_ref()?.numbers,
-        ))
     }
 
     async fn peek<'e>(
@@ -486,7 +402,7 @@ impl Engine {
             };
             let bound = &self.bound[index];
             let is_in_redis = self.redis_for(&self.policy.limits[index]).is_some();
-            let tiers = bound.tiers.iter().chain([&bound.fallback]).flatten();
+            let tiers = bound.all_tiers();
             let mut shapes: Vec<&BoundQuota> = tiers.map(|tier| &tier.numbers).collect();
             shapes.sort_by_key(|numbers| numbers.quota.shape());
             shapes.dedup_by_key(|numbers| numbers.quota.shape());

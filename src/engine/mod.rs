@@ -14,6 +14,7 @@ mod gates;
 mod identify;
 mod inspect;
 mod login;
+mod orders;
 mod permit;
 mod phase;
 mod queue;
@@ -22,26 +23,33 @@ mod refusal;
 mod retained;
 mod shares;
 mod stakes;
+mod tab;
 #[cfg(test)]
 mod tests;
 mod tokens;
 mod verdict;
+mod verified;
 mod waiters;
 mod waiting;
+mod who;
 
 use std::sync::Arc;
 
 pub use findings::{Findings, Recorded};
 pub use gates::Capacity;
-pub use inspect::{Usage, Who};
+pub use inspect::Usage;
 pub use permit::Permit;
 pub use phase::{NeedsBody, Phase, Refused, Waiting};
 pub use refusal::Refusal;
 pub use retained::Retained;
+pub use tab::payers;
 pub use verdict::{Verdict, Verdicts};
+pub use verified::{KeyService, Verdict as KeyVerdict};
+pub use who::Who;
 
 use crate::limit::Time;
 use crate::policy::{Context, Fair, Kind, Limit, Placement, Policy, Secret, Subject, Value};
+use crate::store::usage::Ledger;
 use crate::store::{Block, Blocked, Memory, RedisStore, Table};
 use bound::BoundLimit;
 use shares::Member;
@@ -50,6 +58,8 @@ use shares::Member;
 #[derive(Default)]
 pub struct State {
     pub memory: Memory,
+    pub usage: Ledger,
+    pub verified: Arc<verified::Verified>,
     pub queues: Arc<waiters::Queues>,
     shares: shares::Registry,
     /// Notified when no key in the set verifies a token.
@@ -68,6 +78,8 @@ pub struct Engine {
     /// Without it, every limit is counted in memory.
     pub redis: Option<Arc<RedisStore>>,
     pub tokens: tokens::Tokens,
+    /// Without it, no key is verified.
+    pub key_service: Option<KeyService>,
     /// One for each of the policy's limits.
     bound: Vec<BoundLimit>,
     /// One for each of the policy's routes.
@@ -103,7 +115,14 @@ impl Engine {
             .retain(|identity| identities.contains(identity));
         let gates = state.in_flight.gates(&policy.routes, upstreams, shares);
         let tokens = tokens::Tokens::new(policy.jwt.as_ref());
+        state.verified.follow(
+            policy
+                .api_keys
+                .as_ref()
+                .and_then(|keys| keys.verify.as_ref()),
+        );
         Engine {
+            key_service: None,
             policy,
             secret,
             state,

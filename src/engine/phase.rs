@@ -52,13 +52,15 @@ pub struct Refused<'e> {
 }
 
 impl Engine {
-    /// Takes a request that has just arrived as far as it can go. It waits only for Redis.
+    /// Takes a request that has just arrived as far as it can go. It waits only for Redis, and for a
+    /// key to be verified.
     pub async fn admit(&self, request: &Request<'_>, now: Time) -> Phase<'_> {
         let mut findings = Findings::default();
-        let plan = identify::check_address(self, request.ip, now)
-            .and_then(|()| identify::read_credentials(self, request, &mut findings, now))
-            .and_then(|()| identify::plan(self, request, &mut findings, now));
-        match plan {
+        let mut known = identify::check_address(self, request.ip, now);
+        if known.is_ok() {
+            known = identify::read_credentials(self, request, &mut findings, now).await;
+        }
+        match known.and_then(|()| identify::plan(self, request, &mut findings, now)) {
             Ok(plan) => {
                 advance(
                     Box::new(Admission::new(self, plan, findings, None, now)),
@@ -109,6 +111,9 @@ async fn advance<'e>(
 
 async fn refuse(mut admission: Box<Admission<'_>>, refusal: Refusal, now: Time) -> Refused<'_> {
     admission.end(Some(refusal.status()), now).await;
+    if matches!(refusal, Refusal::Limited { .. } | Refusal::OverShare) {
+        admission.count_refusal(now);
+    }
     Refused {
         refusal,
         findings: admission.into_findings(),

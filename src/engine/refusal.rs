@@ -24,6 +24,8 @@ pub enum Refusal {
     OverShare,
     /// A limit with `on_store_error: closed` could not reach Redis.
     StoreDown,
+    /// Its key is not known, and the service that could tell is down.
+    Unverified,
     /// The named cap on this instance is reached.
     Full(Cap),
 }
@@ -64,6 +66,7 @@ impl Refusal {
             Refusal::Blocked => "the client is blocked".into(),
             Refusal::Unauthenticated => "the request needs a valid API key or token".into(),
             Refusal::Shed => "the upstream is at capacity".into(),
+            Refusal::Unverified => "the API key cannot be checked at the moment".into(),
             Refusal::StoreDown => "limits cannot be checked at the moment".into(),
             Refusal::Full(cap) => format!("the gateway is at its cap on {}", cap.things()).into(),
             Refusal::OverShare => "the client is over its fair share of the upstream".into(),
@@ -78,7 +81,7 @@ impl Refusal {
             Refusal::Denied(status) => *status,
             Refusal::Blocked => 403,
             Refusal::Unauthenticated => 401,
-            Refusal::Shed | Refusal::StoreDown | Refusal::Full(_) => 503,
+            Refusal::Shed | Refusal::StoreDown | Refusal::Unverified | Refusal::Full(_) => 503,
         }
     }
 }

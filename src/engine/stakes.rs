@@ -212,20 +212,15 @@ impl Stakes {
         }
     }
 
-    /// Corrects what was had from the limits that charged an estimate.
-    pub fn settled(&self, verdicts: &Verdicts<'_>, cost: u64, now: Time) {
+    /// Corrects what was had from the limits that charged an estimate. `spent` has the true figure for
+    /// the index of each of those.
+    pub fn settled(&self, spent: impl Fn(usize) -> Option<u64>, now: Time) {
         for stake in self.0.iter().filter(|stake| !stake.quota.is_concurrency()) {
-            if verdicts
-                .iter()
-                .any(|verdict| stake.pool == Pool::Limit(verdict.index) && verdict.limit.by_cost)
+            if let Pool::Limit(index) = stake.pool
+                && let Some(units) = spent(index)
             {
-                let cost = cost.min(2 * stake.quota.capacity);
-                stake.shares.credit(
-                    &stake.member,
-                    &stake.quota,
-                    cost as f64 - stake.units as f64,
-                    now,
-                );
+                let more = units.min(2 * stake.quota.capacity) as f64 - stake.units as f64;
+                stake.shares.credit(&stake.member, &stake.quota, more, now);
             }
         }
     }

@@ -10,12 +10,15 @@ use crate::server::{Handler, Service};
 /// Also keeps the connection to Redis from looking idle.
 const TICK: Duration = Duration::from_millis(250);
 
+const STORE_USAGE_EVERY: Duration = Duration::from_secs(1);
+
 /// Starts the first snapshot's tasks, the exchange of blocks, the sweeping of idle keys, and the
 /// watch on the files.
 pub async fn start(gateway: &Arc<Gateway>) -> std::io::Result<()> {
     *gateway.tasks.lock().await = gateway.snapshot().start_tasks();
     tokio::spawn(sync_forever(gateway.clone()));
     tokio::spawn(refresh_keys(gateway.clone()));
+    tokio::spawn(store_usage(gateway.clone()));
     let sweeping = gateway.clone();
     std::thread::Builder::new()
         .name("sweep".into())
@@ -68,6 +71,19 @@ async fn refresh_keys(gateway: Arc<Gateway>) {
         if url() == Some(from) {
             gateway.snapshot().proxy.engine.tokens.set_keys(keys);
         }
+    }
+}
+
+async fn store_usage(gateway: Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(STORE_USAGE_EVERY).await;
+        // A failure is the ledger's to report.
+        let _ = gateway
+            .process
+            .engine
+            .usage
+            .store(clock::wall(clock::now()))
+            .await;
     }
 }
 

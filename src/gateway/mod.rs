@@ -10,6 +10,7 @@ mod jwks;
 mod process;
 mod snapshot;
 mod state_dir;
+mod verify;
 mod watch;
 
 use std::path::PathBuf;
@@ -26,6 +27,7 @@ pub use jwks::fetch_keys;
 pub use process::Process;
 pub use snapshot::Snapshot;
 pub use state_dir::StateDir;
+pub use verify::verify_key;
 
 use crate::clock;
 use crate::config::{self, Config, Diagnostic, Diagnostics, Input};

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-use super::{Process, jwks};
+use super::{Process, jwks, verify};
 use crate::acme::Vault;
 use crate::clock;
 use crate::config::{Config, Settings};
@@ -16,6 +16,7 @@ use crate::policy::{KeySet, Policy, Secret};
 use crate::proxy::Proxy;
 use crate::server::Listener;
 use crate::store::RedisStore;
+use crate::store::usage::Place;
 use crate::telemetry::{Destination, Recorder, log};
 use crate::upstream::{self, Upstream};
 
@@ -82,7 +83,20 @@ impl Snapshot {
             tracks_top,
         );
         let loaded = clock::now();
-        let engine = Engine::new(
+        process
+            .engine
+            .usage
+            .configure(settings.usage_days.map(|days| {
+                Place {
+                    days,
+                    folder: settings
+                        .state_dir
+                        .as_ref()
+                        .map(|folder| folder.join("usage")),
+                    redis: redis.clone(),
+                }
+            }));
+        let mut engine = Engine::new(
             policy,
             &capacities,
             secret,
@@ -90,6 +104,7 @@ impl Snapshot {
             redis,
             loaded,
         );
+        engine.key_service = Some(verify::verify_key);
         if let Some(keys) = token_keys {
             engine.tokens.set_keys(keys);
         }

@@ -251,9 +251,30 @@ fn graphql(input: &[u8]) {
     }
 }
 
-/// The scanner finds what a parser does.
+/// The scanner finds what a parser does, and usage does not depend on where an answer is split.
 fn scanned(input: &[u8]) {
     let found = crate::request::json::values_at(input, "a.b");
+    let read = |size: usize| {
+        let llm = std::sync::Arc::new(crate::policy::Llm {
+            max_output: 1,
+            prices: Vec::new(),
+        });
+        let estimate = crate::policy::Estimate {
+            amounts: Default::default(),
+            price: None,
+            is_model_known: false,
+        };
+        let mut gauge = crate::policy::Gauge::of_tokens(llm, estimate);
+        gauge.answered(&crate::policy::Answer::new(200, &HeaderMap::new()));
+        let mut reader = crate::request::PromptReader::default();
+        for piece in input.chunks(size) {
+            gauge.feed(piece);
+            reader.feed(piece);
+        }
+        (gauge.read(), reader.prompt.max_output)
+    };
+    assert_eq!(read(1), read(usize::MAX));
+    let _ = crate::policy::ApiKey::from_json(input);
     let parsed: serde_json::Value = serde_json::from_slice(input).unwrap_or_default();
     if let Some(text) = parsed["a"]["b"].as_str() {
         assert!(found.contains(&text.as_bytes().to_vec()));

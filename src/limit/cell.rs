@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{Lock, Lockout, Meter, Quota, Time};
+use super::{Ends, Lock, Lockout, Meter, Quota, Time, fixed_window};
 
 /// A bucket refills by less than a unit at a time, so a reserve is finer than one.
 pub(crate) const RESERVE_PARTS: u64 = 1_024;
@@ -26,6 +26,8 @@ pub(crate) struct Ask {
     /// How long the request may wait. A refusal that it can outwait starts no lockout.
     pub patience: Duration,
     pub lockout: Option<Lockout>,
+    /// For a fixed window.
+    pub ends: Ends,
 }
 
 /// Why a cell refuses. The discriminants are what the Lua script replies.
@@ -98,8 +100,12 @@ impl Cell {
         }
     }
 
-    /// The refusal, if `ask` cannot be admitted. It spends nothing, but may start a lockout.
+    /// The refusal, if `ask` cannot be admitted. It spends nothing, but may start a window or a
+    /// lockout.
     pub fn refusal(&mut self, quota: &Quota, ask: &Ask, now: Time) -> Option<Reading> {
+        if quota.is_fixed_window() {
+            fixed_window::align(&mut self.meter, quota, ask.ends);
+        }
         let (cause, until) = self.obstacle(quota, ask)?;
         let remaining = if matches!(cause, Cause::Locked | Cause::Queued | Cause::Share) {
             0

@@ -12,7 +12,7 @@ pub(crate) struct Meter {
     /// Whole units: missing from the bucket, spent in this window, or summed over the log.
     pub used: u64,
     /// Token bucket: a further part of a unit, in `1 / period`. Sliding window: the previous
-    /// window's total.
+    /// window's total. Fixed window: its end, if that is on a calendar of its own.
     pub rest: u64,
     /// Sliding log: when units were spent and how many, oldest first.
     pub log: VecDeque<(Time, u64)>,

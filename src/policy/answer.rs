@@ -31,7 +31,7 @@ pub struct AnswerTest {
     pub json: Vec<(String, Vec<Glob>)>,
 }
 
-/// A place in an answer that holds a ticket.
+/// A place in an answer that holds a ticket or a cost.
 #[derive(Clone, Debug)]
 pub enum Handout {
     Json(String),

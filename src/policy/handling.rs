@@ -45,6 +45,8 @@ pub enum Reply {
         content_type: String,
         body: ReplyBody,
     },
+    /// The caller's own limits and use.
+    Usage,
 }
 
 #[derive(Debug)]
@@ -58,6 +60,7 @@ impl Reply {
     pub fn status(&self) -> u16 {
         match self {
             Reply::Redirect { status, .. } | Reply::Respond { status, .. } => *status,
+            Reply::Usage => 200,
         }
     }
 }

@@ -1,33 +1,45 @@
-//! API keys, and who a request is from.
+//! Finds a request's API key, and says who the request is from.
 
+use std::borrow::Cow;
+use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
+use http::HeaderValue;
 use sha2::{Digest, Sha256};
+use smallvec::SmallVec;
 
-use super::Claims;
+use super::{ApiKey, Claims};
+use crate::limit::Time;
 use crate::request::{Invalid, Request, Source};
 
-#[derive(Debug)]
-pub struct ApiKey {
-    pub id: String,
-    pub tenant: String,
-    pub plan: Option<String>,
-    /// The key's own numbers: the index of a limit, and of a tier in it.
-    pub own: Vec<(usize, usize)>,
-}
-
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct ApiKeys {
     pub from: Vec<Source>,
-    /// Whether there is a list. Without one, every key that is presented counts for itself.
+    /// Whether there is a list or a service. Without one, every key that is presented counts for
+    /// itself.
     pub listed: bool,
     /// Whether keys matter only to shadow limits, which must refuse nothing.
     pub only_in_shadow: bool,
+    /// `forward: false`.
+    pub is_withheld: bool,
+    pub verify: Option<Verify>,
     /// Sorted by id.
     pub keys: Vec<ApiKey>,
     /// Indexes into `keys`.
     pub by_sha256: HashMap<[u8; 32], usize>,
+    /// By tenant.
+    pub billing_days: HashMap<String, i8>,
+}
+
+/// The service that knows the keys which are not listed.
+#[derive(Clone, PartialEq)]
+pub struct Verify {
+    pub url: String,
+    pub cache: Duration,
+    /// The whole `Authorization` header.
+    pub authorization: Option<HeaderValue>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -35,6 +47,8 @@ pub enum Credential<'p> {
     #[default]
     None,
     Listed(&'p ApiKey),
+    /// One that the service has vouched for. It counts as listed.
+    Verified(Arc<ApiKey>),
     /// A key presented where there is no list, under an id made from its hash.
     Unlisted(String),
 }
@@ -50,24 +64,23 @@ impl ApiKeys {
     /// The request's key. With a list, other values are passed over, since `Authorization` may be
     /// meant for the application. Two keys in one request are refused, since either could be a
     /// decoy.
-    pub fn find(&self, request: &Request<'_>) -> Result<Credential<'_>, Invalid> {
+    pub fn find(&self, request: &Request<'_>, wall: Time) -> Result<Credential<'_>, Invalid> {
         let mut found: Option<([u8; 32], Option<usize>)> = None;
         for source in &self.from {
-            let raw = if self.only_in_shadow {
-                source.value(request).unwrap_or_default()
-            } else {
-                source.value(request)?
-            };
-            let Some(sha256) = raw.map(|raw| <[u8; 32]>::from(Sha256::digest(raw))) else {
+            let Some(sha256) = self.value(source, request)?.map(digest) else {
                 continue;
             };
-            let index = self.by_sha256.get(&sha256).copied();
+            let index = self
+                .by_sha256
+                .get(&sha256)
+                .copied()
+                .filter(|&index| !self.keys[index].has_expired(wall));
             if self.listed && index.is_none() {
                 continue;
             }
             let first = *found.get_or_insert((sha256, index));
             if (first.1 != index || (!self.listed && first.0 != sha256)) && !self.only_in_shadow {
-                return Err(Invalid::new(400, "the request has two different API keys"));
+                return Err(ApiKeys::doubled());
             }
         }
         Ok(match found {
@@ -79,6 +92,39 @@ impl ApiKeys {
         })
     }
 
+    pub fn doubled() -> Invalid {
+        Invalid::new(400, "the request has two different API keys")
+    }
+
+    /// The digests of what the request presents that is not listed, and is no JWT.
+    pub fn unlisted(&self, request: &Request<'_>) -> Result<SmallVec<[[u8; 32]; 2]>, Invalid> {
+        let is_token =
+            |raw: &[u8]| raw.starts_with(b"eyJ") && memchr::memchr_iter(b'.', raw).count() == 2;
+        let mut digests = SmallVec::new();
+        for source in &self.from {
+            let raw = self
+                .value(source, request)?
+                .filter(|raw| *source != Source::Bearer || !is_token(raw));
+            digests.extend(
+                raw.map(digest)
+                    .filter(|sha256| !self.by_sha256.contains_key(sha256)),
+            );
+        }
+        digests.dedup();
+        Ok(digests)
+    }
+
+    fn value<'a>(
+        &self,
+        source: &Source,
+        request: &Request<'a>,
+    ) -> Result<Option<Cow<'a, [u8]>>, Invalid> {
+        match source.value(request) {
+            Err(_) if self.only_in_shadow => Ok(None),
+            value => value,
+        }
+    }
+
     /// The key that a log or an operator names.
     pub fn by_id(&self, id: &str) -> Credential<'_> {
         match self.keys.binary_search_by(|key| key.id.as_str().cmp(id)) {
@@ -87,15 +133,31 @@ impl ApiKeys {
             Err(_) => Credential::Unlisted(id.to_owned()),
         }
     }
+
+    /// The day on which the client's months start, if it has one.
+    pub fn billing_day(&self, identity: &Identity<'_>) -> Option<i8> {
+        let own = identity.listed().and_then(|key| key.billing_day);
+        own.or_else(|| self.billing_days.get(identity.tenant()?).copied())
+    }
+}
+
+fn digest(raw: Cow<'_, [u8]>) -> [u8; 32] {
+    Sha256::digest(raw).into()
+}
+
+impl fmt::Debug for Verify {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Verify")
+    }
 }
 
 /// With both a listed key and a token, the tenant and the plan are the key's.
-impl<'p> Identity<'p> {
-    pub fn listed(&self) -> Option<&'p ApiKey> {
-        if let Credential::Listed(key) = self.key {
-            Some(key)
-        } else {
-            None
+impl Identity<'_> {
+    pub fn listed(&self) -> Option<&ApiKey> {
+        match &self.key {
+            Credential::Listed(key) => Some(key),
+            Credential::Verified(key) => Some(key),
+            Credential::None | Credential::Unlisted(_) => None,
         }
     }
 
@@ -105,9 +167,8 @@ impl<'p> Identity<'p> {
 
     pub fn api_key(&self) -> Option<&str> {
         match &self.key {
-            Credential::None => None,
-            Credential::Listed(key) => Some(&key.id),
             Credential::Unlisted(id) => Some(id),
+            _ => Some(&self.listed()?.id),
         }
     }
 

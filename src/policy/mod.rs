@@ -2,21 +2,27 @@
 //! takes and which allowances it draws on. Pure.
 
 mod alias;
+mod amounts;
 mod answer;
+mod api_key;
 mod budget;
+mod calendar;
 mod condition;
 mod context;
 mod facts;
 mod fair;
+mod gauge;
 mod glob;
 mod handling;
 mod identity;
 mod key;
+mod llm;
 mod login;
 mod need;
 mod pattern;
 mod plan;
 mod regex;
+mod report;
 mod route;
 mod router;
 mod rule;
@@ -32,16 +38,23 @@ use smallvec::SmallVec;
 
 pub use self::regex::PathRegex;
 pub use alias::Guise;
+pub use amounts::{Amounts, Unit};
 pub use answer::{Answer, AnswerTest, Handout};
+pub use api_key::{ApiKey, Numbers};
 pub use budget::Budget;
+pub use calendar::Calendar;
 pub use condition::{Condition, Scope, Test};
 pub use context::{Attempt, Context, Matched};
 pub use facts::Facts;
 pub use fair::Fair;
+pub use gauge::Gauge;
 pub use glob::Glob;
 pub use handling::{Handling, HeaderEdit, Reply, ReplyBody};
-pub use identity::{ApiKey, ApiKeys, Credential, Identity};
+pub use identity::{ApiKeys, Credential, Identity, Verify};
 pub use key::{Key, Kind, Missing, Part, Subject, Value};
+#[cfg(any(test, feature = "internals"))]
+pub use llm::Estimate;
+pub use llm::{Llm, Price};
 pub use login::{EVERYONE, EarlierStep, Guess, Judgement, Login, Nameless};
 pub use need::BodyNeed;
 pub use pattern::{PathPattern, Prefix};
@@ -54,6 +67,7 @@ pub use template::{Flaw, Medium, Template, Variable};
 pub use token::{Claims, Jwt, KeySet, Rejection, Unverified};
 pub use words::{Wording, describe_duration, describe_numbers};
 
+use crate::limit::{Algorithm, Ends, Quota, Time};
 use crate::request::{ClientIp, Dots, Fold, Head, Invalid, Request, Source, Target, fold};
 
 #[derive(Debug)]
@@ -223,6 +237,21 @@ impl Policy {
         index: usize,
         context: &Context<'a>,
     ) -> Result<Result<Draw<'a>, Skip>, Invalid> {
+        if self.limits[index].tiers[self.tier(index, context.identity)]
+            .quota
+            .is_none()
+        {
+            return Ok(Err(Skip::Unlimited));
+        }
+        self.draw_limited(index, context)
+    }
+
+    /// As [`Policy::draw`], for a client that has numbers there, whatever its plan says.
+    pub fn draw_limited<'a>(
+        &self,
+        index: usize,
+        context: &Context<'a>,
+    ) -> Result<Result<Draw<'a>, Skip>, Invalid> {
         match self.draw_strictly(index, context) {
             Err(_) if self.limits[index].shadow => Ok(Err(Skip::Unreadable)),
             drawn => drawn,
@@ -236,9 +265,7 @@ impl Policy {
     ) -> Result<Result<Draw<'a>, Skip>, Invalid> {
         let limit = &self.limits[index];
         let tier = self.tier(index, context.identity);
-        if limit.tiers[tier].quota.is_none() {
-            return Ok(Err(Skip::Unlimited));
-        }
+
         if !limit.scope.covers(context)? {
             return Ok(Err(Skip::OutOfScope));
         }
@@ -254,6 +281,37 @@ impl Policy {
             others,
             lacks_key,
         }))
+    }
+
+    /// Where the windows of `subject` end, under these numbers of `limit`. A billing day is only for
+    /// what is the key's or the tenant's own.
+    pub fn window_ends(
+        &self,
+        limit: &Limit,
+        quota: &Quota,
+        subject: &Subject<'_>,
+        identity: &Identity<'_>,
+        wall: Time,
+    ) -> Ends {
+        let is_billed = || {
+            subject
+                .0
+                .iter()
+                .any(|value| matches!(value, Value::Text(Kind::ApiKey | Kind::Tenant, _)))
+        };
+        let keys = self
+            .api_keys
+            .as_ref()
+            .filter(|_| quota.algorithm == Algorithm::Month && is_billed());
+        let ends = match (
+            &limit.calendar,
+            keys.and_then(|keys| keys.billing_day(identity)),
+        ) {
+            (None, None) => None,
+            (Some(calendar), day) => calendar.ends(quota, day.unwrap_or(1), wall),
+            (None, Some(day)) => Calendar::UTC.ends(quota, day, wall),
+        };
+        ends.unwrap_or_default()
     }
 
     /// An account's name as operators' commands know it: folded in every way that a login here folds.

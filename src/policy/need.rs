@@ -5,7 +5,8 @@ use crate::request::{Body, Invalid};
 /// Each asks for more than those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum BodyNeed {
-    /// Nothing looks at it, but `buffer_body` has it received before any slot is taken.
+    /// No field of it is sought, but it is received before any slot is taken: for `buffer_body`, or
+    /// to size a prompt.
     Unread,
     /// It is wanted for a shadow limit or for a `_method`, and is forwarded whatever it is.
     IfReadable,

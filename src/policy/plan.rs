@@ -4,14 +4,20 @@
 //! and `check` print one, so they cannot disagree. A plan depends on no count. It is made from the
 //! request's head, and once more if the body could name another method.
 
+use std::sync::Arc;
+
 use http::HeaderMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::alias::Aliases;
 use super::{
-    BodyNeed, Context, Guess, Guise, Identity, Limit, Login, Match, Placement, Policy, Route,
+    Amounts, BodyNeed, Context, Gauge, Guess, Guise, Handout, Identity, Limit, Llm, Login, Match,
+    Placement, Policy, Route,
 };
 use crate::request::{Invalid, Lookout, Request};
+
+/// In bytes, where there is no `max_body`.
+const MAX_PROMPT: u64 = 32 << 20;
 
 /// What is to be done with one request.
 #[derive(Clone, Copy)]
@@ -83,7 +89,7 @@ impl Policy {
         plan.awaits_method = request.body.is_none() && self.awaits_method(request, identity, found);
         if plan.awaits_method {
             plan.body = Some(BodyNeed::IfReadable);
-        } else if plan.route.handling.buffer_body && request.head.is_upload {
+        } else if plan.is_buffered() && request.head.is_upload {
             plan.body = Some(BodyNeed::Unread);
         }
         for guise in plan.guises() {
@@ -146,7 +152,7 @@ impl Policy {
             .iter()
             .filter(|login| login.scope.may_cover(context));
         let limits = route.body_limits.iter().map(|&index| &self.limits[index]);
-        let limits = limits.filter(|limit| limit.scope.may_cover(context));
+        let limits = limits.filter(|limit| limit.reads_body() && limit.scope.may_cover(context));
         let need = |limit: &Limit| {
             if limit.shadow {
                 BodyNeed::IfReadable
@@ -181,7 +187,7 @@ impl<'p> Plan<'p> {
         let is_exceeded = |most: &u64| request.head.declared_length() > Some(*most);
         if let Some(status) = self.routes().find_map(|route| route.deny) {
             Treatment::Denied(status)
-        } else if let Some(most) = self.route.handling.max_body.filter(is_exceeded) {
+        } else if let Some(most) = self.max_body().filter(is_exceeded) {
             Treatment::TooLarge(most)
         } else if self.policy.is_preflight(&request.head)
             && self.guises().all(|guise| guise.method.is_none())
@@ -191,6 +197,45 @@ impl<'p> Plan<'p> {
             Treatment::Unauthenticated
         } else {
             Treatment::Ordinary
+        }
+    }
+
+    /// Set if the request goes to a language model, in any guise.
+    pub fn llm(&self) -> Option<&'p Arc<Llm>> {
+        self.routes().find_map(|route| route.llm.as_ref())
+    }
+
+    /// Whether the whole body is received before the request is admitted.
+    pub fn is_buffered(&self) -> bool {
+        self.route.handling.buffer_body || self.llm().is_some()
+    }
+
+    pub fn max_body(&self) -> Option<u64> {
+        self.route
+            .handling
+            .max_body
+            .or_else(|| self.llm().map(|_| MAX_PROMPT))
+    }
+
+    /// What the request is taken to use, and what will read the true figure from its answer's body.
+    /// A request that only fetches something uses no tokens.
+    pub fn estimate(&self, request: &Request<'_>) -> (Amounts, Option<Box<Gauge>>) {
+        let cost = self.cost();
+        let is_prompt = request.head.is_upload || request.head.method == "POST";
+        match (self.llm(), &self.route.cost.from) {
+            (Some(llm), _) if is_prompt => {
+                let estimate = llm.estimate(request, cost);
+                (
+                    estimate.amounts,
+                    Some(Box::new(Gauge::of_tokens(llm.clone(), estimate))),
+                )
+            }
+            (Some(llm), _) if !llm.prices.is_empty() => (Amounts::default(), None),
+            (_, Some(Handout::Json(path))) => (
+                Amounts::costing(cost),
+                Some(Box::new(Gauge::of_cost(path, cost))),
+            ),
+            _ => (Amounts::costing(cost), None),
         }
     }
 
@@ -212,7 +257,7 @@ impl<'p> Plan<'p> {
         if let Some(need) = self.body {
             stages.push(Stage::ReadBody(need));
         }
-        if self.body > Some(BodyNeed::Unread) {
+        if self.body > Some(BodyNeed::Unread) || self.llm().is_some() {
             stages.extend(
                 self.guises()
                     .map(|guise| Stage::Limits(&routes[guise.found.route].body_limits, guise)),

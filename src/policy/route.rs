@@ -1,9 +1,10 @@
 //! A route as the file declares it.
 
-use http::HeaderName;
+use std::sync::Arc;
 
 use super::{
-    Context, Handling, Login, Matched, PathPattern, PathRegex, Prefix, Reply, Scope, Template, Test,
+    Context, Handling, Handout, Llm, Login, Matched, PathPattern, PathRegex, Prefix, Reply, Scope,
+    Template, Test,
 };
 use crate::request::{CleanPath, Invalid};
 
@@ -27,6 +28,7 @@ pub struct Route {
     pub upgrades: Vec<String>,
     pub dot_dot: DotDot,
     pub cost: Cost,
+    pub llm: Option<Arc<Llm>>,
     pub exempt: bool,
     pub deny: Option<u16>,
     pub require_auth: bool,
@@ -42,8 +44,8 @@ pub struct Route {
 pub struct Cost {
     /// The cost, or with `from` the estimate that is held.
     pub units: u64,
-    /// The header of the upstream's answer that gives the true cost.
-    pub from: Option<HeaderName>,
+    /// The header or the member of the upstream's answer that gives the true cost.
+    pub from: Option<Handout>,
 }
 
 /// What a route does with a path that has a `..` segment.

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Budget, Fair, Key, Missing, Part, Scope};
-use crate::limit::{Lockout, Quota};
+use super::{Budget, Calendar, Fair, Key, Missing, Numbers, Part, Scope, Unit};
+use crate::limit::{Algorithm, Lockout, Quota};
+use crate::units::{Rate, parse_count, parse_rate};
 
 #[derive(Clone, Debug)]
 pub struct Limit {
@@ -16,8 +17,8 @@ pub struct Limit {
     pub tiers: Vec<Tier>,
     /// Indexes into `tiers`.
     pub plans: HashMap<String, usize>,
-    /// Whether a request draws its route's cost rather than 1.
-    pub by_cost: bool,
+    pub unit: Unit,
+    pub calendar: Option<Calendar>,
     pub scope: Scope,
     pub missing: Missing,
     pub wait: Option<Wait>,
@@ -111,7 +112,8 @@ impl Limit {
                 quota: Some(quota),
             }],
             plans: HashMap::default(),
-            by_cost: false,
+            unit: Unit::Requests,
+            calendar: None,
             scope: Scope::default(),
             missing: Missing::Ip,
             wait: None,
@@ -137,7 +139,7 @@ impl Limit {
 
     pub fn rank(&self) -> Rank {
         match &self.key.parts[..] {
-            _ if self.by_cost => Rank::Cost,
+            _ if self.unit != Unit::Requests => Rank::Cost,
             [] => Rank::Global,
             [Part::Ip | Part::Network] => Rank::Address,
             [Part::ApiKey] => Rank::ApiKey,
@@ -160,9 +162,34 @@ impl Limit {
         matches!(self.key.parts[..], [Part::Ip | Part::Network])
     }
 
-    /// What it charges for a request that costs `cost`.
-    pub fn units(&self, cost: u64) -> u64 {
-        if self.by_cost { cost } else { 1 }
+    /// Other numbers for it, as a grant or a verified key gives them. `None` is `unlimited`.
+    pub fn quota_for(&self, numbers: &Numbers) -> Result<Option<Quota>, String> {
+        if numbers.amount.eq_ignore_ascii_case("unlimited") {
+            return Ok(None);
+        }
+        let algorithm = self.quota().algorithm;
+        let made = if algorithm == Algorithm::Concurrency {
+            Quota::concurrency(
+                parse_count(&numbers.amount)
+                    .ok_or("this limit counts requests at once, and has no rate")?,
+            )
+        } else if parse_count(&numbers.amount).is_some() {
+            return Err("this limit has a rate, as `100/min`".to_owned());
+        } else {
+            let Rate { count, period } = parse_rate(&numbers.amount)?;
+            match (period, algorithm) {
+                (None, Algorithm::Month | Algorithm::FixedWindow) => Quota::calendar_month(count),
+                (None, _) => {
+                    return Err("`/month` is only for a limit that is a fixed window".to_owned());
+                }
+                (Some(period), Algorithm::Month) => Quota::fixed_window(count, period),
+                (Some(period), Algorithm::TokenBucket) => {
+                    Quota::token_bucket(count, period, numbers.burst.unwrap_or(count))
+                }
+                (Some(period), _) => Quota::new(algorithm, count, period, count),
+            }
+        };
+        made.map(Some).map_err(|error| error.to_string())
     }
 
     /// Whether it holds its units until the answer or the request's end, on any route.
@@ -189,7 +216,7 @@ impl Limit {
     /// Names the counts in memory, in the state file and in Redis: two limits with one identity
     /// share them. It leaves out the numbers. Its spelling is part of the stored formats.
     pub fn identity(&self) -> String {
-        let unit = if self.by_cost { "cost" } else { "requests" };
+        let unit = self.unit.word();
         let fold = self
             .key
             .fold

@@ -86,10 +86,10 @@ impl Limit {
 
     /// For a client: `5 requests per minute per API key`.
     pub fn describe(&self, quota: &Quota) -> String {
-        let thing = match (self.budget, self.by_cost) {
-            (Some(_), _) => "failed login",
-            (None, true) => "cost unit",
-            (None, false) => "request",
+        let thing = if self.budget.is_some() {
+            "failed login"
+        } else {
+            self.unit.noun()
         };
         let span = match (quota.algorithm, in_largest_unit(quota.period())) {
             (Algorithm::Concurrency, _) => "at once".to_owned(),

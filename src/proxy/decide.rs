@@ -140,17 +140,20 @@ async fn read_body(
     needing: &mut NeedsBody<'_>,
 ) -> Result<Body, Refusal> {
     let (need, plan) = (needing.need, *needing.plan());
-    let handling = &plan.route.handling;
-    client.upload.max_body = handling.max_body;
+    client.upload.max_body = plan.max_body();
+    if plan.llm().is_some() {
+        client.upload.size_prompt();
+    }
     let mut reading = pin!(async {
-        let body = intake.readers.read(client, id, need).await?;
+        let mut body = intake.readers.read(client, id, need).await?;
         if !client.is_body_read() || body.is_partial() {
             let lookouts = plan.lookouts(&client.request().headers);
             client.upload.watch(lookouts).map_err(Invalid::from)?;
         }
-        if handling.buffer_body && client.head().is_upload {
+        if plan.is_buffered() && client.head().is_upload {
             intake.disk.receive(client, id, intake.max_spilled).await?;
         }
+        body.prompt = client.upload.take_prompt();
         Ok(body)
     });
     poll_fn(|task| {

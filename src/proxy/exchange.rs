@@ -9,7 +9,7 @@ use super::encoder::Encoder;
 use super::failure::Failure;
 use super::pipe::Pipe;
 use super::request_head::{self, Outbound};
-use super::{edits, quota, response_head};
+use super::{edits, quota, response_head, withhold};
 use crate::clock;
 use crate::engine::Permit;
 use crate::limit::Time;
@@ -107,7 +107,17 @@ impl<'a, 'e> Exchange<'a, 'e> {
             fields.remove(&["accept-encoding"]);
             fields.add("Accept-Encoding", "identity");
         }
-        let target = request_head::target(&facts, route);
+        let mut target = request_head::target(&facts, route);
+        if let Some(keys) = self
+            .outbound
+            .refuser
+            .policy
+            .api_keys
+            .as_ref()
+            .filter(|keys| keys.is_withheld)
+        {
+            target = withhold::from_query(keys, &target).into();
+        }
         let method = &self.client.request().method;
         self.pipe
             .connection
@@ -139,6 +149,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
                 self.relay_head(status, is_last).await
             }
             Event::Body(piece) => {
+                self.permit.observe(&piece.bytes);
                 if piece.is_last {
                     self.free_slots().await;
                 }
@@ -184,7 +195,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
             self.pipe.is_answering = true;
             self.client.upload.release_if_sent();
             let mut body = None;
-            if self.permit.reads_answer() && !self.pipe.is_tunnel {
+            if self.permit.needs_start() && !self.pipe.is_tunnel {
                 body = Box::pin(self.read_start(&fields, is_last)).await;
             }
             self.settle(status, &mut fields, body.as_deref()).await?;

@@ -29,8 +29,11 @@ mod refuse;
 mod reply;
 mod request_head;
 mod response_head;
+mod sdk;
 mod settings;
+mod statement;
 mod stream;
+mod withhold;
 
 use std::sync::{Arc, OnceLock};
 
@@ -191,7 +194,15 @@ impl Proxy {
         let mut unfinished = None;
         let mut status = None;
         if let Some(reply) = &route.reply {
-            Box::pin(reply::send(refuser, client, permit, reply, decided)).await;
+            Box::pin(reply::send(
+                refuser,
+                &self.engine,
+                client,
+                permit,
+                reply,
+                decided,
+            ))
+            .await;
             status = Some(reply.status());
         } else if let Some(upstream) = upstream {
             let forwarder = Forwarder {

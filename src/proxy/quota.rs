@@ -26,6 +26,9 @@ pub fn add(
     dialects: &[Dialect],
     now: Time,
 ) {
+    if dialects.contains(&Dialect::OpenAi) {
+        super::sdk::add_quota(fields, theirs, verdicts);
+    }
     let described = match verdicts.decisive() {
         Some(refusing) => Some(refusing).filter(|verdict| verdict.limit.is_advertised()),
         None => {
@@ -46,7 +49,10 @@ pub fn add(
         let name = name.as_str();
         name.starts_with("ratelimit") || name.starts_with("x-ratelimit")
     });
-    for &dialect in dialects {
+    for &dialect in dialects
+        .iter()
+        .filter(|dialect| **dialect != Dialect::OpenAi)
+    {
         if has_theirs {
             if left_by(theirs, dialect).is_some_and(|left| left < verdict.reading.remaining) {
                 continue;
@@ -55,6 +61,7 @@ pub fn add(
         }
         match dialect {
             Dialect::Ietf => add_ietf(fields, verdict, reset),
+            Dialect::OpenAi => {}
             Dialect::Legacy => add_numbers(fields, dialect, verdict, reset),
             Dialect::XRateLimit => {
                 let since_epoch =
@@ -70,7 +77,7 @@ fn names(dialect: Dialect) -> &'static [&'static str] {
     match dialect {
         Dialect::Ietf => &["RateLimit-Policy", "RateLimit"],
         Dialect::Legacy => &["RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"],
-        Dialect::XRateLimit => &[
+        Dialect::XRateLimit | Dialect::OpenAi => &[
             "X-RateLimit-Limit",
             "X-RateLimit-Remaining",
             "X-RateLimit-Reset",
@@ -82,7 +89,7 @@ fn names(dialect: Dialect) -> &'static [&'static str] {
 fn left_by(theirs: &HeaderMap, dialect: Dialect) -> Option<u64> {
     let left = |field: &HeaderValue| match dialect {
         Dialect::Ietf => least_left(field),
-        Dialect::Legacy | Dialect::XRateLimit => number(field.to_str().ok()?),
+        Dialect::Legacy | Dialect::XRateLimit | Dialect::OpenAi => number(field.to_str().ok()?),
     };
     theirs
         .get_all(names(dialect)[1])

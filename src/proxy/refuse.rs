@@ -10,7 +10,7 @@ use http::header::ACCEPT;
 use smallvec::SmallVec;
 
 use super::caller::Caller;
-use super::{Settings, edits, grpc, quota};
+use super::{Settings, edits, grpc, quota, sdk};
 use crate::engine::{Findings, Refusal, Refused, Verdict};
 use crate::limit::{Time, micros};
 use crate::policy::{Facts, Policy};
@@ -168,10 +168,17 @@ impl<'r> Refuser<'r> {
         draft: Draft<'_>,
     ) -> (Fields, Bytes) {
         let Draft {
-            problem,
+            mut problem,
             wait,
             mut fields,
         } = draft;
+        if findings.is_llm
+            || findings
+                .route
+                .is_some_and(|found| self.policy.routes[found.route].llm.is_some())
+        {
+            sdk::explain(&mut problem, wait, &mut fields);
+        }
         let facts = || Facts {
             status: Some(problem.status),
             retry_after: problem.retry_after,

@@ -4,8 +4,8 @@ use bytes::Bytes;
 use http::HeaderMap;
 
 use super::refuse::Refuser;
-use super::{edits, quota};
-use crate::engine::Permit;
+use super::{edits, quota, statement};
+use crate::engine::{Engine, Permit};
 use crate::limit::Time;
 use crate::policy::{Answer, Facts, Reply, ReplyBody};
 use crate::server::Client;
@@ -14,6 +14,7 @@ use crate::wire::Fields;
 /// Answers an admitted request, and finishes its permit.
 pub async fn send(
     refuser: Refuser<'_>,
+    engine: &Engine,
     client: &mut Client,
     permit: &mut Permit<'_>,
     reply: &Reply,
@@ -33,6 +34,14 @@ pub async fn send(
     };
     let mut fields = Fields::default();
     let body = match reply {
+        Reply::Usage => {
+            fields.add("Content-Type", "application/json");
+            fields.add("Cache-Control", "no-store");
+            statement::of(engine, facts.identity, now)
+                .await
+                .to_string()
+                .into()
+        }
         Reply::Redirect { to, .. } => {
             fields.add("Location", facts.location(to));
             Bytes::new()

@@ -58,6 +58,15 @@ impl Outbound<'_> {
             !is_replaced && !is_answered && !hop_by_hop.contains(name) && forwarding.passes(name)
         });
 
+        if let Some(keys) = self
+            .refuser
+            .policy
+            .api_keys
+            .as_ref()
+            .filter(|keys| keys.is_withheld)
+        {
+            super::withhold::from_fields(keys, &permit.findings().identity, &mut fields);
+        }
         if let Some(protocol) = upgrade(client, permit.route()) {
             fields.add("Connection", "Upgrade");
             fields.framing.insert(UPGRADE, protocol);

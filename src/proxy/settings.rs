@@ -26,4 +26,5 @@ pub enum Dialect {
     Ietf,
     Legacy,
     XRateLimit,
+    OpenAi,
 }

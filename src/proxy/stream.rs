@@ -47,7 +47,7 @@ impl Stream {
         self.slots.free(now).await;
         match outcome {
             Ok(()) if self.unfinished.pipe.is_tunnel => {
-                self.record.close(client.bytes_sent(), now);
+                self.record.close(client.bytes_sent(), self.slots.used, now);
                 return self.unfinished.pipe.drain_tunnel(client).await;
             }
             Ok(()) => {
@@ -69,7 +69,7 @@ impl Stream {
                 cut_short(client, failure.answer().map(|(status, _)| status)).await;
             }
         }
-        self.record.close(client.bytes_sent(), now);
+        self.record.close(client.bytes_sent(), self.slots.used, now);
     }
 
     async fn relay(&mut self, client: &mut Client) -> Result<(), Failure> {
@@ -78,6 +78,9 @@ impl Stream {
                 continue;
             };
             let is_last = event.is_last();
+            if let Event::Body(piece) = &event {
+                self.slots.observe(&piece.bytes);
+            }
             // Before the last bytes go, so that the client's next request is sure to find the slots
             // free.
             if is_last {

@@ -42,6 +42,8 @@ struct JsonLine {
     account: Option<Value>,
     login: Option<Value>,
     cost: Option<Value>,
+    input_tokens: Option<Value>,
+    output_tokens: Option<Value>,
     #[serde(default)]
     fixed_cost: bool,
     protocol: Option<Value>,
@@ -107,12 +109,19 @@ fn json(line: &[u8]) -> Reading<Record> {
         .filter_map(|(name, value)| Some((name, text(value)?.parse().ok()?)));
     // The config that is being tried may give the route another cost.
     let cost = number(&line.cost)?.filter(|_| !line.fixed_cost);
+    let [input, output] = [number(&line.input_tokens)?, number(&line.output_tokens)?];
+    let tokens = input
+        .or(output)
+        .map(|_| [input, output].map(|count| (count.unwrap_or_default() as u64).min(MAX_COUNT)));
+    let key_terms = is_keys_own.then(|| Box::new([tenant.clone(), plan.clone()]));
     let delay = span(&line.delay_ms, 0.001)?.unwrap_or_default();
     Ok(Record {
         method: line.method,
         host: line.host,
         target: line.path.map(String::into_bytes),
         api_key,
+        tokens,
+        key_terms,
         headers: headers.collect(),
         has_agent_field: line.protocol.is_some(),
         claims: has_token.then(|| {

@@ -45,6 +45,7 @@ pub struct Gaps<'e> {
     saw_token: bool,
     saw_account: bool,
     saw_result: bool,
+    saw_tokens: bool,
 }
 
 impl<'e> Gaps<'e> {
@@ -56,6 +57,7 @@ impl<'e> Gaps<'e> {
             saw_token: false,
             saw_account: false,
             saw_result: false,
+            saw_tokens: false,
         }
     }
 
@@ -65,6 +67,7 @@ impl<'e> Gaps<'e> {
         self.saw_token |= record.claims.is_some();
         self.saw_account |= record.account.is_some();
         self.saw_result |= record.login.is_some();
+        self.saw_tokens |= record.tokens.is_some();
         let is_weirs = record.format == Format::Weir;
         let shape = Shape {
             format: record.format,
@@ -110,7 +113,9 @@ impl<'e> Gaps<'e> {
                     .map(Part::to_string),
             );
             let no_account = limit.budget.is_some() && missing.contains("account");
-            let left_out = no_account || self.skips.values().all(|skips| skips[index]);
+            let no_tokens = limit.unit.is_tokens() && !self.saw_tokens;
+            missing.extend(no_tokens.then(|| "tokens".to_owned()));
+            let left_out = no_account || no_tokens || self.skips.values().all(|skips| skips[index]);
             Gap {
                 kind: "limit",
                 name: limit.name.clone(),

@@ -28,6 +28,10 @@ pub struct Record {
     /// Whether Weir's log says that it went to a login's route, and was no attempt.
     pub was_no_attempt: bool,
     pub cost: Option<u64>,
+    /// Input and output.
+    pub tokens: Option<[u64; 2]>,
+    /// The tenant and the plan that stand beside its key.
+    pub key_terms: Option<Box<[Option<String>; 2]>>,
     pub status: Option<u16>,
     /// From forwarding to the answer's end.
     pub duration: Option<Duration>,
@@ -69,6 +73,8 @@ impl Record {
             login: None,
             was_no_attempt: false,
             cost: None,
+            tokens: None,
+            key_terms: None,
             status: None,
             duration: None,
         }

@@ -15,7 +15,7 @@ use super::gaps::Gaps;
 use super::record::{Format, Record};
 use crate::engine::{Engine, Findings, Permit, Phase, Recorded, Refusal, Waiting};
 use crate::limit::Time;
-use crate::policy::{Answer, Identity, Policy};
+use crate::policy::{Amounts, Answer, ApiKey, Credential, Identity, Policy};
 use crate::request::{Request, Scheme, Target};
 
 /// A request whose fate is known.
@@ -63,7 +63,7 @@ struct Line {
 
 enum Pending<'e> {
     Waiting(Line, Waiting<'e>),
-    InFlight(Rc<Record>, Permit<'e>),
+    InFlight(Rc<Record>, Box<Permit<'e>>),
 }
 
 /// Adds a request's number to a list when it is woken.
@@ -115,7 +115,7 @@ impl<'e> Simulation<'e> {
                     let phase = at_once(waiting.retry(&line.request(), now));
                     self.enter(line, phase, now, report);
                 }
-                Some(Pending::InFlight(record, permit)) => end(&record, permit, now),
+                Some(Pending::InFlight(record, permit)) => end(&record, *permit, now),
                 None => {}
             }
             self.schedule_woken(now);
@@ -155,9 +155,22 @@ impl<'e> Simulation<'e> {
             .api_keys
             .as_ref()
             .and_then(|keys| match &record.api_key {
-                Some(id) => Some(keys.by_id(id)),
+                Some(id) => Some(match keys.by_id(id) {
+                    // The service cannot be asked by an id, so the log's word stands.
+                    Credential::None if keys.verify.is_some() => {
+                        let [tenant, plan] =
+                            record.key_terms.as_deref().cloned().unwrap_or_default();
+                        Credential::Verified(Arc::new(ApiKey {
+                            id: id.clone(),
+                            tenant: tenant.unwrap_or_else(|| id.clone()),
+                            plan,
+                            ..ApiKey::default()
+                        }))
+                    }
+                    key => key,
+                }),
                 None if record.format == Format::Weir => None,
-                None => keys.find(&line.request()).ok(),
+                None => keys.find(&line.request(), record.time).ok(),
             });
         let claims = record.claims.as_deref().cloned().map(Arc::new);
         let identity = Identity {
@@ -169,6 +182,7 @@ impl<'e> Simulation<'e> {
             account: record.account.clone().map(String::into_bytes),
             may_be_attempt: !record.was_no_attempt,
             cost: record.cost,
+            tokens: record.tokens,
             skip: self.gaps.skips(record, has_key),
         };
         let now = record.time;
@@ -200,7 +214,7 @@ impl<'e> Simulation<'e> {
                         line.number,
                         end,
                         Due::End,
-                        Pending::InFlight(line.record, permit),
+                        Pending::InFlight(line.record, Box::new(permit)),
                     );
                 }
             }
@@ -246,12 +260,13 @@ impl<'e> Simulation<'e> {
 /// Gives a request the answer that the log has for it. A line with no status is a client that hung
 /// up.
 fn end(record: &Record, mut permit: Permit<'_>, now: Time) {
-    let route = permit.route();
     permit.sent();
     if record.status.is_some() || record.cost.is_some() {
-        let mut headers = HeaderMap::new();
-        if let (Some(name), Some(cost)) = (&route.cost.from, record.cost) {
-            headers.insert(name, cost.into());
+        let headers = HeaderMap::new();
+        if let Some(cost) = record.cost.filter(|_| permit.route().cost.from.is_some()) {
+            permit.restate(Amounts::costing(cost));
+        } else if permit.findings().is_llm {
+            permit.restate(permit.findings().estimate);
         }
         let status = record.status.unwrap_or_default();
         if let Some(login) = permit.login() {

@@ -5,7 +5,7 @@ use futures_util::FutureExt;
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE, TRANSFER_ENCODING};
 
-use super::Invalid;
+use super::{Invalid, Prompt};
 
 /// The largest body that is read for a decision, in bytes.
 pub const MAX_BODY: usize = 64 * 1024;
@@ -18,6 +18,8 @@ pub struct Body {
     /// All that has arrived of it.
     pub(super) start: Bytes,
     flaw: Option<Flaw>,
+    /// Set on a route with `llm`. It is of the whole body, however large.
+    pub prompt: Option<Box<Prompt>>,
     /// The named parts of a multipart body.
     pub(super) parts: Vec<(String, Bytes)>,
 }
@@ -111,7 +113,7 @@ impl Body {
             start: bytes.clone(),
             bytes,
             parts,
-            flaw: None,
+            ..Body::default()
         })
     }
 }

@@ -253,6 +253,13 @@ pub(super) fn unescaped(byte: u8) -> u8 {
     }
 }
 
+/// A number that is not negative, rounded up, and no more than any limit could have.
+pub fn count(text: &[u8]) -> Option<u64> {
+    let number: f64 = std::str::from_utf8(text).ok()?.trim().parse().ok()?;
+    (number.is_finite() && number >= 0.0)
+        .then(|| (number.ceil() as u64).min(crate::limit::MAX_COUNT))
+}
+
 /// The values at `path` as text, with `{}` for an object. One that `json` cuts short is left out.
 pub fn values_at(json: &[u8], path: &str) -> Vec<Vec<u8>> {
     let mut values = Vec::new();

@@ -15,6 +15,7 @@ mod mention;
 pub mod method;
 mod pairs;
 mod path;
+mod prompt;
 mod search;
 mod source;
 mod spelled;
@@ -32,6 +33,7 @@ pub use invalid::Invalid;
 pub use lookout::Lookout;
 pub use pairs::{Values, query_pairs};
 pub use path::{CleanPath, Dots, Target, clean_segment, split_absolute};
+pub use prompt::{Prompt, PromptReader};
 pub use source::{Source, cookies};
 pub use spelled::Spelled;
 

@@ -124,6 +124,13 @@ impl Connections {
         }
     }
 
+    pub fn sever_all(&self) {
+        self.open
+            .lock()
+            .occupants()
+            .for_each(|(_, connection)| connection.sever());
+    }
+
     fn enter(&self, peer: IpAddr, owner: Owner, connection: &Arc<Connection>) -> Option<Ticket> {
         let configured = self.configuration.current();
         let Settings { client_ip, .. } = &configured.settings;

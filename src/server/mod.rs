@@ -32,7 +32,7 @@ use acceptor::Acceptor;
 pub use client::Client;
 pub use configuration::Configuration;
 pub use connections::{Buffered, Role};
-pub use problem::Problem;
+pub use problem::{Problem, SdkError};
 pub use proxy_protocol::read_proxy_header;
 pub use service::{Handler, Peer, Service};
 pub use settings::{Listener, Settings, Timeouts};

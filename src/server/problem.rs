@@ -22,6 +22,17 @@ pub struct Problem<'a> {
     pub retry_after: Option<u64>,
     #[serde(skip_serializing_if = "str::is_empty")]
     pub request_id: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<SdkError>,
+}
+
+/// The same problem, as the SDKs of language models read one.
+#[derive(Serialize)]
+pub struct SdkError {
+    #[serde(rename = "type")]
+    pub kind: &'static str,
+    pub code: &'static str,
+    pub message: String,
 }
 
 impl<'a> Problem<'a> {
@@ -39,6 +50,7 @@ impl<'a> Problem<'a> {
             fair_share: false,
             retry_after: None,
             request_id: "",
+            error: None,
         }
     }
 

@@ -103,6 +103,11 @@ impl<H: Handler> Service<H> {
         self.connections.sever_where(is_picked);
     }
 
+    /// Ends every connection, with its requests.
+    pub fn disconnect_all(&self) {
+        self.connections.sever_all();
+    }
+
     pub(super) fn draining_since(&self) -> Option<Time> {
         *self.draining.borrow()
     }

@@ -9,7 +9,7 @@ use bytes::{Bytes, BytesMut};
 use super::Buffered;
 use super::occupancy::Occupancy;
 use super::spill::Spill;
-use crate::request::{Invalid, Lookout, MAX_BODY};
+use crate::request::{Invalid, Lookout, MAX_BODY, Prompt, PromptReader};
 
 pub struct Upload {
     store: Store,
@@ -23,6 +23,7 @@ pub struct Upload {
     /// Whether all of it was received before the request was admitted.
     pub is_buffered: bool,
     lookouts: Vec<Lookout>,
+    prompt: Option<Box<PromptReader>>,
 }
 
 enum Store {
@@ -75,6 +76,7 @@ impl Upload {
             fault: None,
             is_buffered: false,
             lookouts: Vec::new(),
+            prompt: None,
         }
     }
 
@@ -87,6 +89,17 @@ impl Upload {
         }
         self.lookouts = lookouts;
         Ok(())
+    }
+
+    /// Reads the body as a prompt while it arrives, from its start.
+    pub fn size_prompt(&mut self) {
+        let mut reader = Box::<PromptReader>::default();
+        reader.feed(&self.kept().unwrap_or_default());
+        self.prompt = Some(reader);
+    }
+
+    pub fn take_prompt(&mut self) -> Option<Box<Prompt>> {
+        Some(Box::new(self.prompt.take()?.prompt))
     }
 
     pub fn received(&self) -> u64 {
@@ -146,6 +159,9 @@ impl Upload {
             .try_for_each(|lookout| lookout.feed(bytes))
         {
             self.fault = Some(BodyFault::Uncounted(detail));
+        }
+        if let Some(reader) = &mut self.prompt {
+            reader.feed(bytes);
         }
         self.received += bytes.len() as u64;
         self.counted = None;

@@ -1,4 +1,4 @@
-//! Clients that an operator has shut out.
+//! Clients that an operator has shut out, or has granted other numbers.
 //!
 //! The latest word on each client wins, and lifting a block leaves a record of its own. Instances
 //! can therefore merge their lists in any order, and put them back into a Redis that has lost them.
@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,18 @@ pub struct Block {
     pub stamp: u64,
     pub until: u64,
     pub lifted: bool,
+    /// Makes the record a grant. It is then `lifted` too, so a release that knows no grants blocks
+    /// nobody by it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grant: Option<Grant>,
+}
+
+/// Other numbers for one client in one limit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub limit: String,
+    /// As a quota is stored. `None` is `unlimited`.
+    pub numbers: Option<[u64; 4]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -50,6 +62,8 @@ struct List {
     by_target: HashMap<Blocked, Block>,
     /// Those that occur among the networks.
     prefix_lengths: Vec<u8>,
+    /// The limits in which anyone has a grant.
+    granted: HashSet<String>,
 }
 
 impl Block {
@@ -61,6 +75,10 @@ impl Block {
             ..self
         }
     }
+    pub fn grant_in_force(&self, now: Time) -> Option<&Grant> {
+        self.grant.as_ref().filter(|_| now.as_micros() < self.until)
+    }
+
     pub fn is_in_force(&self, now: Time) -> bool {
         !self.lifted && now.as_micros() < self.until
     }
@@ -78,6 +96,20 @@ impl Blocks {
             .get(&target)
             .filter(|block| block.is_in_force(now))
             .cloned()
+    }
+
+    /// The first of `targets` that has a grant in `limit`.
+    pub fn find_grant(
+        &self,
+        limit: &str,
+        mut targets: impl Iterator<Item = Blocked>,
+        now: Time,
+    ) -> Option<Grant> {
+        let list = self.list.load();
+        if !list.granted.contains(limit) {
+            return None;
+        }
+        targets.find_map(|target| list.by_target.get(&target)?.grant_in_force(now).cloned())
     }
 
     /// A block on any network that holds `ip`.
@@ -137,9 +169,14 @@ impl Blocks {
         let mut prefix_lengths: Vec<u8> = by_target.keys().filter_map(length).collect();
         prefix_lengths.sort_unstable();
         prefix_lengths.dedup();
+        let granted = by_target
+            .values()
+            .filter_map(|record| Some(record.grant.as_ref()?.limit.clone()))
+            .collect();
         self.list.store(Arc::new(List {
             by_target,
             prefix_lengths,
+            granted,
         }));
         if is_news {
             self.news.notify_waiters();

@@ -12,9 +12,11 @@ mod redis;
 mod state_file;
 #[cfg(test)]
 pub mod tests;
+mod totals;
+pub mod usage;
 
 pub use self::redis::{RedisSettings, RedisStore, Topology, Unavailable};
-pub use blocks::{Block, Blocked, Blocks};
+pub use blocks::{Block, Blocked, Blocks, Grant};
 pub use charge::{CellId, Charge, Hold, Mode, Taken};
 pub use known::KnownAddress;
 #[cfg(any(test, feature = "internals"))]

@@ -23,7 +23,7 @@ use super::spool::Spool;
 use super::{Outcome, Record};
 use crate::clock;
 use crate::engine::Refusal;
-use crate::policy::Judgement;
+use crate::policy::{Amounts, Judgement, Unit};
 
 /// Bytes that may wait for the disk. Further lines are dropped and counted.
 const MAX_BACKLOG: usize = 8 << 20;
@@ -75,6 +75,8 @@ struct Line<'a> {
     /// Whether the cost is the config's, and not one that the upstream gave.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     fixed_cost: bool,
+    #[serde(flatten)]
+    tokens: Option<Tokens>,
     status: Option<u16>,
     bytes: u64,
     duration_ms: f64,
@@ -97,6 +99,23 @@ struct Line<'a> {
     shadow: Vec<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     unlogged: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct Tokens {
+    tokens: u64,
+    input_tokens: u64,
+    output_tokens: u64,
+}
+
+impl From<Amounts> for Tokens {
+    fn from(used: Amounts) -> Tokens {
+        Tokens {
+            tokens: Unit::Tokens.of(used),
+            input_tokens: used.input,
+            output_tokens: used.output,
+        }
+    }
 }
 
 impl Destination {
@@ -193,6 +212,20 @@ impl AccessLog {
         });
     }
 
+    /// Puts in a draft what its answer has turned out to use.
+    pub(super) fn restate(draft: &mut serde_json::Value, used: Amounts, is_llm: bool) {
+        let Some(fields) = draft.as_object_mut() else {
+            return;
+        };
+        fields.shift_remove("fixed_cost");
+        fields.insert("cost".to_owned(), used.cost.into());
+        if is_llm
+            && let Ok(serde_json::Value::Object(tokens)) = serde_json::to_value(Tokens::from(used))
+        {
+            fields.extend(tokens);
+        }
+    }
+
     /// The line of a request that has not ended.
     pub(super) fn draft(request: &Record<'_>, route: Option<&str>) -> serde_json::Value {
         serde_json::to_value(line(request, route)).unwrap_or_default()
@@ -250,12 +283,12 @@ fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
     let header = |name| head.headers.get(name).map(HeaderValue::as_bytes);
     let known =
         |name: Option<&'a str>| (identity.claims.is_some() || name.is_some()).then_some(name);
-    let has_cost = findings.route_cost > 1
+    let has_cost = findings.estimate.cost > 1
         || findings
             .verdicts
             .iter()
-            .any(|verdict| verdict.limit.by_cost);
-    let fixed_cost = findings.settled_cost.is_none() && has_cost && outcome.is_forwarded();
+            .any(|verdict| verdict.limit.unit == Unit::Cost);
+    let fixed_cost = findings.used.is_none() && has_cost && outcome.is_forwarded();
     Line {
         time: clock::format(clock::wall(request.started), 6),
         request_id: request.id,
@@ -284,8 +317,10 @@ fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
             .map(Judgement::word)
             .or(findings.is_no_attempt.then_some("none")),
         cost: findings
-            .settled_cost
-            .or(fixed_cost.then_some(findings.route_cost)),
+            .used
+            .or(fixed_cost.then_some(findings.estimate))
+            .map(|used| used.cost),
+        tokens: findings.used.filter(|_| findings.is_llm).map(Tokens::from),
         fixed_cost,
         status: request.status,
         bytes: request.bytes,

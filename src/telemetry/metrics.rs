@@ -16,6 +16,7 @@ pub struct Metrics {
     pub(super) duration: HistogramVec,
     pub(super) decisions: IntCounterVec,
     pub(super) logins: IntCounterVec,
+    pub(super) tokens: IntCounterVec,
     pub(super) access_dropped: IntCounter,
     pub upstream_errors: IntCounterVec,
     pub(super) caps: IntCounterVec,
@@ -90,6 +91,11 @@ impl Metrics {
                 "weir_logins_total",
                 "Login attempts that were forwarded.",
                 &["route", "result"],
+            ),
+            tokens: counters(
+                "weir_tokens_total",
+                "Tokens that were charged on routes with llm.",
+                &["route", "kind"],
             ),
             access_dropped: counter(
                 "weir_access_log_dropped_total",
@@ -209,6 +215,39 @@ fn samples(engine: &Engine) -> Vec<Sample> {
                 ),
             ]
             .map(labelled),
+        );
+    }
+    let state = &engine.state;
+    let mut gauge = |name, help, value| {
+        samples.push(Sample {
+            name,
+            help,
+            labels: Vec::new(),
+            value,
+        })
+    };
+    if state.usage.is_on() {
+        gauge(
+            "weir_usage_unstored",
+            "1 while usage cannot be stored.",
+            state.usage.failure().is_some().into(),
+        );
+    }
+    if engine
+        .policy
+        .api_keys
+        .as_ref()
+        .is_some_and(|keys| keys.verify.is_some())
+    {
+        gauge(
+            "weir_verified_keys",
+            "Keys that the service has vouched for, in memory.",
+            state.verified.count() as u64,
+        );
+        gauge(
+            "weir_verify_failing",
+            "1 if the last call to verify a key failed.",
+            state.verified.failure().is_some().into(),
         );
     }
     if let Some(redis) = &engine.redis {

@@ -91,7 +91,7 @@ impl Outcome {
             Refusal::Blocked => Outcome::Blocked,
             Refusal::Unauthenticated => Outcome::Unauthenticated,
             Refusal::Shed => Outcome::Shed,
-            Refusal::StoreDown | Refusal::Full(_) => Outcome::Unavailable,
+            Refusal::StoreDown | Refusal::Unverified | Refusal::Full(_) => Outcome::Unavailable,
         }
     }
 }

@@ -10,7 +10,7 @@ use tracing::warn;
 use super::{Access, AccessLog, Outcome, Record, Telemetry};
 use crate::engine::{Capacity, Refusal, Verdict};
 use crate::limit::Time;
-use crate::policy::{Judgement, Limit, Policy, Route};
+use crate::policy::{Amounts, Judgement, Limit, Policy, Route};
 
 /// Logins in a row with one result, from a config's start, that suggest a wrong `success`. Real
 /// users mistype, so never failing takes longer to be suspect.
@@ -47,6 +47,7 @@ pub struct OpenRecord {
     duration: Histogram,
     started: Time,
     line: Option<serde_json::Value>,
+    tokens: Option<[IntCounter; 2]>,
 }
 
 struct RouteCounters {
@@ -57,6 +58,8 @@ struct RouteCounters {
     responses: [OnceLock<IntCounter>; 10],
     duration: OnceLock<Histogram>,
     logins: Option<[IntCounter; 3]>,
+    /// Input and output.
+    tokens: OnceLock<[IntCounter; 2]>,
     /// Its upstream's, if that is fair.
     over_share: Option<IntCounter>,
     /// Successes and failures since this config took effect.
@@ -107,6 +110,7 @@ impl Recorder {
                 requests: Default::default(),
                 responses: Default::default(),
                 duration: OnceLock::new(),
+                tokens: OnceLock::new(),
                 logins: is_login.then(|| {
                     Judgement::ALL
                         .map(|result| metrics.logins.with_label_values(&[name, result.word()]))
@@ -149,6 +153,9 @@ impl Recorder {
         if request.outcome.is_forwarded() {
             self.duration(route).observe(request.duration.as_secs_f64());
         }
+        if let Some(used) = request.findings.used.filter(|_| request.findings.is_llm) {
+            count_tokens(self.tokens(route), used);
+        }
         if self.count_decisions(route, request) {
             self.telemetry.access.write(request, route.name(request));
         }
@@ -164,6 +171,7 @@ impl Recorder {
             requests: self.requests(route, request.outcome).clone(),
             duration: self.duration(route).clone(),
             started: request.started,
+            tokens: request.findings.is_llm.then(|| self.tokens(route).clone()),
             line: is_logged.then(|| AccessLog::draft(request, route.name(request))),
         }
     }
@@ -183,6 +191,13 @@ impl Recorder {
         let all = &self.telemetry.metrics.requests;
         route.requests[outcome as usize]
             .get_or_init(|| all.with_label_values(&[&route.name, outcome.word()]))
+    }
+
+    fn tokens<'a>(&self, route: &'a RouteCounters) -> &'a [IntCounter; 2] {
+        let all = &self.telemetry.metrics.tokens;
+        route.tokens.get_or_init(|| {
+            ["input", "output"].map(|kind| all.with_label_values(&[&route.name, kind]))
+        })
     }
 
     fn duration<'a>(&self, route: &'a RouteCounters) -> &'a Histogram {
@@ -263,16 +278,27 @@ impl OpenRecord {
         &self.telemetry
     }
 
-    /// `bytes` are those of the answer's body.
-    pub fn close(self, bytes: u64, now: Time) {
+    /// `bytes` are those of the answer's body, and `used` is what that has reported.
+    pub fn close(self, bytes: u64, used: Option<Amounts>, now: Time) {
+        if let (Some(counters), Some(used)) = (&self.tokens, used) {
+            count_tokens(counters, used);
+        }
         let duration = now.since(self.started);
         self.requests.inc();
         self.duration.observe(duration.as_secs_f64());
         if let Some(mut line) = self.line {
             line["bytes"] = bytes.into();
+            if let Some(used) = used {
+                AccessLog::restate(&mut line, used, self.tokens.is_some());
+            }
             self.telemetry.access.write_draft(line, duration);
         }
     }
+}
+
+fn count_tokens([input, output]: &[IntCounter; 2], used: Amounts) {
+    input.inc_by(used.input);
+    output.inc_by(used.output);
 }
 
 impl RouteCounters {

@@ -13,8 +13,6 @@ use super::tls::Tls;
 use super::{Connection, Event, Needs, Scheme, Server, UpstreamTls, describe, parse_url};
 use crate::wire::{Fields, Piece};
 
-const MAX_ANSWER: usize = 16 << 20;
-
 pub struct Fetch {
     pub method: Method,
     pub headers: Vec<(HeaderName, HeaderValue)>,
@@ -22,6 +20,8 @@ pub struct Fetch {
     /// For each of resolving, connecting and the exchange.
     pub within: Duration,
     pub tls: UpstreamTls,
+    /// Of the answer's body, in bytes.
+    pub max_answer: usize,
 }
 
 #[derive(Default)]
@@ -39,6 +39,7 @@ impl Fetch {
             body: Bytes::new(),
             within,
             tls: UpstreamTls::default(),
+            max_answer: 16 << 20,
         }
     }
 
@@ -112,7 +113,7 @@ impl Fetch {
         }
 
         let mut fetched = Fetched::default();
-        while fetched.body.len() <= MAX_ANSWER {
+        while fetched.body.len() <= self.max_answer {
             let event = connection.receive().await?;
             match &event {
                 Event::Head { status, .. } => {
@@ -126,7 +127,7 @@ impl Fetch {
                 return Ok(fetched);
             }
         }
-        Err(pingora::Error::new_str("the answer is over 16 MiB"))
+        Err(pingora::Error::new_str("the answer is too large"))
     }
 }
 

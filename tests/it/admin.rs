@@ -158,10 +158,14 @@ fn described_requests() -> Vec<(Request, String)> {
         let method = methods.as_object().unwrap().keys().next().unwrap();
         let body = if path.ends_with("/block") {
             r#"{"ip":"10.0.1.1","for":"1h"}"#
+        } else if path.ends_with("/grant") {
+            r#"{"ip":"10.0.1.1","for":"1h","limit":"per-key","rate":"9/h"}"#
         } else {
             r#"{"ip":"10.0.1.1"}"#
         };
-        let request = if method == "get" {
+        let request = if path.ends_with("/usage") {
+            get(&format!("{path}?daily=true"))
+        } else if method == "get" {
             get(&format!("{path}?ip=127.0.0.1"))
         } else {
             post(path, body)
@@ -185,7 +189,7 @@ fn described_requests() -> Vec<(Request, String)> {
 #[test]
 fn every_route_needs_the_token_matches_its_description_and_is_not_on_the_proxy() {
     let (weir, backend) = serve(&format!(
-        "admin: {{ listen: '127.0.0.1:0', token: sesame }}\n{}",
+        "admin: {{ listen: '127.0.0.1:0', token: sesame }}\nusage: true\nstate_dir: state\n{}",
         customers()
     ));
     weir.admitted(&get("/").key("raw"), 5);
@@ -240,7 +244,7 @@ fn every_route_needs_the_token_matches_its_description_and_is_not_on_the_proxy()
 
 #[test]
 fn without_a_token_other_origins_and_hosts_are_refused() {
-    let (weir, _) = serve("");
+    let (weir, _) = serve(&format!("usage: true\nstate_dir: state\n{}", customers()));
     for (request, _) in described_requests() {
         let with = |name, value| request.clone().header(name, value).to(weir.admin()).status;
         assert_eq!(

@@ -8,6 +8,11 @@ use crate::support::*;
 
 const FAIR: &str = "upstreams: { app: { servers: BACKEND, max_in_flight: 9, fair: ip } }";
 
+/// With the features whose metrics exist only where they are used.
+const OTHERS: &str =
+    "listen: ['127.0.0.1:0', { address: '127.0.0.2:0', tls: { cert: a.pem, key: a.key } }]
+usage: true\nstate_dir: state\napi_keys: { verify: 'http://127.0.0.1:1' }\nroutes: [{ llm: true }]";
+
 fn shipped(name: &str) -> String {
     std::fs::read_to_string(format!("{ROOT}/{name}")).unwrap()
 }
@@ -34,17 +39,24 @@ fn promtool_accepts_the_metrics_and_the_rules_which_name_only_real_metrics() {
     weir.send(&get("/").header("X-Do", "drop"));
     let mut metrics = get("/metrics").to(weir.admin()).text();
     let identity = Authority::new().issue("a.test");
-    let files =
-        Scratch::with("listen: { address: '127.0.0.1:0', tls: { cert: a.pem, key: a.key } }");
+    let files = Scratch::with(OTHERS);
     let with_tls = files
         .file("a.pem", identity.cert)
         .file("a.key", identity.key)
         .start();
+    with_tls.send(&post("/", "{}"));
+    with_tls.await_metric("weir_requests_total{outcome=\"allowed\",route=\"/*\"}", 1);
     let more = get("/metrics").to(with_tls.admin()).text();
-    metrics.extend(
-        more.split_inclusive('\n')
-            .filter(|line| line.contains("weir_certificate")),
-    );
+    metrics.extend(more.split_inclusive('\n').filter(|line| {
+        [
+            "weir_certificate",
+            "weir_tokens",
+            "weir_usage",
+            "weir_verif",
+        ]
+        .iter()
+        .any(|name| line.contains(name))
+    }));
     weir.files.write("metrics", &metrics);
 
     let panels = queries(&serde_json::from_str(&shipped("config/grafana.json")).unwrap());

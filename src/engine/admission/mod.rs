@@ -9,13 +9,15 @@ mod budgets;
 use super::charges::{Charges, Ending, Entry, Hurdle};
 use super::gates::Slot;
 use super::login::Visitor;
+use super::orders::Names;
 use super::refusal::Stop;
 use super::stakes::{Manner, Pool, Stake, Stakes};
+use super::tab::payers;
 use super::waiters::Waiter;
 use super::waiting::Patience;
 use super::{Engine, Findings, Permit, Recorded, Refusal};
 use crate::limit::{Ask, RESERVE_PARTS, Time};
-use crate::policy::{BodyNeed, Guise, Limit, Plan, Stage};
+use crate::policy::{Amounts, BodyNeed, Gauge, Guise, Limit, Plan, Stage, Unit};
 use crate::request::{Invalid, Request};
 
 /// A request that has a plan, and no decision yet.
@@ -32,6 +34,8 @@ pub(super) struct Admission<'e> {
     slot: Option<Slot>,
     /// Set once it is known to be a login attempt.
     visitor: Option<Box<Visitor<'e>>>,
+    /// Set if the answer's body will say what was used.
+    gauge: Option<Box<Gauge>>,
 }
 
 /// How a pass ends.
@@ -51,7 +55,7 @@ impl<'e> Admission<'e> {
         recorded: Option<Box<Recorded>>,
         now: Time,
     ) -> Admission<'e> {
-        findings.route_cost = plan.cost();
+        findings.is_llm = plan.llm().is_some();
         Admission {
             engine,
             plan,
@@ -62,6 +66,7 @@ impl<'e> Admission<'e> {
             stakes: Stakes::default(),
             slot: None,
             visitor: None,
+            gauge: None,
         }
     }
 
@@ -114,6 +119,7 @@ impl<'e> Admission<'e> {
             self.slot,
             self.stakes,
             self.visitor,
+            self.gauge,
         )
     }
 
@@ -127,6 +133,12 @@ impl<'e> Admission<'e> {
         }
     }
 
+    pub fn count_refusal(&self, now: Time) {
+        self.engine
+            .state
+            .count_refusal(payers(&self.findings.identity), now);
+    }
+
     pub fn into_findings(self) -> Findings<'e> {
         self.findings
     }
@@ -138,8 +150,8 @@ impl<'e> Admission<'e> {
                 .policy
                 .plan(request, &self.findings.identity)?
                 .ok_or(Refusal::NoRoute)?;
-            self.findings.route_cost = self.plan.cost();
         }
+        self.estimate(request);
         let plan = self.plan;
         let stages = plan.stages();
         for (position, stage) in stages.iter().enumerate() {
@@ -199,22 +211,50 @@ impl<'e> Admission<'e> {
         let context = self
             .findings
             .context(&engine.policy, &guise.of(request), guise.found);
-        let is_cost_settled = self.plan.route.cost.from.is_some();
+        let is_estimate = self.gauge.is_some()
+            || self.plan.route.cost.from.is_some()
+            || (self.recorded.is_some() && self.findings.is_llm);
+        let account = self
+            .findings
+            .attempt
+            .as_ref()
+            .map(|attempt| &attempt.spelling[..]);
+        let names = Names {
+            identity: context.identity,
+            account,
+            ip: Some(request.ip),
+        };
         for &index in limits {
             let limit = &engine.policy.limits[index];
             if !is_wanted(limit) || self.log_lacks(index) || self.charges.has_paid(index) {
                 continue;
             }
-            let Ok(draw) = engine.policy.draw(index, &context)? else {
+            let Some(tier) = engine.tier_for(index, names, now) else {
                 continue;
             };
-            let ask = Ask {
-                units: limit.units(self.cost()),
-                ahead: 0,
-                reserve: 0,
+            let Ok(draw) = engine.policy.draw_limited(index, &context)? else {
+                continue;
+            };
+            let quota = &tier.numbers.quota;
+            let mut ask = Ask {
+                units: limit.unit.of(self.findings.estimate),
                 patience: self.patience.left(limit, now),
                 lockout: limit.lockout,
+                ..Ask::default()
             };
+            // An estimate is no reason to refuse a prompt for ever.
+            if self.findings.is_llm && is_estimate {
+                ask.units = ask.units.min(quota.capacity);
+            }
+            if quota.is_fixed_window() {
+                ask.ends = engine.policy.window_ends(
+                    limit,
+                    quota,
+                    &draw.subject,
+                    context.identity,
+                    engine.state.memory.wall(now),
+                );
+            }
             let subject = draw.subject.digest(&engine.secret);
             if self
                 .charges
@@ -224,9 +264,7 @@ impl<'e> Admission<'e> {
             {
                 continue;
             }
-            let Some(mut entry) = Entry::new(engine, index, draw.tier, subject, ask) else {
-                continue;
-            };
+            let mut entry = Entry::new(engine, index, tier, subject, ask);
             let mut turns = None;
             if let (Some(fair), Some(shares)) = (&limit.fair, &engine.bound[index].shares) {
                 let member = engine.member(fair, subject, &context);
@@ -245,7 +283,9 @@ impl<'e> Admission<'e> {
             entry.charge.ask.ahead =
                 self.patience
                     .ahead(&engine.state.queues, limit, entry.charge.cell(), turns, now);
-            entry.awaits_answer = limit.awaits_answer() || (limit.by_cost && is_cost_settled);
+            let is_settled = is_estimate && limit.unit != Unit::Requests;
+            entry.awaits_answer = limit.awaits_answer() || is_settled;
+            entry.awaits_body = is_settled && self.gauge.is_some();
             self.charges.add(entry);
 
             for subject in &draw.others {
@@ -271,12 +311,22 @@ impl<'e> Admission<'e> {
             .is_some_and(|recorded| recorded.skip.get(index) == Some(&true))
     }
 
-    /// The route's cost or estimate. A log's own figure replaces a fixed cost.
-    fn cost(&self) -> u64 {
-        match self.recorded.as_ref().and_then(|recorded| recorded.cost) {
-            Some(logged) if self.plan.route.cost.from.is_none() => logged,
-            _ => self.plan.cost(),
-        }
+    /// Works out what the request is taken to use. A log's own figures replace all but the estimate
+    /// that the file gives for a settled cost.
+    fn estimate(&mut self, request: &Request<'_>) {
+        let Some(recorded) = &self.recorded else {
+            (self.findings.estimate, self.gauge) = self.plan.estimate(request);
+            return;
+        };
+        let cost = recorded
+            .cost
+            .filter(|_| self.plan.route.cost.from.is_none());
+        let [input, output] = recorded.tokens.unwrap_or_default();
+        self.findings.estimate = Amounts {
+            cost: cost.unwrap_or(self.plan.cost()),
+            input,
+            output,
+        };
     }
 
     /// Takes a place among the upstream's requests in flight, unless the request has one.
@@ -346,17 +396,14 @@ impl<'e> Admission<'e> {
             .filter(|entry| entry.charge.refuses())
         {
             let limit = entry.limit;
-            let is_plan_from_token = entry.tier != 0 && self.findings.identity.listed().is_none();
+            let tier = engine.policy.tier(entry.index, &self.findings.identity);
+            let is_plan_from_token = tier != 0 && self.findings.identity.listed().is_none();
             if limit.key.parts.len() > 1 || is_plan_from_token || limit.lockout.is_some() {
                 let subject = || self.findings.subject(&engine.policy, request, entry.index);
-                engine.state.recent.note(
-                    &entry.charge,
-                    limit,
-                    entry.tier,
-                    subject,
-                    &engine.secret,
-                    now,
-                );
+                engine
+                    .state
+                    .recent
+                    .note(&entry.charge, limit, tier, subject, &engine.secret, now);
             }
         }
     }

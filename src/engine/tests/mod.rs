@@ -1,11 +1,13 @@
 //! The engine under real configs, on a fake clock.
 
 mod accounts;
+mod calendars;
 mod crowding;
 mod fair;
 mod guessing;
 mod keys;
 mod login;
+mod metering;
 mod simulation;
 mod traffic;
 mod waiting;

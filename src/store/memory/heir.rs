@@ -63,6 +63,7 @@ pub struct Wanted {
     pub patience: u64,
     /// The first term, and the longest.
     pub lockout: Option<[u64; 2]>,
+    pub ends: [u32; 2],
     pub mode: u8,
     pub shadow: bool,
 }

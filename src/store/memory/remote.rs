@@ -59,6 +59,7 @@ fn wanted(charge: &Charge<'_>) -> Wanted {
         reserve,
         patience,
         lockout,
+        ends,
     } = charge.ask;
     Wanted {
         table: charge.table.id(),
@@ -70,6 +71,7 @@ fn wanted(charge: &Charge<'_>) -> Wanted {
         reserve,
         patience: micros(patience),
         lockout: lockout.map(|lockout| [lockout.term, lockout.max].map(micros)),
+        ends,
         mode: charge.mode as u8,
         shadow: charge.shadow,
     }
@@ -87,6 +89,7 @@ pub(super) fn charge<'a>(wanted: &Wanted, table: &'a Table, numbers: &'a BoundQu
         reserve: wanted.reserve,
         patience: Duration::from_micros(wanted.patience),
         lockout: wanted.lockout.map(lockout),
+        ends: wanted.ends,
     };
     let mode = [Mode::Peek, Mode::Hold]
         .into_iter()

@@ -13,6 +13,7 @@
 //! | `debts` | A hold whose call has failed is ended all the same |
 //! | `sentinel`, `cluster` | The servers are found, and a failover is followed |
 //! | `board` | Operators' blocks and resets reach every instance |
+//! | `ledger` | Each batch of usage is added once |
 //! | `lockers` | Instances share certificates, and one of them orders |
 //!
 //! The invariant: whatever this instance has claimed in Redis runs out by itself. A hold lasts only
@@ -25,6 +26,7 @@ mod deadline;
 mod debts;
 mod ids;
 mod leases;
+mod ledger;
 mod line;
 mod link;
 mod lockers;
@@ -71,6 +73,7 @@ pub struct RedisStore {
     link: Arc<Link>,
     pub board: Board,
     pub lockers: lockers::Lockers,
+    pub(super) ledger: ledger::Ledger,
     refusals: refusals::Refusals,
     leases: leases::Leases,
     /// The holds of requests in flight, by id.
@@ -112,6 +115,7 @@ impl RedisStore {
         RedisStore {
             board: Board::new(link.clone()),
             lockers: lockers::Lockers::new(link.clone()),
+            ledger: ledger::Ledger(link.clone()),
             line: line::Line::new(link.settings.timeout),
             link,
             refusals: refusals::Refusals::default(),
@@ -138,7 +142,6 @@ impl RedisStore {
     }
 
     /// Returns when the calls that were left to the background have been answered.
-    #[cfg(test)]
     pub async fn quiet(&self) {
         tokio::task::yield_now().await;
         drop(

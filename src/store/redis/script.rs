@@ -117,6 +117,8 @@ impl Item {
             self.id,
             self.amount,
             self.back,
+            ask.ends[0].into(),
+            ask.ends[1].into(),
         ];
         command.arg(
             fields

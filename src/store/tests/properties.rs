@@ -162,7 +162,12 @@ fn redis_and_memory_agree_on_holds_queues_lockouts_and_shadows() {
                 } else {
                     0
                 };
+                // A calendar that is changed at every request.
+                let second = now.as_micros() / 1_000_000 + random.u64(..4);
+                let ends = [second, second + 1 + random.u64(..4)]
+                    .map(|end| u32::try_from(end).unwrap_or(u32::MAX));
                 let ask = Ask {
+                    ends: if random.bool() { ends } else { [0; 2] },
                     units,
                     ahead,
                     reserve,

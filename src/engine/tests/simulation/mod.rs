@@ -224,6 +224,16 @@ impl<'e> World<'e> {
                     permit
                         .answered(&Answer::new(status, &headers), Scheme::Http, now)
                         .await;
+                    let body = serde_json::json!({ "cost": cost }).to_string();
+                    let (start, rest) = body.as_bytes().split_at(self.random.usize(..body.len()));
+                    permit.observe(start);
+                    // An answer that takes long leaves its permit behind.
+                    if self.random.bool() {
+                        let mut retained = permit.retain();
+                        retained.observe(rest);
+                        retained.free(now).await;
+                    }
+                    permit.observe(rest);
                 }
                 permit.finish(now).await;
                 self.audit.ended(&mut visit, reply);

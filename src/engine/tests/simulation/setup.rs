@@ -69,6 +69,8 @@ pub struct Setup {
     pub rules: Vec<Rule>,
     /// Whether the answer gives the cost of `/dear`.
     pub settles_cost: bool,
+    /// Whether it gives that in its body, and not in a header.
+    pub is_cost_in_body: bool,
     pub max_in_flight: Option<u64>,
     pub is_upstream_fair: bool,
     pub reloads: usize,
@@ -276,6 +278,7 @@ impl Setup {
         Setup {
             rules,
             settles_cost: one_in(random, 3),
+            is_cost_in_body: random.bool(),
             max_in_flight,
             is_upstream_fair: random.bool(),
             reloads: 0,
@@ -317,7 +320,12 @@ impl Setup {
             .map(|cap| format!("max_in_flight: {cap}{fair}"))
             .unwrap_or_default();
         let cost = if self.settles_cost {
-            format!("{{ estimate: {COST}, from: header.X-Cost }}")
+            let place = if self.is_cost_in_body {
+                "json.cost"
+            } else {
+                "header.X-Cost"
+            };
+            format!("{{ estimate: {COST}, from: {place} }}")
         } else {
             COST.to_string()
         };

@@ -4,7 +4,7 @@
 -- ARGV is: the operation; the time, or nothing for Redis's own; how long a hold lasts; and then one packed charge
 -- for each pair of KEYS. A charge's fields are those of `Item` in script.rs.
 local operation, now = ARGV[1], tonumber(ARGV[2])
-local CHARGE, HEAD, HEAD_SIZE = '<dddddddddddddddd', '<ddddddd', 56
+local CHARGE, HEAD, HEAD_SIZE = '<dddddddddddddddddd', '<ddddddd', 56
 local TOKEN_BUCKET, SPEND = 1, 1
 -- Lua's numbers are doubles, and integers below this are exact.
 local NEVER = 2 ^ 53

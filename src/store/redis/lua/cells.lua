@@ -9,8 +9,7 @@ local RESERVE_PARTS = 1024
 -- Gives the size of the step. A fixed window that is only a little ahead is left so, or it could be given twice.
 local function rewind(c)
   local step = c.at - now
-  local is_fixed = c.algorithm == FIXED_WINDOW or c.algorithm == MONTH
-  if not is_own_clock or step <= (is_fixed and max(c.period / 2, 1e6) or 1e6) then return 0 end
+  if not is_own_clock or step <= (is_fixed(c) and max(c.period / 2, 1e6) or 1e6) then return 0 end
   c.at, c.locked_until, c.dirty = now, max(c.locked_until - step, 0), true
   if c.algorithm == SLIDING_LOG and c.used > 0 then
     c.rest = c.rest - step
@@ -27,12 +26,12 @@ end
 -- Reads the charge at `index`, and its cell as of now.
 local function load(index)
   local algorithm, count, period, capacity, age, units, ahead, reserve, patience, term, longest, mode, shadow, id,
-    amount, back = struct.unpack(CHARGE, ARGV[3 + index])
+    amount, back, ends, later = struct.unpack(CHARGE, ARGV[3 + index])
   local c = {
     key = KEYS[2 * index - 1], log = KEYS[2 * index],
     algorithm = algorithm, count = count, period = period, capacity = capacity,
     units = units, ahead = ahead, reserve = reserve, patience = patience, term = term, longest = longest,
-    mode = mode, shadow = shadow == 1, id = id, amount = amount, back = back,
+    mode = mode, shadow = shadow == 1, id = id, amount = amount, back = back, ends = ends, later = later,
     at = now, used = 0, rest = 0, locked_until = 0, strikes = 0, held = 0, leased = 0, claims = {}, dirty = false,
   }
   local stored = redis.call('GET', c.key)
@@ -77,6 +76,7 @@ local function idle_at(c)
     -- A bucket is kept for at least a period, in case a reload slows it.
     local ends = c.algorithm == TOKEN_BUCKET and max(free_at(c, c.capacity), c.at + c.period)
       or c.algorithm == SLIDING_LOG and c.at + c.period
+      or is_fixed(c) and c.rest > 0 and own_end(c) + c.period / 2
       or window_end(c, c.at) + (c.algorithm == SLIDING_WINDOW and c.period or 0)
     idle = max(idle, ends)
   end

@@ -54,6 +54,34 @@ local function window_end(c, at)
   return month_start(month) * DAY
 end
 
+local function is_fixed(c)
+  return c.algorithm == FIXED_WINDOW or c.algorithm == MONTH
+end
+
+-- A fixed window on a calendar of its own keeps its end in `rest`, in seconds.
+local function own_end(c)
+  return c.rest > 0 and c.rest * 1e6 or window_end(c, c.at)
+end
+
+local function align(c, ends, later)
+  local is_plain = ends == 0
+  if is_plain and c.rest == 0 then return end
+  local plain = window_end(c, c.at)
+  if is_plain then ends, later = floor(plain / 1e6), floor(window_end(c, plain) / 1e6) end
+  local second, period, before = floor(c.at / 1e6), floor(c.period / 1e6), c.rest
+  local old = (c.rest == 0 and c.used > 0) and floor(plain / 1e6) or c.rest
+  if old > later + period then
+    c.rest = ends
+  elseif old > second then
+    c.rest = old
+  elseif ends <= second or ends < old + floor(period / 2) then
+    c.rest = later
+  else
+    c.rest = is_plain and 0 or ends
+  end
+  return c.rest ~= before
+end
+
 -- Takes `units` and `rest` / period of a unit off a bucket's shortfall. Either may be negative.
 local function refill(c, units, rest)
   local carry
@@ -99,8 +127,10 @@ local function advance(c, time)
     if turns > 0 then c.rest, c.used = turns == 1 and c.used or 0, 0 end
   elseif c.algorithm == SLIDING_LOG then
     expire_log(c, time)
-  elseif c.used > 0 and time >= window_end(c, c.at) then
-    c.used = 0
+  elseif c.used + c.rest > 0 then
+    local ends = own_end(c)
+    if c.at < ends and time >= ends then c.used = 0 end
+    if c.rest > 0 and time >= ends + c.period / 2 then c.used, c.rest = 0, 0 end
   end
   c.at = time
 end
@@ -151,7 +181,7 @@ local function free_at(c, units)
       end)
     end
   else
-    free, rounds = window_end(c, c.at), max(divide(min(c.used, c.capacity) + units - 1, c.capacity) - 1, 0)
+    free, rounds = own_end(c), max(divide(min(c.used, c.capacity) + units - 1, c.capacity) - 1, 0)
   end
   return free + rounds * c.period
 end

@@ -41,6 +41,7 @@ local function take()
     local c = load(index)
     -- A hold is there already if this call is a repeat, after a connection was closed.
     if c.mode == LEASE then end_lease(c) elseif c.mode == HOLD then drop_claim(c) end
+    if is_fixed(c) and align(c, c.ends, c.later) and c.mode ~= PEEK then c.dirty = true end
     c.cause, c.free = obstacle(c)
     cells[index], admit = c, admit and (c.shadow or not c.cause)
   end
@@ -50,8 +51,8 @@ local function take()
     local free = c.free or free_at(c, left < c.capacity and left + c.held + 1 or 0)
     reply[4 * index - 3], reply[4 * index - 2] = c.cause or 0, left
     reply[4 * index - 1], reply[4 * index] = free >= NEVER and -1 or max(free - now, 0), extra
-    -- A look at a bucket must not move it to the looker's numbers.
-    if c.mode ~= PEEK or c.algorithm ~= TOKEN_BUCKET then save(c) end
+    -- A look must not move a cell to the looker's numbers or calendar. A log has been trimmed, so it is saved.
+    if c.mode ~= PEEK or c.algorithm == SLIDING_LOG then save(c) end
   end
   return reply
 end

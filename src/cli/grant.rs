@@ -1,0 +1,144 @@
+//! `weir grant`, `grants` and `ungrant`.
+
+use clap::Args;
+
+use super::Outcome;
+use super::control::Who;
+use super::gateway::Options;
+use crate::admin::shapes::{self, Order};
+use crate::text::{printable, row, table};
+
+#[derive(Args)]
+pub struct Grant {
+    #[command(flatten)]
+    who: Who,
+    /// The limit
+    #[arg(long, value_name = "NAME")]
+    limit: String,
+    #[command(flatten)]
+    numbers: Numbers,
+    /// How long, as 30min, 2h or 7d
+    #[arg(long = "for", value_name = "DURATION")]
+    span: String,
+    /// A note for other operators
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+    #[command(flatten)]
+    gateway: Options,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+struct Numbers {
+    /// The client's rate for that time, as 1000/min
+    #[arg(long, value_name = "RATE")]
+    rate: Option<String>,
+    /// The client's requests at once for that time
+    #[arg(long, value_name = "N")]
+    concurrency: Option<u64>,
+    /// Take the limit off the client for that time
+    #[arg(long)]
+    unlimited: bool,
+}
+
+#[derive(Args)]
+pub struct Ungrant {
+    #[command(flatten)]
+    who: Who,
+    /// Only the grant in this limit
+    #[arg(long, value_name = "NAME")]
+    limit: Option<String>,
+    #[command(flatten)]
+    gateway: Options,
+}
+
+pub fn grant(
+    Grant {
+        who,
+        limit,
+        numbers,
+        span,
+        reason,
+        gateway,
+    }: Grant,
+) -> Outcome {
+    let Numbers {
+        rate,
+        concurrency,
+        unlimited,
+    } = numbers;
+    let order = Order {
+        limit: Some(limit),
+        span: Some(span),
+        reason,
+        rate,
+        concurrency,
+        unlimited,
+        ..who.into()
+    };
+    gateway.show(
+        &gateway.connect()?.post("grant", &order)?,
+        |grant: &shapes::Grant| {
+            printable(&format!(
+                "granted {} {} in {} until {}",
+                grant.who, grant.numbers, grant.limit, grant.until
+            )) + "\n"
+        },
+    )
+}
+
+pub fn ungrant(
+    Ungrant {
+        who,
+        limit,
+        gateway,
+    }: Ungrant,
+) -> Outcome {
+    gateway.show(
+        &gateway.connect()?.post(
+            "ungrant",
+            &Order {
+                limit,
+                ..who.into()
+            },
+        )?,
+        |ended: &shapes::Grants| {
+            ended
+                .grants
+                .iter()
+                .map(|grant| {
+                    printable(&format!(
+                        "ended the grant to {} in {}",
+                        grant.who, grant.limit
+                    )) + "\n"
+                })
+                .collect()
+        },
+    )
+}
+
+pub fn grants(gateway: &Options) -> Outcome {
+    gateway.show(
+        &gateway.connect()?.get("grants")?,
+        |all: &shapes::Grants| {
+            if all.grants.is_empty() {
+                return "Nobody has a grant.\n".to_owned();
+            }
+            let rows = all.grants.iter().map(|grant| {
+                row![
+                    grant.who,
+                    grant.limit,
+                    grant.numbers,
+                    grant.until,
+                    grant.reason.as_deref().unwrap_or_default()
+                ]
+            });
+            table(
+                "",
+                [row!["CLIENT", "LIMIT", "ALLOWS", "UNTIL", "REASON"]]
+                    .into_iter()
+                    .chain(rows),
+            )
+        },
+    )
+}

@@ -1,0 +1,133 @@
+//! Reads `llm`, `calendar` and `usage`.
+
+use std::cmp::Reverse;
+
+use jiff::tz::TimeZone;
+
+use super::entry::{Entry, Fields, suggest};
+use super::schema;
+use super::words::Weekday;
+use crate::limit::MAX_COUNT;
+use crate::policy::{Calendar, Glob, Llm, Price};
+use crate::units::{parse_long_duration, parse_millionths};
+
+const MAX_OUTPUT: u64 = 4_096;
+const KEEP_DAYS: u32 = 400;
+
+/// `true`, or a map. `None` for `false` too.
+pub fn llm(entry: Entry<'_>, route: &Fields<'_>) -> Option<Llm> {
+    if let Some(cost) = route
+        .get("cost")
+        .filter(|cost| cost.is_map() || entry.member("prices").is_some())
+    {
+        cost.reject(
+            "on this route the cost comes from the tokens",
+            "remove `cost`",
+        );
+    }
+    if !entry.is_map() {
+        return entry.flag()?.then(|| Llm {
+            max_output: MAX_OUTPUT,
+            prices: Vec::new(),
+        });
+    }
+    let fields = entry.fields(&schema::LLM)?;
+    let listed = fields.get("prices").map(Entry::pairs).unwrap_or_default();
+    let mut prices: Vec<(Glob, Price)> = listed
+        .into_iter()
+        .filter_map(|(model, entry)| Some((Glob::any_case(&model.text()?), price(entry)?)))
+        .collect();
+    prices.sort_by_key(|(pattern, _)| {
+        (
+            pattern.as_str().contains('*'),
+            Reverse(pattern.as_str().len()),
+        )
+    });
+    Some(Llm {
+        max_output: fields
+            .get("max_output")
+            .and_then(|most| most.count(1, MAX_COUNT))
+            .unwrap_or(MAX_OUTPUT),
+        prices,
+    })
+}
+
+fn price(entry: Entry<'_>) -> Option<Price> {
+    let fields = entry.fields(&schema::PRICE)?;
+    let read = |name| {
+        fields
+            .get(name)
+            .and_then(|entry| entry.parse("a price", parse_millionths))
+    };
+    let (input, output, cached) = (read("input"), read("output"), read("cached"));
+    Some(Price {
+        input: input?,
+        output: output.unwrap_or(0),
+        cached: cached.or(input)?,
+    })
+}
+
+/// A map, or a bare zone.
+pub fn calendar(entry: Entry<'_>) -> Option<Calendar> {
+    if !entry.is_map() {
+        return Some(Calendar {
+            zone: zone(entry)?,
+            ..Calendar::UTC
+        });
+    }
+    let fields = entry.fields(&schema::CALENDAR)?;
+    let first = fields.word("week_starts").unwrap_or(Weekday::Monday);
+    Some(Calendar {
+        zone: fields.get("zone").map_or(Some(TimeZone::UTC), zone)?,
+        week_starts: jiff::civil::Weekday::Monday.wrapping_add(first as i8),
+    })
+}
+
+fn zone(entry: Entry<'_>) -> Option<TimeZone> {
+    entry.parse("a time zone", |name| {
+        TimeZone::get(name).map_err(|_| {
+            let names: Vec<String> = jiff::tz::db()
+                .available()
+                .map(|name| name.to_string())
+                .collect();
+            let help = suggest(name, names.iter().map(String::as_str));
+            if help.starts_with("did you mean") {
+                help
+            } else {
+                "write its IANA name, as `Europe/Berlin`".to_owned()
+            }
+        })
+    })
+}
+
+/// `usage` is `true`, or a map.
+pub fn usage_days(file: &Fields<'_>) -> Option<u32> {
+    let entry = file
+        .get("usage")
+        .filter(|entry| entry.is_map() || entry.flag() == Some(true))?;
+    if !file.mentions("state_dir") && !file.mentions("redis") {
+        entry.reject(
+            "`usage` needs `state_dir` or `redis` to keep its totals in",
+            "add `state_dir: /var/lib/weir`",
+        );
+    }
+    if !file.mentions("api_keys") && !file.mentions("jwt") {
+        entry.warn(
+            "no request could have an identity, so nothing will be counted",
+            "add `api_keys` or `jwt`",
+        );
+    }
+    let Some(keep) = Some(entry)
+        .filter(|entry| entry.is_map())
+        .and_then(|entry| entry.fields(&schema::USAGE)?.get("keep"))
+    else {
+        return Some(KEEP_DAYS);
+    };
+    keep.parse("a time to keep totals for", |text| {
+        let days = parse_long_duration(text)?.as_secs() / 86_400;
+        u32::try_from(days)
+            .ok()
+            .filter(|days| (1..=3_660).contains(days))
+            .ok_or("write from `1d` to `3660d`")
+    })
+}

@@ -1,0 +1,233 @@
+//! The keys that a service has vouched for, or has denied.
+//!
+//! The invariants: a key has at most one call under way, and one that was good stays good until the
+//! service says otherwise.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
+use tracing::{info, warn};
+
+use crate::clock;
+use crate::crowd::{ClientId, Crowd};
+use crate::limit::Time;
+use crate::policy::{ApiKey, Verify};
+
+const SHARDS: usize = 16;
+
+/// Of good keys, and of unknown ones. Made-up keys therefore never push a good one out.
+const MAX_GOOD: usize = 262_144 / SHARDS;
+const MAX_UNKNOWN: usize = 65_536 / SHARDS;
+
+/// Calls under way. Past half of them, an address that has this many gets no more.
+const MAX_CALLS: usize = 512;
+const CALLS_PER_CLIENT: u64 = 4;
+
+/// How long a key is taken to be unknown, and how long the service is spared after a failure.
+const PAUSE: Duration = Duration::from_secs(5);
+
+type Sha256 = [u8; 32];
+
+/// The key, or `None` if it is unknown. The error says why the service could not tell.
+pub type Verdict = Result<Option<Arc<ApiKey>>, String>;
+
+/// Asks the service. The engine does no HTTP itself.
+pub type KeyService = fn(Verify, Sha256) -> BoxFuture<'static, Verdict>;
+
+/// A call under way.
+pub(super) type Call = Shared<BoxFuture<'static, Verdict>>;
+
+/// It lasts as long as the process.
+#[derive(Default)]
+pub struct Verified {
+    shards: [Mutex<Shard>; SHARDS],
+    calls: Mutex<Calls>,
+    failure: Mutex<Option<String>>,
+    /// That of the service whose answers these are.
+    url: Mutex<String>,
+}
+
+/// Each key with the time until which it is believed.
+#[derive(Default)]
+struct Shard {
+    good: HashMap<Sha256, (Arc<ApiKey>, Time)>,
+    unknown: HashMap<Sha256, Time>,
+}
+
+#[derive(Default)]
+struct Calls {
+    by_key: HashMap<Sha256, Call>,
+    crowd: Crowd<()>,
+}
+
+/// What is known of a key without asking.
+pub(super) enum Known {
+    Good(Arc<ApiKey>),
+    /// It was good, and is due to be asked about.
+    Stale(Arc<ApiKey>),
+    Unknown,
+    Nothing,
+}
+
+impl Verified {
+    /// Forgets what another service has said.
+    pub(super) fn follow(&self, verify: Option<&Verify>) {
+        let url = verify.map(|verify| verify.url.clone()).unwrap_or_default();
+        if std::mem::replace(&mut *self.url.lock(), url.clone()) != url {
+            self.shards
+                .iter()
+                .for_each(|shard| *shard.lock() = Shard::default());
+            *self.failure.lock() = None;
+        }
+    }
+
+    /// Why the last call failed, if it did.
+    pub fn failure(&self) -> Option<String> {
+        self.failure.lock().clone()
+    }
+
+    pub fn count(&self) -> usize {
+        self.shards
+            .iter()
+            .map(|shard| shard.lock().good.len())
+            .sum()
+    }
+
+    pub(super) fn find(&self, is_wanted: impl Fn(&ApiKey) -> bool) -> Option<Arc<ApiKey>> {
+        self.shards.iter().find_map(|shard| {
+            shard
+                .lock()
+                .good
+                .values()
+                .find(|(key, _)| is_wanted(key))
+                .map(|(key, _)| key.clone())
+        })
+    }
+
+    pub(super) fn look_up(&self, sha256: &Sha256, now: Time) -> Known {
+        let shard = self.shard(sha256).lock();
+        match shard.good.get(sha256) {
+            Some((key, until)) if now < *until => Known::Good(key.clone()),
+            Some((key, _)) => Known::Stale(key.clone()),
+            None if shard.unknown.get(sha256).is_some_and(|until| now < *until) => Known::Unknown,
+            None => Known::Nothing,
+        }
+    }
+
+    pub(super) fn under_way(&self, sha256: &Sha256) -> Option<Call> {
+        self.calls.lock().by_key.get(sha256).cloned()
+    }
+
+    /// Joins the key's call, or starts one. That goes on whether or not anyone waits for it. `None`
+    /// if there are too many.
+    pub(super) fn call(
+        self: &Arc<Self>,
+        service: KeyService,
+        verify: &Verify,
+        sha256: Sha256,
+        client: ClientId,
+    ) -> Option<Call> {
+        let mut calls = self.calls.lock();
+        if let Some(call) = calls.by_key.get(&sha256) {
+            return Some(call.clone());
+        }
+        let count = calls.crowd.len();
+        if count >= MAX_CALLS
+            || (count >= MAX_CALLS / 2 && calls.crowd.held_by(client) >= CALLS_PER_CLIENT)
+        {
+            return None;
+        }
+        let (verified, cache, asked) =
+            (self.clone(), verify.cache, service(verify.clone(), sha256));
+        let ticket = calls.crowd.enter(client, ());
+        let work = async move {
+            let verdict = asked.await;
+            verified.learn(sha256, &verdict, cache, clock::now());
+            let mut calls = verified.calls.lock();
+            calls.by_key.remove(&sha256);
+            calls.crowd.leave(ticket);
+            verdict
+        };
+        let call = work.boxed().shared();
+        calls.by_key.insert(sha256, call.clone());
+        tokio::spawn(call.clone());
+        Some(call)
+    }
+
+    fn learn(&self, sha256: Sha256, verdict: &Verdict, cache: Duration, now: Time) {
+        match (
+            verdict,
+            std::mem::replace(&mut *self.failure.lock(), verdict.clone().err()),
+        ) {
+            (Err(cause), None) => {
+                warn!("cannot verify keys, so only those that were good before are served: {cause}")
+            }
+            (Ok(_), Some(_)) => info!("keys are verified again"),
+            _ => {}
+        }
+        let Shard { good, unknown } = &mut *self.shard(&sha256).lock();
+        match verdict {
+            Ok(Some(key)) => {
+                if good.len() >= MAX_GOOD && !good.contains_key(&sha256) {
+                    drop_oldest(good, |(_, until)| *until);
+                }
+                good.insert(sha256, (key.clone(), now + cache));
+            }
+            Ok(None) => {
+                if unknown.len() >= MAX_UNKNOWN {
+                    drop_oldest(unknown, |until| *until);
+                }
+                good.remove(&sha256);
+                unknown.insert(sha256, now + PAUSE.min(cache));
+            }
+            Err(_) => {
+                if let Some((_, until)) = good.get_mut(&sha256) {
+                    *until = now + PAUSE.min(cache);
+                }
+            }
+        }
+    }
+
+    fn shard(&self, sha256: &Sha256) -> &Mutex<Shard> {
+        &self.shards[usize::from(sha256[0]) % SHARDS]
+    }
+}
+
+/// Drops the eighth that was verified longest ago, so that this is seldom needed.
+fn drop_oldest<V>(keys: &mut HashMap<Sha256, V>, until: impl Fn(&V) -> Time) {
+    let mut times: Vec<Time> = keys.values().map(&until).collect();
+    let (_, cut, _) = times.select_nth_unstable(keys.len() / 8);
+    keys.retain(|_, value| until(value) > *cut);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_million_keys_stay_within_the_cap_and_unknown_ones_push_no_good_one_out() {
+        let verified = Verified::default();
+        let digest = |number: u64| std::array::from_fn(|index| number.to_le_bytes()[index % 8]);
+        let learn = |number, verdict: &Verdict| {
+            verified.learn(digest(number), verdict, PAUSE, Time::from_micros(number))
+        };
+        let good = Ok(Some(Arc::default()));
+        (0..1_000_000).for_each(|number| learn(number, &good));
+        (1_000_000..1_100_000).for_each(|number| learn(number, &Ok(None)));
+        assert!((220_000..=262_144).contains(&verified.count()));
+        assert!(
+            verified
+                .shards
+                .iter()
+                .all(|shard| shard.lock().unknown.len() <= MAX_UNKNOWN)
+        );
+        assert!(matches!(
+            verified.look_up(&digest(999_999), Time::EPOCH),
+            Known::Good(_)
+        ));
+    }
+}

@@ -1,0 +1,79 @@
+//! A client as an operator names it.
+
+use ipnet::IpNet;
+
+use super::Engine;
+use crate::policy::{Credential, Identity, Kind, Value};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Who {
+    /// One address, or for a block any network.
+    Ip(IpNet),
+    ApiKey(String),
+    Tenant(String),
+    User(String),
+    Account(String),
+}
+
+impl Engine {
+    /// For logs and lists. An account appears as its digest.
+    pub fn describe(&self, who: &Who) -> String {
+        match who {
+            Who::Ip(one) if one.prefix_len() == one.max_prefix_len() => format!(
+                "ip {}",
+                Value::Network(self.policy.client_ip.client(one.addr()))
+            ),
+            Who::Ip(network) => format!("ip {}", Value::Network(*network)),
+            Who::ApiKey(id) => format!("api_key {id}"),
+            Who::Tenant(id) => format!("tenant {id}"),
+            Who::User(id) => format!("user {id}"),
+            Who::Account(_) => format!("account #{:016x}", self.client_digest(who)),
+        }
+    }
+
+    pub(super) fn client_digest(&self, who: &Who) -> u64 {
+        match who {
+            Who::Ip(network) => self
+                .policy
+                .address_subject(network.addr())
+                .digest(&self.secret),
+            Who::ApiKey(id) => self.digest(Kind::ApiKey, id.as_bytes()),
+            Who::Tenant(id) => self.digest(Kind::Tenant, id.as_bytes()),
+            Who::User(id) => self.digest(Kind::User, id.as_bytes()),
+            Who::Account(name) => self.digest(
+                Kind::Account,
+                self.policy.account_name(name.as_bytes()).as_bytes(),
+            ),
+        }
+    }
+
+    /// As much as the keys tell: a key's tenant and plan, or a tenant's plan.
+    pub(super) fn identity_of(&self, who: &Who) -> Identity<'_> {
+        let is_theirs = |key: &crate::policy::ApiKey| match who {
+            Who::ApiKey(id) => key.id == *id,
+            Who::Tenant(id) => key.tenant == *id,
+            Who::Ip(_) | Who::User(_) | Who::Account(_) => false,
+        };
+        let key = self.policy.api_keys.as_ref().and_then(|keys| match who {
+            Who::ApiKey(id) if !keys.listed => Some(keys.by_id(id)),
+            Who::ApiKey(_) | Who::Tenant(_) => {
+                let listed = keys
+                    .keys
+                    .iter()
+                    .find(|key| is_theirs(key))
+                    .map(Credential::Listed);
+                listed.or_else(|| {
+                    self.state
+                        .verified
+                        .find(is_theirs)
+                        .map(Credential::Verified)
+                })
+            }
+            Who::Ip(_) | Who::User(_) | Who::Account(_) => None,
+        });
+        Identity {
+            key: key.unwrap_or_default(),
+            claims: None,
+        }
+    }
+}
