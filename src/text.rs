@@ -47,6 +47,15 @@ pub fn roughly(span: std::time::Duration) -> String {
     }
 }
 
+/// As one argument in a shell's command line.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"@%+=:,./_-".contains(&byte);
+    if !text.is_empty() && text.bytes().all(is_plain) {
+        return text.to_owned();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
 /// `1 limit`, `2 limits`.
 pub fn counted(number: u64, noun: &str) -> String {
     format!(

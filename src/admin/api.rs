@@ -1,26 +1,17 @@
 //! The routes under `/v1/`, one for each command.
 
-use std::time::Duration;
-
+use super::order::{bad, from_body, from_query};
+use super::shapes::{Blocks, TopQuery};
+use super::{standing, status, usage, why};
+use crate::clock;
+use crate::gateway::Gateway;
+use crate::request::{Invalid, query_pairs};
+use crate::server::Client;
+use crate::telemetry::TopBy;
 use http::Method;
 use serde::Serialize;
-use tracing::info;
-
-use super::order::{self, from_body, from_query, one_client};
-use super::shapes::{self, Order};
-use super::standing::{self, show_block};
-use super::{status, usage};
-use crate::clock;
-use crate::engine::{Engine, Usage};
-use crate::gateway::Gateway;
-use crate::limit::{Cause, Time};
-use crate::policy::describe_numbers;
-use crate::request::Invalid;
-use crate::server::Client;
-use crate::store::Unavailable;
 
 const TOP_ROWS: usize = 20;
-const LOCKOUT_ROWS: usize = 200;
 
 /// `None` if there is no such command.
 pub fn method(command: &[u8]) -> Option<Method> {
@@ -43,15 +34,27 @@ pub async fn run(gateway: &Gateway, command: &str, client: &mut Client) -> Resul
     let engine = &snapshot.proxy.engine;
     let now = clock::now();
     match command {
-        "status" => json(&status::status(gateway)),
-        "top" => json(&gateway.process.telemetry.top.report(TOP_ROWS, now)),
-        "blocks" => json(&blocks(engine, now).await),
-        "why" => json(&why(engine, &from_query(client.head().query())?, now).await?),
+        "status" => {
+            let mut status = status::status(gateway);
+            if query_pairs(client.head().query()).any(|(name, _)| name == "probe") {
+                status.upstreams = status::probed_upstreams(&snapshot).await;
+            }
+            json(&status)
+        }
+        "top" => {
+            let by = top_by(&from_query(client.head().query())?)?;
+            json(&gateway.process.telemetry.top.report(by, TOP_ROWS, now))
+        }
+        "blocks" => json(&Blocks {
+            blocks: standing::blocks(engine, now),
+            lockouts: why::lockouts(engine, now).await,
+        }),
+        "why" => json(&why::why(engine, &from_query(client.head().query())?, now).await?),
         "reload" => json(&status::reloaded(
             &gateway.reload().await,
             &gateway.snapshot(),
         )),
-        "reset" => json(&reset(engine, &from_body(client).await?).await?),
+        "reset" => json(&why::reset(engine, &from_body(client).await?).await?),
         "block" => json(&standing::block(engine, from_body(client).await?).await?),
         "unblock" => json(&standing::unblock(engine, &from_body(client).await?).await?),
         "grant" => json(&standing::grant(engine, from_body(client).await?).await?),
@@ -66,79 +69,16 @@ fn json(answer: &impl Serialize) -> Result<String, Invalid> {
     serde_json::to_string(answer).map_err(|error| Invalid::new(500, error.to_string()))
 }
 
-async fn why(engine: &Engine, order: &Order, now: Time) -> Result<shapes::Why, Invalid> {
-    let who = one_client(engine, order, &[])?;
-    Ok(shapes::Why {
-        who: engine.describe(&who),
-        block: engine.block_against(&who, now).map(show_block),
-        limits: engine
-            .why(&who, now)
-            .await
-            .into_iter()
-            .map(|usage| show_usage(usage, now))
-            .collect(),
-        store_error: engine.redis.as_ref().and_then(|redis| redis.outage()),
-    })
-}
-
-async fn reset(engine: &Engine, order: &Order) -> Result<shapes::Reset, Invalid> {
-    let who = one_client(engine, order, &["limit"])?;
-    order::limit(engine, order)?;
-    let outcome = engine
-        .reset(&who, order.limit.as_deref(), clock::now())
-        .await;
-    let who = engine.describe(&who);
-    let limits = outcome.map_err(|Unavailable| {
-        info!("reset {who:?} on this instance only");
-        Invalid::new(503, "Redis is down, so only this instance's counts were reset; repeat the reset when it is back")
-    })?;
-    info!("reset {who:?} in {limits:?}");
-    Ok(shapes::Reset { who, limits })
-}
-
-async fn blocks(engine: &Engine, now: Time) -> shapes::Blocks {
-    let lockouts = engine
-        .lockouts(LOCKOUT_ROWS, now)
-        .await
-        .into_iter()
-        .map(|usage| show_usage(usage, now))
-        .collect();
-    shapes::Blocks {
-        blocks: standing::blocks(engine, now),
-        lockouts,
-    }
-}
-
-fn show_usage(
-    Usage {
-        limit,
-        quota,
-        key,
-        used,
-        reading,
-        is_over_share,
-    }: Usage<'_>,
-    now: Time,
-) -> shapes::Usage {
-    let wait = |cause| {
-        if cause == Cause::Held || quota.is_concurrency() {
-            Duration::from_secs(1)
-        } else {
-            reading.after
-        }
+fn top_by(query: &TopQuery) -> Result<Option<TopBy>, Invalid> {
+    let unknown = |_| {
+        bad(format!(
+            "`by` is one of {}",
+            <TopBy as strum::VariantNames>::VARIANTS.join(", ")
+        ))
     };
-    shapes::Usage {
-        limit: limit.name.clone(),
-        key,
-        numbers: describe_numbers(quota),
-        shadow: limit.shadow,
-        used,
-        left: reading.remaining,
-        fair_share: is_over_share,
-        retry_after_ms: reading
-            .refused
-            .map(|cause| crate::limit::micros(wait(cause)).div_ceil(1_000)),
-        locked_until: (reading.refused == Some(Cause::Locked))
-            .then(|| clock::format(clock::wall(now + reading.after), 0)),
-    }
+    query
+        .by
+        .as_ref()
+        .map(|by| by.replace('-', "_").parse().map_err(unknown))
+        .transpose()
 }

@@ -8,6 +8,7 @@ pub mod shapes;
 mod standing;
 mod status;
 mod usage;
+mod why;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,6 +26,16 @@ const JSON: &str = "application/json";
 /// The page runs its own script and talks to its own origin, and nothing else.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
     frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
+
+/// The page's modules.
+const SCRIPTS: [(&str, &str); 6] = [
+    ("/page.js", include_str!("page/page.js")),
+    ("/api.js", include_str!("page/api.js")),
+    ("/dom.js", include_str!("page/dom.js")),
+    ("/health.js", include_str!("page/health.js")),
+    ("/limits.js", include_str!("page/limits.js")),
+    ("/clients.js", include_str!("page/clients.js")),
+];
 
 pub struct Admin {
     pub gateway: Arc<Gateway>,
@@ -93,11 +104,10 @@ impl Admin {
             ),
             "/" => fixed("text/html; charset=utf-8", include_str!("page/index.html")),
             "/page.css" => fixed("text/css; charset=utf-8", include_str!("page/page.css")),
-            "/page.js" => fixed(
-                "text/javascript; charset=utf-8",
-                include_str!("page/page.js"),
-            ),
-            _ => return Err(Invalid::new(404, "there is no such page")),
+            _ => match SCRIPTS.iter().find(|(name, _)| *name == path) {
+                Some((_, script)) => fixed("text/javascript; charset=utf-8", script),
+                None => return Err(Invalid::new(404, "there is no such page")),
+            },
         };
         if matches!(client.request().method, Method::GET | Method::HEAD) {
             Ok(reply)

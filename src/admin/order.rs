@@ -17,9 +17,17 @@ pub fn bad(detail: impl Into<String>) -> Invalid {
 }
 
 pub fn from_query<T: DeserializeOwned>(query: &[u8]) -> Result<T, Invalid> {
-    let fields = query_pairs(query)
+    let (keys, others): (Vec<_>, Vec<_>) = query_pairs(query).partition(|(name, _)| name == "key");
+    let mut fields: serde_json::Map<_, _> = others
+        .into_iter()
         .map(|(name, value)| (name, value.into()))
         .collect();
+    if !keys.is_empty() {
+        fields.insert(
+            "key".to_owned(),
+            keys.into_iter().map(|(_, value)| value).collect(),
+        );
+    }
     serde_json::from_value(serde_json::Value::Object(fields))
         .map_err(|error| bad(error.to_string()))
 }
@@ -30,9 +38,12 @@ pub async fn from_body(client: &mut Client) -> Result<Order, Invalid> {
         .map_err(|error| bad(format!("the body must be a JSON object: {error}")))
 }
 
-/// Also refuses the options that are not among `takes`.
-pub fn who(order: &Order, takes: &[&str]) -> Result<Who, Invalid> {
+/// Refuses the options that are not among `takes`.
+pub fn check_options(order: &Order, takes: &[&str]) -> Result<(), Invalid> {
     let options = [
+        ("key", !order.key.is_empty()),
+        ("plan", order.plan.is_some()),
+        ("units", order.units.is_some()),
         ("limit", order.limit.is_some()),
         ("for", order.span.is_some()),
         ("reason", order.reason.is_some()),
@@ -46,6 +57,12 @@ pub fn who(order: &Order, takes: &[&str]) -> Result<Who, Invalid> {
     {
         return Err(bad(format!("this command takes no `{name}`")));
     }
+    Ok(())
+}
+
+/// Also refuses the options that are not among `takes`.
+pub fn who(order: &Order, takes: &[&str]) -> Result<Who, Invalid> {
+    check_options(order, takes)?;
     let names = [
         &order.ip,
         &order.api_key,

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 pub use crate::store::usage::Counts;
 pub use crate::telemetry::{TopReport, TopRow};
 
-/// The body of `reset`, `block` and `unblock`, and the query of `why`. Exactly one of the first
-/// five names the client.
+/// The body of `reset`, `block` and `unblock`, and the query of `why`. One of the first five names
+/// the client.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Order {
@@ -19,6 +19,14 @@ pub struct Order {
     pub user: Option<String>,
     pub account: Option<String>,
     pub limit: Option<String>,
+    /// For `why` and `reset`: one value for each part of the limit's key, or an allowance's `id`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub key: Vec<String>,
+    /// For `why`: the plan in the client's token, and the units that its request needs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plan: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub units: Option<String>,
     #[serde(rename = "for")]
     pub span: Option<String>,
     pub reason: Option<String>,
@@ -29,6 +37,36 @@ pub struct Order {
     pub concurrency: Option<u64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unlimited: bool,
+}
+
+impl Order {
+    /// The fields that can name a client.
+    pub fn names(&self) -> [(&'static str, &Option<String>); 5] {
+        [
+            ("ip", &self.ip),
+            ("api_key", &self.api_key),
+            ("tenant", &self.tenant),
+            ("user", &self.user),
+            ("account", &self.account),
+        ]
+    }
+
+    /// The client, as the command line names it.
+    pub fn flag(&self) -> Option<String> {
+        self.names().into_iter().find_map(|(field, name)| {
+            Some(format!(
+                "--{} {}",
+                field.replace('_', "-"),
+                crate::text::shell_word(name.as_ref()?)
+            ))
+        })
+    }
+}
+
+/// The query of `top`.
+#[derive(Deserialize)]
+pub struct TopQuery {
+    pub by: Option<String>,
 }
 
 /// The query of `usage`. Dates are in UTC, and `to` is included.
@@ -154,6 +192,9 @@ pub struct LimitStatus {
     pub store: String,
     pub shadow: bool,
     pub keys: usize,
+    /// If it is fair, the key that it is divided by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fair: Option<String>,
     pub allowed: u64,
     /// For a shadow limit, those that it would have refused.
     pub refused: u64,
@@ -173,6 +214,16 @@ pub struct Why {
     pub limits: Vec<Usage>,
     /// Set while Redis is down, when shared limits show this instance's own counts.
     pub store_error: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_refusal: Option<LastRefusal>,
+}
+
+/// The last time that this instance gave the client a 429.
+#[derive(Serialize, Deserialize)]
+pub struct LastRefusal {
+    pub at: String,
+    pub limit: String,
+    pub key: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -190,12 +241,20 @@ pub struct Usage {
     /// Whether that is because the client is over its fair share.
     #[serde(default)]
     pub fair_share: bool,
+    /// Names the allowance as a `key` of its limit.
+    #[serde(default)]
+    pub id: String,
+    /// If it refuses: the command that ends that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lift: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Reset {
     pub who: String,
     pub limits: Vec<String>,
+    #[serde(default)]
+    pub still_refusing: Vec<Usage>,
 }
 
 #[derive(Serialize, Deserialize)]

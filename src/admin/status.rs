@@ -30,6 +30,7 @@ pub fn status(gateway: &Gateway) -> Status {
             store: limit.placement.word().to_owned(),
             shadow: limit.shadow,
             keys: table.keys(),
+            fair: limit.fair.as_ref().map(|fair| fair.by.to_string()),
             allowed: count([Decision::Allowed, Decision::Soft]),
             refused: count([Decision::Refused, Decision::ShadowRefused]),
         }
@@ -140,6 +141,19 @@ fn upstreams(snapshot: &Snapshot) -> Vec<UpstreamStatus> {
         }
     });
     all.collect()
+}
+
+/// A server without a health check is otherwise known to be down only once a request has failed.
+pub async fn probed_upstreams(snapshot: &Snapshot) -> Vec<UpstreamStatus> {
+    let mut statuses = upstreams(snapshot);
+    let mut probes = Vec::new();
+    for (upstream, status) in snapshot.proxy.upstreams.iter().zip(&mut statuses) {
+        for (server, status) in upstream.servers().iter().cloned().zip(&mut status.servers) {
+            probes.push(async move { status.healthy &= server.is_listening().await });
+        }
+    }
+    futures_util::future::join_all(probes).await;
+    statuses
 }
 
 pub fn metrics(gateway: &Gateway) -> String {

@@ -17,6 +17,9 @@ use crate::text::{counted, grouped, row, table};
 pub struct Options {
     #[command(flatten)]
     file: File,
+    /// Take warnings for errors
+    #[arg(long)]
+    strict: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -24,7 +27,17 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Outcome {
     let path = options.file.path()?;
-    let loaded = config::load(&path).config;
+    let mut loaded = config::load(&path).config;
+    if let Ok(config) = &mut loaded
+        && options.strict
+        && !config.warnings.0.is_empty()
+    {
+        let mut warnings = std::mem::take(&mut config.warnings);
+        for warning in &mut warnings.0 {
+            warning.is_error = true;
+        }
+        loaded = Err(warnings);
+    }
     if options.json {
         print_json(&as_json(&loaded))?;
         return loaded.map(drop).map_err(|_| Failure::Reported);

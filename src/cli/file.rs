@@ -17,6 +17,13 @@ pub struct File {
 }
 
 impl File {
+    /// As a command line would name it again.
+    pub fn flag(&self) -> Option<String> {
+        Some(format!(
+            "-c {}",
+            crate::text::shell_word(&self.config.as_ref()?.to_string_lossy())
+        ))
+    }
     pub fn path(&self) -> Result<PathBuf, Failure> {
         let named = self.config.clone().or_else(|| {
             std::env::var_os("WEIR_CONFIG")

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use clap::Args;
 use http::Method;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -19,7 +20,7 @@ use crate::upstream::Fetch;
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    file: File,
+    pub file: File,
     /// The gateway's admin address, instead of the config's. The token is then $WEIR_ADMIN_TOKEN
     #[arg(long, value_name = "URL")]
     admin: Option<String>,
@@ -34,6 +35,17 @@ pub struct Gateway {
 }
 
 impl Options {
+    /// The flags by which another command would reach the same gateway, each after a space.
+    pub fn flags(&self) -> String {
+        let admin = self
+            .admin
+            .as_ref()
+            .map(|url| format!("--admin {}", crate::text::shell_word(url)));
+        admin
+            .or_else(|| self.file.flag())
+            .map(|flag| format!(" {flag}"))
+            .unwrap_or_default()
+    }
     pub fn connect(&self) -> Result<Gateway, Failure> {
         let token = std::env::var("WEIR_ADMIN_TOKEN")
             .ok()
@@ -84,6 +96,23 @@ impl Options {
 }
 
 impl Gateway {
+    pub fn why(&self, order: &Order) -> Result<crate::admin::shapes::Why, Failure> {
+        let options = [
+            ("limit", &order.limit),
+            ("plan", &order.plan),
+            ("units", &order.units),
+        ];
+        let given = order
+            .names()
+            .into_iter()
+            .chain(options)
+            .filter_map(|(name, value)| Some((name, value.as_ref()?)));
+        let pairs = given.chain(order.key.iter().map(|value| ("key", value)));
+        let query: Vec<String> = pairs
+            .map(|(name, value)| format!("{name}={}", utf8_percent_encode(value, NON_ALPHANUMERIC)))
+            .collect();
+        self.get(&format!("why?{}", query.join("&")))
+    }
     pub fn get<T: DeserializeOwned>(&self, command: &str) -> Result<T, Failure> {
         self.call(Method::GET, command, Bytes::new())
     }

@@ -13,6 +13,7 @@ mod replay;
 mod run;
 mod status;
 mod usage;
+mod why;
 
 use std::process::ExitCode;
 
@@ -32,6 +33,7 @@ use output::{Failure, Outcome, block_on, complain, print, print_json, show};
 Examples:
   weir demo                                                 see it work, with nothing else installed
   weir run --upstream http://127.0.0.1:3000 --limit 20/s    put one per-IP limit in front of a backend
+  weir suggest access.log                                   get a policy that fits your traffic
   weir replay -c weir.yaml access.log                       learn whom a policy would have refused
   weir why --api-key acme-ci                                learn why a client gets 429"
 )]
@@ -62,23 +64,28 @@ enum Command {
         after_help = "Examples:\n  weir replay -c weir.yaml access.log access.log.1.gz\n  weir replay -c now.yaml --against next.yaml access.log"
     )]
     Replay(replay::Options),
+    /// Write a config for the traffic in access logs
+    #[command(
+        after_help = "Example:\n  weir suggest --upstream http://127.0.0.1:3000 access.log > weir.yaml"
+    )]
+    Suggest(replay::Suggest),
     /// Make an API key, and print the line that lists it
     #[command(after_help = "Example:\n  weir keygen acme-ci --plan pro")]
     Keygen(keygen::Options),
     /// Show a running gateway's config, store, upstreams, limits and logins
     Status(gateway::Options),
     /// Show the busiest and the most refused clients, live
-    Top(gateway::Options),
+    Top(status::Top),
     /// Make a running gateway read its config again
     Reload(gateway::Options),
     /// Show every limit on one client: used, left, locked until
     #[command(
-        after_help = "Examples:\n  weir why --ip 192.0.2.1\n  weir why --account pat@example.com"
+        after_help = "Examples:\n  weir why --ip 192.0.2.1\n  weir why --account pat@example.com\n  weir why --limit per-org --key acme"
     )]
-    Why(control::About),
+    Why(why::Question),
     /// Clear one client's counts and lockouts
     #[command(after_help = "Example:\n  weir reset --api-key acme-ci --limit per-key")]
-    Reset(control::Reset),
+    Reset(why::Question),
     /// Answer a client with 403 for a time
     #[command(after_help = "Example:\n  weir block --ip 203.0.113.0/24 --for 1h --reason scraping")]
     Block(control::Block),
@@ -117,12 +124,13 @@ pub fn main() -> ExitCode {
         Command::Check(options) => check::run(&options),
         Command::Explain(options) => explain::run(&options),
         Command::Replay(options) => replay::run(&options),
+        Command::Suggest(options) => replay::suggest(&options),
         Command::Keygen(options) => keygen::run(&options),
         Command::Status(options) => status::status(&options),
         Command::Top(options) => status::top(&options),
         Command::Reload(options) => status::reload(&options),
-        Command::Why(options) => control::why(options),
-        Command::Reset(options) => control::reset(options),
+        Command::Why(options) => why::why(options),
+        Command::Reset(options) => why::reset(options),
         Command::Block(options) => control::block(options),
         Command::Unblock(options) => control::unblock(options),
         Command::Blocks(options) => control::blocks(&options),

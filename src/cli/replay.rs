@@ -1,16 +1,17 @@
-//! `weir replay`.
+//! `weir replay` and `weir suggest`.
 
 use std::io::{BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use clap::Args;
 
 use super::{Failure, File, Outcome, complain, load, print, print_json};
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::engine::Engine;
 use crate::limit::Time;
 use crate::policy::Secret;
-use crate::replay::{self, Error};
+use crate::replay::{self, Error, Input, LogFormat, Suggestion};
 use crate::text::counted;
 
 #[derive(Args)]
@@ -26,26 +27,100 @@ pub struct Options {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    logs: Logs,
+}
+
+#[derive(Args)]
+pub struct Suggest {
+    /// The backend to put in the config
+    #[arg(long, value_name = "URL")]
+    upstream: Option<String>,
+    #[command(flatten)]
+    logs: Logs,
+}
+
+#[derive(Args)]
+struct Logs {
+    /// The logs' format, as in nginx's log_format. Common formats need none
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
     /// Access logs, plain or gzipped; - is standard input
     #[arg(required = true, value_name = "LOG")]
     logs: Vec<PathBuf>,
 }
 
+impl Logs {
+    fn input(&self) -> Input {
+        Input {
+            paths: self.logs.clone(),
+            format: self.log_format.clone().map(Arc::new),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        match error {
+            Error::Input(message) => message.into(),
+            Error::Output(error) => error.into(),
+        }
+    }
+}
+
+pub fn suggest(options: &Suggest) -> Outcome {
+    // The logs are read several times, which a pipe does not allow.
+    let mut input = options.logs.input();
+    let mut copies = Vec::new();
+    for path in input.paths.iter_mut().filter(|path| is_pipe(path)) {
+        let mut copy = tempfile::NamedTempFile::new()?;
+        let source = if path == Path::new("-") {
+            Path::new("/dev/stdin")
+        } else {
+            path.as_path()
+        };
+        std::io::copy(&mut std::fs::File::open(source)?, &mut copy)?;
+        *path = copy.path().to_owned();
+        copies.push(copy);
+    }
+
+    let suggestion = Suggestion::of(&input)?;
+    let upstream = options.upstream.as_deref();
+    let draft = config::parse("the suggestion", &suggestion.write(upstream, None))?;
+    let report = replay::run(engine(draft), None, &input, None)?;
+    print(&suggestion.write(upstream, Some(&report)))
+}
+
+fn is_pipe(path: &Path) -> bool {
+    path == Path::new("-")
+        || path
+            .metadata()
+            .is_ok_and(|file| !file.is_file() && !file.is_dir())
+}
+
+fn describe(options: &Options) -> Outcome {
+    let description = replay::describe(&options.logs.input())?;
+    if options.json {
+        print_json(&description)
+    } else {
+        print(&description.render())
+    }
+}
+
 pub fn run(options: &Options) -> Outcome {
-    let config = load(&options.file.path()?)?;
+    let config = match options.file.path() {
+        Err(_) if !options.decisions && options.against.is_none() => return describe(options),
+        path => load(&path?)?,
+    };
     let against = options.against.as_deref().map(load).transpose()?;
     let mut out = BufWriter::new(std::io::stdout());
     let decisions = options.decisions.then_some(&mut out as &mut dyn Write);
     let report = replay::run(
         engine(config),
         against.map(engine),
-        &options.logs,
+        &options.logs.input(),
         decisions,
-    )
-    .map_err(|error| match error {
-        Error::Input(message) => Failure::from(message),
-        Error::Output(error) => error.into(),
-    })?;
+    )?;
     out.flush()?;
     if !options.decisions {
         let against = options

@@ -10,6 +10,15 @@ use crate::text::{counted, grouped, row, table};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
+#[derive(clap::Args)]
+pub struct Top {
+    /// What to tell requests apart by [default: addresses, keys and users together]
+    #[arg(long, value_name = "WHAT", value_parser = ["ip", "network", "api-key", "tenant", "user", "user-agent", "path", "host"])]
+    by: Option<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
 pub fn status(options: &Options) -> Outcome {
     options.show(&options.connect()?.get("status")?, render_status)
 }
@@ -151,17 +160,20 @@ fn render_status(status: &Status) -> String {
 }
 
 /// Redraws until it is interrupted, if there is a terminal to draw on.
-pub fn top(options: &Options) -> Outcome {
+pub fn top(Top { by, options }: &Top) -> Outcome {
+    let command = by
+        .as_ref()
+        .map_or("top".to_owned(), |by| format!("top?by={by}"));
     let gateway = options.connect()?;
     if options.json || !std::io::stdout().is_terminal() {
-        return options.show(&gateway.get("top")?, |report| {
+        return options.show(&gateway.get(&command)?, |report| {
             render_top(report, usize::MAX)
         });
     }
     loop {
         print(&format!(
             "{CLEAR_SCREEN}{}Ctrl-C to leave ",
-            render_top(&gateway.get("top")?, 9)
+            render_top(&gateway.get(&command)?, 9)
         ))?;
         std::thread::sleep(Duration::from_secs(1));
     }

@@ -107,6 +107,9 @@ impl Daemon {
 
         let memory = &gateway.process.engine.memory;
         memory.follow_calendar(clock::measure_skew(), clock::now());
+        if let Some(folder) = &state_dir {
+            folder.restore_leads(&gateway.process);
+        }
         if let Some(predecessor) = &mut predecessor {
             if let Some(folder) = &state_dir {
                 folder.spare_newer_file();

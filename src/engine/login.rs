@@ -41,6 +41,8 @@ pub(super) struct Visitor<'e> {
     /// Whether it has just tried that password, and been told that it is wrong.
     pub is_repeat: bool,
     alias: Option<(String, String)>,
+    is_overridden: bool,
+    session: Option<Vec<u8>>,
 }
 
 impl Standing {
@@ -69,6 +71,8 @@ impl<'e> Visitor<'e> {
             password: None,
             is_repeat: false,
             alias: None,
+            is_overridden: false,
+            session: None,
         }
     }
 
@@ -106,6 +110,8 @@ impl<'e> Visitor<'e> {
         }
         let mut visitor = Visitor {
             alias: guess.alias,
+            is_overridden: guess.is_overridden,
+            session: guess.session,
             ..Visitor::new(engine, login, request, &spellings, now)
         };
         if let (Some(parts), [spelling]) = (&guess.password, &spellings[..]) {
@@ -151,6 +157,9 @@ impl<'e> Visitor<'e> {
             },
             wall,
         );
+        if judgement == Judgement::Success && self.is_overridden {
+            return Judgement::Ignored;
+        }
         let (Some(key), [attempt]) = (self.password, &self.attempts[..]) else {
             return judgement;
         };
@@ -185,7 +194,8 @@ impl<'e> Visitor<'e> {
         let wall = self.engine.state.memory.wall(now);
         let mut has_next_step = false;
         for (step, handout) in self.login.handouts(judgement) {
-            if let Some(ticket) = handout.find(&answer, wall) {
+            let kept = || self.session.clone().filter(|_| step == self.login.name);
+            if let Some(ticket) = handout.find(&answer, wall).or_else(kept) {
                 has_next_step |= step == self.login.name;
                 self.note_ticket(ticket_key(self.engine, step, &ticket), now)
                     .await;
@@ -272,6 +282,7 @@ fn redis_of<'e>(engine: &'e Engine, login: &Login) -> Option<&'e Arc<RedisStore>
 
 /// `step` is the login that has handed the ticket out.
 fn ticket_key(engine: &Engine, step: &str, ticket: &[u8]) -> u128 {
+    let ticket = ticket.strip_prefix(b"Bearer ").unwrap_or(ticket);
     u128::from_le_bytes(engine.secret.sign(&[b"ticket", step.as_bytes(), ticket]))
 }
 

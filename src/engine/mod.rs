@@ -13,20 +13,24 @@ mod findings;
 mod gates;
 mod identify;
 mod inspect;
+mod leads;
 mod login;
 mod orders;
 mod permit;
 mod phase;
 mod queue;
-mod recent;
 mod refusal;
+mod reset;
 mod retained;
+mod search;
 mod shares;
+mod shelf;
 mod stakes;
 mod tab;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod trail;
 mod verdict;
 mod verified;
 mod waiters;
@@ -42,6 +46,7 @@ pub use permit::Permit;
 pub use phase::{NeedsBody, Phase, Refused, Waiting};
 pub use refusal::Refusal;
 pub use retained::Retained;
+pub use search::Question;
 pub use tab::payers;
 pub use verdict::{Verdict, Verdicts};
 pub use verified::{KeyService, Verdict as KeyVerdict};
@@ -64,7 +69,7 @@ pub struct State {
     shares: shares::Registry,
     /// Notified when no key in the set verifies a token.
     pub unknown_key: tokio::sync::Notify,
-    recent: recent::Recent,
+    pub leads: leads::Leads,
     /// The last few of each address on each account.
     wrong_passwords: crate::store::Notes<(), 100_000, 4>,
     in_flight: gates::InFlight,
@@ -114,6 +119,7 @@ impl Engine {
             .memory
             .retain(|identity| identities.contains(identity));
         let gates = state.in_flight.gates(&policy.routes, upstreams, shares);
+        *state.leads.secret.lock() = Some(secret.clone());
         let tokens = tokens::Tokens::new(policy.jwt.as_ref());
         state.verified.follow(
             policy

@@ -77,7 +77,7 @@ impl<'e> Verdicts<'e> {
     }
 
     /// Those that keep the request out.
-    pub fn refusing(&self) -> impl Iterator<Item = &Verdict<'e>> {
+    pub fn refusing(&self) -> impl Iterator<Item = &Verdict<'e>> + Clone {
         self.iter().filter(|verdict| verdict.refuses())
     }
 

@@ -15,6 +15,14 @@ pub enum Who {
     Account(String),
 }
 
+impl Who {
+    /// The digest that `text` gives in the form in which lists show one, as `#00ff00ff00ff00ff`.
+    pub fn digest_in(text: &str) -> Option<u64> {
+        let digits = text.strip_prefix('#').filter(|digits| digits.len() == 16)?;
+        u64::from_str_radix(digits, 16).ok()
+    }
+}
+
 impl Engine {
     /// For logs and lists. An account appears as its digest.
     pub fn describe(&self, who: &Who) -> String {
@@ -40,10 +48,12 @@ impl Engine {
             Who::ApiKey(id) => self.digest(Kind::ApiKey, id.as_bytes()),
             Who::Tenant(id) => self.digest(Kind::Tenant, id.as_bytes()),
             Who::User(id) => self.digest(Kind::User, id.as_bytes()),
-            Who::Account(name) => self.digest(
-                Kind::Account,
-                self.policy.account_name(name.as_bytes()).as_bytes(),
-            ),
+            Who::Account(name) => Who::digest_in(name).unwrap_or_else(|| {
+                self.digest(
+                    Kind::Account,
+                    self.policy.account_name(name.as_bytes()).as_bytes(),
+                )
+            }),
         }
     }
 

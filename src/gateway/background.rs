@@ -19,6 +19,7 @@ pub async fn start(gateway: &Arc<Gateway>) -> std::io::Result<()> {
     tokio::spawn(sync_forever(gateway.clone()));
     tokio::spawn(refresh_keys(gateway.clone()));
     tokio::spawn(store_usage(gateway.clone()));
+    tokio::spawn(share_leads(gateway.clone()));
     let sweeping = gateway.clone();
     std::thread::Builder::new()
         .name("sweep".into())
@@ -83,6 +84,18 @@ async fn store_usage(gateway: Arc<Gateway>) {
             .engine
             .usage
             .store(clock::wall(clock::now()))
+            .await;
+    }
+}
+
+async fn share_leads(gateway: Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        gateway
+            .snapshot()
+            .proxy
+            .engine
+            .share_leads(clock::now())
             .await;
     }
 }

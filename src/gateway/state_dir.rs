@@ -94,6 +94,13 @@ impl StateDir {
         Ok(())
     }
 
+    /// Takes in what `why` knew before. It can do without, so a missing file is no error.
+    pub fn restore_leads(&self, process: &Process) {
+        if let Ok(text) = fs::read_to_string(self.folder.join("leads")) {
+            process.engine.leads.import(&text);
+        }
+    }
+
     /// Turns saving off if the file is in the format of a later release.
     pub fn spare_newer_file(&self) {
         let (path, mut start) = (self.folder.join("state"), Vec::new());
@@ -124,6 +131,10 @@ impl StateDir {
         }
         let saved = self.replace("state", |file| {
             process.engine.memory.save(file, clock::now())
+        });
+        let saved = saved.and_then(|()| match process.engine.leads.export(clock::now()) {
+            Some(text) => self.replace("leads", |file| file.write_all(text.as_bytes())),
+            None => Ok(()),
         });
         process
             .telemetry

@@ -306,7 +306,8 @@ fn template(input: &[u8]) {
 /// A line that was cut short is skipped, or is the same client's at the same time.
 fn log(input: &[u8]) {
     let read = |line| {
-        crate::replay::parse_line(line)
+        crate::replay::Parser::default()
+            .read(line)
             .ok()
             .map(|record| (record.time, record.ip))
     };

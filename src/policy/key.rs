@@ -247,6 +247,39 @@ impl Part {
         }
     }
 
+    /// The value that an operator means by `text`. `None` if an address is needed, and it is none.
+    pub fn spelled(&self, text: &str, client_ip: &ClientIp) -> Option<Value<'static>> {
+        let (kind, text) = match self {
+            Part::Ip | Part::Network => {
+                let ip = crate::request::parse_network(text.trim())?.addr();
+                return self.of_address(crate::request::carried(ip), client_ip);
+            }
+            Part::KnownClient => {
+                return Some(Value::Text(
+                    Kind::KnownClient,
+                    hex::decode(text).ok()?.into(),
+                ));
+            }
+            Part::Any(_) => return None,
+            Part::ApiKey => (Kind::ApiKey, text.to_owned()),
+            Part::Tenant => (Kind::Tenant, text.to_owned()),
+            Part::User => (Kind::User, text.to_owned()),
+            Part::Route => (Kind::Name, text.to_owned()),
+            Part::Param(_) => {
+                return Some(Value::Text(
+                    Kind::Name,
+                    crate::request::clean_segment(text)?.into(),
+                ));
+            }
+            Part::Host => (Kind::Name, text.to_ascii_lowercase()),
+            Part::Method => (Kind::Name, text.to_ascii_uppercase()),
+            Part::Field(source) if !is_private(source) => (Kind::Field, text.to_owned()),
+            Part::Field(_) | Part::Spelling => (Kind::Account, text.to_owned()),
+            Part::Account => (Kind::Account, crate::request::fold(text.as_bytes())),
+        };
+        Some(Value::Text(kind, text.into_bytes().into()))
+    }
+
     fn value<'a>(
         &self,
         context: &Context<'a>,

@@ -67,6 +67,11 @@ pub struct Guess {
     pub password: Option<Vec<Vec<u8>>>,
     /// For GraphQL: the field, and the name that its result has instead.
     pub alias: Option<(String, String)>,
+    /// Whether it asks to be taken for another method. The backend may then take it for a logout,
+    /// whose answer can look like a login's.
+    pub is_overridden: bool,
+    /// The cookie that is the next step's ticket, unless the answer replaces it.
+    pub session: Option<Vec<u8>>,
 }
 
 pub struct Name {
@@ -160,19 +165,33 @@ impl Login {
     }
 
     /// `None` if the request is no attempt. In shadow, one that cannot be read is none.
-    pub fn guess(&self, context: &Context<'_>) -> Result<Option<Guess>, Invalid> {
-        match self.guess_strictly(context) {
+    pub fn guess(
+        &self,
+        context: &Context<'_>,
+        is_overridden: bool,
+    ) -> Result<Option<Guess>, Invalid> {
+        match self.guess_strictly(
+            context,
+            Guess {
+                is_overridden,
+                ..Guess::default()
+            },
+        ) {
             Err(_) if self.shadow => Ok(None),
             guess => guess,
         }
     }
 
-    fn guess_strictly(&self, context: &Context<'_>) -> Result<Option<Guess>, Invalid> {
+    fn guess_strictly(
+        &self,
+        context: &Context<'_>,
+        mut guess: Guess,
+    ) -> Result<Option<Guess>, Invalid> {
         let request = &context.request;
         if !self.scope.covers(context)? || self.only_asks_for_credentials(request) {
             return Ok(None);
         }
-        let mut guess = Guess::default();
+
         if self.account.is_empty() {
             guess.names.push(Name {
                 text: EVERYONE.to_vec(),
@@ -184,8 +203,24 @@ impl Login {
             return Ok(None);
         }
         self.check_names(&mut guess.names)?;
+        if guess.names.is_empty() && !self.takes_nameless(&guess) {
+            return Err(Invalid::new(400, "the request names no account"));
+        }
         guess.password = self.password(request);
+        if let Some(Handout::Cookie(name)) = &self.ticket {
+            let cookie = Source::Cookie(name.clone()).value(request);
+            guess.session = cookie.ok().flatten().map(std::borrow::Cow::into_owned);
+        }
         Ok(Some(guess))
+    }
+
+    /// Whether an attempt with no name is counted by its address. A logout button sends one, and so
+    /// does git with an empty user or a bearer token.
+    fn takes_nameless(&self, guess: &Guess) -> bool {
+        match self.missing {
+            Some(missing) => missing == Nameless::Ip,
+            None => guess.is_overridden || self.account == [Source::BasicAuth],
+        }
     }
 
     /// git and browsers first try without credentials, to learn that they are needed.
@@ -284,9 +319,7 @@ impl Login {
                 return Err(Invalid::new(400, "the request names too many accounts"));
             }
         }
-        if names.is_empty() && self.missing != Some(Nameless::Ip) {
-            return Err(Invalid::new(400, "the request names no account"));
-        }
+
         Ok(())
     }
 

@@ -279,6 +279,8 @@ impl<'p> Plan<'p> {
         request: &Request<'_>,
         identity: &Identity<'_>,
     ) -> Result<Option<Guess>, Invalid> {
+        let is_overridden =
+            crate::request::method::asked_for(request, &self.policy.methods) != Ok(None);
         for guise in self
             .guises()
             .filter(|guise| Some(guise.found.route) == self.login_route)
@@ -288,7 +290,7 @@ impl<'p> Plan<'p> {
                 .context(&guise.of(request), identity, guise.found);
             if let Some(guess) = self
                 .login()
-                .map(|login| login.guess(&context))
+                .map(|login| login.guess(&context, is_overridden))
                 .transpose()?
                 .flatten()
             {

@@ -37,7 +37,15 @@ impl Comparison {
             });
         }
         let identity = &decided.findings.identity;
-        let address = || Value::Network(decided.policy.client_ip.client(record.ip)).to_string();
+        let address = || {
+            Value::Network(
+                decided
+                    .policy
+                    .client_ip
+                    .client(record.client(&decided.policy.client_ip)),
+            )
+            .to_string()
+        };
         let client = identity
             .user()
             .or(identity.api_key())

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use flate2::bufread::MultiGzDecoder;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use super::parse_line;
+use super::formats::{LogFormat, Parser};
 use super::record::{Place, Record};
 use crate::limit::Time;
 
@@ -20,6 +21,12 @@ const DISORDER: Duration = Duration::from_secs(120);
 const MAX_HELD: usize = 250_000;
 const MAX_LINE: u64 = 1 << 20;
 const EXAMPLES: usize = 5;
+
+/// The logs that a command was given.
+pub struct Input {
+    pub paths: Vec<PathBuf>,
+    pub format: Option<Arc<LogFormat>>,
+}
 
 pub struct Logs {
     files: Vec<Log>,
@@ -58,10 +65,12 @@ struct Log {
     /// The time of the line that was read last.
     latest: Time,
     line: Vec<u8>,
+    parser: Parser,
+    first_bad: Option<Unreadable>,
 }
 
 impl Logs {
-    pub fn open(paths: &[PathBuf]) -> Result<Logs, String> {
+    pub fn open(Input { paths, format }: &Input) -> Result<Logs, String> {
         let sizes = paths.iter().map(|path| {
             path.metadata()
                 .ok()
@@ -98,6 +107,8 @@ impl Logs {
                 held: BTreeMap::new(),
                 latest: Time::EPOCH,
                 line: Vec::new(),
+                parser: Parser::new(format.clone()),
+                first_bad: None,
             })
         };
         let files = paths
@@ -133,6 +144,15 @@ impl Logs {
         Ok(Some(record))
     }
 
+    /// Shows `visit` every request.
+    pub fn for_each(input: &Input, mut visit: impl FnMut(&Record)) -> Result<Reading, String> {
+        let mut logs = Logs::open(input)?;
+        while let Some(record) = logs.next()? {
+            visit(&record);
+        }
+        logs.finish()
+    }
+
     pub fn finish(self) -> Result<Reading, String> {
         self.progress.finish_and_clear();
         // An empty file among others is only a log that has just been rotated.
@@ -142,18 +162,21 @@ impl Logs {
         let Some(log) = self.files.iter().find(unreadable) else {
             return Ok(self.reading);
         };
-        let first = self
-            .reading
-            .unreadable
-            .iter()
-            .find(|line| line.file == log.name);
-        let why = first
-            .map(|line| format!(" (line {}: {})", line.line, line.reason))
-            .unwrap_or_default();
+        let why = match &log.first_bad {
+            Some(bad) => format!(
+                " (line {}: {})\n  {}",
+                bad.line,
+                bad.reason,
+                crate::text::printable(&bad.text)
+            ),
+            None => String::new(),
+        };
         Err(format!(
-            "{} has no line that is a request{why}. Replay reads JSON lines with `time` and `ip`, such as Weir's own access \
-             log; the Common and Combined formats of Apache and nginx; and Caddy's JSON",
-            log.name
+            "{} has no line that is a request{why}\nhelp: give its format as --log-format \
+             '$remote_addr [$time_local] \"$request\" $status', in the notation of nginx's log_format. Without that, Weir \
+             reads JSON lines with `time` and `ip`, such as its own access log; the Common and Combined formats; the JSON \
+             of Caddy, nginx, Traefik and Cloudflare; the logs of HAProxy and AWS ALB; and the W3C extended format",
+            log.name,
         ))
     }
 }
@@ -208,7 +231,7 @@ impl Log {
             let parsed = match memchr::memchr(b'\r', line) {
                 Some(_) => Err("it holds a carriage return; lines must end in LF or CRLF"),
                 None if !is_whole => Err("it is over 1 MiB long"),
-                None => parse_line(line),
+                None => self.parser.read(line),
             };
             match parsed {
                 Ok(record) => {
@@ -224,15 +247,17 @@ impl Log {
                 }
                 Err(reason) => {
                     reading.skipped += 1;
-                    if !line.is_empty() && reading.unreadable.len() < EXAMPLES {
-                        let text =
-                            String::from_utf8_lossy(&line[..line.len().min(100)]).into_owned();
-                        reading.unreadable.push(Unreadable {
+                    let is_example = reading.unreadable.len() < EXAMPLES;
+                    if !line.is_empty() && (is_example || self.first_bad.is_none()) {
+                        let bad = Unreadable {
                             file: self.name.clone(),
                             line: self.place.line,
                             reason,
-                            text,
-                        });
+                            text: String::from_utf8_lossy(&line[..line.len().min(100)])
+                                .into_owned(),
+                        };
+                        reading.unreadable.extend(is_example.then(|| bad.clone()));
+                        self.first_bad.get_or_insert(bad);
                     }
                 }
             }

@@ -4,20 +4,29 @@ mod comparison;
 mod decisions;
 mod formats;
 mod gaps;
+mod guessing;
 mod logs;
+mod middlemen;
 mod record;
 mod render;
 mod report;
 mod simulation;
+mod suggest;
 mod tally;
+mod traffic;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+
 use std::rc::Rc;
 
-pub use formats::parse_line;
+pub use formats::LogFormat;
+#[cfg(any(test, feature = "internals"))]
+pub use formats::Parser;
+pub use logs::Input;
 pub use render::render;
 pub use report::Report;
+pub use suggest::Suggestion;
+pub use traffic::describe;
 
 use crate::engine::Engine;
 
@@ -33,22 +42,22 @@ pub enum Error {
     Output(io::Error),
 }
 
-/// Replays `paths` through `engine`, and through `against` too if given. With `decisions`, writes
+/// Replays the logs through `engine`, and through `against` too if given. With `decisions`, writes
 /// one line there for each request, in the order of its file.
 pub fn run(
     engine: Engine,
     against: Option<Engine>,
-    paths: &[PathBuf],
+    input: &Input,
     mut decisions: Option<&mut dyn Write>,
 ) -> Result<Report, Error> {
-    let mut logs = Logs::open(paths).map_err(Error::Input)?;
+    let mut logs = Logs::open(input).map_err(Error::Input)?;
     let engines: Vec<Engine> = [engine].into_iter().chain(against).collect();
     let mut sides: Vec<_> = engines
         .iter()
         .map(|engine| (Simulation::new(engine), Tally::new(engine)))
         .collect();
     let mut comparison = Comparison::default();
-    let mut printer = Decisions::new(paths);
+    let mut printer = Decisions::new(&input.paths);
     loop {
         let record = logs.next().map_err(Error::Input)?.map(Rc::new);
         for (side, (simulation, tally)) in sides.iter_mut().enumerate() {

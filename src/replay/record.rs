@@ -1,11 +1,15 @@
+//! One request, as any log has it.
+
 use std::net::IpAddr;
 use std::time::Duration;
 
-use http::HeaderMap;
+use http::{HeaderMap, HeaderName};
 
 use crate::limit::Time;
 use crate::policy::{Claims, Judgement};
-use crate::request::{Head, Scheme};
+use crate::request::{ClientIp, Head, Scheme};
+
+pub const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
 /// One request in a log.
 pub struct Record {
@@ -18,7 +22,7 @@ pub struct Record {
     pub host: Option<String>,
     pub target: Option<Vec<u8>>,
     pub headers: HeaderMap,
-    /// Whether it is from a log of Weir's that has `user_agent` and `referer`.
+    /// Whether its log has fields for the agent and the referrer, though they may be empty.
     pub has_agent_field: bool,
     /// The key's id.
     pub api_key: Option<String>,
@@ -53,6 +57,8 @@ pub enum Format {
     Common,
     Combined,
     Caddy,
+    /// Any other. It has what its fields have.
+    Fields,
 }
 
 impl Record {
@@ -77,6 +83,20 @@ impl Record {
             key_terms: None,
             status: None,
             duration: None,
+        }
+    }
+
+    /// The client behind any trusted proxy. Most logs keep no other forwarding header than
+    /// `X-Forwarded-For`, so that stands in for the one that the config names.
+    pub fn client(&self, client_ip: &ClientIp) -> IpAddr {
+        let is_stand_in =
+            client_ip.trusted.contains(self.ip) && !self.headers.contains_key(&client_ip.header);
+        match self.headers.get(FORWARDED_FOR).filter(|_| is_stand_in) {
+            Some(list) => {
+                let headers = HeaderMap::from_iter([(client_ip.header.clone(), list.clone())]);
+                client_ip.resolve(self.ip, &headers).0
+            }
+            None => client_ip.resolve(self.ip, &self.headers).0,
         }
     }
 

@@ -56,6 +56,7 @@ enum Due {
 struct Line {
     number: u64,
     record: Rc<Record>,
+    ip: std::net::IpAddr,
     target: Target,
     /// The limit for which it last waited.
     waited_for: Option<usize>,
@@ -85,7 +86,7 @@ impl Line {
     fn request(&self) -> Request<'_> {
         Request {
             head: self.record.head(),
-            ip: self.record.ip,
+            ip: self.ip,
             target: &self.target,
             body: None,
         }
@@ -145,6 +146,7 @@ impl<'e> Simulation<'e> {
         self.arrivals += 1;
         let line = Line {
             number: self.arrivals,
+            ip: record.client(&engine.policy.client_ip),
             record,
             target,
             waited_for: None,

@@ -12,7 +12,7 @@ use super::simulation::Decided;
 use crate::clock;
 use crate::engine::{Engine, Refusal, Verdict};
 use crate::limit::Time;
-use crate::policy::{Limit, describe_duration, describe_numbers};
+use crate::policy::{Judgement, Limit, describe_duration, describe_numbers};
 use crate::telemetry::Outcome;
 
 /// Clients followed for one limit. At the cap, the quieter half is forgotten.
@@ -112,7 +112,12 @@ impl<'e> Tally<'e> {
                     .map(|client| client.to_string())
                     .unwrap_or_default()
             };
-            self.limits[verdict.index].count(verdict, id, time, label);
+            let units = if counts(verdict.limit, decided) {
+                verdict.units
+            } else {
+                0
+            };
+            self.limits[verdict.index].count(verdict, units, id, time, label);
         }
     }
 
@@ -140,10 +145,34 @@ impl<'e> Tally<'e> {
     }
 }
 
+/// Whether the limit counts a request that has the log's answer.
+fn counts(limit: &Limit, decided: &Decided<'_>) -> bool {
+    let record = decided.record;
+    let Some(status) = record.status else {
+        return true;
+    };
+    if let (Some(_), Some(route)) = (limit.budget, decided.findings.login_route) {
+        let by_status = || {
+            Some(
+                decided.policy.routes[route]
+                    .login
+                    .as_ref()?
+                    .judge_by_status(status),
+            )
+        };
+        return record.login.or_else(by_status) == Some(Judgement::Failure);
+    }
+    limit
+        .count_if
+        .as_ref()
+        .is_none_or(|statuses| statuses.contains(status))
+}
+
 impl LimitTally {
     fn count(
         &mut self,
         verdict: &Verdict<'_>,
+        counted: u64,
         id: u64,
         time: Time,
         label: impl FnOnce() -> String,
@@ -181,7 +210,7 @@ impl LimitTally {
             if *current < time.as_micros() / length {
                 (*current, *units) = (time.as_micros() / length, 0);
             }
-            *units = units.saturating_add(verdict.units);
+            *units = units.saturating_add(counted);
             *peak = (*peak).max(*units);
         }
     }

@@ -57,6 +57,7 @@ fn mailbox(address: &str) -> Option<String> {
 fn phone_number(text: &str, region: country::Id) -> Option<String> {
     /// With fewer digits it is no subscriber's number, and with more than this it is none at all.
     const DIGITS: std::ops::RangeInclusive<usize> = 6..=24;
+    let text = &text.chars().map(as_ascii_digit).collect::<String>();
     let count = |text: &str| text.bytes().filter(u8::is_ascii_digit).count();
     if text.contains('@') || !DIGITS.contains(&count(text)) {
         return None;
@@ -76,6 +77,17 @@ fn phone_number(text: &str, region: country::Id) -> Option<String> {
     let number =
         phonenumber::parse(Some(region), format!("{plus}{}", digits.replace('+', ""))).ok()?;
     Some(number.format().mode(phonenumber::Mode::E164).to_string())
+}
+
+/// Libraries for phone numbers read the digits of the Arabic, Indic and Thai scripts too.
+fn as_ascii_digit(letter: char) -> char {
+    let zeros = [0x660, 0x6F0, 0xE50]
+        .into_iter()
+        .chain((0x966..=0xDE6).step_by(0x80));
+    let mut values = zeros.filter_map(|zero| u32::from(letter).checked_sub(zero));
+    values
+        .find_map(|value| char::from_digit(value, 10))
+        .unwrap_or(letter)
 }
 
 /// The form in which a name is counted: without letter case, white space, accents, invisible
@@ -144,6 +156,7 @@ mod tests {
             " 447700900123",
             "tel:+44-7700-900123;ext=1",
             "０７７００900123",
+            "٠٧٧٠٠۹۰۰१२३",
         ];
         let cases = [
             (

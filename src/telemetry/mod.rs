@@ -15,7 +15,7 @@ pub use metrics::{Metrics, Sample};
 pub use record::{Outcome, Record};
 pub use recorder::{Decision, OpenRecord, Recorder};
 pub use settings::{Access, Settings};
-pub use top::{Report as TopReport, Row as TopRow, Top};
+pub use top::{By as TopBy, Report as TopReport, Row as TopRow, Top};
 
 /// The parts that outlive a reload.
 pub struct Telemetry {

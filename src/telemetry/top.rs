@@ -1,58 +1,89 @@
-//! The busiest and the most refused clients of the last minute, in fixed memory.
+//! The busiest and the most refused of the last minute, in fixed memory.
 //!
 //! Each bucket runs the Misra-Gries algorithm: a newcomer to a full bucket wears every count in it
-//! down by one. A client that has more than a fifth of its bucket's traffic is sure to be there,
-//! and counts are never too high.
+//! down. Whoever has more than a fifth of its bucket's traffic is sure to be there. In a flood only a
+//! sample of the requests is counted, each for many.
 
+use std::cell::Cell;
 use std::hash::BuildHasher;
 
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
+use http::header::USER_AGENT;
+use ipnet::IpNet;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use strum::VariantArray;
 
 use super::{Outcome, Record};
 use crate::limit::Time;
 use crate::policy::Value;
+use crate::request::mask;
 
-const BUCKETS: usize = 512;
+const BUCKETS: usize = 256;
 const WAYS: usize = 4;
 /// In microseconds. A report covers the current window and the one before.
 const WINDOW: u64 = 30_000_000;
-/// Longer names are cut.
+/// In bytes. Longer names are cut.
 const MAX_NAME: usize = 256;
+/// Each thread counts this many requests a second exactly, and of the rest one in `SAMPLE`.
+const EXACT: u64 = 2_000;
+const SAMPLE: u64 = 32;
+
+/// What requests are told apart by.
+#[derive(
+    Clone,
+    Copy,
+    Hash,
+    PartialEq,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantNames,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
+pub enum By {
+    Ip,
+    Network,
+    ApiKey,
+    Tenant,
+    User,
+    UserAgent,
+    Path,
+    Host,
+}
 
 pub struct Top {
-    requests: Box<[Mutex<Bucket>]>,
-    refusals: Box<[Mutex<Bucket>]>,
-    over_share: Box<[Mutex<Bucket>]>,
+    /// One for each [`By`].
+    boards: Vec<Board>,
     hasher: RandomState,
     started: Time,
 }
 
+/// Buckets for the requests, for the refusals, and for those that were over a fair share.
+struct Board([Box<[Mutex<Bucket>]>; 3]);
+
 #[derive(Default)]
 struct Bucket {
     /// By the window's number, odd or even.
-    windows: [(u64, [Counter; WAYS]); 2],
+    windows: [(u64, Vec<Counter>); 2],
 }
 
-#[derive(Default)]
 struct Counter {
     hash: u64,
     count: u64,
-    client: Option<Client<String>>,
+    name: String,
 }
 
 #[derive(Clone, Copy, Hash)]
-enum Client<T> {
-    Ip(ipnet::IpNet),
-    ApiKey(T),
-    User(T),
+enum Name<'a> {
+    Network(IpNet),
+    Text(&'a [u8]),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Row {
-    /// `ip`, `api_key` or `user`.
+    /// A [`By`].
     pub kind: String,
     pub client: String,
     pub requests: u64,
@@ -70,72 +101,88 @@ pub struct Report {
     pub most_refused: Vec<Row>,
 }
 
+thread_local! {
+    /// The current second, and the requests that this thread has seen in it.
+    static SEEN: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
+}
+
+impl By {
+    fn name<'a>(self, request: &Record<'a>) -> Option<Name<'a>> {
+        let identity = &request.findings.identity;
+        let text = match self {
+            By::Ip => return Some(Name::Network(request.client)),
+            By::Network => return Some(Name::Network(mask(request.ip, 24, 48))),
+            By::ApiKey => identity.api_key()?.as_bytes(),
+            By::Tenant => identity.tenant()?.as_bytes(),
+            By::User => identity.user()?.as_bytes(),
+            By::UserAgent => request
+                .head
+                .headers
+                .get(USER_AGENT)
+                .map_or(&b"(none)"[..], |agent| agent.as_bytes()),
+            By::Path => request.head.path(),
+            By::Host => request.head.host(),
+        };
+        Some(Name::Text(&text[..text.len().min(MAX_NAME)]))
+    }
+}
+
 impl Top {
     pub(super) fn new(now: Time) -> Top {
-        let buckets = || (0..BUCKETS).map(|_| Mutex::default()).collect();
+        let board = |_| Board([(); 3].map(|()| (0..BUCKETS).map(|_| Mutex::default()).collect()));
         Top {
-            requests: buckets(),
-            refusals: buckets(),
-            over_share: buckets(),
+            boards: By::VARIANTS.iter().map(board).collect(),
             hasher: RandomState::default(),
             started: now,
         }
     }
 
-    /// A request counts for its address, and for its key and its user if it has them.
     pub(super) fn count(&self, request: &Record<'_>) {
-        let identity = &request.findings.identity;
-        let address = Client::Ip(request.client);
-        let window = (request.started + request.duration).as_micros() / WINDOW;
-        for client in [
-            Some(address),
-            identity.api_key().map(Client::ApiKey),
-            identity.user().map(Client::User),
-        ]
-        .into_iter()
-        .flatten()
-        {
-            let hash = self.hasher.hash_one(client);
-            self.requests[hash as usize % BUCKETS]
-                .lock()
-                .count(hash, client, window);
-            if matches!(request.outcome, Outcome::Refused | Outcome::Blocked) {
-                self.refusals[hash as usize % BUCKETS]
+        let ended = (request.started + request.duration).as_micros();
+        let Some(weight) = self.weight(ended / 1_000_000) else {
+            return;
+        };
+        let is_refused = matches!(request.outcome, Outcome::Refused | Outcome::Blocked);
+        let columns = [true, is_refused, request.is_over_share()];
+        for (by, Board(board)) in By::VARIANTS.iter().zip(&self.boards) {
+            let Some(name) = by.name(request) else {
+                continue;
+            };
+            let hash = self.hasher.hash_one((by, name));
+            for (buckets, _) in board.iter().zip(columns).filter(|(_, counts)| *counts) {
+                buckets[hash as usize % BUCKETS]
                     .lock()
-                    .count(hash, client, window);
-            }
-            if request.is_over_share() {
-                self.over_share[hash as usize % BUCKETS]
-                    .lock()
-                    .count(hash, client, window);
+                    .count(hash, name, weight, ended / WINDOW);
             }
         }
     }
 
-    pub fn report(&self, most: usize, now: Time) -> Report {
+    /// For how many requests this one counts. The sample is by a hash, since clients that take turns
+    /// could always miss every n-th place.
+    fn weight(&self, second: u64) -> Option<u64> {
+        let (current, seen) = SEEN.get();
+        let seen = if current == second { seen + 1 } else { 1 };
+        SEEN.set((second, seen));
+        if seen <= EXACT {
+            return Some(1);
+        }
+        (self.hasher.hash_one((second, seen)) >> 32)
+            .is_multiple_of(SAMPLE)
+            .then_some(SAMPLE)
+    }
+
+    /// Without `by`: addresses, keys and users together.
+    pub fn report(&self, by: Option<By>, most: usize, now: Time) -> Report {
         let window = now.as_micros() / WINDOW;
         let mut rows = HashMap::<u64, Row>::default();
-        type Column = fn(&mut Row) -> &mut u64;
-        let columns: [(_, Column); 3] = [
-            (&self.requests, |row| &mut row.requests),
-            (&self.refusals, |row| &mut row.refused),
-            (&self.over_share, |row| &mut row.over_share),
-        ];
-        for (buckets, column) in columns {
-            for bucket in buckets {
-                let bucket = bucket.lock();
-                let current = bucket
-                    .windows
-                    .iter()
-                    .filter(|(number, _)| number + 1 >= window)
-                    .flat_map(|(_, counters)| counters);
-                for (counter, client) in
-                    current.filter_map(|counter| Some((counter, counter.client.as_ref()?)))
-                {
-                    let row = rows.entry(counter.hash).or_insert_with(|| client.row());
-                    *column(row) += counter.count;
-                    row.refused = row.refused.max(row.over_share);
-                    row.requests = row.requests.max(row.refused);
+        for by in by.map_or(vec![By::Ip, By::ApiKey, By::User], |by| vec![by]) {
+            for (column, buckets) in self.boards[by as usize].0.iter().enumerate() {
+                for bucket in buckets {
+                    for counter in bucket.lock().current(window) {
+                        rows.entry(counter.hash)
+                            .or_insert_with(|| Row::new(by, &counter.name))
+                            .add(column, counter.count);
+                    }
                 }
             }
         }
@@ -155,45 +202,57 @@ impl Top {
     }
 }
 
-impl Bucket {
-    fn count(&mut self, hash: u64, client: Client<&str>, window: u64) {
-        let (number, counters) = &mut self.windows[window as usize % 2];
-        if *number < window {
-            (*number, *counters) = (window, Default::default());
-        }
-        if let Some(counter) = counters.iter_mut().find(|counter| counter.hash == hash) {
-            counter.count += 1;
-        } else if let Some(free) = counters.iter_mut().find(|counter| counter.count == 0) {
-            let name = |name: &str| name.chars().take(MAX_NAME).collect();
-            let client = match client {
-                Client::Ip(network) => Client::Ip(network),
-                Client::ApiKey(id) => Client::ApiKey(name(id)),
-                Client::User(id) => Client::User(name(id)),
-            };
-            *free = Counter {
-                hash,
-                count: 1,
-                client: Some(client),
-            };
-        } else {
-            counters.iter_mut().for_each(|counter| counter.count -= 1);
-        }
-    }
-}
-
-impl Client<String> {
-    fn row(&self) -> Row {
-        let (kind, client) = match self {
-            Client::Ip(network) => ("ip", Value::Network(*network).to_string()),
-            Client::ApiKey(id) => ("api_key", id.clone()),
-            Client::User(id) => ("user", id.clone()),
-        };
+impl Row {
+    fn new(by: By, name: &str) -> Row {
         Row {
-            kind: kind.to_owned(),
-            client,
+            kind: <&str>::from(by).to_owned(),
+            client: name.to_owned(),
             requests: 0,
             refused: 0,
             over_share: 0,
         }
+    }
+
+    /// `column` is as in a [`Board`]. Each is a part of the one before, which may have been worn down more.
+    fn add(&mut self, column: usize, count: u64) {
+        *[&mut self.requests, &mut self.refused, &mut self.over_share][column] += count;
+        self.refused = self.refused.max(self.over_share);
+        self.requests = self.requests.max(self.refused);
+    }
+}
+
+impl Bucket {
+    fn count(&mut self, hash: u64, name: Name<'_>, weight: u64, window: u64) {
+        let (number, counters) = &mut self.windows[window as usize % 2];
+        if *number < window {
+            *number = window;
+            counters.clear();
+        }
+        if let Some(counter) = counters.iter_mut().find(|counter| counter.hash == hash) {
+            counter.count += weight;
+        } else if counters.len() < WAYS {
+            let name = match name {
+                Name::Network(network) => Value::Network(network).to_string(),
+                Name::Text(text) => String::from_utf8_lossy(text).into_owned(),
+            };
+            counters.push(Counter {
+                hash,
+                count: weight,
+                name,
+            });
+        } else {
+            counters.retain_mut(|counter| {
+                counter.count = counter.count.saturating_sub(weight);
+                counter.count > 0
+            });
+        }
+    }
+
+    fn current(&self, window: u64) -> impl Iterator<Item = &Counter> {
+        let recent = self
+            .windows
+            .iter()
+            .filter(move |(number, _)| number + 1 >= window);
+        recent.flat_map(|(_, counters)| counters)
     }
 }

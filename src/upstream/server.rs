@@ -152,6 +152,17 @@ impl Server {
         tokio::time::timeout(within, connecting).await?
     }
 
+    /// Whether it takes a connection within a second. Nothing is sent on it.
+    pub async fn is_listening(&self) -> bool {
+        let connect = async {
+            match &self.address {
+                Address::Tcp(address) => tokio::net::TcpStream::connect(address).await.is_ok(),
+                Address::Unix(path) => UnixStream::connect(path).await.is_ok(),
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(1), connect).await == Ok(true)
+    }
+
     async fn open(&self, h2: bool, patience: Duration) -> io::Result<Stream> {
         let patience = h2.then_some(patience);
         let socket = match &self.address {

@@ -303,7 +303,7 @@ fn commands_say_what_they_could_not_do() {
     assert_eq!(weir.admitted(&get("/").key("k"), 2), 1);
     assert_has!(
         weir.ctl("reset --api-key k").ok().err,
-        "`all` still refuses, counted as t; `--limit all` resets it"
+        "`all` still refuses, counted as t; to lift it: weir reset --api-key k --limit all"
     );
     assert_eq!(weir.ctl("reset --api-key k --limit all").ok().err, "");
     assert!(

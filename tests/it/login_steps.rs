@@ -249,3 +249,46 @@ fn a_mistake_in_a_login_is_named() {
         assert_has!(output.err, "weir.yaml:3:", words);
     }
 }
+
+#[test]
+fn a_logout_by_an_override_passes_and_makes_nobody_known() {
+    let (weir, _) = serve(&crate::login::policy(""));
+    let form = |body| {
+        post("/login", body)
+            .header("Content-Type", "application/x-www-form-urlencoded")
+            .header("X-Status", 200)
+    };
+    for logout in ["_method=delete&token=abc", "_method=delete&email=pat"] {
+        let answer = weir.send(&form(logout));
+        assert_eq!((answer.status, answer.header("set-cookie")), (200, None));
+    }
+    assert_has!(device_cookie(&weir.send(&form("email=pat"))), "weir_device");
+}
+
+#[test]
+fn a_ticket_may_be_a_bearer_token_or_a_session_that_was_already_there() {
+    for (ticket, place, handed, brought) in [
+        (
+            "header.Authorization",
+            "bearer",
+            ("X-Reply", "Authorization: Bearer t1"),
+            ("Authorization", "Bearer t1"),
+        ),
+        (
+            "cookie.sid",
+            "cookie.sid",
+            ("Cookie", "sid=t1"),
+            ("Cookie", "sid=t1"),
+        ),
+    ] {
+        let (weir, _) = serve(&format!(
+            "routes:
+  - {{ name: first, path: /first, methods: POST, login: {{ account: json.user, success: {{ status: 200 }}, ticket: {ticket} }} }}
+  - {{ name: code, path: /code, methods: POST, login: {{ after: first, account: {place}, success: {{ status: 200 }} }} }}"
+        ));
+        let code = echoed("/code", json!({})).header(brought.0, brought.1);
+        assert_eq!(weir.status(&code), 400);
+        weir.send(&echoed("/first", json!({ "user": "pat" })).header(handed.0, handed.1));
+        assert_eq!(weir.status(&code), 200);
+    }
+}

@@ -97,6 +97,12 @@ impl<'e> Admission<'e> {
             self.stakes.vacate();
         }
         let refusal = match outcome {
+            Ok(Pass::Admit) => {
+                if let Some(trail) = self.trail(request, now) {
+                    trail.admitted(&self.plan);
+                }
+                return Pass::Admit;
+            }
             Ok(pass) => return pass,
             Err(Stop::Refused(refusal)) => refusal,
             Err(Stop::Limited) => match self.queue_up(request, now).await {
@@ -104,7 +110,9 @@ impl<'e> Admission<'e> {
                 Err(refusal) => refusal,
             },
         };
-        self.note_refusals(request, now);
+        if let Some(trail) = self.trail(request, now) {
+            trail.refused();
+        }
         Pass::Refuse(refusal)
     }
 
@@ -383,28 +391,18 @@ impl<'e> Admission<'e> {
         Ok(until)
     }
 
-    /// Lets `why` find the allowances that refused, where a client's name would not lead to them.
-    fn note_refusals(&self, request: &Request<'_>, now: Time) {
-        if self.recorded.is_some() {
-            return;
-        }
-        let engine = self.engine;
-        for entry in self
-            .charges
-            .judged()
-            .iter()
-            .filter(|entry| entry.charge.refuses())
-        {
-            let limit = entry.limit;
-            let tier = engine.policy.tier(entry.index, &self.findings.identity);
-            let is_plan_from_token = tier != 0 && self.findings.identity.listed().is_none();
-            if limit.key.parts.len() > 1 || is_plan_from_token || limit.lockout.is_some() {
-                let subject = || self.findings.subject(&engine.policy, request, entry.index);
-                engine
-                    .state
-                    .recent
-                    .note(&entry.charge, limit, tier, subject, &engine.secret, now);
-            }
-        }
+    /// `None` for a line of a log, after which nobody asks.
+    fn trail<'a>(
+        &'a self,
+        request: &'a Request<'a>,
+        now: Time,
+    ) -> Option<super::trail::Trail<'a, 'e>> {
+        let trail = super::trail::Trail {
+            engine: self.engine,
+            findings: &self.findings,
+            request,
+            now,
+        };
+        self.recorded.is_none().then_some(trail)
     }
 }

@@ -25,6 +25,7 @@ mod cluster;
 mod deadline;
 mod debts;
 mod ids;
+mod leads;
 mod leases;
 mod ledger;
 mod line;
@@ -72,6 +73,7 @@ const PARALLEL_CALLS: usize = 8;
 pub struct RedisStore {
     link: Arc<Link>,
     pub board: Board,
+    pub leads: leads::Leads,
     pub lockers: lockers::Lockers,
     pub(super) ledger: ledger::Ledger,
     refusals: refusals::Refusals,
@@ -114,6 +116,7 @@ impl RedisStore {
         let link = Arc::new(Link::new(settings));
         RedisStore {
             board: Board::new(link.clone()),
+            leads: leads::Leads(link.clone()),
             lockers: lockers::Lockers::new(link.clone()),
             ledger: ledger::Ledger(link.clone()),
             line: line::Line::new(link.settings.timeout),

@@ -105,6 +105,43 @@ impl Browser {
         self.call(&format!("{}/click", self.element(selector)), json!({}));
     }
 
+    /// As a phone's screen of that many CSS pixels.
+    pub fn narrow_to(&self, width: u32) {
+        let screen =
+            json!({ "width": width, "height": 740, "deviceScaleFactor": 2, "mobile": true });
+        self.call(
+            "/goog/cdp/execute",
+            json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": screen }),
+        );
+    }
+
+    /// Twice at one place on the screen, slowly enough for the page to change in between.
+    pub fn double_click(&self, selector: &str) {
+        let place = self.evaluate(&format!(
+            "(node => (node.scrollIntoView({{ block: 'center' }}), node.getBoundingClientRect()))(document.querySelector({selector:?})).toJSON()"
+        ));
+        let [x, y] = ["x", "y"].map(|axis| place[axis].as_f64().unwrap() as i64 + 4);
+        let [down, up] =
+            ["pointerDown", "pointerUp"].map(|kind| json!({ "type": kind, "button": 0 }));
+        let steps = json!([{ "type": "pointerMove", "x": x, "y": y }, down, up, { "type": "pause", "duration": 200 }, down, up]);
+        self.call(
+            "/actions",
+            json!({ "actions": [{ "type": "pointer", "id": "mouse", "actions": steps }] }),
+        );
+    }
+
+    /// Keys, to whatever has the focus.
+    pub fn press(&self, keys: &str) {
+        let steps: Vec<Value> = keys
+            .chars()
+            .flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({ "type": kind, "value": key })))
+            .collect();
+        self.call(
+            "/actions",
+            json!({ "actions": [{ "type": "key", "id": "keys", "actions": steps }] }),
+        );
+    }
+
     pub fn type_into(&self, selector: &str, text: &str) {
         self.call(
             &format!("{}/value", self.element(selector)),

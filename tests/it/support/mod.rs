@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use backend::{Backend, scripted};
 pub use browser::Browser;
-pub use gateway::{Scratch, Successor, Weir};
+pub use gateway::{Output, Scratch, Successor, Weir};
 pub use http::{Connection, Message, Request, get, post};
 pub use http2::{Http2, frame};
 pub use nginx::Nginx;

@@ -8,6 +8,7 @@ mod audit;
 mod ledger;
 mod setup;
 mod visit;
+mod why;
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -138,6 +139,24 @@ impl<'e> World<'e> {
     async fn arrive(&mut self, number: usize) {
         let visit = Visit::any(number, &self.audit.setup, self.audit.now, &mut self.random);
         let call = visit.call(&mut self.random);
+        // With nothing else under way, what `why` says of the address is what its request gets.
+        let is_alone =
+            self.live.is_empty() && visit.path == visit::Path::Other && !self.audit.is_redis_down;
+        if is_alone && why::foresees_a_refusal(self.engine, call.ip, self.audit.now).await {
+            self.live.push(Live {
+                visit,
+                call,
+                flight: Flight::new(self.engine),
+            });
+            self.advance(0).await;
+            let is_admitted =
+                |live: &Live<'_>| matches!(live.flight.phase, Some(Phase::Admitted(_)));
+            assert!(
+                !self.live.iter().any(is_admitted),
+                "`why` said that it would be refused"
+            );
+            return;
+        }
         self.live.push(Live {
             visit,
             call,
@@ -159,8 +178,10 @@ impl<'e> World<'e> {
         let mut live = self.live.remove(index);
         let step = live.call.advance(&mut live.flight, now).await;
         self.redis.quiet().await;
-
         let verdicts: Vec<_> = live.flight.verdicts().copied().collect();
+        if matches!(step, Step::Refuse(Refusal::Limited { .. })) && knowledge == Knowledge::Fresh {
+            why::explains(self.engine, &verdicts, now).await;
+        }
         let readings: Vec<_> = verdicts
             .iter()
             .map(|verdict| (&verdict.limit.name, verdict.reading))

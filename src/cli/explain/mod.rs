@@ -1,33 +1,42 @@
 //! `weir explain`: the plan for one request, with nothing charged.
 
+mod live;
+mod report;
+mod step;
+
 use std::net::IpAddr;
 
 use bytes::Bytes;
 use clap::Args;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue};
-use serde::Serialize;
 
-use super::check::{describe_limit, describe_route, manners, pipeline};
-use super::{Failure, File, Outcome, block_on, load, print, print_json};
+use super::check::{describe_route, pipeline};
+use super::{Failure, Outcome, block_on, load};
 use crate::clock;
 use crate::config::Config;
 use crate::engine::Refusal;
 use crate::gateway::{fetch_keys, verify_key};
 use crate::policy::{
     Attempt, BodyNeed, Claims, Context, Credential, Facts, Guess, Identity, Jwt, Limit, Login,
-    Plan, Policy, Reply, Skip, Stage, Treatment, Value, describe_numbers,
+    Plan, Policy, Reply, Skip, Stage, Treatment, Value,
 };
 use crate::request::{
     Body, Head, Invalid, MAX_BODY, Request, Scheme, Source, Target, Via, parse_address,
     split_absolute, stated_scheme,
 };
-use crate::text::{printable, row, table};
+use crate::text::printable;
+use report::{Account, Explanation};
+use step::{Step, describe_skip};
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Options {
     #[command(flatten)]
-    file: File,
+    gateway: super::gateway::Options,
+    /// Also ask the running gateway what has been used
+    #[arg(long)]
+    live: bool,
     /// The method [default: GET, or POST with -d]
     #[arg(short = 'X', long = "request", value_name = "METHOD")]
     method: Option<String>,
@@ -40,81 +49,13 @@ pub struct Options {
     /// The address that connects to Weir
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1")]
     ip: String,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+
     /// A URL, or a path
     url: String,
 }
 
-#[derive(Default, Serialize)]
-struct Explanation {
-    client: String,
-    client_reason: String,
-    api_key: Option<String>,
-    user: Option<String>,
-    tenant: Option<String>,
-    plan: Option<String>,
-    /// Where the request has something that is no listed key.
-    #[serde(skip)]
-    unlisted_in: Option<String>,
-    /// Why a bearer token gave no identity.
-    token_error: Option<String>,
-    route: Option<String>,
-    #[serde(skip)]
-    route_words: String,
-    /// The path and query that a `rewrite` gives, and the route whose guards then apply too.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    rewritten: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    onward_route: Option<String>,
-    /// Where a `redirect` leads.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    location: Option<String>,
-    /// The method that the request asks to be taken for, and the route that it has then.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    other_method: Option<(String, String)>,
-    /// The accounts that a login counts against.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    accounts: Vec<Account>,
-    /// Set if the route has a login, and the request is no attempt at it.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    no_attempt: bool,
-    limits: Vec<Step>,
-    /// Set if Weir would answer, whatever has been used.
-    status: Option<u16>,
-    detail: Option<String>,
-}
-
-#[derive(Serialize)]
-struct Step {
-    name: String,
-    applies: bool,
-    key: Option<String>,
-    numbers: Option<String>,
-    units: Option<u64>,
-    /// Set if the limit is fair.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    fair: Option<Share>,
-    #[serde(skip)]
-    words: String,
-}
-
-#[derive(Serialize)]
-struct Account {
-    name: String,
-    reason: String,
-}
-
-/// As whom a request shares a limit.
-#[derive(Serialize)]
-struct Share {
-    client: String,
-    weight: u64,
-}
-
 pub fn run(options: &Options) -> Outcome {
-    let config = load(&options.file.path()?)?;
+    let config = load(&options.gateway.file.path()?)?;
     let peer = parse_address(&options.ip)
         .ok_or_else(|| format!("--ip: `{}` is not an address", printable(&options.ip)))?;
     let body = match options
@@ -178,11 +119,10 @@ pub fn run(options: &Options) -> Outcome {
         explanation.status = Some(refusal.status());
         explanation.detail = refusal.detail().map(Into::into);
     }
-    if options.json {
-        print_json(&explanation)
-    } else {
-        print(&explanation.render())
+    if options.live {
+        live::add_counts(&mut explanation, &options.gateway)?;
     }
+    options.gateway.show(&explanation, Explanation::render)
 }
 
 /// Whether each listener that could take a plain request would redirect it.
@@ -480,97 +420,6 @@ impl Explanation {
             .ok()
             .map(Into::into))
     }
-
-    fn render(&self) -> String {
-        let names = [
-            ("key", &self.api_key),
-            ("user", &self.user),
-            ("tenant", &self.tenant),
-            ("plan", &self.plan),
-        ];
-        let names: Vec<String> = names
-            .iter()
-            .filter_map(|(what, name)| Some(format!("{what} {}", name.as_ref()?)))
-            .collect();
-        let mut rows = vec![
-            row![
-                "client",
-                format!("{} ({})", self.client, self.client_reason)
-            ],
-            row![
-                "identity",
-                if names.is_empty() {
-                    "none".to_owned()
-                } else {
-                    names.join(", ")
-                }
-            ],
-        ];
-        rows.extend(self.unlisted_in.as_ref().map(|place| {
-            row![
-                "api key",
-                format!("the one in {place} is not listed, or has expired")
-            ]
-        }));
-        rows.extend(
-            self.token_error
-                .as_ref()
-                .map(|cause| row!["token", format!("not accepted: {cause}")]),
-        );
-        rows.extend(
-            self.route
-                .as_ref()
-                .map(|name| row!["route", format!("{name}: {}", self.route_words)]),
-        );
-        rows.extend(
-            self.rewritten
-                .as_ref()
-                .map(|target| row!["rewritten", target]),
-        );
-        rows.extend(self.onward_route.as_ref().map(|name| {
-            row![
-                "also route",
-                format!("{name}: its guards apply, since it has that path")
-            ]
-        }));
-        if let Some((method, route)) = &self.other_method {
-            rows.push(row![
-                "also method",
-                format!("{method}, by its override: the guards of {route} apply to that too")
-            ]);
-        }
-        rows.extend(
-            self.accounts
-                .iter()
-                .map(|account| row!["account", format!("{} ({})", account.name, account.reason)]),
-        );
-        if self.no_attempt {
-            rows.push(row![
-                "account",
-                "none, since the request is no attempt to log in"
-            ]);
-        }
-        rows.extend(self.location.as_ref().map(|url| row!["location", url]));
-        rows.extend(
-            self.status
-                .zip(self.detail.as_ref())
-                .map(|(status, detail)| row!["answer", format!("{status}: {detail}")]),
-        );
-        let steps = self.limits.iter().enumerate().map(|(position, step)| {
-            row![
-                format!("{}.", position + 1),
-                step.name,
-                step.key.as_deref().unwrap_or("-"),
-                step.words
-            ]
-        });
-        let limits = if self.limits.is_empty() {
-            "\nNo limit applies.\n".to_owned()
-        } else {
-            format!("\nlimits, in order:\n{}", table("  ", steps))
-        };
-        table("", rows) + &limits
-    }
 }
 
 /// `None` unless the plan reads it.
@@ -620,99 +469,5 @@ fn excuse(
             Treatment::TooLarge(_) => "not for a request that gets 413",
             Treatment::Ordinary | Treatment::Denied(_) => describe_skip(Skip::OutOfScope),
         }),
-    }
-}
-
-fn describe_skip(skip: Skip) -> &'static str {
-    match skip {
-        Skip::Unlimited => "unlimited for this client",
-        Skip::OutOfScope => "its conditions leave this request out",
-        Skip::LacksKey => "skipped, since the request lacks its key",
-        Skip::Unreadable => "skipped, since it is in shadow and cannot read the request",
-    }
-}
-
-impl Step {
-    fn new(
-        policy: &Policy,
-        plan: &Plan<'_>,
-        index: usize,
-        context: &Context<'_>,
-    ) -> Result<Step, Invalid> {
-        let limit = &policy.limits[index];
-        let draw = match policy.draw(index, context)? {
-            Ok(draw) => draw,
-            Err(skip) => return Ok(Step::skipped(limit, describe_skip(skip))),
-        };
-        let tier = &limit.tiers[draw.tier];
-        let stated = context
-            .identity
-            .listed()
-            .and_then(|key| key.stated.iter().find(|(name, _)| *name == limit.name));
-        let quota = &match stated.map(|(_, numbers)| limit.quota_for(numbers)) {
-            Some(Ok(None)) => return Ok(Step::skipped(limit, describe_skip(Skip::Unlimited))),
-            Some(Ok(Some(own))) => own,
-            Some(Err(_)) | None => tier.quota.unwrap_or(*limit.quota()),
-        };
-        let mut units = limit.unit.of(plan.estimate(&context.request).0);
-        let mut words = vec![describe_limit(limit, quota, plan.route)];
-        if !tier.name.is_empty() {
-            words.push(tier.name.clone());
-        }
-        if plan.llm().is_some() && limit.unit != crate::policy::Unit::Requests {
-            units = units.min(quota.capacity);
-            words.push(format!("this request holds {units}"));
-        }
-        let ends = policy.window_ends(
-            limit,
-            quota,
-            &draw.subject,
-            context.identity,
-            clock::wall(clock::now()),
-        );
-        if ends[0] > 0 {
-            words.push(format!(
-                "its window turns at {}",
-                clock::format(
-                    crate::limit::Time::from_micros(u64::from(ends[0]) * 1_000_000),
-                    0
-                )
-            ));
-        }
-        if draw.lacks_key {
-            words.push("by address, since the request lacks the key".to_owned());
-        }
-        words.extend(draw.others.iter().map(|other| format!("also for {other}")));
-        words.extend(manners(limit));
-        let fair = limit.fair.as_ref().map(|fair| Share {
-            client: fair.client(context, &policy.client_ip).to_string(),
-            weight: fair.weight(context.identity),
-        });
-        if let Some(Share { client, weight }) = &fair {
-            words.push(format!(
-                "this request shares as {client}, with weight {weight}"
-            ));
-        }
-        Ok(Step {
-            name: limit.name.clone(),
-            applies: true,
-            key: Some(draw.subject.to_string()),
-            numbers: Some(describe_numbers(quota)),
-            units: Some(units),
-            fair,
-            words: words.join("; "),
-        })
-    }
-
-    fn skipped(limit: &Limit, why: &str) -> Step {
-        Step {
-            name: limit.name.clone(),
-            applies: false,
-            key: None,
-            numbers: None,
-            units: None,
-            fair: None,
-            words: why.to_owned(),
-        }
     }
 }

@@ -1,7 +1,6 @@
-//! Reads one line of an access log. An error says why the line is no request.
+//! The JSON logs of Weir and of Caddy.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use http::header::{AUTHORIZATION, COOKIE, REFERER, USER_AGENT};
@@ -9,23 +8,10 @@ use http::{HeaderName, HeaderValue};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::record::{Format, Record};
+use super::values::{LAST_SECOND, Reading, address, from_stamp};
 use crate::limit::{MAX_COUNT, Time};
 use crate::policy::{Claims, Judgement};
-use crate::request::{carried, parse_address, split_absolute};
-
-type Reading<T> = Result<T, &'static str>;
-
-/// The start of the year 5000, in seconds. A larger number is in milliseconds or finer.
-const LAST_SECOND: f64 = 95_617_584_000.0;
-
-pub fn parse_line(line: &[u8]) -> Reading<Record> {
-    if line.starts_with(b"{") {
-        json(line)
-    } else {
-        common(line)
-    }
-}
+use crate::replay::record::{Format, Record};
 
 /// The fields of Weir's own log, and then of Caddy's.
 #[derive(Deserialize)]
@@ -54,6 +40,7 @@ struct JsonLine {
     delay_ms: Option<Value>,
 
     ts: Option<Value>,
+    logger: Option<Value>,
     request: Option<Value>,
     duration: Option<Value>,
 }
@@ -70,7 +57,7 @@ struct CaddyRequest {
     headers: HashMap<String, Vec<String>>,
 }
 
-fn json(line: &[u8]) -> Reading<Record> {
+pub fn read(line: &[u8]) -> Reading<Record> {
     let mut line: JsonLine =
         serde_json::from_str(&String::from_utf8_lossy(line)).map_err(|error| {
             if error.is_data() {
@@ -83,6 +70,11 @@ fn json(line: &[u8]) -> Reading<Record> {
         .map(|status| status as u16)
         .filter(|status| *status > 0);
     if let (Some(stamp), Some(request)) = (&line.ts, line.request.take()) {
+        // A request that fails gets a line from the error logger, beside its access line.
+        let logger = line.logger.as_ref().and_then(Value::as_str);
+        if logger.is_some_and(|name| !name.starts_with("http.log.access")) {
+            return Err("it is one of Caddy's error lines");
+        }
         let request =
             serde_json::from_value(request).map_err(|_| "its `request` is not Caddy's")?;
         return Ok(Record {
@@ -225,116 +217,5 @@ fn time(value: &Value) -> Reading<Time> {
                 .and_then(from_stamp)
                 .ok_or("its time is not RFC 3339 with a zone")
         }
-    }
-}
-
-fn from_stamp(stamp: jiff::Timestamp) -> Option<Time> {
-    u64::try_from(stamp.as_microsecond())
-        .ok()
-        .map(Time::from_micros)
-}
-
-fn address(text: &str) -> Reading<IpAddr> {
-    parse_address(text.trim())
-        .map(carried)
-        .ok_or("its client is not an IP address")
-}
-
-/// `[HOST:PORT] IP IDENT USER [TIME] "REQUEST" STATUS BYTES ["REFERER" "USER-AGENT"]`
-fn common(line: &[u8]) -> Reading<Record> {
-    const UNKNOWN: &str = "it is in no known format";
-    let close = memchr::memmem::find(line, b"] \"").ok_or(UNKNOWN)?;
-    let open = memchr::memrchr(b'[', &line[..close]).ok_or(UNKNOWN)?;
-    let stamp = jiff::Timestamp::strptime("%d/%b/%Y:%H:%M:%S%.f %z", &line[open + 1..close])
-        .ok()
-        .and_then(from_stamp);
-    let before = String::from_utf8_lossy(&line[..open]);
-    let (host, client) = match before.split_ascii_whitespace().collect::<Vec<_>>()[..] {
-        [host, client, _, _, ..] if parse_address(client).is_some() && !host.ends_with(',') => {
-            (Some(host.to_owned()), client)
-        }
-        [client, ..] => (None, client),
-        [] => return Err(UNKNOWN),
-    };
-    let mut record = Record {
-        host,
-        ..Record::new(
-            Format::Common,
-            stamp.ok_or("its time cannot be read")?,
-            address(client)?,
-        )
-    };
-
-    let (request, rest) = quoted(&line[close + 2..]).ok_or("it is cut short")?;
-    let mut words = request.splitn(3, |&byte| byte == b' ');
-    let (Some(method), Some(target), Some([b'H', b'T', b'T', b'P', b'/', ..])) =
-        (words.next(), words.next(), words.next())
-    else {
-        return Err("it holds no HTTP request");
-    };
-    record.method = Some(
-        http::Method::from_bytes(method)
-            .map_err(|_| "it holds no HTTP request")?
-            .to_string(),
-    );
-    let absolute = split_absolute(target);
-    record.target = Some(absolute.map_or(target, |(_, target)| target).to_vec());
-    record.host = absolute
-        .map(|(host, _)| String::from_utf8_lossy(host).into_owned())
-        .or(record.host);
-    let status = rest
-        .trim_ascii()
-        .split(|&byte| byte == b' ')
-        .next()
-        .and_then(|word| std::str::from_utf8(word).ok()?.parse().ok());
-    record.status = Some(
-        status
-            .filter(|status| (100..1_000).contains(status))
-            .ok_or("it is cut short")?,
-    );
-
-    let mut rest = rest;
-    for name in [REFERER, USER_AGENT] {
-        let Some((value, after)) = memchr::memchr(b'"', rest).and_then(|at| quoted(&rest[at..]))
-        else {
-            break;
-        };
-        (record.format, rest) = (Format::Combined, after);
-        record.headers.extend(
-            HeaderValue::from_bytes(&value)
-                .ok()
-                .filter(|value| value != "-")
-                .map(|value| (name, value)),
-        );
-    }
-    Ok(record)
-}
-
-/// The quoted text at the start, with the escapes of Apache and nginx undone, and what follows it.
-fn quoted(text: &[u8]) -> Option<(Vec<u8>, &[u8])> {
-    let (mut value, mut rest) = (Vec::new(), text.strip_prefix(b"\"")?);
-    loop {
-        let at = memchr::memchr2(b'"', b'\\', rest)?;
-        value.extend_from_slice(&rest[..at]);
-        let mut byte = [0];
-        rest = match &rest[at..] {
-            [b'"', after @ ..] => return Some((value, after)),
-            [_, b'x', high, low, after @ ..]
-                if hex::decode_to_slice([*high, *low], &mut byte).is_ok() =>
-            {
-                after
-            }
-            [_, escaped, after @ ..] => {
-                byte[0] = match escaped {
-                    b'n' => b'\n',
-                    b'r' => b'\r',
-                    b't' => b'\t',
-                    other => *other,
-                };
-                after
-            }
-            _ => return None,
-        };
-        value.extend(byte);
     }
 }

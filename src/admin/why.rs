@@ -1,0 +1,245 @@
+//! `why`, `reset` and the list of lockouts.
+
+use std::time::Duration;
+
+use tracing::info;
+
+use super::order::{self, bad};
+use super::shapes::{self, Order};
+use super::standing::show_block;
+use crate::clock;
+use crate::engine::{Engine, Question, Usage, Who};
+use crate::limit::{Cause, Time, micros};
+use crate::policy::{Kind, Limit, Part, Subject, Value, describe_numbers};
+use crate::request::Invalid;
+use crate::store::Unavailable;
+use crate::text::shell_word;
+
+const LOCKOUT_ROWS: usize = 200;
+
+pub async fn why(engine: &Engine, order: &Order, now: Time) -> Result<shapes::Why, Invalid> {
+    let question = question(engine, order, &["limit", "key", "plan", "units"])?;
+    let units = order
+        .units
+        .as_deref()
+        .map_or(Ok(1), str::parse)
+        .map_err(|_| bad("`units` is not a whole number"))?;
+    let usages = engine.why(&question, units, now).await;
+    let who = question.who.as_ref();
+    let last_refusal =
+        who.and_then(|who| engine.last_refused(who, now))
+            .and_then(|(at, limit, subject)| {
+                let usage = usages
+                    .iter()
+                    .find(|usage| usage.limit.name == limit && usage.subject == subject)?;
+                Some(shapes::LastRefusal {
+                    at: clock::format(clock::wall(at), 0),
+                    limit,
+                    key: usage.key.clone(),
+                })
+            });
+    Ok(shapes::Why {
+        who: describe(engine, &question),
+        block: who
+            .and_then(|who| engine.block_against(who, now))
+            .map(show_block),
+        limits: usages.iter().map(|usage| show(usage, order, now)).collect(),
+        store_error: engine.redis.as_ref().and_then(|redis| redis.outage()),
+        last_refusal,
+    })
+}
+
+pub async fn reset(engine: &Engine, order: &Order) -> Result<shapes::Reset, Invalid> {
+    let question = question(engine, order, &["limit", "key"])?;
+    let who = describe(engine, &question);
+    let limits = engine.reset(&question, clock::now()).await.map_err(|Unavailable| {
+        info!("reset {who:?} on this instance only");
+        Invalid::new(503, "Redis is down, so only this instance's counts were reset; repeat the reset when it is back")
+    })?;
+    info!("reset {who:?} in {limits:?}");
+
+    let afterwards = match question.subjects {
+        Some(_) => question,
+        None => Question {
+            who: question.who,
+            ..Question::default()
+        },
+    };
+    let now = clock::now();
+    let usages = engine.why(&afterwards, 1, now).await;
+    let refusing = usages
+        .iter()
+        .filter(|usage| usage.reading.refused.is_some() && !usage.limit.shadow);
+    Ok(shapes::Reset {
+        who,
+        limits,
+        still_refusing: refusing.map(|usage| show(usage, order, now)).collect(),
+    })
+}
+
+pub async fn lockouts(engine: &Engine, now: Time) -> Vec<shapes::Usage> {
+    let usages = engine.lockouts(LOCKOUT_ROWS, now).await;
+    usages
+        .iter()
+        .map(|usage| show(usage, &Order::default(), now))
+        .collect()
+}
+
+fn question(engine: &Engine, order: &Order, takes: &[&str]) -> Result<Question, Invalid> {
+    order::check_options(order, takes)?;
+    let limit = order::limit(engine, order)?;
+    let mut question = Question {
+        limit: limit.and_then(|limit| {
+            engine
+                .policy
+                .limits
+                .iter()
+                .position(|other| other.name == limit.name)
+        }),
+        plan: order.plan.clone(),
+        ..Question::default()
+    };
+    let is_named = order.flag().is_some();
+    if is_named || (limit.is_none() && order.key.is_empty()) {
+        question.who = Some(order::one_client(engine, order, takes)?);
+    }
+    if is_named && order.key.is_empty() {
+        return Ok(question);
+    }
+
+    let limit = limit.ok_or_else(|| bad("`key` needs `limit`"))?;
+    if let [id] = &order.key[..]
+        && let Some(digest) = Who::digest_in(id)
+    {
+        question.subjects = Some(vec![(digest, id.clone())]);
+        return Ok(question);
+    }
+    let subjects = subjects(engine, limit, &order.key)?;
+    if let [only] = &subjects[..] {
+        question.who = question.who.or_else(|| client_in(only));
+    }
+    let named = subjects.iter().map(|subject| {
+        (
+            subject.digest(&engine.secret),
+            subject.label(&engine.secret),
+        )
+    });
+    question.subjects = Some(named.collect());
+    Ok(question)
+}
+
+/// The allowances that `values` can mean. There are several if the key has an `any`.
+fn subjects(
+    engine: &Engine,
+    limit: &Limit,
+    values: &[String],
+) -> Result<Vec<Subject<'static>>, Invalid> {
+    let parts = &limit.key.parts;
+    if values.len() != parts.len() {
+        return Err(bad(format!(
+            "`{}` counts by {}, so it takes {} as `key`, in that order",
+            limit.name,
+            limit.key,
+            crate::text::counted(parts.len() as u64, "value")
+        )));
+    }
+    let mut subjects: Vec<Subject<'static>> = Vec::new();
+    for choice in 0..limit.key.leaves().count().max(1) {
+        let is_chosen = |part: &Part, leaf: &Part| match part {
+            Part::Any(choices) => choices.get(choice % choices.len()) == Some(leaf),
+            _ => part == leaf,
+        };
+        let subject = limit.key.subject_from(|leaf| {
+            let text = parts
+                .iter()
+                .position(|part| is_chosen(part, leaf))
+                .map(|at| &values[at]);
+            Ok(text.and_then(|text| leaf.spelled(text, &engine.policy.client_ip)))
+        })?;
+        subjects.extend(subject.filter(|new| subjects.iter().all(|known| known.0 != new.0)));
+    }
+    if subjects.is_empty() {
+        return Err(bad(format!(
+            "these values do not fit the key of `{}`, which is {}",
+            limit.name, limit.key
+        )));
+    }
+    Ok(subjects)
+}
+
+/// The client whose plan and grants govern an allowance.
+fn client_in(subject: &Subject<'_>) -> Option<Who> {
+    let named = subject.0.iter().find_map(|value| match value {
+        Value::Text(Kind::ApiKey, _) => Some(Who::ApiKey(value.to_string())),
+        Value::Text(Kind::Tenant, _) => Some(Who::Tenant(value.to_string())),
+        Value::Text(Kind::User, _) => Some(Who::User(value.to_string())),
+        Value::Text(Kind::Account, _) => Some(Who::Account(value.to_string())),
+        _ => None,
+    });
+    named.or_else(|| {
+        subject.0.iter().find_map(|value| match value {
+            Value::Network(network) => Some(Who::Ip(network.addr().into())),
+            Value::Text(..) => None,
+        })
+    })
+}
+
+fn describe(engine: &Engine, question: &Question) -> String {
+    match (question.subjects.as_deref(), &question.who) {
+        (Some([(_, label), ..]), _) => label.clone(),
+        (_, Some(who)) => engine.describe(who),
+        _ => String::new(),
+    }
+}
+
+fn show(usage: &Usage<'_>, order: &Order, now: Time) -> shapes::Usage {
+    let Usage {
+        limit,
+        quota,
+        reading,
+        ..
+    } = *usage;
+    let wait = |cause| {
+        if cause == Cause::Held || quota.is_concurrency() {
+            Duration::from_secs(1)
+        } else {
+            reading.after
+        }
+    };
+    let id = format!("#{:016x}", usage.subject);
+    shapes::Usage {
+        limit: limit.name.clone(),
+        key: usage.key.clone(),
+        numbers: if usage.is_unlimited {
+            "unlimited".to_owned()
+        } else {
+            describe_numbers(quota)
+        },
+        shadow: limit.shadow,
+        used: usage.used,
+        left: reading.remaining,
+        fair_share: usage.is_over_share,
+        retry_after_ms: reading
+            .refused
+            .map(|cause| micros(wait(cause)).div_ceil(1_000)),
+        locked_until: (reading.refused == Some(Cause::Locked))
+            .then(|| clock::format(clock::wall(now + reading.after), 0)),
+        lift: reading
+            .refused
+            .filter(|_| !limit.shadow)
+            .map(|cause| lift(usage, cause, order, &id)),
+        id,
+    }
+}
+
+/// A reset gives back what was spent. It cannot free what running requests hold, nor make an
+/// allowance larger.
+fn lift(usage: &Usage<'_>, cause: Cause, order: &Order, id: &str) -> String {
+    let limit = shell_word(&usage.limit.name);
+    let needs_room = usage.quota.is_concurrency() || matches!(cause, Cause::Held | Cause::Never);
+    match order.flag() {
+        Some(who) if needs_room => format!("weir grant {who} --limit {limit} --unlimited --for 1h"),
+        Some(who) if order.key.is_empty() => format!("weir reset {who} --limit {limit}"),
+        _ => format!("weir reset --limit {limit} --key {}", shell_word(id)),
+    }
+}

@@ -1,0 +1,178 @@
+//! `weir why` and `weir reset`.
+
+use std::time::Duration;
+
+use clap::{ArgGroup, Args};
+
+use super::control::{Who, describe_block};
+use super::gateway::Options;
+use super::{Outcome, complain};
+use crate::admin::shapes::{self, Order, Usage};
+use crate::text::{grouped, printable, roughly, row, shell_word, table};
+
+const NONE_FOUND: &str = "No allowance was found. One that is counted by a header, query or cookie needs `--limit NAME --key VALUE`.\n";
+
+#[derive(Args)]
+#[command(
+    mut_group("Who", |group| group.required(false)),
+    group = ArgGroup::new("about").args(["ip", "api_key", "tenant", "user", "account", "limit"]).multiple(true).required(true)
+)]
+pub struct Question {
+    #[command(flatten)]
+    who: Who,
+    /// Only this limit. One that the client shares with others is reset only when it is named
+    #[arg(long, value_name = "NAME")]
+    limit: Option<String>,
+    /// In place of a client: one value for each part of the limit's key
+    #[arg(long, value_name = "VALUE", num_args = 1.., requires = "limit")]
+    key: Vec<String>,
+    #[command(flatten)]
+    gateway: Options,
+}
+
+pub fn why(
+    Question {
+        who,
+        limit,
+        key,
+        gateway,
+    }: Question,
+) -> Outcome {
+    let order = Order {
+        limit,
+        key,
+        ..who.into()
+    };
+    let why = gateway.connect()?.why(&order)?;
+    gateway.show(&why, |why| render(why, &gateway.flags()))
+}
+
+/// `flags` lead the commands that it prints to the same gateway.
+fn render(why: &shapes::Why, flags: &str) -> String {
+    let mut text = printable(&why.who) + "\n";
+    let mut lifts = Vec::new();
+    if let Some(block) = &why.block {
+        text += &format!("BLOCKED as {}\n", describe_block(block));
+        lifts.push(unblock_command(block));
+    }
+    if let Some(last) = &why.last_refusal {
+        text += &printable(&format!(
+            "last refused at {} by `{}`, counted as {}",
+            last.at, last.limit, last.key
+        ));
+        text += "\n";
+    }
+    if why.store_error.is_some() {
+        text += "Redis is down, so shared limits follow their `on_store_error`. These are this instance's own counts.\n";
+    }
+    let rows = why.limits.iter().map(|usage| {
+        let left = if usage.numbers == "unlimited" {
+            "-".to_owned()
+        } else {
+            grouped(usage.left)
+        };
+        row![
+            usage.limit,
+            usage.key,
+            usage.numbers,
+            grouped(usage.used),
+            left,
+            state(usage)
+        ]
+    });
+    if why.limits.is_empty() {
+        text += NONE_FOUND;
+    } else {
+        text += &table(
+            "",
+            [row![
+                "LIMIT",
+                "COUNTED AS",
+                "ALLOWS",
+                "USED",
+                "LEFT",
+                "STATE"
+            ]]
+            .into_iter()
+            .chain(rows),
+        );
+    }
+    lifts.extend(why.limits.iter().filter_map(|usage| usage.lift.clone()));
+    lifts.dedup();
+    if !lifts.is_empty() {
+        text += "\nTo lift it:\n";
+    }
+    for command in lifts {
+        text += &format!("  {}{flags}\n", printable(&command));
+    }
+    text
+}
+
+pub fn unblock_command(block: &shapes::Block) -> String {
+    let (kind, name) = block.who.split_once(' ').unwrap_or_default();
+    format!(
+        "weir unblock --{} {}",
+        kind.replace('_', "-"),
+        shell_word(name)
+    )
+}
+
+pub fn state(usage: &Usage) -> String {
+    let wait = usage.retry_after_ms.map(Duration::from_millis);
+    let state = match (&usage.locked_until, wait) {
+        (Some(until), _) => format!("locked until {until}"),
+        (None, Some(wait)) if wait.as_secs() > u32::MAX.into() => {
+            "refusing: the request is larger than the allowance".to_owned()
+        }
+        (None, Some(wait)) if usage.fair_share => {
+            format!("refusing for {}: over its fair share", roughly(wait))
+        }
+        (None, Some(wait)) => format!("refusing for {}", roughly(wait)),
+        (None, None) => "open".to_owned(),
+    };
+    if usage.shadow {
+        format!("{state} (in shadow)")
+    } else {
+        state
+    }
+}
+
+pub fn reset(
+    Question {
+        who,
+        limit,
+        key,
+        gateway,
+    }: Question,
+) -> Outcome {
+    let order = Order {
+        limit,
+        key,
+        ..who.into()
+    };
+    let running = gateway.connect()?;
+    let reset: shapes::Reset = running.post("reset", &order)?;
+    gateway.show(&reset, |reset| match &reset.limits[..] {
+        [] => format!(
+            "{} has no count to reset. {NONE_FOUND}",
+            printable(&reset.who)
+        ),
+        limits => format!("reset {} in {}\n", printable(&reset.who), limits.join(", ")),
+    })?;
+    let flags = gateway.flags();
+    for usage in &reset.still_refusing {
+        let lift = usage.lift.as_deref().unwrap_or_default();
+        complain(&printable(&format!(
+            "warning: `{}` still refuses, counted as {}; to lift it: {lift}{flags}",
+            usage.limit, usage.key
+        )));
+    }
+    if let Some(block) = running.why(&order)?.block {
+        complain(&printable(&format!(
+            "warning: {} is still blocked; to lift it: {}{flags}",
+            block.who,
+            unblock_command(&block)
+        )));
+    }
+    Ok(())
+}

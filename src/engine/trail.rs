@@ -1,0 +1,237 @@
+//! The [leads](super::leads) that a request leaves when it is decided.
+
+use std::time::Duration;
+
+use super::leads::{self, Lead, Refused};
+use super::orders::Names;
+use super::{Engine, Findings, Verdict};
+use crate::limit::{Cause, Time};
+use crate::policy::{Kind, Limit, Plan, Subject, Value};
+use crate::request::Request;
+
+/// A lead lasts at least twice this, however short its limit's period.
+const LEAST_LIFE: Duration = Duration::from_secs(3_600);
+
+/// A request that has been decided.
+pub(super) struct Trail<'a, 'e> {
+    pub engine: &'e Engine,
+    pub findings: &'a Findings<'e>,
+    pub request: &'a Request<'a>,
+    pub now: Time,
+}
+
+impl Trail<'_, '_> {
+    pub fn admitted(&self, plan: &Plan<'_>) {
+        self.note_allowances();
+        let identity = &self.findings.identity;
+        if identity.is_authenticated() || !self.engine.state.memory.blocks.is_empty() {
+            self.count_unlimited(plan);
+        }
+    }
+
+    pub fn refused(&self) {
+        self.note_allowances();
+        let Findings {
+            identity,
+            account_digest,
+            verdicts,
+            ..
+        } = self.findings;
+        if !identity.is_authenticated() && account_digest.is_none() {
+            return;
+        }
+        let Some(decisive) = verdicts.decisive() else {
+            return;
+        };
+        let others = verdicts
+            .refusing()
+            .filter(|verdict| verdict.index != decisive.index);
+        let refusing = [decisive].into_iter().chain(others);
+        let named = [
+            (Kind::ApiKey, identity.api_key()),
+            (Kind::User, identity.user()),
+            (Kind::Tenant, identity.tenant()),
+        ];
+        let named = named
+            .into_iter()
+            .filter_map(|(kind, name)| Some(self.engine.digest(kind, name?.as_bytes())));
+        let refusals = &self.engine.state.leads.refusals;
+        for client in named.chain(*account_digest) {
+            let renew = |last: &mut Refused| {
+                last.at = self.now;
+                last.by
+                    .iter()
+                    .map(|lead| lead.key)
+                    .eq(refusing.clone().map(|verdict| self.key(verdict)))
+            };
+            if refusals.update(client, renew) != Some(true) {
+                let by = refusing
+                    .clone()
+                    .filter_map(|verdict| self.lead(verdict))
+                    .collect();
+                refusals.put(client, Refused { at: self.now, by });
+            }
+        }
+    }
+
+    fn note_allowances(&self) {
+        let leads = &self.engine.state.leads;
+        for verdict in self
+            .findings
+            .verdicts
+            .iter()
+            .filter(|verdict| self.needs_lead(verdict))
+        {
+            let (tier, locked_until) = (self.tier(verdict), self.locked_until(verdict));
+            let needed_until = self.now.max(locked_until) + life(verdict);
+            let is_current = |lead: &mut Lead| {
+                lead.tier == tier
+                    && lead.limit == verdict.limit.name
+                    && lead.expires >= needed_until
+                    && lead.locked_until >= locked_until
+            };
+            if leads.allowances.update(self.key(verdict), is_current) == Some(true) {
+                continue;
+            }
+            let Some(lead) = self.lead(verdict) else {
+                continue;
+            };
+            if self.engine.redis_for(verdict.limit).is_some() {
+                leads.queue_for_redis(&lead);
+            }
+            leads.add(lead);
+        }
+    }
+
+    fn needs_lead(&self, verdict: &Verdict<'_>) -> bool {
+        let limit = verdict.limit;
+        let has_plan_from_token =
+            || !limit.plans.is_empty() && self.findings.identity.claims.is_some();
+        limit.key.parts.len() > 1
+            || verdict.reading.refused == Some(Cause::Locked)
+            || has_plan_from_token()
+    }
+
+    /// No store counts for a client that is `unlimited`.
+    fn count_unlimited(&self, plan: &Plan<'_>) {
+        let Engine {
+            policy,
+            bound,
+            state,
+            ..
+        } = self.engine;
+        let identity = &self.findings.identity;
+        let names = Names {
+            identity,
+            account: None,
+            ip: Some(self.request.ip),
+        };
+        for index in plan.route.limits() {
+            let limit = &policy.limits[index];
+            let has_verdict = self
+                .findings
+                .verdicts
+                .iter()
+                .any(|verdict| verdict.index == index);
+            if has_verdict
+                || !plan.meets(limit)
+                || self.engine.tier_for(index, names, self.now).is_some()
+            {
+                continue;
+            }
+            let Some(subject) = self.findings.subject(policy, self.request, index) else {
+                continue;
+            };
+            let key = leads::key(&bound[index].table, subject.digest(&self.engine.secret));
+            let units = limit.unit.of(self.findings.estimate);
+            state
+                .leads
+                .count_unlimited(key, units, limit.quota().period(), self.now);
+            if identity.claims.is_some()
+                && state
+                    .leads
+                    .allowances
+                    .update(key, |lead| lead.tier == self.tier_in(index))
+                    != Some(true)
+            {
+                state.leads.add(self.lead_to(
+                    index,
+                    &subject,
+                    self.now + LEAST_LIFE.max(limit.quota().period()),
+                ));
+            }
+        }
+    }
+
+    fn key(&self, verdict: &Verdict<'_>) -> u64 {
+        leads::key(&self.engine.bound[verdict.index].table, verdict.subject)
+    }
+
+    fn tier(&self, verdict: &Verdict<'_>) -> &str {
+        self.tier_in(verdict.index)
+    }
+
+    fn tier_in(&self, index: usize) -> &str {
+        let policy = &self.engine.policy;
+        &policy.limits[index].tiers[policy.tier(index, &self.findings.identity)].name
+    }
+
+    /// To the second, so that each refusal under one lockout gives the same.
+    fn locked_until(&self, verdict: &Verdict<'_>) -> Time {
+        if verdict.reading.refused != Some(Cause::Locked) {
+            return Time::EPOCH;
+        }
+        let seconds = (self.now + verdict.reading.after)
+            .as_micros()
+            .div_ceil(1_000_000);
+        Time::from_micros(seconds.saturating_mul(1_000_000))
+    }
+
+    fn lead(&self, verdict: &Verdict<'_>) -> Option<Lead> {
+        let subject = self
+            .findings
+            .subject(&self.engine.policy, self.request, verdict.index)?;
+        let locked_until = self.locked_until(verdict);
+        let expires = self.now.max(locked_until) + life(verdict) + life(verdict);
+        Some(Lead {
+            key: self.key(verdict),
+            subject: verdict.subject,
+            locked_until,
+            ..self.lead_to(verdict.index, &subject, expires)
+        })
+    }
+
+    fn lead_to(&self, index: usize, subject: &Subject<'_>, expires: Time) -> Lead {
+        let secret = &self.engine.secret;
+        let limit: &Limit = &self.engine.policy.limits[index];
+        let digest = subject.digest(secret);
+        let is_nameable = |value: &&Value<'_>| {
+            !matches!(
+                value,
+                Value::Text(Kind::Name | Kind::Field | Kind::KnownClient, _)
+            )
+        };
+        let parts = subject
+            .0
+            .iter()
+            .filter(is_nameable)
+            .map(|value| Subject::of(value.clone()).digest(secret));
+        Lead {
+            key: leads::key(&self.engine.bound[index].table, digest),
+            limit: limit.name.clone(),
+            tier: self.tier_in(index).to_owned(),
+            subject: digest,
+            label: subject.label(secret),
+            parts: parts.collect(),
+            locked_until: Time::EPOCH,
+            expires,
+        }
+    }
+}
+
+/// Time enough for an allowance to become whole, from a debt too.
+fn life(verdict: &Verdict<'_>) -> Duration {
+    let quota = verdict.quota;
+    let periods = 2 * quota.capacity.div_ceil(quota.count.max(1)).min(1_000) as u32;
+    LEAST_LIFE.max(quota.period().saturating_mul(periods))
+}
