@@ -22,7 +22,7 @@ COPY packaging/weir.yaml /etc/weir/weir.yaml
 RUN install -d -o 65532 -g 65532 -m 700 /var/lib/weir
 USER 65532:65532
 VOLUME /var/lib/weir
-EXPOSE 8080
+EXPOSE 8080 80 443
 HEALTHCHECK --interval=10s --timeout=5s CMD ["weir", "status"]
 ENTRYPOINT ["weir"]
 CMD ["run"]

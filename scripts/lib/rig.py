@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import tempfile
@@ -49,18 +51,43 @@ class Server:
     process: subprocess.Popen[bytes]
     port: int
     log: Path
+    # After an upgrade, the process that serves. It is no child of this one.
+    successor: int | None = None
+
+    @property
+    def pid(self) -> int:
+        return self.successor or self.process.pid
+
+    def upgrade(self) -> None:
+        """Has Weir hand over to whatever binary is now at the path that it was started from."""
+        def successors() -> list[str]:
+            return re.findall(r"process (\d+) has taken over", self.log.read_text())
+
+        before = len(successors())
+        os.kill(self.pid, signal.SIGUSR2)
+        wait_until(f"{self.log} tells of an upgrade", lambda: len(successors()) > before)
+        self.successor = int(successors()[-1])
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rsplit(")", 1)[1].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        """Of the threads that are alive. The scheduler counts in nanoseconds, and `stat` only in ticks."""
+        total = 0
+        for thread in Path(f"/proc/{self.pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                total += int((thread / "schedstat").read_text().split()[0])
+        return total / 1e9
 
     def resident_bytes(self) -> int:
-        return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     def descriptors(self) -> int:
-        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+        return len(os.listdir(f"/proc/{self.pid}/fd"))
 
     def stop(self) -> None:
+        if self.successor:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.successor, signal.SIGTERM)
+            wait_until("the successor stops", lambda: not is_listening(self.port))
+            self.successor = None
         self.process.terminate()
         try:
             self.process.wait(10)
@@ -116,10 +143,21 @@ class Rig:
     def weir(self, binary: str, config: str, port: int, core: int | None) -> Server:
         return self.start([binary, "run", "-c", self.write(f"{port}.yaml", config)], port, core)
 
+    def pebble(self, seconds: int) -> Server:
+        """An ACME server that asks for no proof. Its certificates last `seconds`, and its own is `certificate`."""
+        port, (cert, key) = free_port(), self.certificate()
+        config = self.write("pebble.json", json.dumps({"pebble": {
+            "listenAddress": f"127.0.0.1:{port}", "certificate": cert, "privateKey": key,
+            "httpPort": free_port(), "tlsPort": free_port(), "certificateValidityPeriod": seconds,
+        }}))
+        flags = ["PEBBLE_VA_ALWAYS_VALID=1", "PEBBLE_VA_NOSLEEP=1"]
+        return self.start(["env", *flags, "pebble", "-config", config], port, None)
+
     def certificate(self) -> tuple[str, str]:
         cert, key = str(self.folder / "cert.pem"), str(self.folder / "key.pem")
         if not Path(cert).exists():
             request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
+            request += " -addext subjectAltName=DNS:localhost -addext basicConstraints=critical,CA:FALSE"
             subprocess.run([*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
         return cert, key
 

@@ -60,17 +60,14 @@ fn serve(path: &Path, backend: TcpListener) -> Outcome {
         can_upgrade: false,
     };
     Ok(daemon::run(start, |ready| {
-        match tokio::net::TcpListener::from_std(backend) {
-            Ok(backend) => {
-                let service = ready.gateway.service(
-                    Sample,
-                    Role::Private {
-                        max_connections: 10_000,
-                    },
-                );
-                tokio::spawn(server::accept(service, backend, None));
-            }
-            Err(error) => complain(&format!("error: the sample backend cannot start: {error}")),
+        let service = ready.gateway.service(
+            Sample,
+            Role::Private {
+                max_connections: 10_000,
+            },
+        );
+        if let Err(error) = server::accept(&service, &backend, None, &server::Workers::here()) {
+            complain(&format!("error: the sample backend cannot start: {error}"));
         }
         let _ = print(&guide(ready, path));
     })?)

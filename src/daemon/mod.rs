@@ -25,6 +25,7 @@ use tracing::{error, info};
 
 pub use running::{Ready, Start};
 
+use crate::server::Workers;
 use crate::telemetry::log;
 use crate::{clock, wire};
 use running::{Daemon, cannot_start};
@@ -41,10 +42,16 @@ pub fn run(start: Start, on_ready: impl FnOnce(&Ready<'_>)) -> Result<(), String
     let sockets = Sockets::open(settings)?;
     log::start(&settings.log).map_err(cannot_start)?;
     raise_limit_on_open_files();
-    let runtime = runtime(settings.threads).map_err(cannot_start)?;
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = settings.threads.unwrap_or_else(cores);
+    let runtime = runtime(threads).map_err(cannot_start)?;
     let outcome = runtime.block_on(async {
         let mut signals = Signals::listen().map_err(cannot_start)?;
-        let mut daemon = Daemon::start(start, sockets).await?;
+        let workers = match threads {
+            1 => Workers::here(),
+            _ => Workers::start(threads).map_err(cannot_start)?,
+        };
+        let mut daemon = Daemon::start(start, sockets, workers).await?;
         on_ready(&daemon.announce().map_err(cannot_start)?);
         serve(&daemon, &mut signals).await;
         daemon.drain(&mut signals).await
@@ -60,17 +67,17 @@ fn raise_limit_on_open_files() {
     }
 }
 
-fn runtime(threads: Option<usize>) -> io::Result<Runtime> {
-    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-    let threads = threads.unwrap_or_else(cores);
+/// With one thread, it does everything. Beside workers it has the admin listener, Redis's link and
+/// the background, on two threads so that a large reload does not hold up the link.
+fn runtime(threads: usize) -> io::Result<Runtime> {
     let mut builder = if threads == 1 {
         Builder::new_current_thread()
     } else {
         Builder::new_multi_thread()
     };
     builder
-        .worker_threads(threads)
-        .thread_name("worker")
+        .worker_threads(2)
+        .thread_name("background")
         .on_thread_park(wire::thread_rests)
         .enable_all()
         .build()
@@ -87,6 +94,8 @@ async fn serve(daemon: &Daemon, signals: &mut Signals) {
             }
             Order::Upgrade => match upgrade::upgrade(daemon).await {
                 Ok(successor) => {
+                    // Whoever reads the next line can count on reaching the new process.
+                    daemon.proxy.drain();
                     info!("process {successor} has taken over");
                     return notify(NotifyState::MainPid(successor));
                 }

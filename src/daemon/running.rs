@@ -21,7 +21,7 @@ use crate::config::{Config, Input};
 use crate::gateway::{self, Gateway, Process, StateDir};
 use crate::limit::Time;
 use crate::policy::Secret;
-use crate::server::{self, Listener, Role, Service};
+use crate::server::{self, Listener, Role, Service, Workers};
 
 const ADMIN: Role = Role::Private {
     max_connections: 256,
@@ -49,6 +49,7 @@ pub struct Ready<'a> {
 pub struct Daemon {
     pub gateway: Arc<Gateway>,
     pub sockets: Sockets,
+    workers: Workers,
     pub proxy: Arc<Service<Arc<Gateway>>>,
     pub admin: Arc<Service<Admin>>,
     /// Shared with the admin listener, for `/readyz`.
@@ -57,10 +58,6 @@ pub struct Daemon {
     pub can_upgrade: bool,
     /// Has a receiver while a predecessor's requests are counted through this process.
     predecessor: watch::Sender<()>,
-}
-
-fn adopt(socket: &TcpListener) -> io::Result<tokio::net::TcpListener> {
-    tokio::net::TcpListener::from_std(socket.try_clone()?)
 }
 
 pub fn cannot_start(error: impl Display) -> String {
@@ -88,7 +85,7 @@ fn generated_secret(
 }
 
 impl Daemon {
-    pub async fn start(start: Start, sockets: Sockets) -> Result<Daemon, String> {
+    pub async fn start(start: Start, sockets: Sockets, workers: Workers) -> Result<Daemon, String> {
         let Start {
             config,
             source,
@@ -138,6 +135,7 @@ impl Daemon {
         let daemon = Daemon {
             gateway,
             sockets,
+            workers,
             proxy,
             admin,
             stopping,
@@ -200,18 +198,14 @@ impl Daemon {
 
     fn accept_clients(&self) -> io::Result<()> {
         for (index, socket) in self.sockets.listeners.iter().enumerate() {
-            tokio::spawn(server::accept(
-                self.proxy.clone(),
-                adopt(socket)?,
-                Some(index),
-            ));
+            server::accept(&self.proxy, socket, Some(index), &self.workers)?;
         }
         Ok(())
     }
 
     fn accept_operators(&self) -> io::Result<()> {
         if let Some(socket) = &self.sockets.admin {
-            tokio::spawn(server::accept(self.admin.clone(), adopt(socket)?, None));
+            server::accept(&self.admin, socket, None, &Workers::here())?;
         }
         Ok(())
     }

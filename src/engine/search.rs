@@ -50,7 +50,7 @@ struct Asked<'a> {
 }
 
 impl Engine {
-    /// In the order of the limits.
+    /// In the order of the limits, and then any others that last refused the client.
     pub(super) async fn search(&self, question: &Question, now: Time) -> Vec<Found<'_>> {
         let who = question.who.as_ref();
         let mut identity = who.map(|who| self.identity_of(who)).unwrap_or_default();
@@ -101,18 +101,23 @@ impl Engine {
                 .iter()
                 .filter_map(|lead| self.follow(lead, Some(&asked), now)),
         );
-        let refusing = who
-            .and_then(|who| self.last_refusal(who, now))
-            .map(|refused| refused.by);
-        for lead in refusing.unwrap_or_default() {
-            all.extend(self.follow(&lead, Some(&asked), now).map(|found| Found {
-                own: false,
-                ..found
-            }));
-        }
-        all.retain(|found| question.limit.is_none_or(|wanted| wanted == found.limit));
         all.sort_by_key(|found| (found.limit, found.subject));
         all.dedup_by_key(|found| (found.limit, found.subject));
+
+        let refused = who.and_then(|who| self.last_refusal(who, now));
+        let refusing = refused.iter().flat_map(|refused| &refused.by);
+        for found in refusing.filter_map(|lead| self.follow(lead, Some(&asked), now)) {
+            if all
+                .iter()
+                .all(|known| (known.limit, known.subject) != (found.limit, found.subject))
+            {
+                all.push(Found {
+                    own: false,
+                    ..found
+                });
+            }
+        }
+        all.retain(|found| question.limit.is_none_or(|wanted| wanted == found.limit));
         all
     }
 

@@ -21,7 +21,8 @@ use crate::store::{Charge, Memory, Mode};
 use crate::units::{parse_duration, parse_rate};
 
 /// By the name of its folder in `tests/seeds`.
-pub const PARSERS: [(&str, Check); 11] = [
+pub const PARSERS: [(&str, Check); 12] = [
+    ("shortcut", crate::server::agrees_with_pingora),
     ("graphql", graphql),
     ("json", scanned),
     ("template", template),

@@ -59,7 +59,13 @@ pub async fn decide<'e>(
         target: &target,
         body: None,
     };
-    match engine.admit(&request, now).await {
+    let phase = engine.admit(&request, now).await;
+    if !matches!(phase, Phase::Refused(_))
+        && let Err(invalid) = client.leave_shortcut()
+    {
+        return (Decision::Refused(Refusal::Invalid(invalid).into()), now);
+    }
+    match phase {
         Phase::Admitted(permit) => (Decision::Admitted(permit), now),
         Phase::Refused(refused) => (Decision::Refused(refused), now),
         // Boxed, so that the many requests which are decided at once need no room for it.

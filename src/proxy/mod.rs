@@ -98,7 +98,9 @@ impl Proxy {
             .callers
             .meet(&self.engine.policy.client_ip, client, peer);
         client.scheme = caller.scheme;
-        if let Some(early) = self.early_answer(client, &caller) {
+        if let Some(early) = self.early_answer(client, &caller)
+            && client.leave_shortcut().is_ok()
+        {
             Box::pin(self.answer_early(client, &caller, early)).await;
             return None;
         }
@@ -254,6 +256,7 @@ impl Proxy {
                 return self.admit(client, caller, &mut permit, decided).await;
             }
             Decision::Refused(refused) => {
+                client.was_refused = true;
                 let Refused { refusal, findings } = &refused;
                 if *refusal == Refusal::Blocked && self.is_peer_blocked(caller) {
                     client.close_after();

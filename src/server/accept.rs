@@ -1,19 +1,24 @@
 //! Accepts connections, and takes each through the PROXY header and TLS to its protocol.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use nix::sys::socket::SockFlag;
 use pingora::protocols::Stream;
-use tokio::net::{TcpListener, TcpStream};
+use socket2::SockRef;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::connection::Severable;
 use super::connections::{Owner, Seat};
-use super::{Acceptor, Handler, Peer, Service, http1, http2, read_proxy_header};
+use super::socket::Socket;
+use super::{Acceptor, Handler, Peer, Service, Workers, http1, http2, read_proxy_header};
 use crate::clock;
 use crate::request::Scheme;
 use crate::{acme, wire};
@@ -22,15 +27,52 @@ use crate::{acme, wire};
 /// too.
 const SHED_AT_ONCE: usize = 16;
 
-/// Accepts until the service drains. `index` is the listener's among the service's settings, if it
-/// is one of those.
-pub async fn accept<H: Handler>(
-    service: Arc<Service<H>>,
-    listener: TcpListener,
+/// Has each worker accept until the service drains. `index` is the listener's among the service's
+/// settings, if it is one of those.
+pub fn accept<H: Handler>(
+    service: &Arc<Service<H>>,
+    listener: &TcpListener,
     index: Option<usize>,
+    workers: &Workers,
+) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    // Each connection inherits it.
+    SockRef::from(listener).set_tcp_nodelay(true)?;
+    for worker in workers.all() {
+        let _on_its_reactor = worker.enter();
+        #[expect(
+            deprecated,
+            reason = "it is sound for a type that owns its descriptor, and its successor is unsafe"
+        )]
+        let listener = AsyncFd::with_interest(listener.try_clone()?, Interest::READABLE)?;
+        // Or the service could count as idle just as one more connection is accepted.
+        let accepting = service.busy();
+        let (service, workers) = (service.clone(), workers.clone());
+        worker.spawn(async move {
+            accept_all(service, listener, index, workers).await;
+            drop(accepting);
+        });
+    }
+    Ok(())
+}
+
+/// The socket is not yet known to any reactor.
+fn accept_one(listener: &TcpListener) -> io::Result<(TcpStream, IpAddr)> {
+    let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+    let (socket, address) = SockRef::from(listener).accept4(flags.bits())?;
+    let address = address
+        .as_socket()
+        .ok_or(io::ErrorKind::ConnectionAborted)?;
+    Ok((socket.into(), address.ip().to_canonical()))
+}
+
+async fn accept_all<H: Handler>(
+    service: Arc<Service<H>>,
+    listener: AsyncFd<TcpListener>,
+    index: Option<usize>,
+    workers: Workers,
 ) {
-    // Or the service could count as idle just as one more connection is accepted.
-    let _accepting = service.busy();
+    let own = Handle::current();
     let is_proxied =
         index.is_some_and(|index| service.configured().acceptors[index].proxy_protocol);
     let owner = if is_proxied {
@@ -43,17 +85,16 @@ pub async fn accept<H: Handler>(
         let accepted = tokio::select! {
             biased;
             () = &mut drained => return,
-            accepted = listener.accept() => accepted,
+            accepted = listener.async_io(Interest::READABLE, accept_one) => accepted,
         };
         match accepted {
-            Ok((socket, address)) => {
-                let ip = address.ip().to_canonical();
+            Ok((socket, ip)) => {
                 let Some(seat) = service.connections.seat(ip, owner) else {
                     continue;
                 };
                 let service = service.clone();
                 let busy = service.busy();
-                tokio::spawn(async move {
+                workers.choose(&own).spawn(async move {
                     let connection = seat.connection.clone();
                     tokio::select! {
                         biased;
@@ -108,9 +149,8 @@ async fn handshake<H: Handler>(
     ip: IpAddr,
     acceptor: Acceptor,
 ) -> io::Result<(Stream, Peer)> {
-    socket.set_nodelay(true)?;
     let mut socket = Severable {
-        socket,
+        socket: Socket::Unread(socket),
         connection: seat.connection.clone(),
     };
     let mut peer = Peer::new(ip, Scheme::Http);

@@ -55,6 +55,8 @@ pub struct Client {
 
     /// Whether the answer has been sent whole.
     is_answered: bool,
+    /// For the handler to set. The next request from this peer is then read by the shortcut.
+    pub was_refused: bool,
 }
 
 impl Client {
@@ -76,6 +78,7 @@ impl Client {
             bytes_sent: 0,
             has_continued: false,
             is_answered: false,
+            was_refused: false,
         }
     }
 
@@ -133,9 +136,22 @@ impl Client {
 
     /// Closes an HTTP/1 connection after the answer.
     pub fn close_after(&mut self) {
-        if let Session::Http1(session) = &mut self.session {
-            session.close_after();
+        match &mut self.session {
+            Session::Http1(session) => session.close_after(),
+            Session::Shortcut(session) => session.close_after(),
+            Session::Http2(_) => {}
         }
+    }
+
+    /// A handler that sets `was_refused` must call this before it does anything but refuse.
+    pub fn leave_shortcut(&mut self) -> Result<(), Invalid> {
+        if let Session::Shortcut(shortcut) = &mut self.session {
+            let session = shortcut.hand_over();
+            self.session = Session::Http1(
+                session.ok_or_else(|| Invalid::new(400, "the request is not valid HTTP"))?,
+            );
+        }
+        Ok(())
     }
 
     pub fn has_body(&mut self) -> bool {
@@ -430,6 +446,7 @@ impl Client {
         }
         match self.session {
             Session::Http1(session) => session.into_reusable().await,
+            Session::Shortcut(session) => session.into_reusable().await,
             Session::Http2(_) => None,
         }
     }

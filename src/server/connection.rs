@@ -17,10 +17,10 @@ use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::socket::Socket;
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 
 /// How long a connection that is to end is given to do so by itself.
 const GRACE: Duration = Duration::from_secs(1);
@@ -55,7 +55,7 @@ pub(super) enum Carries {
 
 /// A socket that fails once its connection is severed.
 pub(super) struct Severable {
-    pub socket: TcpStream,
+    pub socket: Socket,
     pub connection: Arc<Connection>,
 }
 
@@ -130,7 +130,7 @@ impl Connection {
 }
 
 impl Severable {
-    fn socket(&mut self) -> io::Result<Pin<&mut TcpStream>> {
+    fn socket(&mut self) -> io::Result<Pin<&mut Socket>> {
         if self.connection.state.load(Relaxed) == State::Severed as u8 {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }

@@ -9,6 +9,7 @@ use std::mem::MaybeUninit;
 use std::pin::{Pin, pin};
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ use super::alarm::Alarm;
 use super::client::MAX_HEAD;
 use super::connections::Seat;
 use super::session::Session;
+use super::shortcut::{self, Plain, Suspects};
 use super::{Client, Handler, Peer, Problem, Service, session1};
 use crate::clock;
 use crate::limit::Time;
@@ -102,23 +104,31 @@ async fn serve_request<H: Handler>(
 ) -> Option<(Stream, BytesMut)> {
     // A client that sends requests back to back must not keep the thread to itself.
     tokio::task::consume_budget().await;
-    let mut session = session1::Session::new(stream);
-    if let Err(fault) = session.parse_head(buffer) {
-        service.note_unserved(peer.ip, fault);
-        Box::pin(reject(session.into_stream(), &Problem::new(400, fault))).await;
-        return None;
-    }
+    let suspect = service.suspects.place(peer.ip);
+    let plain = if suspect.load(Relaxed) {
+        Plain::parse(buffer)
+    } else {
+        Err(buffer)
+    };
+    let session = match plain {
+        Ok(head) => Session::Shortcut(shortcut::Session::new(head, stream)),
+        Err(buffer) => {
+            let mut session = session1::Session::new(stream);
+            if let Err(fault) = session.parse_head(buffer) {
+                service.note_unserved(peer.ip, fault);
+                Box::pin(reject(session.into_stream(), &Problem::new(400, fault))).await;
+                return None;
+            }
+            Session::Http1(session)
+        }
+    };
     let patience = service.timeouts().body;
-    let mut client = Client::new(
-        Session::Http1(session),
-        seat,
-        std::mem::take(alarm),
-        patience,
-    );
+    let mut client = Client::new(session, seat, std::mem::take(alarm), patience);
     if service.draining_since().is_some() {
         client.close_after();
     }
     service.handler.handle(&mut client, peer).await;
+    Suspects::note(suspect, client.was_refused);
     *alarm = std::mem::take(&mut client.alarm);
     client.into_reusable().await
 }

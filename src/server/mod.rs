@@ -24,8 +24,11 @@ mod session;
 mod session1;
 mod session2;
 mod settings;
+mod shortcut;
+mod socket;
 mod spill;
 mod upload;
+mod workers;
 
 pub use accept::accept;
 use acceptor::Acceptor;
@@ -36,5 +39,8 @@ pub use problem::{Problem, SdkError};
 pub use proxy_protocol::read_proxy_header;
 pub use service::{Handler, Peer, Service};
 pub use settings::{Listener, Settings, Timeouts};
+#[cfg(any(test, feature = "internals"))]
+pub use shortcut::agrees_with_pingora;
 pub use spill::{Spill, SpillError, Spills};
 pub use upload::{BodyFault, Keep};
+pub use workers::Workers;

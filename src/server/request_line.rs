@@ -12,6 +12,11 @@ pub(super) struct Typed {
     pub authority: Option<Vec<u8>>,
 }
 
+/// Whether Pingora leaves this byte of a target as it is.
+pub(super) fn is_plain(byte: &u8) -> bool {
+    byte.is_ascii_graphic() && !matches!(byte, b'"' | b'<' | b'>' | b'`' | b'#')
+}
+
 /// If the head in `buffer` has such a target, puts `/` in its place. The error says why the line is
 /// not served.
 pub(super) fn set_aside(buffer: &mut BytesMut) -> Result<Option<Box<Typed>>, &'static str> {
@@ -23,8 +28,7 @@ pub(super) fn set_aside(buffer: &mut BytesMut) -> Result<Option<Box<Typed>>, &'s
         );
     };
     let target = &line[before + 1..after];
-    let is_plain =
-        |byte: &u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'<' | b'>' | b'`' | b'#');
+
     let absolute = split_absolute(target);
     if absolute.is_none() && target.iter().all(is_plain) {
         return Ok(None);

@@ -56,6 +56,7 @@ pub struct Service<H> {
     draining: watch::Sender<Option<Time>>,
     /// Each connection's task has a receiver, so this is closed when there is none.
     tasks: watch::Sender<()>,
+    pub(super) suspects: super::shortcut::Suspects,
     complaints: Throttle,
     unserved: Throttle,
 }
@@ -73,6 +74,7 @@ impl<H: Handler> Service<H> {
             configuration,
             draining: watch::Sender::new(None),
             tasks: watch::Sender::new(()),
+            suspects: super::shortcut::Suspects::new(),
             complaints: Throttle::new(),
             unserved: Throttle::new(),
         })

@@ -5,7 +5,7 @@ use http::{HeaderMap, StatusCode};
 use pingora::Result;
 use pingora::http::RequestHeader;
 
-use super::{session1, session2};
+use super::{session1, session2, shortcut};
 use crate::wire::{Fields, Piece};
 
 #[expect(
@@ -15,44 +15,47 @@ use crate::wire::{Fields, Piece};
 pub(super) enum Session {
     Http1(session1::Session),
     Http2(session2::Session),
+    /// HTTP/1 with no body, until it is known to be no refusal.
+    Shortcut(shortcut::Session),
 }
 
-/// Calls the same method of either version.
+/// Calls the same method of either version. A shortcut has its own expression.
 macro_rules! either {
-    ($session:expr, $inner:ident => $call:expr) => {
+    ($session:expr, $inner:ident => $call:expr, $shortcut:pat => $otherwise:expr) => {
         match $session {
             Session::Http1($inner) => $call,
             Session::Http2($inner) => $call,
+            Session::Shortcut($shortcut) => $otherwise,
         }
     };
 }
 
 impl Session {
     pub fn request(&self) -> &RequestHeader {
-        either!(self, session => session.request())
+        either!(self, session => session.request(), shortcut => shortcut.request())
     }
 
     /// The path and query as the client wrote them, and the authority if the target has one.
     pub fn target(&self) -> (&[u8], Option<&[u8]>) {
-        either!(self, session => session.target())
+        either!(self, session => session.target(), shortcut => (shortcut.request().raw_path(), None))
     }
 
     pub fn is_body_empty(&mut self) -> bool {
-        either!(self, session => session.is_body_empty())
+        either!(self, session => session.is_body_empty(), _ => true)
     }
 
     pub fn is_body_done(&mut self) -> bool {
-        either!(self, session => session.is_body_done())
+        either!(self, session => session.is_body_done(), _ => true)
     }
 
     /// `None` after the end. Safe to cancel.
     pub async fn read_body(&mut self) -> Result<Option<Bytes>> {
-        either!(self, session => session.read_body().await)
+        either!(self, session => session.read_body().await, _ => Ok(None))
     }
 
     /// Returns when the client has gone. Over HTTP/1 its body must have been read. Safe to cancel.
     pub async fn gone(&mut self) {
-        either!(self, session => session.gone().await)
+        either!(self, session => session.gone().await, _ => std::future::pending().await)
     }
 
     pub async fn write_head(
@@ -65,20 +68,19 @@ impl Session {
         match self {
             Session::Http1(session) => session.write_head(status, reason, fields, is_last).await,
             Session::Http2(session) => session.write_head(status, fields, is_last),
+            Session::Shortcut(session) => session.write_head(status, fields, is_last).await,
         }
     }
 
     pub async fn write_body(&mut self, piece: Piece) -> Result<()> {
-        either!(self, session => session.write_body(piece).await)
+        either!(self, session => session.write_body(piece).await, shortcut => shortcut.write_body(piece).await)
     }
 
     /// Pingora cannot send trailers over HTTP/1, so there they only end the body.
     pub async fn write_trailers(&mut self, trailers: HeaderMap) -> Result<()> {
         match self {
-            Session::Http1(session) => {
-                Box::pin(session.write_body(Piece::last(Bytes::new()))).await
-            }
             Session::Http2(session) => session.write_trailers(trailers),
+            _ => Box::pin(self.write_body(Piece::last(Bytes::new()))).await,
         }
     }
 }

@@ -1,13 +1,19 @@
-//! An HTTP/1 connection between two requests.
+//! HTTP/1 connections between two requests.
 
 use std::pin::Pin;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pingora::protocols::Stream;
 use tokio::io::{AsyncRead, ReadBuf};
 
 use crate::limit::Time;
+use crate::wire;
+
+const SHELVES: usize = 16;
+/// On one shelf.
+const MAX_IDLE: usize = 1_024;
 
 /// The longest that a connection is kept unused. Firewalls and balancers forget silent ones without
 /// telling either end.
@@ -43,5 +49,44 @@ impl Idle {
     /// The connection, if as far as can be told it is still good.
     pub(super) fn into_stream(mut self, now: Time) -> Option<Stream> {
         self.is_good(now).then_some(self.stream)
+    }
+}
+
+/// One server's idle connections, on a shelf for each thread that has opened some. Another thread
+/// can use them too, but must be woken through their own.
+#[derive(Default)]
+pub(super) struct Shelves([Shelf; SHELVES]);
+
+/// Oldest first. It has a cache line to itself.
+#[derive(Default)]
+#[repr(align(64))]
+struct Shelf(Mutex<Vec<Idle>>);
+
+impl Shelves {
+    /// A busy thread would rather open a connection of its own than borrow one.
+    pub fn take(&self) -> Option<Idle> {
+        let own = self.0[usize::from(wire::this_thread()) % SHELVES]
+            .0
+            .lock()
+            .pop();
+        if own.is_some() || wire::is_thread_busy() {
+            return own;
+        }
+        self.0.iter().find_map(|shelf| shelf.0.lock().pop())
+    }
+
+    pub fn put(&self, connection: Idle) {
+        let mut shelf = self.0[usize::from(wire::home(&connection.stream)) % SHELVES]
+            .0
+            .lock();
+        if shelf.len() < MAX_IDLE {
+            shelf.push(connection);
+        }
+    }
+
+    pub fn close_stale(&self, now: Time) {
+        for shelf in &self.0 {
+            shelf.0.lock().retain_mut(|idle| idle.is_good(now));
+        }
     }
 }

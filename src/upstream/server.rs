@@ -17,14 +17,13 @@ use pingora::protocols::Stream;
 use tokio::net::{TcpStream, UnixStream};
 
 use super::connection::STREAM_WINDOW;
-use super::idle::{Idle, KEEP_IDLE};
+use super::idle::{Idle, KEEP_IDLE, Shelves};
 use super::standing::Standing;
 use super::tls::Tls;
 use super::{Connection, Endpoint, Scheme, describe};
 use crate::limit::Time;
 use crate::{clock, wire};
 
-const MAX_IDLE: usize = 1_024;
 /// Health checks in a row that must fail.
 const UNHEALTHY_AFTER: u32 = 2;
 
@@ -50,8 +49,7 @@ pub struct Server {
     pub authority: http::HeaderValue,
     pub(super) address: Address,
     tls: Option<Arc<Tls>>,
-    /// Oldest first.
-    idle: Mutex<Vec<Idle>>,
+    idle: Shelves,
     /// HTTP/2 connections, and when each was last seen in use.
     multiplexed: Mutex<Vec<(ConnectionRef, Time)>>,
     pub(super) standing: Standing,
@@ -68,7 +66,7 @@ impl Server {
             tls: tls.filter(|_| endpoint.scheme == Scheme::Https),
             endpoint,
             address,
-            idle: Mutex::default(),
+            idle: Shelves::default(),
             multiplexed: Mutex::default(),
             standing: Standing::default(),
             failed_checks: AtomicU32::new(0),
@@ -90,7 +88,7 @@ impl Server {
             return Box::pin(self.reuse_h2(now)).await;
         }
         loop {
-            let idle = self.idle.lock().pop()?;
+            let idle = self.idle.take()?;
             if let Some(connection) = Connection::revive(idle, now) {
                 return Some(connection);
             }
@@ -188,14 +186,11 @@ impl Server {
 
     /// Keeps a connection for any other request.
     pub fn keep(&self, connection: Idle) {
-        let mut idle = self.idle.lock();
-        if idle.len() < MAX_IDLE {
-            idle.push(connection);
-        }
+        self.idle.put(connection);
     }
 
     pub(super) fn close_stale(&self, now: Time) {
-        self.idle.lock().retain_mut(|idle| idle.is_good(now));
+        self.idle.close_stale(now);
         self.multiplexed.lock().retain_mut(|(connection, used)| {
             if !connection.is_idle() {
                 *used = now;

@@ -19,6 +19,11 @@ pub fn thread_rests() {
     HEADS.set(0);
 }
 
+/// Whether this thread has had no rest lately.
+pub fn is_thread_busy() -> bool {
+    HEADS.get() >= BUSY_AFTER
+}
+
 /// Counts a head, and says whether it should let the others go first.
 pub(super) fn is_busy() -> bool {
     HEADS.replace(HEADS.get().saturating_add(1)) >= BUSY_AFTER

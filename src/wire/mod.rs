@@ -11,9 +11,9 @@ mod piece;
 mod socket;
 mod tls;
 
-pub use batching::thread_rests;
+pub use batching::{is_thread_busy, thread_rests};
 pub use certificate::Certificate;
 pub use fields::Fields;
 pub use piece::Piece;
-pub use socket::{AHEAD, Backlog, backlog, clear_backlog, send_ahead, wrap};
+pub use socket::{AHEAD, Backlog, backlog, clear_backlog, home, send_ahead, this_thread, wrap};
 pub use tls::{cryptography, explain_tls};

@@ -59,6 +59,7 @@ pub(super) struct Socket {
     backlog: Backlog,
     /// Whether what is held waits for the [other tasks](batching) once.
     owes_turn: bool,
+    home: u8,
 }
 
 /// What has become of all that was written.
@@ -86,7 +87,22 @@ pub fn wrap(inner: impl Transport, unread: Bytes, patience: Option<Duration>) ->
         stalled: None,
         backlog: Backlog::Clear,
         owes_turn: false,
+        home: this_thread(),
     })
+}
+
+/// A small number. Threads get them in turn, as they first ask.
+pub fn this_thread() -> u8 {
+    static NEXT: std::sync::atomic::AtomicU8 = std::sync::atomic::AtomicU8::new(0);
+    thread_local! {
+        static OWN: u8 = NEXT.fetch_add(1, Relaxed);
+    }
+    OWN.with(|own| *own)
+}
+
+/// The thread that has made the stream, and whose reactor hears of it.
+pub fn home(stream: &Stream) -> u8 {
+    Socket::of(stream).home
 }
 
 /// As of the stream's last read or flush.

@@ -306,8 +306,10 @@ fn commands_say_what_they_could_not_do() {
         "`all` still refuses, counted as t; to lift it: weir reset --api-key k --limit all"
     );
     assert_eq!(weir.ctl("reset --api-key k --limit all").ok().err, "");
-    assert!(
-        !weir.ctl("why --ip 127.0.0.1").out.contains("pair"),
+    let pairs = weir.api("why?ip=127.0.0.1&limit=pair")["limits"].take();
+    assert_eq!(
+        (pairs.as_array().unwrap().len(), &pairs[0]["used"]),
+        (1, &json!(1)),
         "an allowance that is never used is not shown"
     );
 

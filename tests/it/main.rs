@@ -42,6 +42,7 @@ mod reload;
 mod replay;
 mod rewriting;
 mod shipped;
+mod shortcut;
 mod sites;
 mod stored;
 mod streams;
