@@ -19,7 +19,8 @@ const VERSION: u32 = 1;
 /// Leads that await Redis. Any more are known to this instance only.
 const MAX_UNSENT: usize = 10_000;
 
-/// An allowance that a request has drawn on.
+/// An allowance that a request has drawn on. One with no `limit` is of a token instead: its `key` is
+/// the user's digest, its `label` the tenant, and its `tier` the plan.
 #[derive(Clone)]
 pub(super) struct Lead {
     /// [`key`] of the allowance.

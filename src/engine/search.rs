@@ -53,11 +53,15 @@ impl Engine {
     /// In the order of the limits, and then any others that last refused the client.
     pub(super) async fn search(&self, question: &Question, now: Time) -> Vec<Found<'_>> {
         let who = question.who.as_ref();
+        let known = self.leads_of(who, now).await;
+        if let Some(token) = known.iter().find(|lead| lead.limit.is_empty()) {
+            self.state.leads.allowances.put(token.key, token.clone());
+        }
         let mut identity = who.map(|who| self.identity_of(who)).unwrap_or_default();
         if let Some(plan) = question.plan.clone() {
             identity.claims = Some(Arc::new(Claims {
                 user: None,
-                tenant: None,
+                tenant: identity.tenant().map(str::to_owned),
                 plan: Some(plan),
                 expires: Time::NEVER,
             }));
@@ -66,7 +70,6 @@ impl Engine {
 
         // Where two ways lead to one allowance, the first is kept.
         let mut all = Vec::new();
-        let known = self.leads_of(who, now).await;
         let lead_to = |index: usize, subject: u64| {
             let stored = known.iter().find(|lead| {
                 lead.subject == subject && lead.limit == self.policy.limits[index].name
@@ -234,7 +237,7 @@ impl Engine {
         };
         let tenant = match asked.who {
             Some(Who::Tenant(id)) => Some(id.clone()),
-            _ => None,
+            _ => identity.tenant().map(str::to_owned),
         };
         // A grant is found by the names that a token would have.
         let plan = identity.plan().map(str::to_owned);
@@ -303,7 +306,7 @@ impl Engine {
     fn is_wider(&self, index: usize, who: Option<&Who>) -> bool {
         matches!(
             (&self.policy.limits[index].key.parts[..], who),
-            ([] | [Part::Network], _) | ([Part::Tenant], Some(Who::ApiKey(_)))
+            ([] | [Part::Network], _) | ([Part::Tenant], Some(Who::ApiKey(_) | Who::User(_)))
         )
     }
 
@@ -312,7 +315,9 @@ impl Engine {
         match (part, asked.who?) {
             (_, Who::Ip(network)) => part.of_address(network.addr(), &self.policy.client_ip),
             (Part::ApiKey, Who::ApiKey(id)) => text(Kind::ApiKey, id),
-            (Part::Tenant, Who::ApiKey(_)) => text(Kind::Tenant, asked.identity.tenant()?),
+            (Part::Tenant, Who::ApiKey(_) | Who::User(_)) => {
+                text(Kind::Tenant, asked.identity.tenant()?)
+            }
             (Part::Tenant, Who::Tenant(id)) => text(Kind::Tenant, id),
             (Part::User, Who::User(id)) => text(Kind::User, id),
             (Part::Account, Who::Account(name)) => text(Kind::Account, &fold(name.as_bytes())),

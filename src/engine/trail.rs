@@ -12,6 +12,10 @@ use crate::request::Request;
 /// A lead lasts at least twice this, however short its limit's period.
 const LEAST_LIFE: Duration = Duration::from_secs(3_600);
 
+const TOKEN_LIFE: Duration = Duration::from_secs(7 * 86_400);
+/// Of a token's tenant and plan together, in bytes.
+const MAX_NAMES: usize = 512;
+
 /// A request that has been decided.
 pub(super) struct Trail<'a, 'e> {
     pub engine: &'e Engine,
@@ -74,7 +78,43 @@ impl Trail<'_, '_> {
         }
     }
 
+    /// A user's tenant and plan are in its token alone.
+    fn note_token(&self) -> Option<()> {
+        let identity = &self.findings.identity;
+        let claims = identity.claims.as_ref()?;
+        let (tenant, plan) = (
+            claims.tenant.as_deref()?,
+            claims.plan.as_deref().unwrap_or_default(),
+        );
+        let user = self.engine.digest(Kind::User, identity.user()?.as_bytes());
+        let leads = &self.engine.state.leads;
+        let is_current = |lead: &mut Lead| {
+            lead.label == tenant && lead.tier == plan && lead.expires >= self.now + TOKEN_LIFE / 2
+        };
+        if tenant.len() + plan.len() > MAX_NAMES
+            || leads.allowances.update(user, is_current) == Some(true)
+        {
+            return None;
+        }
+        let lead = Lead {
+            key: user,
+            limit: String::new(),
+            tier: plan.to_owned(),
+            subject: user,
+            label: tenant.to_owned(),
+            parts: vec![user],
+            locked_until: Time::EPOCH,
+            expires: self.now + TOKEN_LIFE,
+        };
+        if self.engine.redis.is_some() {
+            leads.queue_for_redis(&lead);
+        }
+        leads.add(lead);
+        Some(())
+    }
+
     fn note_allowances(&self) {
+        self.note_token();
         let leads = &self.engine.state.leads;
         for verdict in self
             .findings

@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 
 use super::Engine;
-use crate::policy::{Credential, Identity, Kind, Value};
+use crate::policy::{Claims, Credential, Identity, Kind, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Who {
@@ -57,7 +57,19 @@ impl Engine {
         }
     }
 
-    /// As much as the keys tell: a key's tenant and plan, or a tenant's plan.
+    /// What a user's last token has said.
+    fn token_of(&self, who: &Who) -> Option<Claims> {
+        let Who::User(id) = who else { return None };
+        let lead = self.state.leads.allowances.get(self.client_digest(who))?;
+        Some(Claims {
+            user: Some(id.clone()),
+            tenant: Some(lead.label),
+            plan: Some(lead.tier).filter(|plan| !plan.is_empty()),
+            expires: lead.expires,
+        })
+    }
+
+    /// As much as keys and tokens have told: a key's or a user's tenant and plan, or a tenant's plan.
     pub(super) fn identity_of(&self, who: &Who) -> Identity<'_> {
         let is_theirs = |key: &crate::policy::ApiKey| match who {
             Who::ApiKey(id) => key.id == *id,
@@ -83,7 +95,7 @@ impl Engine {
         });
         Identity {
             key: key.unwrap_or_default(),
-            claims: None,
+            claims: self.token_of(who).map(Into::into),
         }
     }
 }

@@ -17,6 +17,7 @@ pub struct Gauge {
     answer: Progress,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a gauge is boxed as a whole")]
 enum Kind {
     Llm {
         llm: Arc<Llm>,

@@ -34,6 +34,9 @@ enum Count {
     Tools,
     Output,
     Thoughts,
+    /// llama.cpp's, which a stream has even if usage was not asked for. They add up to the prompt.
+    Evaluated,
+    Reused,
     Total,
 }
 
@@ -61,7 +64,10 @@ fn count_at(path: &[u8]) -> Option<Count> {
         b"usage.completion_tokens"
         | b"usage.output_tokens"
         | b"usageMetadata.candidatesTokenCount"
+        | b"timings.predicted_n"
         | b"eval_count" => Count::Output,
+        b"timings.prompt_n" => Count::Evaluated,
+        b"timings.cache_n" => Count::Reused,
         b"usageMetadata.thoughtsTokenCount" => Count::Thoughts,
         b"usage.total_tokens" | b"usageMetadata.totalTokenCount" => Count::Total,
         _ => return None,
@@ -168,14 +174,20 @@ impl Report {
         let is_zero = has_any
             && (self.counts[Count::Prompt as usize].is_some()
                 || self.counts[Count::Input as usize].is_some());
-        [stated, rest]
-            .into_iter()
-            .find(|input| *input > 0)
-            .or(is_zero.then_some(0))
+        [
+            stated,
+            rest,
+            self.get(Count::Evaluated) + self.get(Count::Reused),
+        ]
+        .into_iter()
+        .find(|input| *input > 0)
+        .or(is_zero.then_some(0))
     }
 
     pub fn cached(&self) -> u64 {
-        self.get(Count::Cached).max(self.get(Count::CacheRead))
+        self.get(Count::Cached)
+            .max(self.get(Count::CacheRead))
+            .max(self.get(Count::Reused))
     }
 
     /// Some APIs count a model's reasoning only in the total.

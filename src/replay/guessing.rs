@@ -188,11 +188,15 @@ impl Guessed {
     /// number of clients that tried only a few times.
     fn is_hammered(&self, casual: usize) -> bool {
         let door = &self.door;
-        if self.hammering.is_empty() || door.is_most(door.accepted) {
+        if self.hammering.is_empty() {
             return false;
         }
+        // Some applications redirect after a failure too.
         if door.has_telling_name() {
             return true;
+        }
+        if door.is_most(door.accepted) {
+            return false;
         }
         let is_used_by_people = casual >= 3 && 2 * casual >= self.clients - self.hammering.len();
         let is_false_browser = door.is_most(door.as_browser) && door.is_most(door.blind);

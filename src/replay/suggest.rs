@@ -28,6 +28,8 @@ const COMMENT_WIDTH: usize = 110;
 pub struct Suggestion {
     all: Traffic,
     guessed: Vec<Guessed>,
+    /// Further paths that are guessed at, and that could not be written as routes.
+    odd_paths: Vec<String>,
     /// Peaks in a minute of the clock, of each client that is not guessing, lowest first.
     peaks: Vec<u64>,
     /// How many of them are ordinary. The rest are far above all the others.
@@ -44,8 +46,11 @@ impl Suggestion {
             all.count(record, &sender);
             watch.count(record, sender.client());
         })?;
-        let mut guessed = watch.guessed(&all);
-        guessed.retain(|guessed| is_plain(&guessed.door.path));
+        let (guessed, odd): (Vec<_>, Vec<_>) = watch
+            .guessed(&all)
+            .into_iter()
+            .partition(|guessed| is_plain(&guessed.door.path));
+        let odd_paths = odd.into_iter().map(|guessed| guessed.door.path).collect();
 
         let is_guess = |record: &Record, client: IpNet| {
             let is_at = |guessed: &Guessed| clean_path(record).as_ref() == Some(&guessed.door.path);
@@ -88,6 +93,7 @@ impl Suggestion {
         Ok(Suggestion {
             all,
             guessed,
+            odd_paths,
             peaks,
             ordinary,
             peak_per_second,
@@ -125,7 +131,18 @@ impl Suggestion {
             }
             text += &format!("  {name}: {{ {fields} }}\n\n");
         }
-        if self.guessed.is_empty() {
+        for path in &self.odd_paths {
+            let path =
+                percent_encoding::utf8_percent_encode(path, percent_encoding::NON_ALPHANUMERIC)
+                    .to_string();
+            text += &format!(
+                "# Guessing at {}, whose route you must write yourself.\n",
+                path.replace("%2F", "/")
+            );
+        }
+        if self.all.paths.is_empty() {
+            text += "# The log has no paths, so guessing could not be looked for.\n";
+        } else if self.guessed.is_empty() && self.odd_paths.is_empty() {
             text += "# No path shows signs of guessing.\n";
         }
         text.trim_end().to_owned() + "\n"
@@ -236,12 +253,16 @@ fn guard((index, guessed): (usize, &Guessed)) -> (String, String, String) {
         door, hammering, ..
     } = guessed;
     let mut evidence = format!(
-        "Guessing at {}: {} tries from {}, of which {} got 401 or 403 and {} had no Referer. ",
+        "Guessing at {}: {} tries from {}, of which {} got 401 or 403{}. ",
         door.path,
         grouped(door.tries),
         counted(guessed.clients as u64, "client"),
         grouped(door.rejected),
-        grouped(door.blind),
+        if door.blind > 0 {
+            format!(" and {} had no Referer", grouped(door.blind))
+        } else {
+            String::new()
+        },
     );
     evidence += &match hammering.len() {
         0 => "Hardly any was let in. Each address tries little, so a limit by address stops little of it.".to_owned(),
@@ -303,7 +324,7 @@ fn too_little(all: &Traffic, rest: &Traffic) -> String {
 /// Clients choose paths, so only one that means itself in a route and in a comment is written.
 fn is_plain(path: &str) -> bool {
     path.bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b"/._-~@+".contains(&byte))
+        .all(|byte| byte.is_ascii_alphanumeric() || b"/._-~@+:".contains(&byte))
 }
 
 fn route_name(index: usize, path: &str) -> String {

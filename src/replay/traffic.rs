@@ -57,7 +57,7 @@ pub struct Traffic {
     pub span: Option<(Time, Time)>,
     pub second: Peak<1>,
     pub clients: HashMap<u64, Client>,
-    paths: HashMap<u64, (String, u64)>,
+    pub paths: HashMap<u64, (String, u64)>,
     statuses: BTreeMap<u16, u64>,
     /// The requests whose lines name nobody behind the middleman.
     hidden: BTreeMap<Middleman, u64>,

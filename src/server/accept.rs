@@ -27,6 +27,15 @@ use crate::{acme, wire};
 /// too.
 const SHED_AT_ONCE: usize = 16;
 
+/// A connection that has just been accepted. Its task keeps room for whatever it was given, so it is
+/// given a box.
+struct Newcomer {
+    socket: TcpStream,
+    seat: Seat,
+    ip: IpAddr,
+    index: Option<usize>,
+}
+
 /// Has each worker accept until the service drains. `index` is the listener's among the service's
 /// settings, if it is one of those.
 pub fn accept<H: Handler>(
@@ -92,14 +101,20 @@ async fn accept_all<H: Handler>(
                 let Some(seat) = service.connections.seat(ip, owner) else {
                     continue;
                 };
-                let service = service.clone();
-                let busy = service.busy();
+                let (service, busy) = (service.clone(), service.busy());
+                let connection = seat.connection.clone();
+                let newcomer = Box::new(Newcomer {
+                    socket,
+                    seat,
+                    ip,
+                    index,
+                });
                 workers.choose(&own).spawn(async move {
-                    let connection = seat.connection.clone();
+                    // `overdue` comes first, so that a drain which begins meanwhile can wake the task.
                     tokio::select! {
                         biased;
-                        () = serve(&service, socket, seat, ip, index) => {}
                         () = connection.overdue() => {}
+                        () = serve(&service, newcomer) => {}
                     }
                     drop(busy);
                 });
@@ -119,27 +134,35 @@ async fn accept_all<H: Handler>(
     }
 }
 
-async fn serve<H: Handler>(
-    service: &Arc<Service<H>>,
-    socket: TcpStream,
-    mut seat: Seat,
-    ip: IpAddr,
-    index: Option<usize>,
-) {
+async fn serve<H: Handler>(service: &Arc<Service<H>>, newcomer: Box<Newcomer>) {
     let accepted = clock::now();
-    let acceptor = index
-        .map(|index| service.configured().acceptors[index].clone())
-        .unwrap_or_default();
-    let handshake = handshake(service, socket, &mut seat, ip, acceptor);
-    let (stream, peer) = match Box::pin(timeout(service.timeouts().header, handshake)).await {
-        Ok(Ok(connection)) => connection,
-        Ok(Err(error)) => return debug!("{ip}: {error}"),
-        Err(_) => return debug!("{ip}: the handshake took too long"),
+    let Some((stream, seat, peer)) = http1::boxed(|| open(service, *newcomer)).await else {
+        return;
     };
-    let seat = Arc::new(seat);
-    if let Some(stream) = http1::serve(service, stream, &seat, peer, accepted).await {
+    if let Some(stream) = http1::serve(service, stream, &seat, &peer, accepted).await {
         Box::pin(http2::serve(service, stream, &seat, peer)).await;
     }
+}
+
+/// `None` if the handshake fails.
+async fn open<H: Handler>(
+    service: &Service<H>,
+    newcomer: Newcomer,
+) -> Option<(Stream, Arc<Seat>, Peer)> {
+    let Newcomer {
+        socket,
+        mut seat,
+        ip,
+        index,
+    } = newcomer;
+    let acceptor = index.map(|index| service.configured().acceptors[index].clone());
+    let handshake = handshake(service, socket, &mut seat, ip, acceptor.unwrap_or_default());
+    match timeout(service.timeouts().header, handshake).await {
+        Ok(Ok((stream, peer))) => return Some((stream, Arc::new(seat), peer)),
+        Ok(Err(error)) => debug!("{ip}: {error}"),
+        Err(_) => debug!("{ip}: the handshake took too long"),
+    }
+    None
 }
 
 async fn handshake<H: Handler>(
@@ -179,7 +202,7 @@ async fn handshake<H: Handler>(
         return Ok((wire::wrap(socket, Bytes::new(), patience), peer));
     };
     peer.scheme = Scheme::Https;
-    let socket = tls.accept(socket).await?;
+    let socket = Box::pin(tls.accept(socket)).await?;
     if socket.get_ref().1.alpn_protocol() == Some(acme::PROTOCOL) {
         return Err(io::Error::other(
             "the handshake was an authority's challenge",

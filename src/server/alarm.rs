@@ -1,6 +1,8 @@
 //! One timer for all the deadlines of a connection.
 
+use std::future::poll_fn;
 use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
 use tokio::time::Sleep;
 
@@ -15,7 +17,11 @@ pub struct Alarm(Option<(Pin<Box<Sleep>>, Time)>);
 
 impl Alarm {
     /// Returns at `deadline`. Safe to cancel.
-    pub async fn at(&mut self, deadline: Time) {
+    pub fn at(&mut self, deadline: Time) -> impl Future<Output = ()> {
+        poll_fn(move |task| self.poll_at(deadline, task))
+    }
+
+    pub(super) fn poll_at(&mut self, deadline: Time, task: &mut Context<'_>) -> Poll<()> {
         loop {
             let earlier = self.0.take().filter(|(_, set_for)| *set_for <= deadline);
             let set = || {
@@ -25,9 +31,9 @@ impl Alarm {
                 )
             };
             let (timer, set_for) = self.0.insert(earlier.unwrap_or_else(set));
-            timer.await;
+            ready!(timer.as_mut().poll(task));
             if *set_for == deadline {
-                return;
+                return Poll::Ready(());
             }
             self.0 = None;
         }

@@ -4,12 +4,12 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST};
 use http::{HeaderMap, Method, StatusCode, Version};
 use pingora::Result;
 use pingora::http::RequestHeader;
-use pingora::protocols::Stream;
+
 use tokio::time::timeout;
 
 use super::alarm::Alarm;
@@ -388,7 +388,10 @@ impl Client {
         }
         let is_last = body.is_empty() || self.request().method == Method::HEAD;
         if !self.is_grpc() && !matches!(status, 204 | 304) {
-            fields.framing.insert(CONTENT_LENGTH, body.len().into());
+            match self.session {
+                Session::Shortcut(_) => fields.add_number("Content-Length", body.len() as u64),
+                _ => drop(fields.framing.insert(CONTENT_LENGTH, body.len().into())),
+            }
         }
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         if self.write_head(status, None, fields, is_last).await.is_ok() && !is_last {
@@ -434,20 +437,23 @@ impl Client {
         }
     }
 
-    /// The connection, and any bytes of the next request, if it can carry one.
-    pub(super) async fn into_reusable(mut self) -> Option<(Stream, BytesMut)> {
+    /// Ends an HTTP/1 exchange. Says whether the connection may be able to carry another.
+    pub(super) async fn wind_down(&mut self) -> bool {
         if !self.is_answered {
-            return None;
+            return false;
         }
         if !self.is_body_read() {
             Box::pin(self.close_sending()).await;
             Box::pin(self.linger()).await;
-            return None;
+            return false;
         }
-        match self.session {
-            Session::Http1(session) => session.into_reusable().await,
-            Session::Shortcut(session) => session.into_reusable().await,
-            Session::Http2(_) => None,
+        match &mut self.session {
+            Session::Shortcut(session) => session.wind_down().await,
+            Session::Http1(_) | Session::Http2(_) => true,
         }
+    }
+
+    pub(super) fn into_session(self) -> Session {
+        self.session
     }
 }

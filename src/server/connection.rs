@@ -99,6 +99,10 @@ impl Connection {
         self.enter(State::Dismissed);
     }
 
+    pub fn wake(&self) {
+        self.task.wake();
+    }
+
     pub fn sever(&self) {
         self.enter(State::Severed);
     }

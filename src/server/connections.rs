@@ -124,6 +124,13 @@ impl Connections {
         }
     }
 
+    /// Has each connection's task look at its state again.
+    pub fn wake_all(&self) {
+        for (_, connection) in self.open.lock().occupants() {
+            connection.wake();
+        }
+    }
+
     pub fn sever_all(&self) {
         self.open
             .lock()

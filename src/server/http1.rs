@@ -6,7 +6,7 @@
 
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,8 +14,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use futures_util::FutureExt;
-use futures_util::future::Fuse;
+
 use pingora::protocols::Stream;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
@@ -49,31 +48,20 @@ pub async fn serve<H: Handler>(
     service: &Service<H>,
     mut stream: Stream,
     seat: &Arc<Seat>,
-    peer: Peer,
+    peer: &Peer,
     accepted: Time,
 ) -> Option<Stream> {
-    let mut drained = pin!(service.drained().fuse());
     let mut buffer = BytesMut::new();
     let mut alarm = Alarm::default();
     // The first head is due from the moment of the accept, and each later one from its first byte.
     let mut first = Some(accepted);
     loop {
-        match read_head(
-            service,
-            seat,
-            &mut stream,
-            &mut buffer,
-            first,
-            &mut alarm,
-            drained.as_mut(),
-        )
-        .await
-        {
+        match read_head(service, seat, &mut stream, &mut buffer, first, &mut alarm).await {
             Ok(()) => {}
             Err(End::Closed) => return None,
             Err(End::Fault(status, detail)) => {
                 service.note_unserved(peer.ip, detail);
-                Box::pin(reject(stream, &Problem::new(status, detail))).await;
+                Box::pin(reject(stream, status, detail)).await;
                 return None;
             }
         }
@@ -84,12 +72,15 @@ pub async fn serve<H: Handler>(
                 Some(service.timeouts().body),
             ));
         }
-        // Boxed, so that an idle connection does not keep room for a request.
-        (stream, buffer) = Box::pin(serve_request(
-            service, seat, stream, buffer, &mut alarm, peer,
-        ))
-        .await?;
+        (stream, buffer) =
+            boxed(|| serve_request(service, seat, stream, buffer, &mut alarm, peer)).await?;
     }
+}
+
+/// Puts a future on the heap, so that an idle connection keeps no room for it. It is made in place,
+/// since copying a large one is a visible part of a request's cost.
+pub(super) fn boxed<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::into_pin(Box::write(Box::new_uninit(), make()))
 }
 
 /// `buffer` holds a whole head. Returns the connection and what has been read of the next request,
@@ -100,37 +91,60 @@ async fn serve_request<H: Handler>(
     stream: Stream,
     buffer: BytesMut,
     alarm: &mut Alarm,
-    peer: Peer,
+    peer: &Peer,
 ) -> Option<(Stream, BytesMut)> {
     // A client that sends requests back to back must not keep the thread to itself.
     tokio::task::consume_budget().await;
     let suspect = service.suspects.place(peer.ip);
-    let plain = if suspect.load(Relaxed) {
-        Plain::parse(buffer)
-    } else {
-        Err(buffer)
-    };
-    let session = match plain {
-        Ok(head) => Session::Shortcut(shortcut::Session::new(head, stream)),
-        Err(buffer) => {
-            let mut session = session1::Session::new(stream);
-            if let Err(fault) = session.parse_head(buffer) {
-                service.note_unserved(peer.ip, fault);
-                Box::pin(reject(session.into_stream(), &Problem::new(400, fault))).await;
-                return None;
+    let mut client = 'read: {
+        let (stream, fault) = match session_for(stream, buffer, suspect.load(Relaxed)) {
+            Ok(session) => {
+                break 'read Client::new(
+                    session,
+                    seat,
+                    std::mem::take(alarm),
+                    service.timeouts().body,
+                );
             }
-            Session::Http1(session)
-        }
+            Err(unreadable) => unreadable,
+        };
+        service.note_unserved(peer.ip, fault);
+        Box::pin(reject(stream, 400, fault)).await;
+        return None;
     };
-    let patience = service.timeouts().body;
-    let mut client = Client::new(session, seat, std::mem::take(alarm), patience);
-    if service.draining_since().is_some() {
+    if service.is_draining() {
         client.close_after();
     }
-    service.handler.handle(&mut client, peer).await;
+    service.handler.handle(&mut client, *peer).await;
     Suspects::note(suspect, client.was_refused);
     *alarm = std::mem::take(&mut client.alarm);
-    client.into_reusable().await
+    if !client.wind_down().await {
+        return None;
+    }
+    match client.into_session() {
+        Session::Http1(session) => session.into_reusable().await,
+        Session::Shortcut(session) => session.into_reusable(),
+        Session::Http2(_) => None,
+    }
+}
+
+/// The error has the connection back, and says what is wrong with the head.
+fn session_for(
+    stream: Stream,
+    mut buffer: BytesMut,
+    is_suspect: bool,
+) -> Result<Session, (Stream, &'static str)> {
+    if is_suspect {
+        match Plain::parse(buffer) {
+            Ok(head) => return Ok(Session::Shortcut(shortcut::Session::new(head, stream))),
+            Err(bytes) => buffer = bytes,
+        }
+    }
+    let mut session = session1::Session::new(stream);
+    match session.parse_head(buffer) {
+        Ok(()) => Ok(Session::Http1(session)),
+        Err(fault) => Err((session.into_stream(), fault)),
+    }
 }
 
 /// Reads by way of the stack, so that a connection has no buffer while it waits.
@@ -158,9 +172,7 @@ async fn read_head<H: Handler>(
     buffer: &mut BytesMut,
     mut started: Option<Time>,
     alarm: &mut Alarm,
-    mut drained: Pin<&mut Fuse<impl Future<Output = ()>>>,
 ) -> Result<(), End> {
-    let timeouts = service.timeouts();
     let idle_since = clock::now();
     let mut searched = 0_usize;
     loop {
@@ -193,32 +205,36 @@ async fn read_head<H: Handler>(
         if has_begun && started.is_none() {
             started = Some(clock::now());
         }
-        let mut deadline = started.map_or(idle_since + timeouts.idle, |started| {
-            started + timeouts.header
-        });
-        if let Some(draining) = service.draining_since().filter(|_| buffer.is_empty()) {
-            deadline = deadline.min(draining.min(idle_since) + DRAIN_GRACE);
-        }
+        let deadline = match started {
+            Some(started) => started + service.timeouts().header,
+            None => idle_since + service.timeouts().idle,
+        };
         let _unfinished = (!buffer.is_empty()).then(|| seat.buffer(buffer.capacity()));
-        tokio::select! {
-            biased;
-            is_open = poll_fn(|task| poll_more(stream, buffer, task)) => if !is_open {
-                return Err(End::Closed);
-            },
-            () = &mut drained => {}
-            () = alarm.at(deadline) => {
-                if buffer.is_empty() {
-                    return Err(End::Closed);
-                }
-                return Err(End::Fault(408, "the request's head took too long"));
+        let (stream, buffer, alarm) = (&mut *stream, &mut *buffer, &mut *alarm);
+        poll_fn(move |task| {
+            if let Poll::Ready(is_open) = poll_more(stream, buffer, task) {
+                return Poll::Ready(if is_open { Ok(()) } else { Err(End::Closed) });
             }
-        }
+            if !buffer.is_empty() {
+                let late = End::Fault(408, "the request's head took too long");
+                return alarm.poll_at(deadline, task).map(|()| Err(late));
+            }
+            // A drain wakes every connection.
+            let drained = service
+                .draining_since()
+                .map_or(Time::NEVER, |since| since.min(idle_since) + DRAIN_GRACE);
+            alarm
+                .poll_at(deadline.min(drained), task)
+                .map(|()| Err(End::Closed))
+        })
+        .await?;
     }
 }
 
 /// Closing with input unread would reset the connection and could destroy the answer, so some is
 /// read first.
-async fn reject(mut stream: Stream, problem: &Problem<'_>) {
+async fn reject(mut stream: Stream, status: u16, detail: &str) {
+    let problem = Problem::new(status, detail);
     let body = problem.json();
     let head = format!(
         "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",

@@ -8,6 +8,8 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use arc_swap::Guard;
@@ -52,8 +54,9 @@ pub struct Service<H> {
     pub(super) handler: H,
     configuration: Arc<Configuration>,
     pub(super) connections: Arc<Connections>,
-    /// Since when the service has been draining.
-    draining: watch::Sender<Option<Time>>,
+    draining: watch::Sender<bool>,
+    /// Since when, in microseconds, or 0. Each request reads it, so it is behind no lock.
+    draining_since: AtomicU64,
     /// Each connection's task has a receiver, so this is closed when there is none.
     tasks: watch::Sender<()>,
     pub(super) suspects: super::shortcut::Suspects,
@@ -72,7 +75,8 @@ impl<H: Handler> Service<H> {
             handler,
             connections: Arc::new(Connections::new(role, configuration.clone(), telemetry)),
             configuration,
-            draining: watch::Sender::new(None),
+            draining: watch::Sender::new(false),
+            draining_since: AtomicU64::new(0),
             tasks: watch::Sender::new(()),
             suspects: super::shortcut::Suspects::new(),
             complaints: Throttle::new(),
@@ -82,12 +86,15 @@ impl<H: Handler> Service<H> {
 
     /// Stops accepting, and closes each connection after its current request.
     pub fn drain(&self) {
-        self.draining.send_replace(Some(clock::now()));
+        self.draining_since.store(clock::now().as_micros(), SeqCst);
+        self.draining.send_replace(true);
+        self.connections.wake_all();
     }
 
     /// Undoes [`Service::drain`]. The listeners must be given to [`super::accept`] again.
     pub fn resume(&self) {
-        self.draining.send_replace(None);
+        self.draining_since.store(0, SeqCst);
+        self.draining.send_replace(false);
     }
 
     pub fn is_draining(&self) -> bool {
@@ -111,12 +118,17 @@ impl<H: Handler> Service<H> {
     }
 
     pub(super) fn draining_since(&self) -> Option<Time> {
-        *self.draining.borrow()
+        let micros = self.draining_since.load(SeqCst);
+        (micros > 0).then(|| Time::from_micros(micros))
     }
 
     /// Returns when the service starts to drain.
     pub async fn drained(&self) {
-        let _ = self.draining.subscribe().wait_for(Option::is_some).await;
+        let _ = self
+            .draining
+            .subscribe()
+            .wait_for(|draining| *draining)
+            .await;
     }
 
     pub(super) fn configured(&self) -> Guard<Arc<Configured>> {

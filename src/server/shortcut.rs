@@ -15,13 +15,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::{Bytes, BytesMut};
 use foldhash::fast::RandomState;
-use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TRANSFER_ENCODING, UPGRADE};
+use http::header::{CONNECTION, CONTENT_LENGTH, DATE, EXPECT, HOST, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
 use pingora::http::RequestHeader;
 use pingora::protocols::Stream;
 use pingora::protocols::http::date::get_cached_date;
 use pingora::{ErrorType, OrErr, Result};
-use smallvec::SmallVec;
+
 use tokio::io::AsyncWriteExt;
 
 use super::{request_line, session1};
@@ -192,11 +192,11 @@ impl Session {
             .ok_or_else(|| pingora::Error::new(ErrorType::WriteError))
     }
 
-    /// As Pingora writes it.
+    /// As Pingora writes it. `Content-Length` must be among the lines of `fields`.
     pub async fn write_head(
         &mut self,
         status: StatusCode,
-        fields: Fields,
+        mut fields: Fields,
         is_last: bool,
     ) -> Result<()> {
         let connection: &[u8] = if self.head.stays_open {
@@ -205,33 +205,24 @@ impl Session {
             b"close"
         };
         let stream = self.stream()?;
-        let framing = fields.for_http1(stream);
-        let reason = status.canonical_reason().unwrap_or_default();
-
-        let mut head = SmallVec::<[u8; 192]>::new();
-        let mut add = |pieces: &[&[u8]]| {
-            pieces
-                .iter()
-                .for_each(|piece| head.extend_from_slice(piece))
-        };
-        add(&[
-            b"HTTP/1.1 ",
-            status.as_str().as_bytes(),
-            b" ",
-            reason.as_bytes(),
-            b"\r\n",
-        ]);
-        for length in framing.values() {
-            add(&[b"Content-Length: ", length.as_bytes(), b"\r\n"]);
-        }
-        add(&[
-            b"Date: ",
-            get_cached_date().as_bytes(),
-            b"\r\nConnection: ",
-            connection,
-            b"\r\n\r\n",
-        ]);
-        self.write(&head, is_last).await
+        let (code, reason) = (
+            status.as_str(),
+            status.canonical_reason().unwrap_or_default(),
+        );
+        fields.add_named(&DATE, get_cached_date().as_bytes());
+        fields.add_spelled("Connection", connection);
+        fields.for_http1_answer(
+            &[
+                b"HTTP/1.1 ",
+                code.as_bytes(),
+                b" ",
+                reason.as_bytes(),
+                b"\r\n",
+            ],
+            stream,
+        );
+        // The stream puts the lines in place of the first one here.
+        self.write(b"\n\r\n", is_last).await
     }
 
     pub async fn write_body(&mut self, piece: Piece) -> Result<()> {
@@ -253,14 +244,17 @@ impl Session {
         Ok(())
     }
 
-    /// The connection, and any bytes of the next request, if it can carry one.
-    pub async fn into_reusable(self) -> Option<(Stream, BytesMut)> {
-        let mut stream = self.stream?;
-        if !self.head.stays_open {
-            let _ = AsyncWriteExt::shutdown(&mut stream).await;
-            return None;
+    /// Closes the connection unless it may stay open, and says which.
+    pub async fn wind_down(&mut self) -> bool {
+        if let Some(stream) = self.stream.as_mut().filter(|_| !self.head.stays_open) {
+            let _ = AsyncWriteExt::shutdown(stream).await;
         }
-        Some((stream, self.head.rest))
+        self.head.stays_open
+    }
+
+    /// The connection, and any bytes of the next request.
+    pub fn into_reusable(self) -> Option<(Stream, BytesMut)> {
+        Some((self.stream?, self.head.rest))
     }
 }
 

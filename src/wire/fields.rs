@@ -25,7 +25,7 @@ impl Default for Fields {
     fn default() -> Fields {
         Fields {
             framing: HeaderMap::new(),
-            lines: Vec::with_capacity(768),
+            lines: Vec::with_capacity(1_024),
         }
     }
 }
@@ -160,13 +160,25 @@ impl Fields {
         if target.iter().any(|&byte| byte <= b' ') {
             return Error::e_explain(ErrorType::InvalidHTTPHeader, "the target");
         }
+        self.begin_with(
+            &[method.as_str().as_bytes(), b" ", target, b" HTTP/1.1\r\n"],
+            stream,
+        );
+        Ok(self.framing)
+    }
+
+    /// For an answer that has no framing, and whose first line is these pieces.
+    pub fn for_http1_answer(mut self, first_line: &[&[u8]], stream: &Stream) {
+        self.begin_with(first_line, stream);
+    }
+
+    fn begin_with(&mut self, first_line: &[&[u8]], stream: &Stream) {
         let end = self.lines.len();
-        for piece in [method.as_str().as_bytes(), b" ", target, b" HTTP/1.1\r\n"] {
+        for piece in first_line {
             self.lines.extend_from_slice(piece);
         }
         self.lines.rotate_left(end);
-        Socket::of(stream).begin_next_head(self.lines);
-        Ok(self.framing)
+        Socket::of(stream).begin_next_head(std::mem::take(&mut self.lines));
     }
 
     pub fn for_http2(self) -> Result<HeaderMap> {

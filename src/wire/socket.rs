@@ -250,12 +250,18 @@ impl AsyncWrite for Socket {
         } else {
             first
         };
-        let lines = std::mem::take(self.lines.get_mut());
-        // With room for a small body.
-        self.held.reserve((bytes.len() + lines.len()).max(1_024));
-        [first, &lines, rest]
-            .iter()
-            .for_each(|piece| self.held.extend_from_slice(piece));
+        // The lines' own buffer has room for the rest, and for a small body.
+        let mut head = std::mem::take(self.lines.get_mut());
+        if !first.is_empty() {
+            head.extend_from_slice(first);
+            head.rotate_right(first.len());
+        }
+        head.extend_from_slice(rest);
+        if self.held.is_empty() {
+            self.held = head;
+        } else {
+            self.held.append(&mut head);
+        }
         self.is_first_write = false;
         self.backlog = Backlog::Waiting;
         self.owes_turn = batching::is_busy();

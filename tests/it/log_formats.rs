@@ -72,6 +72,7 @@ fn a_log_that_cannot_be_read_names_its_line_and_the_flag_that_reads_it() {
         "--log-format"
     );
     for format in [
+        r#"'$msec|$remote_addr|$request_method|"$uri$is_args$args"|$status|$other'"#,
         r#"'$msec|$remote_addr|$request_method|"$request_uri"|${status}|$http_user_agent'"#,
         r#""log_format own '\$msec|\$remote_addr|\$request_method' '|\"\$request_uri\"|\$status|\$other';""#,
     ] {

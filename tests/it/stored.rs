@@ -105,3 +105,26 @@ fn the_redis_data_opens_whole() {
         &format!("redis: {{ url: '{}', timeout: 10s }}", redis.url()),
     ));
 }
+
+#[test]
+fn usage_grants_calendars_and_leads_of_the_second_release_open_whole() {
+    const MADE: i64 = 1_798_279_359;
+    let mut files =
+        Scratch::new().with_clock_ahead(MADE + 600 - jiff::Timestamp::now().as_second());
+    for name in [
+        "weir.yaml",
+        "state/state",
+        "state/leads",
+        "state/usage/2026-12-26.jsonl",
+    ] {
+        files = files.file(
+            name,
+            fs::read(format!("{ROOT}/tests/fixtures/stored-0.2/{name}")).unwrap(),
+        );
+    }
+    let weir = files.start();
+    let limits = weir.api("why?api_key=acme-ci")["limits"].take();
+    assert_eq!([&limits[0]["left"], &limits[1]["left"]], [47, 2]);
+    assert_eq!(limits[1]["key"], "acme-ci + #8ada91241e9e60b6");
+    assert_eq!(weir.api("usage")[0]["requests"], 3);
+}

@@ -219,3 +219,25 @@ fn top_tells_requests_apart_in_each_way() {
         });
     }
 }
+
+#[test]
+fn a_user_is_shown_what_applies_to_its_tokens_tenant() {
+    let (weir, _backend) = serve(&format!(
+        "state_dir: state\njwt: {{ secret: {SECRET}, claims: {{ tenant: plan }} }}
+limits: {{ own: {{ key: user, rate: 2/h }}, org: {{ key: tenant, rate: 2/h }} }}"
+    ));
+    assert_eq!(
+        weir.admitted(&get("/").header("Authorization", bearer("pat", "big")), 2),
+        2
+    );
+    let weir = weir.stop(Signal::SIGTERM).start();
+    weir.ctl("grant --tenant big --limit own --rate 9/h --for 1h")
+        .ok();
+    weir.ctl("block --tenant big --for 1h").ok();
+    let why = weir.api("why?user=pat");
+    assert_eq!(
+        [&row(&why, "own")["left"], &row(&why, "org")["left"]],
+        [7, 0]
+    );
+    assert_eq!(why["block"]["who"], "tenant big");
+}

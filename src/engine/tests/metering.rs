@@ -90,6 +90,8 @@ data: {"type":"message_stop"}
     }
     let ollama = "{\"message\":{\"content\":\"Hi\"},\"done\":false}\n{\"done\":true,\"prompt_eval_count\":7,\"eval_count\":2}\n";
     assert_eq!(charged(200, ollama), [7, 2, 51]);
+    let llama = "data: {\"choices\":[{\"delta\":{\"content\":\"Hi\"}}]}\n\ndata: {\"choices\":[],\"timings\":{\"cache_n\":10,\"prompt_n\":7,\"predicted_n\":2}}\n\n";
+    assert_eq!(charged(200, llama), [17, 2, 54]);
     assert_eq!(
         charged(
             200,

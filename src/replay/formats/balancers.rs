@@ -38,6 +38,8 @@ fn entry_of(pattern: &Regex, found: &Captures<'_>) -> Entry {
 pub fn haproxy(line: &str) -> Option<Entry> {
     let found = HAPROXY.captures(line)?;
     let mut entry = entry_of(&HAPROXY, &found);
+    // HAProxy escapes a byte as a URL does, but with a `#`.
+    entry.set("request", found["request"].replace('#', "%"));
     entry.set("request_time", format!("{}e-3", &found["millis"]));
     Some(entry)
 }

@@ -9,10 +9,9 @@ use super::values::{Reading, quoted};
 use crate::replay::record::Record;
 
 /// The variables that never hold a space.
-const ONE_WORD: [&str; 9] = [
+const ONE_WORD: [&str; 8] = [
     "remote_addr",
     "realip_remote_addr",
-    "host",
     "server_name",
     "msec",
     "time_iso8601",
@@ -20,6 +19,9 @@ const ONE_WORD: [&str; 9] = [
     "request_time",
     "request_method",
 ];
+
+/// The one format that nginx has without a directive.
+const COMBINED: &str = r#"$remote_addr - $remote_user [$time_local] "$request" $status $body_bytes_sent "$http_referer" "$http_user_agent""#;
 
 #[derive(Clone)]
 pub struct LogFormat {
@@ -43,6 +45,11 @@ impl FromStr for LogFormat {
             let place = found.get_match().range();
             pattern += &literal(&text[done..place.start]);
             pattern += match name {
+                // These are often written with nothing between them.
+                "scheme" => "([a-z-]+)",
+                "host" | "http_host" => r#"([^\s/"|]*)"#,
+                "uri" if text[place.end..].starts_with('$') => r#"([^\s?"]*)"#,
+                "is_args" => r"(\??)",
                 _ if text[place.end..].starts_with('"') => r#"((?:[^"\\]|\\.)*)"#,
                 "time_local" => r"(\S+ [+-]\d{4})",
                 "remote_addr" => r"([0-9A-Fa-f]*[.:][0-9A-Fa-f.:]*|unix:)",
@@ -74,6 +81,9 @@ fn literal(text: &str) -> String {
 
 /// A directive has its format in one or more pieces, each in single quotes.
 fn without_directive(text: &str) -> String {
+    if text == "combined" {
+        return COMBINED.to_owned();
+    }
     if !text.starts_with("log_format") && !text.starts_with('\'') {
         return text.to_owned();
     }
