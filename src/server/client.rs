@@ -393,6 +393,9 @@ impl Client {
                 _ => drop(fields.framing.insert(CONTENT_LENGTH, body.len().into())),
             }
         }
+        if matches!(&self.session, Session::Shortcut(session) if !session.may_stay_open()) {
+            self.occupancy.answers_last();
+        }
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         if self.write_head(status, None, fields, is_last).await.is_ok() && !is_last {
             let _ = self.write_body(Piece::last(body)).await;

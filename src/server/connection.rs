@@ -13,7 +13,7 @@ use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ pub(super) struct Connection {
     task: AtomicWaker,
     /// Its requests that have a whole head and no whole answer.
     pub requests: AtomicUsize,
+    /// Whether it closes as soon as its answer is written.
+    pub is_answer_last: AtomicBool,
     /// The bytes that wait in memory for it.
     pub buffered: AtomicUsize,
     /// Whom it serves: its peer, or if that is a trusted proxy the client of its latest request.
@@ -65,6 +67,7 @@ impl Connection {
             state: AtomicU8::new(State::Open as u8),
             task: AtomicWaker::new(),
             requests: AtomicUsize::new(0),
+            is_answer_last: AtomicBool::new(false),
             buffered: AtomicUsize::new(0),
             client: Mutex::new((peer, Carries::Itself)),
             keepsake: Mutex::new(None),
@@ -158,6 +161,9 @@ impl AsyncWrite for Severable {
         task: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        if self.connection.is_answer_last.load(Relaxed) {
+            return self.socket()?.poll_write_last(task, bytes);
+        }
         self.socket()?.poll_write(task, bytes)
     }
 

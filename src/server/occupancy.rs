@@ -56,6 +56,10 @@ impl Occupancy {
         kept.downcast().ok()
     }
 
+    pub(super) fn answers_last(&self) {
+        self.seat.connection.is_answer_last.store(true, Relaxed);
+    }
+
     pub(super) fn buffer(&self, bytes: usize) -> Buffered {
         self.seat.buffer(bytes)
     }

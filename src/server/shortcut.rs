@@ -154,6 +154,10 @@ impl Session {
         &self.head.request
     }
 
+    pub fn may_stay_open(&self) -> bool {
+        self.head.stays_open
+    }
+
     pub fn close_after(&mut self) {
         self.head.stays_open = false;
     }

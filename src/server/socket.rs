@@ -7,6 +7,7 @@ use std::io::{self, IoSlice, Read, Write};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
@@ -23,6 +24,21 @@ pub(super) enum Socket {
 }
 
 impl Socket {
+    /// A write that the connection's end follows at once, so that both can go in one packet.
+    pub fn poll_write_last(
+        mut self: Pin<&mut Self>,
+        task: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        if let Socket::ReadOnce(socket) = &*self {
+            let written = SockRef::from(socket)
+                .send_with_flags(bytes, nix::libc::MSG_MORE | nix::libc::MSG_NOSIGNAL);
+            if !must_wait(&written) {
+                return Poll::Ready(written);
+            }
+        }
+        self.registered()?.poll_write(task, bytes)
+    }
     fn registered(&mut self) -> io::Result<Pin<&mut TcpStream>> {
         if !matches!(self, Socket::Registered(_))
             && let Socket::Unread(socket) | Socket::ReadOnce(socket) =
