@@ -6,6 +6,7 @@
 use http::HeaderMap;
 use smallvec::SmallVec;
 
+use super::fileless::Fileless;
 use super::json::{Scanner, Token};
 use super::mention::{EscapedMention, Mention};
 use super::method::{LONGEST_NAME, Syntax};
@@ -22,6 +23,8 @@ struct CallLookout {
     anywhere: EscapedMention,
     /// For a body that claims to be JSON, in whose variables a mention means nothing.
     in_json: Option<(Scanner, Mention)>,
+    /// For an upload, in whose files a mention means nothing.
+    upload: Option<Fileless>,
 }
 
 impl Lookout {
@@ -36,6 +39,7 @@ impl Lookout {
         Lookout(Kind::Call(Box::new(CallLookout {
             anywhere: EscapedMention::of(field),
             in_json,
+            upload: Fileless::of(headers),
         })))
     }
 
@@ -73,7 +77,10 @@ impl Lookout {
 
 impl CallLookout {
     fn finds_in(&mut self, bytes: &[u8]) -> bool {
-        self.anywhere.feed(bytes);
+        match &mut self.upload {
+            Some(upload) => self.anywhere.feed(&upload.filter(bytes)),
+            None => self.anywhere.feed(bytes),
+        }
         let Some((scanner, mention)) = &mut self.in_json else {
             return self.anywhere.inner.is_found;
         };

@@ -3,6 +3,7 @@
 
 mod address;
 mod body;
+mod fileless;
 mod fold;
 pub mod forwarded;
 pub mod graphql;

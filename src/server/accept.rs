@@ -125,7 +125,8 @@ async fn accept_all<H: Handler>(
             Err(error) => {
                 service
                     .complain(|| warn!("cannot accept connections, and will keep trying: {error}"));
-                for _ in 0..SHED_AT_ONCE {
+                // Every worker meets the same error.
+                for _ in 0..SHED_AT_ONCE.div_ceil(workers.all().len()) {
                     service.connections.shed_one();
                 }
                 sleep(Duration::from_millis(10)).await;

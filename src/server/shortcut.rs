@@ -74,22 +74,27 @@ impl Suspects {
 
 impl Plain {
     /// `buffer` starts with a whole head. If that is not plain, the error has all the bytes back.
-    pub fn parse(buffer: BytesMut) -> Result<Plain, BytesMut> {
+    pub fn parse(mut buffer: BytesMut) -> Result<Plain, BytesMut> {
+        // Nearly every buffer is one head. Otherwise that is split off, so that the rest is not copied.
+        let end = memchr::memmem::find(&buffer, b"\r\n\r\n").map_or(buffer.len(), |at| at + 4);
+        let rest = if end < buffer.len() {
+            buffer.split_off(end)
+        } else {
+            BytesMut::new()
+        };
         let bytes = buffer.freeze();
-        match read(&bytes) {
-            Some((request, length, stays_open)) if length == bytes.len() => Ok(Plain {
+        match read(&bytes).filter(|(_, length, _)| *length == bytes.len()) {
+            Some((request, _, stays_open)) => Ok(Plain {
                 request,
                 bytes,
-                rest: BytesMut::new(),
+                rest,
                 stays_open,
             }),
-            Some((request, length, stays_open)) => Ok(Plain {
-                request,
-                rest: bytes[length..].into(),
-                bytes: bytes.slice(..length),
-                stays_open,
-            }),
-            None => Err(bytes.into()),
+            None => {
+                let mut buffer = BytesMut::from(bytes);
+                buffer.unsplit(rest);
+                Err(buffer)
+            }
         }
     }
 }

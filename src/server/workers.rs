@@ -24,6 +24,9 @@ impl Workers {
     pub fn start(threads: usize) -> io::Result<Workers> {
         let start = |_| {
             let runtime = Builder::new_current_thread()
+                // Redis's answers and new connections come from other threads, and must not wait
+                // behind a flood on this one.
+                .global_queue_interval(2)
                 .on_thread_park(wire::thread_rests)
                 .enable_all()
                 .build()?;

@@ -69,7 +69,7 @@ async function showWhy() {
   const title = `${inWords(client.kind)} ${client.name}`;
   const facts = [element('strong', '', title)];
   if (why.block) facts.push(' ', bad(`is blocked until ${moment(why.block.until)}, as ${why.block.who}.`), ' ', unblock(why.block));
-  if (why.last_refusal) facts.push(` Last refused ${moment(why.last_refusal.at)} by ${why.last_refusal.limit}, counted as ${why.last_refusal.key}.`);
+  if (why.last_refusal) facts.push(` · Last refused ${moment(why.last_refusal.at)} by ${why.last_refusal.limit}, counted as ${why.last_refusal.key}.`);
   show('shown', ...facts);
 
   const refusingFirst = why.limits.sort((a, b) => Boolean(b.retry_after_ms) - Boolean(a.retry_after_ms));

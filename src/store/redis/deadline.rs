@@ -14,12 +14,25 @@ const STEPS: u32 = 4;
 /// With the steps that do not count, a call waits up to eight times its deadline.
 const MOST_STEPS: u32 = 8 * STEPS;
 
-#[derive(Default)]
 pub struct Deadlines {
     answers: AtomicU64,
+    /// The runtime on which the link was made, and whose tasks drive its connections.
+    home: Option<Handle>,
+}
+
+impl Default for Deadlines {
+    fn default() -> Deadlines {
+        Deadlines {
+            answers: AtomicU64::new(0),
+            home: Handle::try_current().ok(),
+        }
+    }
 }
 
 impl Deadlines {
+    pub fn home(&self) -> Handle {
+        self.home.clone().unwrap_or_else(Handle::current)
+    }
     /// `None` if `call` is late.
     pub async fn within<T>(&self, deadline: Duration, call: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
@@ -38,7 +51,10 @@ impl Deadlines {
             let answers = self.answers.load(Relaxed);
             tokio::time::sleep(deadline / STEPS).await;
             tokio::task::yield_now().await;
-            let is_busy = Handle::current().metrics().global_queue_depth() > 0;
+            let runtimes = [Handle::current(), self.home()];
+            let is_busy = runtimes
+                .iter()
+                .any(|runtime| runtime.metrics().global_queue_depth() > 0);
             if !is_busy && self.answers.load(Relaxed) == answers {
                 silent_steps += 1;
             }

@@ -273,15 +273,19 @@ impl Link {
         // A task of its own, so that a handshake can take longer than the request that began it may
         // wait.
         let link = self.clone();
-        let connecting = tokio::spawn(timeout(2 * PATIENT, async move {
-            let mut finder = link.finder.lock().await;
-            if let Some(connection) = link.connection.load_full() {
-                return Ok(connection);
-            }
-            let connection = Arc::new(link.connect(&mut finder).await?);
-            link.connection.store(Some(connection.clone()));
-            Ok(connection)
-        }));
+        // Not on the caller's runtime, where a flood could hold up every thread's calls.
+        let connecting = self
+            .deadlines
+            .home()
+            .spawn(timeout(2 * PATIENT, async move {
+                let mut finder = link.finder.lock().await;
+                if let Some(connection) = link.connection.load_full() {
+                    return Ok(connection);
+                }
+                let connection = Arc::new(link.connect(&mut finder).await?);
+                link.connection.store(Some(connection.clone()));
+                Ok(connection)
+            }));
         connecting
             .await
             .map_err(std::io::Error::other)?

@@ -1,0 +1,224 @@
+//! What each way of ending a pass, or a request, must have charged and told the client.
+
+use super::*;
+
+impl Audit {
+    pub(super) fn forwarded(&mut self, visit: &mut Visit, judged: &[Judged]) {
+        assert!(
+            !judged.iter().any(Judged::refuses),
+            "exact: it is forwarded past a refusal"
+        );
+        assert_eq!(
+            visit.has_body,
+            visit.needs_body(),
+            "exact: it is forwarded with its body unread"
+        );
+        self.in_flight += 1;
+        assert!(
+            self.setup
+                .max_in_flight
+                .is_none_or(|cap| self.in_flight <= cap),
+            "exact: max_in_flight"
+        );
+        self.settle(visit, |visit, rule, units| {
+            (!visit.awaits_answer(rule)).then_some(units)
+        });
+        for one in judged {
+            if one.cause.is_some() {
+                self.seen.insert("a refusal in shadow");
+            } else if matches!(one.rule.store, Store::Leased(_)) {
+                self.seen.insert("a lease");
+            } else {
+                let remaining = self
+                    .ledger
+                    .book(&one.claim.allowance)
+                    .remaining(&one.quota, self.now);
+                assert_eq!(
+                    one.remaining, remaining,
+                    "all or nothing: what {} has left",
+                    one.rule.name
+                );
+            }
+        }
+        self.seen.insert(if visit.waiting_since.is_some() {
+            "a wait that is served"
+        } else {
+            "a forward"
+        });
+    }
+
+    pub(super) fn asked_for_body(&mut self, visit: &mut Visit, judged: &[Judged]) {
+        assert!(
+            visit.needs_body() && !judged.iter().any(Judged::refuses),
+            "cheapest first: it reads the body"
+        );
+        self.settle(visit, |visit, rule, units| match rule.key {
+            Key::Ip => (!visit.awaits_answer(rule)).then_some(units),
+            _ => Some(0),
+        });
+        let is_paid = |one: &&Judged| {
+            one.rule.key == Key::Ip && (one.cause.is_none() || !visit.awaits_answer(&one.rule))
+        };
+        visit.paid = judged
+            .iter()
+            .filter(is_paid)
+            .map(|one| one.claim.allowance.rule)
+            .collect();
+        visit.has_body = true;
+        visit.waiting_since = None;
+
+        self.seen.insert("a body");
+    }
+
+    pub(super) fn waits(&mut self, visit: &mut Visit, judged: &[Judged], until: Time) {
+        let since = *visit.waiting_since.get_or_insert(self.now);
+        let refusing: Vec<&Judged> = judged.iter().filter(|one| one.refuses()).collect();
+        assert!(!refusing.is_empty(), "waiting: it waits for nothing");
+        for one in &refusing {
+            let by_wait = one.rule.wait.map(|wait| visit.arrived + wait + SLACK);
+            let for_holds = (one.cause == Some(Cause::Held) && !one.quota.is_concurrency())
+                .then(|| since + HOLD_WAIT);
+            assert!(
+                Some(until) <= by_wait.max(for_holds),
+                "waiting: it waits too long for {}",
+                one.rule.name
+            );
+        }
+        self.settle(visit, |_, _, _| Some(0));
+        let stays_paid = |&index: &usize| !visit.awaits_answer(&visit.setup.rules[index]);
+        visit.paid = visit.paid.iter().copied().filter(stays_paid).collect();
+        self.tickets += 1;
+        visit.ticket.get_or_insert(self.tickets);
+        // It stands only in the queue that takes longest, and in those whose time cannot be told.
+        let longest = refusing.iter().filter_map(|one| one.queue_time).max();
+        let awaited = refusing
+            .iter()
+            .filter(|one| one.queue_time.is_none() || one.queue_time == longest);
+        self.waiters.insert(
+            visit.order(),
+            (
+                visit.client,
+                awaited.map(|one| one.claim.allowance.clone()).collect(),
+            ),
+        );
+    }
+
+    pub(super) fn refused(&mut self, visit: &mut Visit, judged: &[Judged], refusal: &Refusal) {
+        let refusing: Vec<&Judged> = judged.iter().filter(|one| one.refuses()).collect();
+        match refusal {
+            Refusal::Limited { retry_after } => {
+                assert!(
+                    !refusing.is_empty() && retry_after.is_some(),
+                    "honest: it is refused for nothing"
+                );
+                if let Some(waits) = refusing
+                    .iter()
+                    .map(|one| one.wait)
+                    .collect::<Option<Vec<_>>>()
+                {
+                    assert_eq!(*retry_after, waits.into_iter().max(), "honest");
+                }
+                let can_outwait = |one: &&Judged| {
+                    let patience = visit.patience(&one.rule, self.now);
+                    one.cause == Some(Cause::Used) && one.wait.is_some_and(|wait| wait <= patience)
+                };
+                assert!(
+                    !refusing.iter().all(can_outwait),
+                    "waiting: it is refused, though it could wait"
+                );
+                self.seen.insert(if visit.has_body {
+                    "a 429 after the body"
+                } else {
+                    "a 429"
+                });
+            }
+            Refusal::Shed => {
+                assert!(refusing.is_empty(), "honest: a 503 hides a 429");
+                assert_eq!(
+                    Some(self.in_flight),
+                    self.setup.max_in_flight,
+                    "exact: it is shed below the cap"
+                );
+                self.seen.insert("shedding");
+            }
+            Refusal::OverShare => {
+                assert!(
+                    refusing.is_empty() && self.setup.is_upstream_fair && self.in_flight > 0,
+                    "honest: it is within its share"
+                );
+                // One slot is kept for light clients, and the heaviest may owe as many as it has to
+                // each of the two others.
+                assert!(
+                    Some(3 * self.in_flight + 1) >= self.setup.max_in_flight,
+                    "nothing is wasted"
+                );
+            }
+            Refusal::StoreDown => {
+                self.seen.insert("a store that is down");
+            }
+            other => panic!("{other:?}"),
+        }
+        self.not_forwarded(visit, Some(refusal.status()));
+    }
+
+    /// Books the end of a request that Weir answered with `status`, or whose client left first.
+    pub fn not_forwarded(&mut self, visit: &mut Visit, status: Option<u16>) {
+        self.leave_queues(visit);
+        self.settle(visit, |visit, rule, units| {
+            let counts = !rule.counts_failures || status.is_none();
+            Some(if visit.has_body && rule.key == Key::Ip && counts {
+                units
+            } else {
+                0
+            })
+        });
+    }
+
+    /// Books the end of a forwarded request.
+    pub fn ended(&mut self, visit: &mut Visit, reply: Reply) {
+        self.in_flight -= 1;
+        self.settle(visit, |visit, rule, units| {
+            let is_owed = visit.has_body && rule.key == Key::Ip;
+            let counts = match reply {
+                Reply::NeverSent if rule.stage() == Stage::Login => false,
+                Reply::NeverSent => !rule.counts_failures || is_owed,
+                Reply::HungUp => true,
+                Reply::Status(status, _)
+                    if rule.counts_failures || rule.stage() == Stage::Login =>
+                {
+                    status == 401
+                }
+                Reply::Status(..) => true,
+            };
+            let units = match reply {
+                Reply::Status(_, Some(cost)) if visit.is_cost_settled(rule) => cost,
+                _ => units,
+            };
+            Some(if counts { units } else { 0 })
+        });
+    }
+
+    /// Checks that a waiter which nothing is about to wake stands in no queue whose turn it could
+    /// take. Others would be waiting for another client's limit.
+    pub fn still_waits(&mut self, visit: &Visit) {
+        let (_, allowances) = self.waiters[&visit.order()].clone();
+        for allowance in &allowances {
+            let rule = &visit.setup.rules[allowance.rule];
+            // Nothing tells a waiter of room in Redis, or of room that a reload makes.
+            if rule.store != Store::Local || visit.setup.reloads != self.setup.reloads {
+                continue;
+            }
+            let obstacle =
+                self.ledger
+                    .book(allowance)
+                    .obstacle(&rule.quota, visit.units(rule), self.now);
+            let may_be_kept =
+                rule.fair && rule.quota.is_concurrency() && self.ledger.book(allowance).held > 0;
+            assert!(
+                obstacle.is_some() || may_be_kept || self.is_behind_a_waiter(visit, allowance),
+                "waiting: it holds up {}",
+                rule.name
+            );
+        }
+    }
+}
