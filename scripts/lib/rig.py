@@ -38,6 +38,14 @@ def is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def is_running(pid: int) -> bool:
+    """A process that has ended and that nobody has waited for is not."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
 def install(*packages: str) -> None:
     subprocess.run([ROOT / "scripts/install-tools", *packages], check=True)
 
@@ -86,7 +94,7 @@ class Server:
         if self.successor:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.successor, signal.SIGTERM)
-            wait_until("the successor stops", lambda: not is_listening(self.port))
+            wait_until("the successor stops", lambda: not is_running(self.pid))
             self.successor = None
         self.process.terminate()
         try:
