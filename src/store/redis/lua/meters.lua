@@ -66,10 +66,10 @@ end
 local function align(c, ends, later)
   local is_plain = ends == 0
   if is_plain and c.rest == 0 then return end
-  local plain = window_end(c, c.at)
-  if is_plain then ends, later = floor(plain / 1e6), floor(window_end(c, plain) / 1e6) end
+  local on_epoch = window_end(c, c.at)
+  if is_plain then ends, later = floor(on_epoch / 1e6), floor(window_end(c, on_epoch) / 1e6) end
   local second, period, before = floor(c.at / 1e6), floor(c.period / 1e6), c.rest
-  local old = (c.rest == 0 and c.used > 0) and floor(plain / 1e6) or c.rest
+  local old = (c.rest == 0 and c.used > 0) and floor(on_epoch / 1e6) or c.rest
   if old > later + period then
     c.rest = ends
   elseif old > second then
