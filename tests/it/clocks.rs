@@ -50,7 +50,9 @@ fn a_step_forward_turns_the_calendar_and_refills_no_bucket() {
         .serve(&Backend::start(), LIMITS);
     exhaust(&weir);
     step(&weir, noon + 3_600);
-    assert!((39_500..=39_600).contains(&weir.send(&get("/daily")).retry_after()));
+    until("the window follows", || {
+        (39_500..=39_600).contains(&weir.send(&get("/daily")).retry_after())
+    });
     step(&weir, noon + DAY);
     assert_eq!(
         ["/daily", "/slow"].map(|path| weir.admitted(&get(path), 3)),

@@ -92,7 +92,7 @@ fn a_broken_empty_or_half_written_file_changes_nothing() {
     slow.write_all(marked(402).as_bytes()).unwrap();
     drop(slow);
     await_marker(&weir, 402);
-    assert_eq!(weir.metric(RELOADS), 2);
+    weir.await_metric(RELOADS, 2);
 }
 
 #[test]

@@ -171,18 +171,16 @@ fn connections_closed_as_they_are_reused_fail_no_idempotent_request_and_repeat_n
 fn a_request_that_may_have_had_an_effect_is_not_sent_again() {
     let (weir, backend) = serve("");
     for (method, arrivals) in [("POST", 1), ("PATCH", 1), ("DELETE", 1), ("GET", 2)] {
-        weir.send(&get("/"));
+        // On one connection, the second request comes after the first has left its server's one idle.
+        let mut client = Connection::open(weir.address);
+        client.send(&get("/"));
         let before = backend.count();
+        let dropped = post("/", "x")
+            .method(method)
+            .header("X-Sleep", 600)
+            .header("X-Do", "drop");
         assert_eq!(
-            (
-                weir.status(
-                    &post("/", "x")
-                        .method(method)
-                        .header("X-Sleep", 600)
-                        .header("X-Do", "drop")
-                ),
-                backend.count() - before
-            ),
+            (client.send(&dropped).status, backend.count() - before),
             (502, arrivals),
             "{method}"
         );
