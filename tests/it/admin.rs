@@ -265,8 +265,12 @@ fn a_hundred_thousand_clients_add_no_series_and_hide_no_heavy_one() {
         "log: { access: off }\nlimits: { all: { key: global, rate: 1/day }, per-ip: { key: ip, rate: 1/day } }",
     );
     let series = || get("/metrics").to(weir.admin()).text().lines().count();
-    weir.admitted(&get("/"), 2);
-    let (before, mut connection) = (series(), Connection::open(weir.address));
+    // A request is recorded after its answer, but before the next on its connection is read.
+    let mut connection = Connection::open(weir.address);
+    for _ in 0..3 {
+        connection.send(&get("/"));
+    }
+    let before = series();
     for batch in 0..1_000 {
         let client = |number: u32| {
             get(&format!("/{number}"))
