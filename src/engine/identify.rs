@@ -84,6 +84,7 @@ async fn verify_key<'e>(
             verify,
             sha256,
             engine.policy.client_ip.id(request.ip),
+            now,
         )
     };
     let key = match verified.look_up(&sha256, now) {

@@ -130,10 +130,18 @@ impl Verified {
         verify: &Verify,
         sha256: Sha256,
         client: ClientId,
+        now: Time,
     ) -> Option<Call> {
         let mut calls = self.calls.lock();
         if let Some(call) = calls.by_key.get(&sha256) {
             return Some(call.clone());
+        }
+        // A call may have ended on another thread since the caller looked the key up.
+        let answer = |key| Some(std::future::ready(Ok(key)).boxed().shared());
+        match self.look_up(&sha256, now) {
+            Known::Good(key) => return answer(Some(key)),
+            Known::Unknown => return answer(None),
+            Known::Stale(_) | Known::Nothing => {}
         }
         let count = calls.crowd.len();
         if count >= MAX_CALLS
@@ -207,6 +215,27 @@ fn drop_oldest<V>(keys: &mut HashMap<Sha256, V>, until: impl Fn(&V) -> Time) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_key_whose_call_has_just_ended_is_not_asked_about_again() {
+        let verified = Arc::new(Verified::default());
+        let verify = Verify {
+            url: String::new(),
+            cache: PAUSE,
+            authorization: None,
+        };
+        let service: KeyService = |_, _| panic!("the service was asked");
+        for (sha256, key) in [([1; 32], Some(Arc::default())), ([2; 32], None)] {
+            verified.learn(sha256, &Ok(key.clone()), PAUSE, Time::EPOCH);
+            let call = verified
+                .call(service, &verify, sha256, 0, Time::EPOCH)
+                .unwrap();
+            assert_eq!(
+                call.now_or_never().unwrap().unwrap().is_some(),
+                key.is_some()
+            );
+        }
+    }
 
     #[test]
     fn a_million_keys_stay_within_the_cap_and_unknown_ones_push_no_good_one_out() {

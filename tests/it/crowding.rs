@@ -21,12 +21,15 @@ fn status_from(last: u8, weir: &Weir) -> Option<u16> {
 #[test]
 fn a_newcomer_takes_an_idle_or_dripping_connection_of_the_heaviest_before_an_active_one() {
     let (weir, backend) = serve("max_connections: 3\ntimeouts: { header: 2min }");
-    let [mut active, mut dripping, mut idle] =
-        [(); 3].map(|()| Connection::open_from(HEAVY, weir.address));
+    // One at a time, or two threads could seat them in another order.
+    let [mut active, mut dripping, mut idle] = [1, 2, 3].map(|count| {
+        let connection = Connection::open_from(HEAVY, weir.address);
+        weir.await_metric("weir_connections", count);
+        connection
+    });
     active.write(get("/").header("X-Hold", 1).bytes());
     dripping.write("GET / HT");
     backend.await_count(1);
-    weir.await_metric("weir_connections", 3);
     assert_eq!(status_from(HEAVY, &weir), None);
 
     let mut modest = Connection::open_from(MODEST, weir.address);
