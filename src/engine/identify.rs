@@ -12,10 +12,10 @@ use crate::clock;
 use crate::crowd::Cap;
 use crate::limit::{Ask, Time};
 use crate::policy::{
-    ApiKey, ApiKeys, Claims, Context, Credential, Identity, Jwt, Kind, Limit, Plan, Unit, Verify,
+    ApiKey, ApiKeys, Claims, Context, Credential, Identity, Jwt, Limit, Plan, Unit, Verify,
 };
 use crate::request::{Invalid, Request, Source};
-use crate::store::{Hold, Memory, Mode, Taken};
+use crate::store::{Blocked, Hold, Memory, Mode, Taken};
 
 /// Turns an address's digest into that of its allowance of wrong signatures.
 const FORGERIES: u64 = 0x6261_6420_746f_6b65;
@@ -154,14 +154,9 @@ fn is_blocked(engine: &Engine, identity: &Identity<'_>, now: Time) -> bool {
     if engine.state.memory.blocks.is_empty() {
         return false;
     }
-    let names = [
-        (Kind::ApiKey, identity.api_key()),
-        (Kind::Tenant, identity.tenant()),
-        (Kind::User, identity.user()),
-    ];
-    names
-        .into_iter()
-        .any(|(kind, name)| name.is_some_and(|name| engine.block_on(kind, name, now).is_some()))
+    let blocks = &engine.state.memory.blocks;
+    let mut clients = engine.digests_of(identity);
+    clients.any(|client| blocks.find(Blocked::Subject(client), now).is_some())
 }
 
 /// The claims of the request's token, if it is good.

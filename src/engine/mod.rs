@@ -53,7 +53,9 @@ pub use verified::{KeyService, Verdict as KeyVerdict};
 pub use who::Who;
 
 use crate::limit::Time;
-use crate::policy::{Context, Fair, Kind, Limit, Placement, Policy, Secret, Subject, Value};
+use crate::policy::{
+    Context, Fair, Identity, Kind, Limit, Placement, Policy, Secret, Subject, Value,
+};
 use crate::store::usage::Ledger;
 use crate::store::{Block, Blocked, Memory, RedisStore, Table};
 use bound::BoundLimit;
@@ -171,6 +173,18 @@ impl Engine {
     /// The digest under which a client with this name is counted and blocked.
     fn digest(&self, kind: Kind, name: &[u8]) -> u64 {
         Subject::of(Value::Text(kind, name.into())).digest(&self.secret)
+    }
+
+    /// Those of the client's key, user and tenant, the most its own first.
+    fn digests_of(&self, identity: &Identity<'_>) -> impl Iterator<Item = u64> {
+        let names = [
+            (Kind::ApiKey, identity.api_key()),
+            (Kind::User, identity.user()),
+            (Kind::Tenant, identity.tenant()),
+        ];
+        names
+            .into_iter()
+            .filter_map(|(kind, name)| Some(self.digest(kind, name?.as_bytes())))
     }
 
     fn block_on(&self, kind: Kind, name: &str, now: Time) -> Option<Block> {

@@ -132,14 +132,7 @@ impl Engine {
             account,
             ip,
         } = names;
-        let named = [
-            (Kind::ApiKey, identity.api_key()),
-            (Kind::User, identity.user()),
-            (Kind::Tenant, identity.tenant()),
-        ];
-        let named = named
-            .into_iter()
-            .filter_map(|(kind, name)| Some(self.digest(kind, name?.as_bytes())));
+        let named = self.digests_of(identity);
         let account = account
             .into_iter()
             .map(|name| self.digest(Kind::Account, self.policy.account_name(name).as_bytes()));

@@ -25,12 +25,8 @@ pub(super) struct Trail<'a, 'e> {
 }
 
 impl Trail<'_, '_> {
-    pub fn admitted(&self, plan: &Plan<'_>) {
+    pub fn admitted(&self) {
         self.note_allowances();
-        let identity = &self.findings.identity;
-        if identity.is_authenticated() || !self.engine.state.memory.blocks.is_empty() {
-            self.count_unlimited(plan);
-        }
     }
 
     pub fn refused(&self) {
@@ -51,14 +47,7 @@ impl Trail<'_, '_> {
             .refusing()
             .filter(|verdict| verdict.index != decisive.index);
         let refusing = [decisive].into_iter().chain(others);
-        let named = [
-            (Kind::ApiKey, identity.api_key()),
-            (Kind::User, identity.user()),
-            (Kind::Tenant, identity.tenant()),
-        ];
-        let named = named
-            .into_iter()
-            .filter_map(|(kind, name)| Some(self.engine.digest(kind, name?.as_bytes())));
+        let named = self.engine.digests_of(identity);
         let refusals = &self.engine.state.leads.refusals;
         for client in named.chain(*account_digest) {
             let renew = |last: &mut Refused| {
@@ -153,7 +142,7 @@ impl Trail<'_, '_> {
     }
 
     /// No store counts for a client that is `unlimited`.
-    fn count_unlimited(&self, plan: &Plan<'_>) {
+    pub fn count_unlimited(&self, plan: &Plan<'_>) {
         let Engine {
             policy,
             bound,

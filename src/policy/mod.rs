@@ -96,8 +96,6 @@ pub struct Match {
 /// What one limit asks of one request.
 #[derive(Debug)]
 pub struct Draw<'a> {
-    /// An index into the limit's tiers.
-    pub tier: usize,
     pub subject: Subject<'a>,
     /// Whom else it is charged to, since the request has a cookie of the key's more than once.
     pub others: Vec<Subject<'a>>,
@@ -264,8 +262,6 @@ impl Policy {
         context: &Context<'a>,
     ) -> Result<Result<Draw<'a>, Skip>, Invalid> {
         let limit = &self.limits[index];
-        let tier = self.tier(index, context.identity);
-
         if !limit.scope.covers(context)? {
             return Ok(Err(Skip::OutOfScope));
         }
@@ -276,7 +272,6 @@ impl Policy {
         }
         let subject = subject.unwrap_or_else(|| self.address_subject(context.request.ip));
         Ok(Ok(Draw {
-            tier,
             subject,
             others,
             lacks_key,

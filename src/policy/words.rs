@@ -1,5 +1,6 @@
 //! Limits in words, for clients and for operators.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use http::HeaderValue;
@@ -59,6 +60,8 @@ pub struct Wording {
     pub detail: String,
     /// The `RateLimit-Policy` field.
     pub field: HeaderValue,
+    /// How the problem document starts when only this limit refuses. The first refusal sets it.
+    pub problem: OnceLock<Vec<u8>>,
 }
 
 impl Limit {
@@ -81,7 +84,11 @@ impl Limit {
         let field = format!("\"{}\";q={count};{unit}", self.name)
             .parse()
             .unwrap_or(HeaderValue::from_static(""));
-        Wording { detail, field }
+        Wording {
+            detail,
+            field,
+            problem: OnceLock::new(),
+        }
     }
 
     /// For a client: `5 requests per minute per API key`.

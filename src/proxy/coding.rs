@@ -1,13 +1,11 @@
 //! Whether an answer is compressed, with what, and what its head must then say.
 
-use http::header::{
-    ACCEPT_ENCODING, CACHE_CONTROL, CONTENT_LENGTH, IF_NONE_MATCH, TRANSFER_ENCODING,
-};
-use http::{HeaderMap, HeaderValue, StatusCode, Version};
+use http::header::{ACCEPT_ENCODING, CACHE_CONTROL, IF_NONE_MATCH};
+use http::{HeaderMap, StatusCode, Version};
 use pingora::http::RequestHeader;
 
 use crate::request::list_items;
-use crate::wire::Fields;
+use crate::wire::{Fields, Framing};
 
 /// A smaller body is not worth compressing, in bytes.
 pub const LEAST: u64 = 1_024;
@@ -48,12 +46,10 @@ impl Coding {
         fields.add("Content-Encoding", <&str>::from(self));
         fields.remove(&["accept-ranges"]);
         weaken_tag(fields);
-        fields.framing.clear();
-        if version == Version::HTTP_11 {
-            fields
-                .framing
-                .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-        }
+        fields.framing = match version {
+            Version::HTTP_11 => Framing::chunked(),
+            _ => Framing::default(),
+        };
     }
 }
 
@@ -100,7 +96,9 @@ pub fn is_encoded(fields: &Fields) -> bool {
     fields
         .values("content-encoding")
         .any(|coding| !coding.eq_ignore_ascii_case(b"identity"))
-        || list_items(&fields.framing, TRANSFER_ENCODING)
+        || fields
+            .framing
+            .coding_names()
             .any(|coding| !coding.eq_ignore_ascii_case(b"chunked"))
 }
 
@@ -118,16 +116,6 @@ fn is_text(content_type: &[u8]) -> bool {
             kind.strip_prefix("application/"),
             Some("json" | "javascript" | "x-javascript" | "xml" | "yaml" | "wasm")
         )
-}
-
-pub fn declared_length(fields: &Fields) -> Option<u64> {
-    fields
-        .framing
-        .get(CONTENT_LENGTH)?
-        .to_str()
-        .ok()?
-        .parse()
-        .ok()
 }
 
 /// Tells caches that the answer depends on `Accept-Encoding`.
@@ -151,7 +139,7 @@ pub fn confirm_copy(fields: &mut Fields, request: &RequestHeader) {
     });
     if is_weak_copy {
         weaken_tag(fields);
-        fields.framing.clear();
+        fields.framing = Framing::default();
     }
 }
 

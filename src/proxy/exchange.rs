@@ -130,8 +130,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
                 .invite_body()
                 .await
                 .map_err(|_| Failure::ClientGone)?;
-            let start = self.client.reread();
-            Box::pin(self.pipe.send(start)).await;
+            Box::pin(self.pipe.send_start(self.client)).await?;
         }
         Ok(())
     }
@@ -275,7 +274,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
 
     /// Has the body compressed if it is fit for that, and makes `fields` say so.
     async fn compress(&mut self, status: StatusCode, fields: &mut Fields, is_last: bool) {
-        let declared = coding::declared_length(fields);
+        let declared = fields.framing.length;
         if !coding::is_compressible(status, fields) {
             return;
         }

@@ -17,6 +17,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use pingora::http::ResponseHeader;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
@@ -103,7 +104,32 @@ impl Pipe {
         self.is_grpc = true;
     }
 
-    pub async fn send(&mut self, piece: Piece) {
+    /// Sends what is at hand of the body, so that it can go in one write with the head.
+    pub async fn send_start(&mut self, client: &mut Client) -> Result<(), Failure> {
+        let mut start = client.reread();
+        let keep = self.keep(client);
+        if start.bytes.is_empty()
+            && !start.is_last
+            && !client.upload.is_buffered
+            && let Some(read) = client.read(keep).now_or_never()
+        {
+            start = read.map_err(Failure::ClientBroken)?;
+        }
+        self.send(start).await;
+        Ok(())
+    }
+
+    /// Whether the request may have to be sent again.
+    fn keep(&self, client: &Client) -> Keep {
+        let may_be_repeated = client.request().method.is_idempotent() || self.connection.is_http2();
+        if may_be_repeated && !self.is_answering {
+            Keep::WhileSmall
+        } else {
+            Keep::No
+        }
+    }
+
+    async fn send(&mut self, piece: Piece) {
         let is_last = piece.is_last;
         self.piece_length = piece.bytes.len();
         self.upload = match self.connection.send_body(piece).await {
@@ -218,12 +244,7 @@ impl Pipe {
     /// unable to write.
     async fn next(&mut self, client: &mut Client, pause: Time) -> Result<Next, Failure> {
         let (patience, awaited) = self.patience(client);
-        let may_be_repeated = client.request().method.is_idempotent() || self.connection.is_http2();
-        let keep = if may_be_repeated && !self.is_answering {
-            Keep::WhileSmall
-        } else {
-            Keep::No
-        };
+        let keep = self.keep(client);
         // While the server takes no more of the body, the client's next pieces pile up.
         let is_stuck = matches!(self.upload, Upload::Sending { .. } | Upload::Cut);
         let _held_up = is_stuck.then(|| client.hold_up(self.piece_length));

@@ -116,6 +116,9 @@ impl<'r> Refuser<'r> {
         draft.problem.title = "Quota Exceeded";
         draft.problem.violated = &violated;
         draft.problem.fair_share = is_over_share;
+        if violated.len() == 1 && wait.is_some() && !is_over_share {
+            draft.problem.shared = verdicts.decisive().map(|verdict| &verdict.wording.problem);
+        }
         quota::add(
             &mut draft.fields,
             &HeaderMap::new(),
@@ -145,11 +148,11 @@ impl<'r> Refuser<'r> {
         let jitter = Duration::from_micros(fastrand::u64(..=micros(self.settings.retry_jitter)));
         let wait = wait.map(|wait| wait.saturating_add(jitter));
         let mut problem = Problem::new(status, detail);
-        problem.retry_after = wait.map(|wait| quota::seconds(wait).max(1));
-        problem.request_id = self.caller.request_id();
+        problem.own.retry_after = wait.map(|wait| quota::seconds(wait).max(1));
+        problem.own.request_id = self.caller.request_id();
 
         let mut fields = Fields::default();
-        if let Some(seconds) = problem.retry_after {
+        if let Some(seconds) = problem.own.retry_after {
             fields.add_number("Retry-After", seconds);
         }
         fields.add("Cache-Control", "no-store");
@@ -181,7 +184,7 @@ impl<'r> Refuser<'r> {
         }
         let facts = || Facts {
             status: Some(problem.status),
-            retry_after: problem.retry_after,
+            retry_after: problem.own.retry_after,
             ..self.facts(client, findings)
         };
         let headers = &client.request().headers;
@@ -248,16 +251,17 @@ fn accepts_html(headers: &HeaderMap) -> bool {
 /// Replaces the two names that an operator's page may have.
 fn fill_in(template: &str, problem: &Problem<'_>) -> String {
     let seconds = problem
+        .own
         .retry_after
         .map(|seconds| seconds.to_string())
         .unwrap_or_default();
     template
         .replace("{{retry_after}}", &seconds)
-        .replace("{{request_id}}", &escape_html(problem.request_id))
+        .replace("{{request_id}}", &escape_html(problem.own.request_id))
 }
 
 fn own_page(problem: &Problem<'_>) -> String {
-    let advice = match problem.retry_after {
+    let advice = match problem.own.retry_after {
         Some(1) => "Please try again in a second.".to_owned(),
         Some(seconds @ ..120) => format!("Please try again in {seconds} seconds."),
         Some(seconds @ ..7_200) => format!("Please try again in {} minutes.", seconds.div_ceil(60)),

@@ -3,9 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use http::header::{
-    AUTHORIZATION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE,
-};
+use http::header::{AUTHORIZATION, COOKIE, EXPECT, HOST, TE, UPGRADE};
 use http::{HeaderValue, Method, Version};
 use pingora::http::RequestHeader;
 
@@ -18,7 +16,7 @@ use crate::policy::{Facts, Route};
 use crate::request::{Head, Target, list_items, query_pairs};
 use crate::server::Client;
 use crate::upstream::{Connection, HostHeader, Server, Upstream};
-use crate::wire::Fields;
+use crate::wire::{Fields, Framing};
 
 /// Where a request is from, and where it is going.
 #[derive(Clone, Copy)]
@@ -69,7 +67,7 @@ impl Outbound<'_> {
         }
         if let Some(protocol) = upgrade(client, permit.route()) {
             fields.add("Connection", "Upgrade");
-            fields.framing.insert(UPGRADE, protocol);
+            fields.upgrade = Some(protocol);
         } else if connection.is_http2()
             && list_items(head.headers, TE).any(|coding| coding == b"trailers")
         {
@@ -89,10 +87,7 @@ impl Outbound<'_> {
         }
         // Many backends cannot read a chunked body.
         if client.upload.is_buffered {
-            fields.framing.remove(TRANSFER_ENCODING);
-            fields
-                .framing
-                .insert(CONTENT_LENGTH, client.upload.received().into());
+            fields.framing = Framing::of_length(client.upload.received());
         }
         fields
     }
@@ -164,13 +159,11 @@ fn add_key(fields: &mut Fields, permit: &Permit<'_>) {
 
 /// HTTP/2 frames a body by itself, and may split the cookies over several lines.
 fn from_http2(fields: &mut Fields, original: &RequestHeader, has_body: bool) {
-    let has_length = fields.framing.contains_key(CONTENT_LENGTH);
+    let has_length = fields.framing.length.is_some();
     if !has_length && has_body {
-        fields
-            .framing
-            .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        fields.framing = Framing::chunked();
     } else if !has_length && matches!(original.method, Method::POST | Method::PUT | Method::PATCH) {
-        fields.framing.insert(CONTENT_LENGTH, 0.into());
+        fields.framing = Framing::of_length(0);
     }
     let cookies: Vec<&[u8]> = original
         .headers

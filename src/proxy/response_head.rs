@@ -1,13 +1,13 @@
 //! The head of an upstream's answer, fitted to the client's connection.
 
-use http::header::{CONTENT_LENGTH, DATE, TRANSFER_ENCODING};
-use http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
+use http::header::{DATE, TRANSFER_ENCODING};
+use http::{HeaderMap, Method, StatusCode, Version};
 use pingora::http::ResponseHeader;
 
 use super::hop::HopByHop;
 use crate::request::list_items;
 use crate::server::Client;
-use crate::wire::Fields;
+use crate::wire::{Fields, Framing};
 
 /// The fields to pass on. `is_last` says that the answer has no body.
 pub fn fields(client: &Client, head: &ResponseHeader, is_last: bool) -> Fields {
@@ -20,29 +20,19 @@ pub fn fields(client: &Client, head: &ResponseHeader, is_last: bool) -> Fields {
     });
 
     let framing = &mut fields.framing;
-    // Pingora has seen to it that several lengths agree, but HTTP/2 clients take only one, and none
-    // with 204.
+    // HTTP/2 clients take no length with 204.
     if is_interim || head.status == StatusCode::NO_CONTENT {
-        framing.clear();
-    } else if let Some(length) = first_of_several_lengths(framing) {
-        framing.insert(CONTENT_LENGTH, length);
+        *framing = Framing::default();
     }
-    let is_framed =
-        framing.contains_key(CONTENT_LENGTH) || is_bodiless(client, head) || is_chunked(framing);
+    let is_framed = framing.length.is_some() || is_bodiless(client, head) || framing.is_chunked();
     if client.request().version != Version::HTTP_11 {
-        framing.remove(TRANSFER_ENCODING);
+        framing.codings.clear();
     } else if !is_framed && is_last {
-        framing.insert(CONTENT_LENGTH, 0.into());
+        *framing = Framing::of_length(0);
     } else if !is_framed {
-        framing.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        *framing = Framing::chunked();
     }
     fields
-}
-
-fn first_of_several_lengths(headers: &HeaderMap) -> Option<HeaderValue> {
-    let mut lengths = list_items(headers, CONTENT_LENGTH);
-    let (first, _second) = lengths.next().zip(lengths.next())?;
-    HeaderValue::from_bytes(first).ok()
 }
 
 pub fn takes_interim(client: &Client) -> bool {

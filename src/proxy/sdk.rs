@@ -47,7 +47,7 @@ pub fn explain(problem: &mut Problem<'_>, wait: Option<Duration>, fields: &mut F
     let advice = wait
         .map(|wait| format!(" Try again in {}.", roughly(wait)))
         .unwrap_or_default();
-    problem.error = Some(SdkError {
+    problem.own.error = Some(SdkError {
         kind,
         code,
         message: format!("{lead}{}.{advice}", problem.detail),

@@ -80,6 +80,24 @@ impl CleanPath {
         (self.0[dot] == b'.' && self.0[dot - 1] != b'/').then(|| CleanPath(self.0[..dot].into()))
     }
 
+    /// The one reading of a path that needs no cleaning but of its letter case. Most are such.
+    fn of_plain(raw: &[u8]) -> Option<CleanPath> {
+        let mut before = 0;
+        for &byte in raw {
+            let is_plain = match byte {
+                b'/' | b'.' => before != b'/',
+                _ => byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_'),
+            };
+            if !is_plain {
+                return None;
+            }
+            before = byte;
+        }
+        let mut clean = SmallVec::from_slice(raw.strip_suffix(b"/").unwrap_or(raw));
+        clean.make_ascii_lowercase();
+        Some(CleanPath(clean))
+    }
+
     /// Raises `dots` to those that it meets.
     fn read(raw: &[u8], manner: Manner, dots: &mut Dots) -> Result<CleanPath, Invalid> {
         let mut clean = CleanPath::default();
@@ -165,6 +183,13 @@ impl Target {
         let raw = if raw == b"*" { b"/" } else { raw };
         if !raw.starts_with(b"/") {
             return Err(bad("does not start with `/`"));
+        }
+        if let Some(only) = CleanPath::of_plain(raw) {
+            return Ok(Target {
+                readings: SmallVec::from_buf([only]),
+                resolved: 1,
+                dots: Dots::None,
+            });
         }
         let mut target = Target {
             readings: SmallVec::new(),
@@ -338,6 +363,24 @@ mod tests {
         }
         assert_eq!(readings("/CAF%C3%89"), ["/café"]);
         assert_eq!(readings("/"), [""]);
+    }
+
+    #[test]
+    fn a_plain_path_is_read_as_any_other_would_be() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut plain = 0;
+        for _ in 0..20_000 {
+            let rest = (0..random.usize(..8)).map(|_| *random.choice(b"//..aZ9-_;%\\ ").unwrap());
+            let raw: Vec<u8> = [b'/'].into_iter().chain(rest).collect();
+            let Some(quick) = CleanPath::of_plain(&raw) else {
+                continue;
+            };
+            let mut dots = Dots::None;
+            let slow = CleanPath::read(&raw, Manner::USUAL, &mut dots).unwrap();
+            assert_eq!((quick, Dots::None), (slow, dots));
+            plain += 1;
+        }
+        assert!(plain > 2_000);
     }
 
     #[test]

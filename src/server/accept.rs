@@ -12,13 +12,16 @@ use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::connection::Severable;
 use super::connections::{Owner, Seat};
+use super::http1::{self, Since};
 use super::socket::Socket;
-use super::{Acceptor, Handler, Peer, Service, Workers, http1, http2, read_proxy_header};
+use super::tenure::Tenure;
+use super::{Acceptor, Handler, Peer, Service, Workers, parking, read_proxy_header};
 use crate::clock;
 use crate::request::Scheme;
 use crate::{acme, wire};
@@ -47,7 +50,9 @@ pub fn accept<H: Handler>(
     listener.set_nonblocking(true)?;
     // Each connection inherits it.
     SockRef::from(listener).set_tcp_nodelay(true)?;
-    for worker in workers.all() {
+    for (number, worker) in workers.all().iter().enumerate() {
+        let wakes_parked = number == 0;
+        worker.spawn(make_rounds(service.clone(), wakes_parked));
         let _on_its_reactor = worker.enter();
         #[expect(
             deprecated,
@@ -63,6 +68,16 @@ pub fn accept<H: Handler>(
         });
     }
     Ok(())
+}
+
+/// Looks after the [parked](parking) connections until a drain, which wakes them all.
+async fn make_rounds<H: Handler>(service: Arc<Service<H>>, wakes_parked: bool) {
+    while timeout(parking::ROUND, service.drained()).await.is_err() {
+        if wakes_parked {
+            service.connections.wake_due(clock::now());
+        }
+        parking::release_memory();
+    }
 }
 
 /// The socket is not yet known to any reactor.
@@ -101,23 +116,15 @@ async fn accept_all<H: Handler>(
                 let Some(seat) = service.connections.seat(ip, owner) else {
                     continue;
                 };
-                let (service, busy) = (service.clone(), service.busy());
-                let connection = seat.connection.clone();
                 let newcomer = Box::new(Newcomer {
                     socket,
                     seat,
                     ip,
                     index,
                 });
-                workers.choose(&own).spawn(async move {
-                    // `overdue` comes first, so that a drain which begins meanwhile can wake the task.
-                    tokio::select! {
-                        biased;
-                        () = connection.overdue() => {}
-                        () = serve(&service, newcomer) => {}
-                    }
-                    drop(busy);
-                });
+                workers
+                    .choose(&own)
+                    .spawn(serve(service.clone(), newcomer, service.busy()));
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             // Usually a lack of file descriptors, which is a cap like any other. The connection
@@ -135,14 +142,22 @@ async fn accept_all<H: Handler>(
     }
 }
 
-async fn serve<H: Handler>(service: &Arc<Service<H>>, newcomer: Box<Newcomer>) {
+async fn serve<H: Handler>(
+    service: Arc<Service<H>>,
+    newcomer: Box<Newcomer>,
+    busy: watch::Receiver<()>,
+) {
     let accepted = clock::now();
-    let Some((stream, seat, peer)) = http1::boxed(|| open(service, *newcomer)).await else {
+    let Some((stream, seat, peer)) = http1::boxed(|| open(&service, *newcomer)).await else {
         return;
     };
-    if let Some(stream) = http1::serve(service, stream, &seat, &peer, accepted).await {
-        Box::pin(http2::serve(service, stream, &seat, peer)).await;
-    }
+    let tenure = Tenure {
+        service,
+        seat,
+        peer,
+        _busy: busy,
+    };
+    tenure.serve(stream, Since::Accepted(accepted)).await;
 }
 
 /// `None` if the handshake fails.
@@ -157,11 +172,19 @@ async fn open<H: Handler>(
         index,
     } = newcomer;
     let acceptor = index.map(|index| service.configured().acceptors[index].clone());
+    let connection = seat.connection.clone();
     let handshake = handshake(service, socket, &mut seat, ip, acceptor.unwrap_or_default());
-    match timeout(service.timeouts().header, handshake).await {
-        Ok(Ok((stream, peer))) => return Some((stream, Arc::new(seat), peer)),
-        Ok(Err(error)) => debug!("{ip}: {error}"),
-        Err(_) => debug!("{ip}: the handshake took too long"),
+    // In a block, so that the timer is made only if the handshake has to wait.
+    let late = async { sleep(service.timeouts().header).await };
+    let outcome = tokio::select! {
+        biased;
+        outcome = handshake => outcome,
+        () = connection.ending() => Err(io::Error::other("its connection has had to give way")),
+        () = late => Err(io::Error::other("the handshake took too long")),
+    };
+    match outcome {
+        Ok((stream, peer)) => return Some((stream, Arc::new(seat), peer)),
+        Err(error) => debug!("{ip}: {error}"),
     }
     None
 }
@@ -200,7 +223,7 @@ async fn handshake<H: Handler>(
     peer.is_sent_to_https = acceptor.redirect_to_https;
     let patience = Some(service.timeouts().body);
     let Some(tls) = &acceptor.tls else {
-        return Ok((wire::wrap(socket, Bytes::new(), patience), peer));
+        return Ok((wire::wrap(Box::new(socket), Bytes::new(), patience), peer));
     };
     peer.scheme = Scheme::Https;
     let socket = Box::pin(tls.accept(socket)).await?;
@@ -209,5 +232,5 @@ async fn handshake<H: Handler>(
             "the handshake was an authority's challenge",
         ));
     }
-    Ok((wire::wrap(socket, Bytes::new(), patience), peer))
+    Ok((wire::wrap(Box::new(socket), Bytes::new(), patience), peer))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST};
+use http::header::{CONTENT_TYPE, EXPECT, HOST};
 use http::{HeaderMap, Method, StatusCode, Version};
 use pingora::Result;
 use pingora::http::RequestHeader;
@@ -19,16 +19,13 @@ use super::session::Session;
 use super::upload::{BodyFault, Keep, Upload};
 use super::{Buffered, framing};
 use crate::request::{Body, Head, Invalid, MAX_BODY, Scheme};
-use crate::wire::{Fields, Piece};
+use crate::wire::{Fields, JOIN_UP_TO, Piece};
 
 /// The request line and all headers, in bytes.
 pub(super) const MAX_HEAD: usize = 64 * 1024;
 
 /// What an HTTP/2 client may send of one body before any of it is read.
 pub(super) const STREAM_WINDOW: usize = 256 << 10;
-/// The last piece of an HTTP/1 answer is not counted as buffered if it is this small. Most answers
-/// are.
-const SMALL_PIECE: usize = 8 << 10;
 /// In total, for a body that Weir must have before it can decide.
 const BODY_DEADLINE: Duration = Duration::from_secs(10);
 /// For reading the rest of a body that nobody wants.
@@ -346,7 +343,8 @@ impl Client {
     pub async fn write_body(&mut self, Piece { mut bytes, is_last }: Piece) -> Result<()> {
         self.bytes_sent += bytes.len() as u64;
         let mut waiting = self.source_buffers + self.unread_buffers();
-        let is_small_end = !self.is_http2() && is_last && bytes.len() <= SMALL_PIECE;
+        // Most answers are small, and are not worth counting as buffered.
+        let is_small_end = !self.is_http2() && is_last && bytes.len() <= JOIN_UP_TO;
         if self.is_http2() {
             bytes = self.occupancy.counted(bytes);
         } else {
@@ -388,10 +386,7 @@ impl Client {
         }
         let is_last = body.is_empty() || self.request().method == Method::HEAD;
         if !self.is_grpc() && !matches!(status, 204 | 304) {
-            match self.session {
-                Session::Shortcut(_) => fields.add_number("Content-Length", body.len() as u64),
-                _ => drop(fields.framing.insert(CONTENT_LENGTH, body.len().into())),
-            }
+            fields.framing.length = Some(body.len() as u64);
         }
         if matches!(&self.session, Session::Shortcut(session) if !session.may_stay_open()) {
             self.occupancy.answers_last();

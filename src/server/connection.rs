@@ -13,14 +13,16 @@ use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
-use std::task::{Context, Poll};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::socket::Socket;
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::socket::Socket;
+use crate::limit::Time;
 
 /// How long a connection that is to end is given to do so by itself.
 const GRACE: Duration = Duration::from_secs(1);
@@ -35,6 +37,8 @@ pub(super) struct Connection {
     /// A [`State`]. It only ever grows.
     state: AtomicU8,
     task: AtomicWaker,
+    /// In microseconds. A [parked](super::parking) connection has no timer, and must be woken then.
+    wake_at: AtomicU64,
     /// Its requests that have a whole head and no whole answer.
     pub requests: AtomicUsize,
     /// Whether it closes as soon as its answer is written.
@@ -66,6 +70,7 @@ impl Connection {
         Connection {
             state: AtomicU8::new(State::Open as u8),
             task: AtomicWaker::new(),
+            wake_at: AtomicU64::new(u64::MAX),
             requests: AtomicUsize::new(0),
             is_answer_last: AtomicBool::new(false),
             buffered: AtomicUsize::new(0),
@@ -104,6 +109,22 @@ impl Connection {
 
     pub fn wake(&self) {
         self.task.wake();
+    }
+
+    /// Takes the place of its task's.
+    pub fn set_waker(&self, waker: &Waker) {
+        self.task.register(waker);
+    }
+
+    pub fn wake_at(&self, time: Time) {
+        self.wake_at.store(time.as_micros(), Relaxed);
+    }
+
+    pub fn wake_if_due(&self, now: Time) {
+        if self.wake_at.load(Relaxed) <= now.as_micros() {
+            self.wake_at.store(u64::MAX, Relaxed);
+            self.wake();
+        }
     }
 
     pub fn sever(&self) {

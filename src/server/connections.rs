@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use super::connection::{Carries, Connection};
 use super::{Configuration, Settings};
 use crate::crowd::{Cap, ClientId, Crowd, Ticket};
+use crate::limit::Time;
 use crate::telemetry::Telemetry;
 
 /// How many of the heaviest client's connections are searched for an idle one.
@@ -128,6 +129,12 @@ impl Connections {
     pub fn wake_all(&self) {
         for (_, connection) in self.open.lock().occupants() {
             connection.wake();
+        }
+    }
+
+    pub fn wake_due(&self, now: Time) {
+        for (_, connection) in self.open.lock().occupants() {
+            connection.wake_if_due(now);
         }
     }
 

@@ -23,6 +23,7 @@ use tokio::time::timeout;
 use super::alarm::Alarm;
 use super::client::MAX_HEAD;
 use super::connections::Seat;
+use super::parking::{self, PARK_AFTER};
 use super::session::Session;
 use super::shortcut::{self, Plain, Suspects};
 use super::{Client, Handler, Peer, Problem, Service, session1};
@@ -33,47 +34,69 @@ use crate::wire;
 /// While draining, a connection is kept this long after its last use. A busy client's next request
 /// may already be on its way, and is answered with `Connection: close` rather than lost.
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
+/// A parked connection gets a task again this long before its idle time is up, so that it is closed
+/// on time.
+const WAKE_EARLY: Duration = parking::ROUND.saturating_mul(2);
+
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";
 
 /// Why a connection has no further request.
 enum End {
     Closed,
+    /// It has been idle since this time, and may stay so for long.
+    Idle(Time),
     /// The client is to be told so, with this status.
     Fault(u16, &'static str),
 }
 
-/// Serves the connection to its end, unless it turns out to speak HTTP/2. Then it is returned, with
-/// nothing consumed.
-pub async fn serve<H: Handler>(
+/// Since when a head has been awaited.
+#[derive(Clone, Copy)]
+pub(super) enum Since {
+    /// The first head is due from the moment of the accept.
+    Accepted(Time),
+    /// Each later one is due from its first byte.
+    Idle(Time),
+}
+
+/// A connection that is not served here any further.
+pub(super) enum Parting {
+    Closed,
+    /// It speaks HTTP/2. Nothing of it has been consumed.
+    Http2(Stream),
+    /// It is to be [parked](super::parking). It has been idle since this time.
+    Idle(Stream, Time),
+}
+
+pub(super) async fn serve<H: Handler>(
     service: &Service<H>,
     mut stream: Stream,
     seat: &Arc<Seat>,
     peer: &Peer,
-    accepted: Time,
-) -> Option<Stream> {
+    mut since: Since,
+) -> Parting {
     let mut buffer = BytesMut::new();
     let mut alarm = Alarm::default();
-    // The first head is due from the moment of the accept, and each later one from its first byte.
-    let mut first = Some(accepted);
     loop {
-        match read_head(service, seat, &mut stream, &mut buffer, first, &mut alarm).await {
+        match read_head(service, seat, &mut stream, &mut buffer, since, &mut alarm).await {
             Ok(()) => {}
-            Err(End::Closed) => return None,
+            Err(End::Closed) => return Parting::Closed,
+            Err(End::Idle(since)) => return Parting::Idle(stream, since),
             Err(End::Fault(status, detail)) => {
                 service.note_unserved(peer.ip, detail);
                 Box::pin(reject(stream, status, detail)).await;
-                return None;
+                return Parting::Closed;
             }
         }
-        if first.take().is_some() && buffer.starts_with(HTTP2_PREFACE) {
-            return Some(wire::wrap(
-                stream,
-                buffer.freeze(),
-                Some(service.timeouts().body),
-            ));
+        if matches!(since, Since::Accepted(_)) && buffer.starts_with(HTTP2_PREFACE) {
+            let patience = Some(service.timeouts().body);
+            return Parting::Http2(wire::wrap(wire::unwrap(stream), buffer.freeze(), patience));
         }
-        (stream, buffer) =
-            boxed(|| serve_request(service, seat, stream, buffer, &mut alarm, peer)).await?;
+        let request = boxed(|| serve_request(service, seat, stream, buffer, &mut alarm, peer));
+        let Some(reusable) = request.await else {
+            return Parting::Closed;
+        };
+        (stream, buffer) = reusable;
+        since = Since::Idle(clock::now());
     }
 }
 
@@ -163,17 +186,19 @@ fn has_empty_line(bytes: &[u8]) -> bool {
         .any(|at| matches!(bytes[at + 1..], [b'\n', ..] | [b'\r', b'\n', ..]))
 }
 
-/// Reads until `buffer` holds a whole head. Its time runs from `started`, or else from its first
-/// byte.
+/// Reads until `buffer` holds a whole head.
 async fn read_head<H: Handler>(
     service: &Service<H>,
     seat: &Arc<Seat>,
     stream: &mut Stream,
     buffer: &mut BytesMut,
-    mut started: Option<Time>,
+    since: Since,
     alarm: &mut Alarm,
 ) -> Result<(), End> {
-    let idle_since = clock::now();
+    let (mut started, idle_since) = match since {
+        Since::Accepted(accepted) => (Some(accepted), accepted),
+        Since::Idle(since) => (None, since),
+    };
     let mut searched = 0_usize;
     loop {
         // Empty lines may come before a request, but they do not hold off its deadline.
@@ -210,6 +235,7 @@ async fn read_head<H: Handler>(
             None => idle_since + service.timeouts().idle,
         };
         let _unfinished = (!buffer.is_empty()).then(|| seat.buffer(buffer.capacity()));
+        let mut may_park = started.is_none();
         let (stream, buffer, alarm) = (&mut *stream, &mut *buffer, &mut *alarm);
         poll_fn(move |task| {
             if let Poll::Ready(is_open) = poll_more(stream, buffer, task) {
@@ -223,9 +249,17 @@ async fn read_head<H: Handler>(
             let drained = service
                 .draining_since()
                 .map_or(Time::NEVER, |since| since.min(idle_since) + DRAIN_GRACE);
-            alarm
-                .poll_at(deadline.min(drained), task)
-                .map(|()| Err(End::Closed))
+            let deadline = deadline.min(drained);
+            let wake_at = Time::EPOCH + deadline.since(Time::EPOCH + WAKE_EARLY);
+            if may_park && drained == Time::NEVER && !seat.connection.is_ending() {
+                ready!(alarm.poll_at(deadline.min(idle_since + PARK_AFTER), task));
+                if clock::now() < wake_at {
+                    seat.connection.wake_at(wake_at);
+                    return Poll::Ready(Err(End::Idle(idle_since)));
+                }
+                may_park = false;
+            }
+            alarm.poll_at(deadline, task).map(|()| Err(End::Closed))
         })
         .await?;
     }

@@ -1,5 +1,4 @@
-//! The streams of an HTTP/2 connection, each in a task of its own so that one connection can use
-//! every core.
+//! The streams of an HTTP/2 connection, each in a task of its own.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -16,6 +16,7 @@ mod framing;
 mod http1;
 mod http2;
 mod occupancy;
+mod parking;
 mod problem;
 mod proxy_protocol;
 mod request_line;
@@ -27,6 +28,7 @@ mod settings;
 mod shortcut;
 mod socket;
 mod spill;
+mod tenure;
 mod upload;
 mod workers;
 

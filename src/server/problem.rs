@@ -1,5 +1,7 @@
 //! The body of every error that Weir itself answers with.
 
+use std::sync::OnceLock;
+
 use http::StatusCode;
 use serde::Serialize;
 
@@ -17,6 +19,16 @@ pub struct Problem<'a> {
     /// Whether the client is over its fair share of something that has room for others.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub fair_share: bool,
+    /// Where the JSON of the members above is kept, if many problems have the same.
+    #[serde(skip)]
+    pub shared: Option<&'a OnceLock<Vec<u8>>>,
+    #[serde(skip)]
+    pub own: Particulars<'a>,
+}
+
+/// The members that differ from one request to the next.
+#[derive(Default, Serialize)]
+pub struct Particulars<'a> {
     /// In seconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_after: Option<u64>,
@@ -48,9 +60,8 @@ impl<'a> Problem<'a> {
             detail,
             violated: &[],
             fair_share: false,
-            retry_after: None,
-            request_id: "",
-            error: None,
+            shared: None,
+            own: Particulars::default(),
         }
     }
 
@@ -64,8 +75,22 @@ impl<'a> Problem<'a> {
 
     /// One line of JSON.
     pub fn json(&self) -> Vec<u8> {
+        const INFALLIBLE: &str = "text and numbers can always be written";
+        let common = || serde_json::to_vec(self).expect(INFALLIBLE);
         let mut text = Vec::with_capacity(320);
-        serde_json::to_writer(&mut text, self).expect("text and numbers can always be written");
+        match self.shared {
+            Some(shared) => text.extend_from_slice(shared.get_or_init(common)),
+            None => text.append(&mut common()),
+        }
+        // Two objects become one: `{a}{b}` is `{a,b}`, and `{a}{}` is `{a}`.
+        text.pop();
+        let seam = text.len();
+        serde_json::to_writer(&mut text, &self.own).expect(INFALLIBLE);
+        if text[seam..] == *b"{}" {
+            text.remove(seam);
+        } else {
+            text[seam] = b',';
+        }
         text.push(b'\n');
         text
     }

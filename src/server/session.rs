@@ -8,10 +8,6 @@ use pingora::http::RequestHeader;
 use super::{session1, session2, shortcut};
 use crate::wire::{Fields, Piece};
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "a box would cost every request an allocation"
-)]
 pub(super) enum Session {
     Http1(session1::Session),
     Http2(session2::Session),

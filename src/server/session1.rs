@@ -8,17 +8,17 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
-use http::StatusCode;
-use pingora::Result;
+use http::{Method, StatusCode};
 use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::Stream;
 use pingora::protocols::http::v1::server::HttpSession;
+use pingora::{Error, ErrorType, Result};
 use tokio::time::sleep;
 
 use super::request_line::{self, Typed};
 use crate::clock;
 use crate::limit::Time;
-use crate::wire::{self, Fields, Piece};
+use crate::wire::{self, Fields, Gatherer, JOIN_UP_TO, Piece};
 
 /// When each probe is sent, in milliseconds after the client has closed. A reset shows at the next.
 const PROBES: [u64; wire::AHEAD.len()] = [0, 2, 25, 250, 1_000, 5_000, 30_000];
@@ -27,12 +27,26 @@ const PROBES: [u64; wire::AHEAD.len()] = [0, 2, 25, 250, 1_000, 5_000, 30_000];
 const LATE_CLOSE: Duration = Duration::from_millis(200);
 
 pub(super) struct Session {
-    inner: HttpSession,
+    /// It is large, and a session is moved several times.
+    inner: Box<HttpSession>,
+    gatherer: Gatherer,
+    writer: Writer,
     /// Set if Pingora was given `/` in place of the target.
     typed: Option<Box<Typed>>,
     /// When the head of an answer with a body was sent.
     answered: Option<Time>,
     closing: Closing,
+}
+
+/// Who writes the answer.
+#[derive(Clone, Copy)]
+enum Writer {
+    Pingora,
+    /// The answer is small and needs no coding, so it is queued on the stream as it is. That saves
+    /// building a head for Pingora to take apart. So many bytes of its body are due.
+    Weir {
+        due: usize,
+    },
 }
 
 /// What is known of the client's sending side.
@@ -51,11 +65,13 @@ enum Closing {
 
 impl Session {
     pub fn new(stream: Stream) -> Session {
-        let mut inner = HttpSession::new(stream);
+        let mut inner = Box::write(Box::new_uninit(), HttpSession::new(stream));
         inner.set_read_timeout(None);
         inner.set_pipelining_enabled(true);
         Session {
             inner,
+            gatherer: Gatherer::default(),
+            writer: Writer::Pingora,
             typed: None,
             answered: None,
             closing: Closing::Open,
@@ -99,11 +115,11 @@ impl Session {
     }
 
     pub fn is_body_done(&mut self) -> bool {
-        self.inner.is_body_done()
+        self.gatherer.is_done(&mut *self.inner)
     }
 
     pub async fn read_body(&mut self) -> Result<Option<Bytes>> {
-        self.inner.read_body_bytes().await
+        self.gatherer.read(&mut *self.inner).await
     }
 
     pub async fn gone(&mut self) {
@@ -158,7 +174,7 @@ impl Session {
         std::future::pending().await
     }
 
-    /// Pingora adds `Date` and `Connection` to a final head.
+    /// `Date` and `Connection` are added to a final head.
     pub async fn write_head(
         &mut self,
         status: StatusCode,
@@ -166,17 +182,25 @@ impl Session {
         fields: Fields,
         is_last: bool,
     ) -> Result<()> {
-        let (mut parts, ()) = http::Response::new(()).into_parts();
-        parts.status = status;
-        parts.headers = fields.for_http1(self.inner.stream());
-        let mut head = Box::new(ResponseHeader::from(parts));
-        head.set_reason_phrase(reason)?;
-        // An answer that comes before the body's end closes the connection. An interim one should
-        // not.
         let is_final = !status.is_informational();
-        self.inner
-            .set_close_on_response_before_downstream_finish(is_final);
-        self.inner.write_response_header(head).await?;
+        // An answer that comes before the body's end closes the connection.
+        if is_final && !self.is_body_done() {
+            self.close_after();
+        }
+        self.writer = self.writer_for(status, &fields);
+        if let Writer::Weir { .. } = self.writer {
+            let head = fields.into_answer(status, reason, self.may_stay_open());
+            wire::queue(self.inner.stream(), head);
+        } else {
+            let (mut parts, ()) = http::Response::new(()).into_parts();
+            parts.status = status;
+            parts.headers = fields.for_http1(self.inner.stream());
+            let mut head = Box::new(ResponseHeader::from(parts));
+            head.set_reason_phrase(reason)?;
+            self.inner
+                .set_close_on_response_before_downstream_finish(is_final);
+            Box::pin(self.inner.write_response_header(head)).await?;
+        }
         if is_last {
             self.inner.finish_body().await?;
         } else if is_final {
@@ -185,7 +209,37 @@ impl Session {
         Ok(())
     }
 
+    fn writer_for(&self, status: StatusCode, fields: &Fields) -> Writer {
+        if status.is_informational() || !fields.framing.codings.is_empty() {
+            return Writer::Pingora;
+        }
+        let is_bodiless = matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
+            || self.request().method == Method::HEAD;
+        match fields.framing.length {
+            _ if is_bodiless => Writer::Weir { due: 0 },
+            Some(length) if length <= JOIN_UP_TO as u64 => Writer::Weir {
+                due: length as usize,
+            },
+            _ => Writer::Pingora,
+        }
+    }
+
     pub async fn write_body(&mut self, Piece { bytes, is_last }: Piece) -> Result<()> {
+        if let Writer::Weir { due } = &mut self.writer {
+            let length = bytes.len().min(*due);
+            *due -= length;
+            let is_short = is_last && *due > 0;
+            wire::queue(self.inner.stream(), &bytes[..length]);
+            // With no head of its own, the session only flushes.
+            self.inner.finish_body().await?;
+            if is_short {
+                return Error::e_explain(
+                    ErrorType::WriteError,
+                    "the body is shorter than its length",
+                );
+            }
+            return Ok(());
+        }
         if !bytes.is_empty() {
             self.inner.write_body(&bytes).await?;
         }

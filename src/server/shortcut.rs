@@ -15,17 +15,16 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::{Bytes, BytesMut};
 use foldhash::fast::RandomState;
-use http::header::{CONNECTION, CONTENT_LENGTH, DATE, EXPECT, HOST, TRANSFER_ENCODING, UPGRADE};
+use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
 use pingora::http::RequestHeader;
 use pingora::protocols::Stream;
-use pingora::protocols::http::date::get_cached_date;
 use pingora::{ErrorType, OrErr, Result};
 
 use tokio::io::AsyncWriteExt;
 
 use super::{request_line, session1};
-use crate::wire::{Fields, Piece};
+use crate::wire::{self, Fields, Piece};
 
 const MAX_HEADERS: usize = 48;
 const SUSPECTS: usize = 4_096;
@@ -201,56 +200,29 @@ impl Session {
             .ok_or_else(|| pingora::Error::new(ErrorType::WriteError))
     }
 
-    /// As Pingora writes it. `Content-Length` must be among the lines of `fields`.
+    /// Its body must have a stated length.
     pub async fn write_head(
         &mut self,
         status: StatusCode,
-        mut fields: Fields,
+        fields: Fields,
         is_last: bool,
     ) -> Result<()> {
-        let connection: &[u8] = if self.head.stays_open {
-            b"keep-alive"
-        } else {
-            b"close"
-        };
-        let stream = self.stream()?;
-        let (code, reason) = (
-            status.as_str(),
-            status.canonical_reason().unwrap_or_default(),
-        );
-        fields.add_named(&DATE, get_cached_date().as_bytes());
-        fields.add_spelled("Connection", connection);
-        fields.for_http1_answer(
-            &[
-                b"HTTP/1.1 ",
-                code.as_bytes(),
-                b" ",
-                reason.as_bytes(),
-                b"\r\n",
-            ],
-            stream,
-        );
-        // The stream puts the lines in place of the first one here.
-        self.write(b"\n\r\n", is_last).await
+        let head = fields.into_answer(status, None, self.head.stays_open);
+        wire::queue(self.stream()?, head);
+        if is_last {
+            self.flush().await?;
+        }
+        Ok(())
     }
 
     pub async fn write_body(&mut self, piece: Piece) -> Result<()> {
-        self.write(&piece.bytes, piece.is_last).await
+        wire::queue(self.stream()?, &piece.bytes[..]);
+        self.flush().await
     }
 
-    async fn write(&mut self, bytes: &[u8], is_last: bool) -> Result<()> {
-        let stream = self.stream()?;
-        stream
-            .write_all(bytes)
-            .await
-            .or_err(ErrorType::WriteError, "a refusal")?;
-        if is_last {
-            stream
-                .flush()
-                .await
-                .or_err(ErrorType::WriteError, "a refusal")?;
-        }
-        Ok(())
+    async fn flush(&mut self) -> Result<()> {
+        let flushed = self.stream()?.flush().await;
+        flushed.or_err(ErrorType::WriteError, "a refusal")
     }
 
     /// Closes the connection unless it may stay open, and says which.
@@ -281,7 +253,7 @@ pub fn agrees_with_pingora(input: &[u8]) {
         Err(bytes) => return assert_eq!(bytes, input[start..]),
     };
     let (stays_open, rest) = (head.stays_open, head.rest.clone());
-    let stream = crate::wire::wrap(tokio::io::empty(), Bytes::new(), None);
+    let stream = wire::wrap(Box::new(tokio::io::empty()), Bytes::new(), None);
     let mut shortcut = Session::new(
         Plain {
             stays_open: true,

@@ -5,6 +5,8 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use arc_swap::ArcSwap;
 use foldhash::{HashMap, HashSet};
@@ -52,6 +54,8 @@ pub enum Blocked {
 #[derive(Default)]
 pub struct Blocks {
     list: ArcSwap<List>,
+    /// Whether the list has any record. Each request asks several times, and this is cheaper.
+    has_any: AtomicBool,
     writing: Mutex<()>,
     /// Told when a network is blocked.
     news: Notify,
@@ -86,7 +90,7 @@ impl Block {
 
 impl Blocks {
     pub fn is_empty(&self) -> bool {
-        self.list.load().by_target.is_empty()
+        !self.has_any.load(SeqCst)
     }
 
     pub fn find(&self, target: Blocked, now: Time) -> Option<Block> {
@@ -114,6 +118,9 @@ impl Blocks {
 
     /// A block on any network that holds `ip`.
     pub fn find_address(&self, ip: IpAddr, now: Time) -> Option<Block> {
+        if self.is_empty() {
+            return None;
+        }
         let list = self.list.load();
         let mut networks = list
             .prefix_lengths
@@ -173,6 +180,7 @@ impl Blocks {
             .values()
             .filter_map(|record| Some(record.grant.as_ref()?.limit.clone()))
             .collect();
+        self.has_any.store(!by_target.is_empty(), SeqCst);
         self.list.store(Arc::new(List {
             by_target,
             prefix_lengths,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use h2::{Reason, SendStream};
-use http::header::{HOST, UPGRADE};
+use http::header::HOST;
 use http::{HeaderMap, HeaderName, Method, StatusCode, Uri};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use pingora::http::{RequestHeader, ResponseHeader};
@@ -20,7 +20,7 @@ use pingora::{Error, ErrorType, OrErr, Result};
 use super::idle::Idle;
 use crate::limit::Time;
 use crate::request::list_items;
-use crate::wire::{self, Backlog, Fields, Piece};
+use crate::wire::{self, Backlog, Fields, Gatherer, Piece};
 
 /// The size in which Pingora reads a body.
 const HTTP1_BUFFER: usize = 64 << 10;
@@ -30,6 +30,7 @@ pub(super) const STREAM_WINDOW: u32 = 1 << 20;
 pub struct Connection {
     session: Session,
     has_final_head: bool,
+    gatherer: Gatherer,
 }
 
 enum Session {
@@ -81,6 +82,7 @@ impl Connection {
         Connection {
             session: Session::Http1(Box::new(HttpSession::new(stream))),
             has_final_head: false,
+            gatherer: Gatherer::default(),
         }
     }
 
@@ -98,6 +100,7 @@ impl Connection {
         Connection {
             session: Session::Http2(Box::new(session), outflow),
             has_final_head: false,
+            gatherer: Gatherer::default(),
         }
     }
 
@@ -118,16 +121,27 @@ impl Connection {
         &mut self,
         method: &Method,
         target: &[u8],
-        fields: Fields,
+        mut fields: Fields,
         is_last: bool,
     ) -> Result<()> {
+        // Pingora must know of a body, of a tunnel, and of an answer that will have no body.
+        let is_bare =
+            fields.framing.is_unstated() && fields.upgrade.is_none() && method != Method::HEAD;
         match &mut self.session {
+            Session::Http1(session) if is_bare => {
+                wire::queue(session.stream(), fields.into_request(method, target)?);
+                session.finish_body().await.map(drop)
+            }
             Session::Http1(session) => {
-                let mut framing = fields.for_http1_request(method, target, session.stream())?;
-                let head = match framing.remove(UPGRADE) {
+                let upgrade = fields.upgrade.take();
+                let framing = fields.for_http1_request(method, target, session.stream())?;
+                let head = match upgrade {
                     Some(protocol) => upgrade_head(method, &framing, protocol)?,
                     None => head(method, Uri::default(), framing),
                 };
+                if !is_last {
+                    wire::expect_body(session.stream());
+                }
                 session.write_request_header(head).await.map(drop)
             }
             Session::Http2(session, outflow) => {
@@ -196,8 +210,8 @@ impl Connection {
     pub async fn receive(&mut self) -> Result<Event> {
         match &mut self.session {
             Session::Http1(session) if self.has_final_head => {
-                let bytes = session.read_body_bytes().await?;
-                let is_last = bytes.is_none() || session.is_body_done();
+                let bytes = self.gatherer.read(&mut **session).await?;
+                let is_last = bytes.is_none() || self.gatherer.is_done(&mut **session);
                 Ok(Event::Body(Piece {
                     bytes: bytes.unwrap_or_default(),
                     is_last,

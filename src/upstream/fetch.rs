@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use tokio::time::timeout;
 
@@ -95,9 +94,7 @@ impl Fetch {
             fields.set(name, value);
         }
         if !self.method.is_safe() {
-            fields
-                .framing
-                .insert(CONTENT_LENGTH, self.body.len().into());
+            fields.framing.length = Some(self.body.len() as u64);
         }
         connection
             .send_head(

@@ -163,25 +163,18 @@ impl Server {
 
     async fn open(&self, h2: bool, patience: Duration) -> io::Result<Stream> {
         let patience = h2.then_some(patience);
-        let socket = match &self.address {
-            Address::Unix(path) => {
-                return Ok(wire::wrap(
-                    UnixStream::connect(path).await?,
-                    Bytes::new(),
-                    patience,
-                ));
+        let transport: Box<dyn wire::Transport> = match &self.address {
+            Address::Unix(path) => Box::new(UnixStream::connect(path).await?),
+            Address::Tcp(address) => {
+                let socket = TcpStream::connect(address).await?;
+                socket.set_nodelay(true)?;
+                match &self.tls {
+                    Some(tls) => Box::new(tls.connect(&self.endpoint.host, h2, socket).await?),
+                    None => Box::new(socket),
+                }
             }
-            Address::Tcp(address) => TcpStream::connect(address).await?,
         };
-        socket.set_nodelay(true)?;
-        Ok(match &self.tls {
-            Some(tls) => wire::wrap(
-                tls.connect(&self.endpoint.host, h2, socket).await?,
-                Bytes::new(),
-                patience,
-            ),
-            None => wire::wrap(socket, Bytes::new(), patience),
-        })
+        Ok(wire::wrap(transport, Bytes::new(), patience))
     }
 
     /// Keeps a connection for any other request.

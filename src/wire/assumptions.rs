@@ -172,6 +172,57 @@ fn date_and_connection_are_added_to_an_answer_and_nothing_else_is() {
     assert_eq!(names, ["Content-Length", "Date", "Connection"]);
 }
 
+/// `session1::Session::write_head` and `Connection::send_head` queue a head on the stream, and the
+/// session never learns of it.
+#[test]
+fn a_session_that_has_written_no_head_only_flushes_at_its_end_and_can_be_used_again() {
+    let (mut session, spy) = serving(GET);
+    at_once(session.finish_body());
+    at_once(session.finish_body());
+    assert_eq!(spy.acts(), [Act::Flush, Act::Flush]);
+    assert!(at_once(session.reuse()).is_some());
+
+    let answer = Bytes::from("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi");
+    let spy = Spy::default();
+    let mut session = client::HttpSession::new(super::wrap(Box::new(spy.clone()), answer, None));
+    at_once(session.finish_body());
+    at_once(session.read_response());
+    assert_eq!(at_once(session.read_body_bytes()).unwrap(), "hi");
+    session.respect_keepalive();
+    assert!(session.reuse().now_or_never().unwrap().is_some());
+    assert_eq!(spy.acts(), [Act::Flush]);
+}
+
+/// `wire::expect_body` passes over one flush.
+#[test]
+fn a_requests_head_is_flushed_once() {
+    let (mut session, spy) = calling();
+    at_once(session.write_request_header(request(CONTENT_LENGTH, "2")));
+    assert_eq!(spy.acts()[1..], [Act::Flush]);
+}
+
+/// `Fields::into_answer` stands in for Pingora's writer.
+#[test]
+fn a_head_that_weir_writes_whole_is_the_one_that_pingora_would_write() {
+    let undated = |head: &str| {
+        head.lines()
+            .filter(|line| !line.starts_with("Date: "))
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    for stays_open in [true, false] {
+        let (mut session, spy) = serving(GET);
+        session.set_server_keepalive(stays_open.then_some(0));
+        at_once(session.write_response_header(response(CONTENT_LENGTH, "2")));
+        let mut fields = super::Fields::default();
+        fields.framing.length = Some(2);
+        let own =
+            String::from_utf8(fields.into_answer(http::StatusCode::OK, None, stays_open)).unwrap();
+        let theirs = spy.written();
+        assert_eq!((undated(&own), own.len()), (undated(&theirs), theirs.len()));
+    }
+}
+
 /// `Client::parse_head` polls the parser once, and `Client::into_reusable` takes the next request's
 /// bytes back.
 #[test]

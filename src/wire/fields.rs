@@ -3,20 +3,22 @@
 //! Pingora keeps a head in two hash maps, and copying and adding to them takes about a third of the
 //! instructions of a forwarded request. Yet it reads only the fields that frame the body. So it is
 //! given those, and the others are kept as the lines that HTTP/1 sends, which the stream writes
-//! into the head.
+//! into the head. Where Pingora has no body to frame, the whole head is made here.
 
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use pingora::http::IntoCaseHeaderName;
 use pingora::protocols::Stream;
+use pingora::protocols::http::date::get_cached_date;
 use pingora::{Error, ErrorType, OrErr, Result};
 
-use super::socket::Socket;
+use super::Framing;
+use super::socket::{Lent, Socket};
 
 pub struct Fields {
-    /// Those that Pingora must see: `Content-Length`, `Transfer-Encoding`, and a request's
-    /// `Upgrade`.
-    pub framing: HeaderMap,
+    pub framing: Framing,
+    /// A request's `Upgrade`, which Pingora must see too.
+    pub upgrade: Option<HeaderValue>,
     /// Each is `Name: value` and CRLF.
     lines: Vec<u8>,
 }
@@ -24,7 +26,8 @@ pub struct Fields {
 impl Default for Fields {
     fn default() -> Fields {
         Fields {
-            framing: HeaderMap::new(),
+            framing: Framing::default(),
+            upgrade: None,
             lines: Vec::with_capacity(1_024),
         }
     }
@@ -42,9 +45,8 @@ impl Fields {
         for (name, value) in headers {
             match spellings.next() {
                 _ if !wanted(name) => {}
-                _ if name == CONTENT_LENGTH || name == TRANSFER_ENCODING => {
-                    self.framing.append(name, value.clone());
-                }
+                _ if name == CONTENT_LENGTH => self.framing.read_length(value),
+                _ if name == TRANSFER_ENCODING => self.framing.codings.push(value.clone()),
                 Some(spelling) => self.line(spelling, &[value.as_bytes()]),
                 None => self.add_named(name, value.as_bytes()),
             }
@@ -96,13 +98,13 @@ impl Fields {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn line(&mut self, name: &[u8], pieces: &[&[u8]]) {
         self.lines.extend_from_slice(name);
         self.lines.extend_from_slice(b": ");
-        pieces
-            .iter()
-            .for_each(|piece| self.lines.extend_from_slice(piece));
+        for piece in pieces {
+            self.lines.extend_from_slice(piece);
+        }
         self.lines.extend_from_slice(b"\r\n");
     }
 
@@ -145,8 +147,8 @@ impl Fields {
     /// The fields for Pingora's head, which must be the next thing written to `stream`. That adds
     /// the others.
     pub fn for_http1(self, stream: &Stream) -> HeaderMap {
-        Socket::of(stream).add_to_next_head(self.lines);
-        self.framing
+        Socket::of(stream).lend(Lent::Fields(self.lines));
+        self.framing.into_headers()
     }
 
     /// As [`Fields::for_http1`], for a request. Its line is written here too, since Pingora's types
@@ -157,32 +159,63 @@ impl Fields {
         target: &[u8],
         stream: &Stream,
     ) -> Result<HeaderMap> {
+        self.begin_request(method, target)?;
+        Socket::of(stream).lend(Lent::Start(self.lines));
+        Ok(self.framing.into_headers())
+    }
+
+    /// The whole head of a request that has no body and no upgrade.
+    pub fn into_request(mut self, method: &Method, target: &[u8]) -> Result<Vec<u8>> {
+        self.begin_request(method, target)?;
+        self.lines.extend_from_slice(b"\r\n");
+        Ok(self.lines)
+    }
+
+    /// The whole of a final head that has no transfer coding, as Pingora would write it.
+    pub fn into_answer(
+        mut self,
+        status: StatusCode,
+        reason: Option<&str>,
+        stays_open: bool,
+    ) -> Vec<u8> {
+        if let Some(length) = self.framing.length {
+            self.add_number("Content-Length", length);
+        }
+        self.line(b"Date", &[get_cached_date().as_bytes()]);
+        self.lines.extend_from_slice(if stays_open {
+            b"Connection: keep-alive\r\n\r\n"
+        } else {
+            b"Connection: close\r\n\r\n"
+        });
+        let reason = reason.or(status.canonical_reason()).unwrap_or_default();
+        self.begin_with([
+            b"HTTP/1.1 ",
+            status.as_str().as_bytes(),
+            b" ",
+            reason.as_bytes(),
+            b"\r\n",
+        ]);
+        self.lines
+    }
+
+    fn begin_request(&mut self, method: &Method, target: &[u8]) -> Result<()> {
         if target.iter().any(|&byte| byte <= b' ') {
             return Error::e_explain(ErrorType::InvalidHTTPHeader, "the target");
         }
-        self.begin_with(
-            &[method.as_str().as_bytes(), b" ", target, b" HTTP/1.1\r\n"],
-            stream,
-        );
-        Ok(self.framing)
+        self.begin_with([method.as_str().as_bytes(), b" ", target, b" HTTP/1.1\r\n"]);
+        Ok(())
     }
 
-    /// For an answer that has no framing, and whose first line is these pieces.
-    pub fn for_http1_answer(mut self, first_line: &[&[u8]], stream: &Stream) {
-        self.begin_with(first_line, stream);
-    }
-
-    fn begin_with(&mut self, first_line: &[&[u8]], stream: &Stream) {
+    fn begin_with<const PIECES: usize>(&mut self, first_line: [&[u8]; PIECES]) {
         let end = self.lines.len();
         for piece in first_line {
             self.lines.extend_from_slice(piece);
         }
         self.lines.rotate_left(end);
-        Socket::of(stream).begin_next_head(std::mem::take(&mut self.lines));
     }
 
     pub fn for_http2(self) -> Result<HeaderMap> {
-        let mut headers = HeaderMap::with_capacity(self.framing.len() + 8);
+        let mut headers = HeaderMap::with_capacity(12);
         for (name, value) in self.iter() {
             let name =
                 HeaderName::from_bytes(name).or_err(ErrorType::InvalidHTTPHeader, "a name")?;
@@ -191,11 +224,9 @@ impl Fields {
                 HeaderValue::from_bytes(value).or_err(ErrorType::InvalidHTTPHeader, "a value")?,
             );
         }
-        headers.extend(
-            self.framing
-                .get(CONTENT_LENGTH)
-                .map(|length| (CONTENT_LENGTH, length.clone())),
-        );
+        if let Some(length) = self.framing.length {
+            headers.insert(CONTENT_LENGTH, length.into());
+        }
         Ok(headers)
     }
 }

@@ -7,6 +7,8 @@ mod batching;
 mod certificate;
 mod digests;
 mod fields;
+mod framing;
+mod gather;
 mod piece;
 mod socket;
 mod tls;
@@ -14,6 +16,11 @@ mod tls;
 pub use batching::{is_thread_busy, thread_rests};
 pub use certificate::Certificate;
 pub use fields::Fields;
+pub use framing::Framing;
+pub use gather::Gatherer;
 pub use piece::Piece;
-pub use socket::{AHEAD, Backlog, backlog, clear_backlog, home, send_ahead, this_thread, wrap};
+pub use socket::{
+    AHEAD, Backlog, JOIN_UP_TO, Transport, backlog, clear_backlog, expect_body, home, queue,
+    send_ahead, this_thread, unwrap, wrap,
+};
 pub use tls::{cryptography, explain_tls};

@@ -21,6 +21,7 @@ use async_trait::async_trait;
 use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
 use pingora::protocols::{Shutdown, Stream};
+use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::Sleep;
 
@@ -28,7 +29,7 @@ use super::batching;
 use super::digests::without_digests;
 
 /// The most that is copied to make one write of two.
-const JOIN_UP_TO: usize = 8 * 1024;
+pub const JOIN_UP_TO: usize = 8 * 1024;
 
 /// How every HTTP/1 answer starts, so that it can be [sent ahead](send_ahead).
 pub const AHEAD: &[u8; 7] = b"HTTP/1.";
@@ -43,11 +44,10 @@ pub(super) struct Socket {
     unread: Bytes,
     /// Accepted for writing. It goes out with the next write, flush or read.
     held: Vec<u8>,
-    /// Lines for the head that is written next. A session lends its stream only by a shared
-    /// reference.
-    lines: Mutex<Vec<u8>>,
-    /// Whether `lines` start with a first line, which takes the place of the session's.
-    replaces_first_line: AtomicBool,
+    /// A session lends its stream only by a shared reference, so this is behind a lock.
+    lent: Mutex<Lent>,
+    /// Whether the next flush is that of a head, which is to wait for the start of its body.
+    expects_body: AtomicBool,
     /// Whether the next read is to send another byte of [`AHEAD`], and how many have been sent.
     owes_probe: AtomicBool,
     sent_ahead: u8,
@@ -62,6 +62,19 @@ pub(super) struct Socket {
     home: u8,
 }
 
+/// Bytes that Weir has for a stream, beside those that its session writes.
+#[derive(Default)]
+pub(super) enum Lent {
+    #[default]
+    Nothing,
+    /// They go after the first line of the next write. Pingora writes a head whole.
+    Fields(Vec<u8>),
+    /// They take the place of that line.
+    Start(Vec<u8>),
+    /// They go as they are, with the next flush or read.
+    Queued(Vec<u8>),
+}
+
 /// What has become of all that was written.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Backlog {
@@ -73,13 +86,13 @@ pub enum Backlog {
 
 /// Reads start with `unread`. A write that makes no progress for `patience` fails; with none, no
 /// write waits.
-pub fn wrap(inner: impl Transport, unread: Bytes, patience: Option<Duration>) -> Stream {
+pub fn wrap(inner: Box<dyn Transport>, unread: Bytes, patience: Option<Duration>) -> Stream {
     Box::new(Socket {
-        inner: Box::new(inner),
+        inner,
         unread,
         held: Vec::new(),
-        lines: Mutex::default(),
-        replaces_first_line: AtomicBool::new(false),
+        lent: Mutex::default(),
+        expects_body: AtomicBool::new(false),
         owes_probe: AtomicBool::new(false),
         sent_ahead: 0,
         is_first_write: true,
@@ -89,6 +102,25 @@ pub fn wrap(inner: impl Transport, unread: Bytes, patience: Option<Duration>) ->
         owes_turn: false,
         home: this_thread(),
     })
+}
+
+/// Undoes [`wrap`], for a stream that is between two requests and so holds no bytes.
+pub fn unwrap(stream: Stream) -> Box<dyn Transport> {
+    let socket = stream.into_any().downcast::<Socket>();
+    socket.expect("every stream is made by `wrap`").inner
+}
+
+/// Has `bytes` sent with the next flush or read. The session must write nothing more.
+pub fn queue(stream: &Stream, bytes: impl AsRef<[u8]> + Into<Vec<u8>>) {
+    match &mut *Socket::of(stream).lent.lock() {
+        Lent::Queued(earlier) => earlier.extend_from_slice(bytes.as_ref()),
+        lent => *lent = Lent::Queued(bytes.into()),
+    }
+}
+
+/// Keeps the head that is written next from being flushed. It goes with the next write or read.
+pub fn expect_body(stream: &Stream) {
+    Socket::of(stream).expects_body.store(true, Relaxed);
 }
 
 /// A small number. Threads get them in turn, as they first ask.
@@ -136,15 +168,57 @@ impl Socket {
             .expect("every stream is made by `wrap`")
     }
 
-    /// Pingora writes a head whole, so `lines` can go after the first line of the next write.
-    pub(super) fn add_to_next_head(&self, lines: Vec<u8>) {
-        *self.lines.lock() = lines;
+    pub(super) fn lend(&self, bytes: Lent) {
+        *self.lent.lock() = bytes;
     }
 
-    /// As [`Socket::add_to_next_head`], for `lines` that start with the first line.
-    pub(super) fn begin_next_head(&self, lines: Vec<u8>) {
-        self.replaces_first_line.store(true, Relaxed);
-        self.add_to_next_head(lines);
+    /// Accepts a head for writing. It keeps its own buffer, which has room for a small body.
+    fn hold(&mut self, mut head: Vec<u8>) {
+        if self.sent_ahead > 0 {
+            head.drain(..usize::from(std::mem::take(&mut self.sent_ahead)));
+        }
+        if self.held.is_empty() {
+            self.held = head;
+        } else {
+            self.held.append(&mut head);
+        }
+        self.is_first_write = false;
+        self.backlog = Backlog::Waiting;
+        self.owes_turn = batching::is_busy();
+    }
+
+    fn hold_queued(&mut self) {
+        if let Lent::Queued(bytes) = self.lent.get_mut() {
+            let bytes = std::mem::take(bytes);
+            *self.lent.get_mut() = Lent::Nothing;
+            self.hold(bytes);
+        }
+    }
+
+    /// Sends what is held and then `slices`, in one call if it can. The count is of the latter.
+    fn poll_send_after_held(
+        &mut self,
+        task: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        while !self.held.is_empty() {
+            let mut all = SmallVec::<[IoSlice<'_>; 4]>::new();
+            all.push(IoSlice::new(&self.held));
+            all.extend_from_slice(slices);
+            let sent = ready!(Pin::new(&mut self.inner).poll_write_vectored(task, &all))?;
+            drop(all);
+            self.stalled = None;
+            match sent.checked_sub(self.held.len()) {
+                _ if sent == 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                None => drop(self.held.drain(..sent)),
+                Some(0) => self.held = Vec::new(),
+                Some(beyond) => {
+                    self.held = Vec::new();
+                    return Poll::Ready(Ok(beyond));
+                }
+            }
+        }
+        Pin::new(&mut self.inner).poll_write_vectored(task, slices)
     }
 
     fn timed<R>(
@@ -214,6 +288,7 @@ impl AsyncRead for Socket {
             self.sent_ahead += 1;
             let _ = self.poll_clear(task)?;
         }
+        self.hold_queued();
         // The peer may be waiting for what is held. If it cannot be sent, the next write says so.
         let _ = match self.patience {
             None if self.backlog == Backlog::Waiting => self.poll_clear(task),
@@ -238,33 +313,25 @@ impl AsyncWrite for Socket {
         task: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        if self.sent_ahead > 0 {
-            return Poll::Ready(Ok(std::mem::take(&mut self.sent_ahead).into()));
-        }
-        if self.lines.get_mut().is_empty() {
-            return self.poll_write_vectored(task, &[IoSlice::new(bytes)]);
-        }
-        let (first, rest) = bytes.split_at(memchr::memchr(b'\n', bytes).map_or(0, |end| end + 1));
-        let first = if std::mem::take(self.replaces_first_line.get_mut()) {
-            &[]
-        } else {
-            first
+        let split = || bytes.split_at(memchr::memchr(b'\n', bytes).map_or(0, |end| end + 1));
+        self.hold_queued();
+        let head = match std::mem::take(self.lent.get_mut()) {
+            Lent::Nothing | Lent::Queued(_) => {
+                return self.poll_write_vectored(task, &[IoSlice::new(bytes)]);
+            }
+            Lent::Fields(mut head) => {
+                let (first_line, rest) = split();
+                head.extend_from_slice(first_line);
+                head.rotate_right(first_line.len());
+                head.extend_from_slice(rest);
+                head
+            }
+            Lent::Start(mut head) => {
+                head.extend_from_slice(split().1);
+                head
+            }
         };
-        // The lines' own buffer has room for the rest, and for a small body.
-        let mut head = std::mem::take(self.lines.get_mut());
-        if !first.is_empty() {
-            head.extend_from_slice(first);
-            head.rotate_right(first.len());
-        }
-        head.extend_from_slice(rest);
-        if self.held.is_empty() {
-            self.held = head;
-        } else {
-            self.held.append(&mut head);
-        }
-        self.is_first_write = false;
-        self.backlog = Backlog::Waiting;
-        self.owes_turn = batching::is_busy();
+        self.hold(head);
         Poll::Ready(Ok(bytes.len()))
     }
 
@@ -279,10 +346,7 @@ impl AsyncWrite for Socket {
         self.backlog = Backlog::Waiting;
         let joins = (is_first || !self.held.is_empty()) && self.held.len() + length <= JOIN_UP_TO;
         if !joins {
-            let progress = match self.poll_send_held(task)? {
-                Poll::Ready(()) => Pin::new(&mut self.inner).poll_write_vectored(task, slices),
-                Poll::Pending => Poll::Pending,
-            };
+            let progress = self.poll_send_after_held(task, slices);
             if progress.is_ready() || self.patience.is_some() {
                 return self.timed(task, progress);
             }
@@ -301,6 +365,10 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if std::mem::take(self.expects_body.get_mut()) {
+            return Poll::Ready(Ok(()));
+        }
+        self.hold_queued();
         ready!(self.poll_turn(task));
         let progress = self.poll_clear(task);
         self.is_first_write = progress.is_ready();
@@ -312,6 +380,7 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.hold_queued();
         ready!(self.poll_send_held(task))?;
         let progress = Pin::new(&mut self.inner).poll_shutdown(task);
         self.timed(task, progress)

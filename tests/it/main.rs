@@ -32,6 +32,7 @@ mod login_steps;
 mod logs;
 mod monitoring;
 mod overrides;
+mod parking;
 mod providers;
 mod proxies;
 mod real_clients;

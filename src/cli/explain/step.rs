@@ -59,7 +59,7 @@ impl Step {
             Ok(draw) => draw,
             Err(skip) => return Ok(Step::skipped(limit, describe_skip(skip))),
         };
-        let tier = &limit.tiers[draw.tier];
+        let tier = &limit.tiers[policy.tier(index, context.identity)];
         let stated = context
             .identity
             .listed()

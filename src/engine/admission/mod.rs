@@ -36,6 +36,8 @@ pub(super) struct Admission<'e> {
     visitor: Option<Box<Visitor<'e>>>,
     /// Set if the answer's body will say what was used.
     gauge: Option<Box<Gauge>>,
+    /// Whether its client is `unlimited` in some limit that it has met.
+    is_unlimited: bool,
 }
 
 /// How a pass ends.
@@ -67,6 +69,7 @@ impl<'e> Admission<'e> {
             slot: None,
             visitor: None,
             gauge: None,
+            is_unlimited: false,
         }
     }
 
@@ -99,7 +102,10 @@ impl<'e> Admission<'e> {
         let refusal = match outcome {
             Ok(Pass::Admit) => {
                 if let Some(trail) = self.trail(request, now) {
-                    trail.admitted(&self.plan);
+                    trail.admitted();
+                    if self.is_unlimited {
+                        trail.count_unlimited(&self.plan);
+                    }
                 }
                 return Pass::Admit;
             }
@@ -238,6 +244,7 @@ impl<'e> Admission<'e> {
                 continue;
             }
             let Some(tier) = engine.tier_for(index, names, now) else {
+                self.is_unlimited = true;
                 continue;
             };
             let Ok(draw) = engine.policy.draw_limited(index, &context)? else {
