@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::conditions::{self, Owner};
-use super::entry::{Entry, Fields, suggest};
+use super::entry::{Entry, Fields};
 use super::limits::{self, DeclaredLimit};
+use super::spelling::suggest;
 use super::words::Mode;
 use super::{answer_tests, keys, schema};
 use crate::limit::{Algorithm, Lockout, Quota};
@@ -51,6 +52,18 @@ pub fn read<'a>(
     add_budgets(&fields, name, missing, file, limits);
 
     let mut password = fields.get("password").map(places).unwrap_or_default();
+    let is_account = |place: &Source| {
+        *place != Source::BasicAuth && account.iter().flatten().any(|other| other == place)
+    };
+    if let Some(entry) = fields
+        .get("password")
+        .filter(|_| password.iter().all(is_account) && !password.is_empty())
+    {
+        entry.reject(
+            "this is where the account is, so every guess would look like a repeat",
+            "write where the password is",
+        );
+    }
     if fields.get("after").is_some() {
         fields.forbid(
             &["password"],

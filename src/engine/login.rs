@@ -10,7 +10,9 @@ use http::HeaderValue;
 use super::Engine;
 use super::device::{Cookie, Owner};
 use crate::limit::Time;
-use crate::policy::{Answer, Attempt, Guess, Judgement, Kind, Login, Nameless, Subject, Value};
+use crate::policy::{
+    Alias, Answer, Attempt, Guess, Judgement, Kind, Login, Nameless, Subject, Value,
+};
 use crate::request::{Invalid, Request, Scheme};
 use crate::store::{KnownAddress, Note, RedisStore};
 
@@ -40,7 +42,7 @@ pub(super) struct Visitor<'e> {
     password: Option<u128>,
     /// Whether it has just tried that password, and been told that it is wrong.
     pub is_repeat: bool,
-    alias: Option<(String, String)>,
+    aliases: Vec<Alias>,
     is_overridden: bool,
     session: Option<Vec<u8>>,
 }
@@ -70,7 +72,7 @@ impl<'e> Visitor<'e> {
                 .collect(),
             password: None,
             is_repeat: false,
-            alias: None,
+            aliases: Vec::new(),
             is_overridden: false,
             session: None,
         }
@@ -109,7 +111,7 @@ impl<'e> Visitor<'e> {
             }
         }
         let mut visitor = Visitor {
-            alias: guess.alias,
+            aliases: guess.aliases,
             is_overridden: guess.is_overridden,
             session: guess.session,
             ..Visitor::new(engine, login, request, &spellings, now)
@@ -152,7 +154,7 @@ impl<'e> Visitor<'e> {
         let wall = self.engine.state.memory.wall(now);
         let judgement = self.login.judge(
             &Answer {
-                alias: self.alias.as_ref(),
+                aliases: &self.aliases,
                 ..*answer
             },
             wall,
@@ -188,7 +190,7 @@ impl<'e> Visitor<'e> {
         now: Time,
     ) -> Option<HeaderValue> {
         let answer = Answer {
-            alias: self.alias.as_ref(),
+            aliases: &self.aliases,
             ..*answer
         };
         let wall = self.engine.state.memory.wall(now);

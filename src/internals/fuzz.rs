@@ -21,7 +21,8 @@ use crate::store::{Charge, Memory, Mode};
 use crate::units::{parse_duration, parse_rate};
 
 /// By the name of its folder in `tests/seeds`.
-pub const PARSERS: [(&str, Check); 12] = [
+pub const PARSERS: [(&str, Check); 13] = [
+    ("upload", upload),
     ("shortcut", crate::server::agrees_with_pingora),
     ("graphql", graphql),
     ("json", scanned),
@@ -149,15 +150,19 @@ fn proxy(input: &[u8]) {
 /// A content type, a query and a body. Where a plain parser finds a name, Weir finds that one or
 /// refuses.
 fn account(input: &[u8]) {
+    with_request(input, |request| {
+        if request.body.is_some_and(|body| body.flaw().is_none()) {
+            check_names(request, lines::<3>(input)[2]);
+        }
+    });
+}
+
+/// `input` is a content type, a query and a body.
+fn with_request(input: &[u8], check: impl FnOnce(Request<'_>)) {
     let [kind, query, bytes] = lines(input);
-    let headers = HeaderValue::from_bytes(kind)
-        .into_iter()
-        .map(|kind| (CONTENT_TYPE, kind))
-        .collect();
-    let (Ok(body), Ok(target)) = (
-        Body::parse(&headers, Bytes::copy_from_slice(bytes)),
-        Target::parse(b"/"),
-    ) else {
+    let kind = HeaderValue::from_bytes(kind).into_iter();
+    let headers = kind.map(|kind| (CONTENT_TYPE, kind)).collect();
+    let Ok(target) = Target::parse(b"/") else {
         return;
     };
     let head = Head {
@@ -168,12 +173,16 @@ fn account(input: &[u8]) {
         scheme: crate::request::Scheme::Http,
         is_upload: true,
     };
-    let request = Request {
+    check(Request {
         head,
         ip: [192, 0, 2, 1].into(),
         target: &target,
-        body: Some(&body),
-    };
+        body: Some(&Body::new(&headers, Bytes::copy_from_slice(bytes), None)),
+    });
+}
+
+fn check_names(request: Request<'_>, bytes: &[u8]) {
+    let query = request.head.query();
     let json: serde_json::Value = serde_json::from_slice(bytes).unwrap_or_default();
     let fields = [query, bytes]
         .into_iter()
@@ -200,7 +209,9 @@ fn account(input: &[u8]) {
         for kind in [Fold::Email, Fold::Phone(phonenumber::country::Id::GB)] {
             assert_eq!(kind.apply(&name).is_empty(), fold(&name).is_empty());
         }
-        let text = String::from_utf8_lossy(&name);
+        let Ok(text) = std::str::from_utf8(&name) else {
+            continue;
+        };
         assert!(
             [text.to_uppercase(), text.to_lowercase()]
                 .iter()
@@ -211,29 +222,24 @@ fn account(input: &[u8]) {
 
 /// A content type, a query and a body. Whatever is found to be a call, a lookout finds too.
 fn graphql(input: &[u8]) {
-    let [kind, query, bytes] = lines(input);
-    let headers = HeaderValue::from_bytes(kind)
-        .into_iter()
-        .map(|kind| (CONTENT_TYPE, kind))
-        .collect();
-    let body = Body::new(&headers, Bytes::copy_from_slice(bytes), None);
-    let Ok(target) = Target::parse(b"/") else {
-        return;
-    };
-    let head = Head {
-        method: "POST",
-        target: &[b"/?", query].concat(),
-        authority: b"a",
-        headers: &headers,
-        scheme: crate::request::Scheme::Http,
-        is_upload: true,
-    };
-    let request = Request {
-        head,
-        ip: [192, 0, 2, 1].into(),
-        target: &target,
-        body: Some(&body),
-    };
+    with_request(input, |request| check_calls(request, lines::<3>(input)[2]));
+}
+
+/// The parts of an upload whose boundary is `b`. What a lookout finds in it does not depend on where
+/// it is split, and takes in every call that is found outside its files.
+fn upload(input: &[u8]) {
+    let whole = [b"multipart/form-data; boundary=b\n\n", input].concat();
+    with_request(&whole, |request| {
+        let finds = |size: usize| {
+            let mut lookout = Lookout::for_call("login", request.head.headers);
+            input.chunks(size).any(|piece| lookout.feed(piece).is_err())
+        };
+        assert_eq!([1, 7].map(finds), [finds(usize::MAX); 2]);
+        check_calls(request, input);
+    });
+}
+
+fn check_calls(request: Request<'_>, bytes: &[u8]) {
     let _ = crate::request::method::asked_for(&request, &["PUT".to_owned()]);
     let argument = Argument {
         field: "login".to_owned(),
@@ -242,7 +248,7 @@ fn graphql(input: &[u8]) {
     let _ = argument.find(&request);
     if matches!(argument.find(&request.without_query()), Ok(Some(_))) {
         let (start, rest) = bytes.split_at(bytes.len() / 2);
-        let mut lookout = Lookout::for_call("login", &headers);
+        let mut lookout = Lookout::for_call("login", request.head.headers);
         assert!(
             lookout
                 .begin(start)

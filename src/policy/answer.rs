@@ -16,8 +16,13 @@ pub struct Answer<'a> {
     pub headers: &'a HeaderMap,
     /// Its first 64 KiB, if they were wanted and could be read.
     pub body: Option<&'a [u8]>,
-    /// For GraphQL: a field, and the name that its result has instead.
-    pub alias: Option<&'a (String, String)>,
+    pub aliases: &'a [Alias],
+}
+
+/// A GraphQL field whose result has another key in the answer.
+pub struct Alias {
+    pub field: String,
+    pub key: String,
 }
 
 /// A test of an upstream's answer. All that is given must hold; within a field, any value will do.
@@ -46,7 +51,7 @@ impl<'a> Answer<'a> {
             status,
             headers,
             body: None,
-            alias: None,
+            aliases: &[],
         }
     }
 
@@ -62,10 +67,10 @@ impl<'a> Answer<'a> {
             return Vec::new();
         }
         let mut names: Vec<&str> = path.split('.').collect();
-        if let Some((field, alias)) = self.alias
-            && let Some(name) = names.iter_mut().skip(1).find(|name| *name == field)
-        {
-            *name = alias;
+        for name in names.iter_mut().skip(1) {
+            if let Some(alias) = self.aliases.iter().find(|alias| alias.field == *name) {
+                *name = &alias.key;
+            }
         }
         json::values_at(body, &names.join("."))
     }

@@ -166,8 +166,13 @@ impl Test {
                 // exception, but not earn one.
                 let is_only_in_query = matches!(several, Several::All)
                     && source.is_in_body()
-                    && source.values_or_flags(&request.without_query())?.is_empty();
-                let values = source.values_or_flags(request)?;
+                    && source
+                        .values_for_exception(&request.without_query())?
+                        .is_empty();
+                let values = match several {
+                    Several::Any => source.values_for_condition(request)?,
+                    Several::All => source.values_for_exception(request)?,
+                };
                 let matching = values
                     .iter()
                     .filter(|value| !value.is_empty() && any(globs, value));

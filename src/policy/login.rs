@@ -2,7 +2,7 @@
 
 use http::header::AUTHORIZATION;
 
-use super::{Answer, AnswerTest, BodyNeed, Context, Handout, Scope};
+use super::{Alias, Answer, AnswerTest, BodyNeed, Context, Handout, Scope};
 use crate::limit::Time;
 use crate::request::graphql::Argument;
 use crate::request::{Fold, Invalid, Request, Source, fold, method};
@@ -65,8 +65,7 @@ pub struct Guess {
     pub names: Vec<Name>,
     /// All that the `password` places hold. `None` if they are empty.
     pub password: Option<Vec<Vec<u8>>>,
-    /// For GraphQL: the field, and the name that its result has instead.
-    pub alias: Option<(String, String)>,
+    pub aliases: Vec<Alias>,
     /// Whether it asks to be taken for another method. The backend may then take it for a logout,
     /// whose answer can look like a login's.
     pub is_overridden: bool,
@@ -280,18 +279,27 @@ impl Login {
             {
                 return Err(Invalid::new(400, "the request logs in more than once"));
             }
-            // Otherwise a client could make any field of the answer look like a success.
-            let is_tested = |alias: &&String| {
-                self.json_paths()
-                    .any(|path| path.split('.').skip(1).any(|name| name == *alias))
+            let alias = |field: &str, key: &str| Alias {
+                field: field.to_owned(),
+                key: key.to_owned(),
             };
-            if let Some(alias) = call.other_aliases.iter().find(is_tested) {
-                return Err(Invalid::new(
-                    400,
-                    format!("`{alias}` cannot be an alias in a request that logs in"),
-                ));
+            guess
+                .aliases
+                .extend(call.alias.as_ref().map(|key| alias(&argument.field, key)));
+            for name in self.json_paths().flat_map(|path| path.split('.').skip(1)) {
+                // Otherwise a client could make any field of the answer look like a success.
+                if call.has_impostor(name) {
+                    return Err(Invalid::new(
+                        400,
+                        format!("`{name}` cannot be an alias in a request that logs in"),
+                    ));
+                }
+                if name != argument.field {
+                    guess
+                        .aliases
+                        .extend(call.alias_of(name).map(|key| alias(name, key)));
+                }
             }
-            guess.alias = call.alias.map(|alias| (argument.field.clone(), alias));
             guess.names.extend(call.values.into_iter().map(|text| Name {
                 text,
                 place: argument.to_string(),

@@ -39,7 +39,7 @@ use smallvec::SmallVec;
 pub use self::regex::PathRegex;
 pub use alias::Guise;
 pub use amounts::{Amounts, Unit};
-pub use answer::{Answer, AnswerTest, Handout};
+pub use answer::{Alias, Answer, AnswerTest, Handout};
 pub use api_key::{ApiKey, Numbers};
 pub use budget::Budget;
 pub use calendar::Calendar;

@@ -44,7 +44,8 @@ impl Fileless {
         (is_plain && (1..=70).contains(&boundary.len())).then(|| Fileless {
             boundary: [b"--", boundary.as_bytes()].concat(),
             place: Place::Field,
-            tail: Vec::new(),
+            // The body's start counts as that of a line.
+            tail: b"\r\n".to_vec(),
         })
     }
 

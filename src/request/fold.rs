@@ -107,8 +107,26 @@ pub(super) fn fold_up_to(name: &[u8], most: usize) -> String {
             .map(|byte| char::from(byte.to_ascii_lowercase()))
             .collect();
     }
-    fold_unicode(&String::from_utf8_lossy(name))
-        .take(most)
+    fold_unicode(&as_text(name)).take(most).collect()
+}
+
+/// A form may say that it is in Latin-1 or Windows-1252, and backends then read it so. Bytes that
+/// are not UTF-8 therefore stand for those letters.
+pub(super) fn as_text(name: &[u8]) -> String {
+    let letter = |byte: &u8| match byte {
+        0x8A | 0x9A => 'š',
+        0x8C | 0x9C => 'œ',
+        0x8E | 0x9E => 'ž',
+        0x9F => 'ÿ',
+        _ => char::from(*byte),
+    };
+    name.utf8_chunks()
+        .flat_map(|chunk| {
+            chunk
+                .valid()
+                .chars()
+                .chain(chunk.invalid().iter().map(letter))
+        })
         .collect()
 }
 
@@ -146,6 +164,13 @@ fn without_stroke(letter: char) -> char {
 #[cfg(test)]
 mod tests {
     use super::{Fold, country, fold};
+
+    #[test]
+    fn a_name_in_latin_1_is_the_same_name() {
+        for spelling in [&b"s\xe4m"[..], b"\xa0sam\xa0\x85", b"\x8aAM", b"sa\xadm"] {
+            assert_eq!(fold(spelling), "sam");
+        }
+    }
 
     #[test]
     fn spellings_of_one_mailbox_or_phone_fold_together() {

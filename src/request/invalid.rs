@@ -33,6 +33,7 @@ impl Invalid {
         Invalid::new(413, format!("the body is over {most} bytes"))
     }
 
+    #[cold]
     pub fn new(status: u16, detail: impl Into<String>) -> Invalid {
         Invalid {
             status,

@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::body::malformed;
-use super::fold::{fold_unicode, fold_up_to};
+use super::fold::{as_text, fold_unicode, fold_up_to};
 use super::members::batch_size;
 pub(super) use super::members::members;
 use super::pairs::{decode, pairs};
@@ -23,11 +23,20 @@ use super::{Invalid, Request, Values, fold};
 pub(super) enum Purpose {
     /// To count by.
     Key,
-    /// To be tested. JSON's `true` and `false` then read as text.
-    Test,
-    /// As a login's name or password. It is then also sought under the prefixes that ASP.NET
-    /// (`model.Email`) and Spring (`!email`) accept.
+    /// To be tested by `except`. JSON's `true` and `false` then read as text.
+    Exception,
+    /// The same, for `when`.
+    Condition,
+    /// As a login's name or password.
     Credential,
+}
+
+impl Purpose {
+    /// Whether a field is also sought under the prefixes that ASP.NET (`model.Email`) and Spring
+    /// (`!email`) accept. That may only ever make a request count.
+    fn takes_prefixes(self) -> bool {
+        matches!(self, Purpose::Condition | Purpose::Credential)
+    }
 }
 
 /// A field that is to be found.
@@ -110,7 +119,9 @@ pub(super) fn in_json<'a>(sought: &Sought<'_>, json: &[u8]) -> Result<Values<'a>
                 Value::String(text) => text.into_bytes(),
                 Value::Number(number) => number_text(&number).into_bytes(),
                 Value::Null => Vec::new(),
-                Value::Bool(flag) if sought.purpose == Purpose::Test => {
+                Value::Bool(flag)
+                    if matches!(sought.purpose, Purpose::Exception | Purpose::Condition) =>
+                {
                     flag.to_string().into_bytes()
                 }
                 _ => return Err(sought.not_text()),
@@ -157,9 +168,13 @@ impl<'s> Sought<'s> {
         if self.is_spelled(name)? {
             return Ok(true);
         }
-        match memchr::memchr(b'.', name) {
-            Some(dot) if self.purpose == Purpose::Credential => self.is_spelled(&name[dot + 1..]),
-            _ => Ok(false),
+        let Some(dot) = memchr::memchr(b'.', name).filter(|_| self.purpose.takes_prefixes()) else {
+            return Ok(false);
+        };
+        match self.is_spelled(&name[dot + 1..]) {
+            // A list of that name in another object is no reason to refuse an ordinary form.
+            Err(_) if self.purpose == Purpose::Condition => Ok(false),
+            found => found,
         }
     }
 
@@ -172,7 +187,7 @@ impl<'s> Sought<'s> {
             return wanted
                 .all(|wanted| letters.next().map(u8::to_ascii_lowercase) == Some(wanted as u8));
         }
-        let name = String::from_utf8_lossy(name);
+        let name = as_text(name);
         let first = fold_unicode(&name).find(|letter| letter.is_alphanumeric());
         first == self.flat.chars().find(|letter| letter.is_alphanumeric())
     }
@@ -189,7 +204,7 @@ impl<'s> Sought<'s> {
     fn is_spelled(&self, name: &[u8]) -> Result<bool, Invalid> {
         // PHP ends a name at a zero byte.
         let mut name = &name[..memchr::memchr(0, name).unwrap_or(name.len())];
-        if self.purpose == Purpose::Credential {
+        if self.purpose.takes_prefixes() {
             name = name.strip_prefix(b"!").unwrap_or(name);
         }
         if !self.may_be_named(name) {

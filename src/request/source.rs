@@ -70,13 +70,25 @@ impl Source {
         })
     }
 
-    /// As [`Source::values`], but JSON's `true` and `false` read as text. They can be tested, yet
-    /// are no one's name.
-    pub fn values_or_flags<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
-        if self.is_in_body() {
-            self.search(request, Purpose::Test)
-        } else {
-            self.values(request)
+    /// As [`Source::values`], for `when`. JSON's `true` and `false` read as text, since they can be
+    /// tested, yet are no one's name.
+    pub fn values_for_condition<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
+        self.values_for(request, Purpose::Condition)
+    }
+
+    /// The same for `except`, which a doubtful reading must not earn.
+    pub fn values_for_exception<'a>(&self, request: &Request<'a>) -> Result<Values<'a>, Invalid> {
+        self.values_for(request, Purpose::Exception)
+    }
+
+    fn values_for<'a>(
+        &self,
+        request: &Request<'a>,
+        purpose: Purpose,
+    ) -> Result<Values<'a>, Invalid> {
+        match self {
+            Source::Form(_) | Source::Json(_) => self.search(request, purpose),
+            _ => self.values(request),
         }
     }
 
@@ -87,19 +99,13 @@ impl Source {
             Source::BasicAuth => Ok(credentials(request.head.headers, b"basic")
                 .map(Cow::Borrowed)
                 .collect()),
-            Source::Form(_) | Source::Json(_) => self.search(request, Purpose::Credential),
-            _ => self.values(request),
+            _ => self.values_for(request, Purpose::Credential),
         }
     }
 
     /// As [`Source::value`], for the name of an account.
     pub fn name<'a>(&self, request: &Request<'a>) -> Result<Option<Cow<'a, [u8]>>, Invalid> {
-        match self {
-            Source::Form(_) | Source::Json(_) => {
-                self.only(self.search(request, Purpose::Credential)?, request)
-            }
-            _ => self.value(request),
-        }
+        self.only(self.values_for(request, Purpose::Credential)?, request)
     }
 
     /// For a nested field, its last name alone. Rails and ASP.NET take that if the nesting is absent.

@@ -226,3 +226,44 @@ fn the_verdict_follows_the_calls_alias() {
         assert_eq!(seen.header("set-cookie").is_some(), is_success, "{answer}");
     }
 }
+
+#[test]
+fn the_verdict_follows_the_tested_fields_alias_unless_another_field_can_stand_there() {
+    let (weir, backend) = serve(POLICY);
+    backend.always(200, r#"{"data":{"login":{"jwt":"text"}}}"#);
+    for (selection, is_success) in [
+        ("jwt: token", true),
+        (
+            "... on Yes { jwt: token } ... on No { jwt: message }",
+            false,
+        ),
+        ("... on Yes { jwt: token } ... on No { jwt }", false),
+    ] {
+        let seen = weir.send(&document(&format!(
+            "mutation {{ login(email: \"pat\") {{ {selection} }} }}"
+        )));
+        assert_eq!(
+            seen.header("set-cookie").is_some(),
+            is_success,
+            "{selection}"
+        );
+    }
+}
+
+#[test]
+fn a_large_upload_may_mention_the_call_in_its_file_and_nowhere_else() {
+    let (weir, _backend) = serve(POLICY);
+    let source = format!("{}login(email: \"pat\")", " ".repeat(200_000));
+    let harmless = multipart(&json!({ "query": "mutation { upload }" }), &source);
+    let with_file = |request: &Request| {
+        let body = String::from_utf8_lossy(&request.body)
+            .replace("name=\"0\"", "name=\"0\"; filename=\"a.js\"");
+        post("/graphql", body).header("Content-Type", "multipart/form-data; boundary=b")
+    };
+    let hidden = multipart(&json!({ "query": BY_VARIABLE }), &" ".repeat(200_000));
+    let requests = [with_file(&harmless), harmless, with_file(&hidden)];
+    assert_eq!(
+        requests.map(|request| weir.status(&request)),
+        [200, 400, 400]
+    );
+}

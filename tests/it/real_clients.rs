@@ -220,7 +220,15 @@ fn djangos_own_login_is_protected_by_the_shipped_example() {
             "/accounts/login/",
             format!("csrfmiddlewaretoken={token}&username={name}&password={password}"),
         );
-        let form = form.header("Content-Type", "application/x-www-form-urlencoded");
+        let charset = if name.contains("%A0") {
+            "iso-8859-1"
+        } else {
+            "utf-8"
+        };
+        let form = form.header(
+            "Content-Type",
+            format!("application/x-www-form-urlencoded; charset={charset}"),
+        );
         weir.send(
             &form
                 .header("Cookie", format!("csrftoken={token}; {cookie}"))
@@ -229,15 +237,15 @@ fn djangos_own_login_is_protected_by_the_shipped_example() {
     };
 
     // Django takes each of these for `pat`.
-    let spellings = ["pat", "+pat+", "%EF%BD%90at"];
+    let spellings = ["pat", "+pat+", "%EF%BD%90at", "pat%A0"];
     assert_eq!(
         spellings.map(|name| log_in(name, "right", "", 1).status),
-        [302; 3]
+        [302; 4]
     );
     let cookie = crate::login::device_cookie(&log_in("pat", "right", "", 1));
     let guesses = (0..60).map(|number| {
         log_in(
-            spellings[number % 3],
+            spellings[number % 4],
             &format!("guess{number}"),
             "",
             2 + number,

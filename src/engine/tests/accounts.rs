@@ -229,3 +229,22 @@ fn any_bytes_give_a_name_or_a_refusal() {
         );
     }
 }
+
+#[test]
+fn a_prefix_that_a_framework_takes_off_meets_a_condition_and_earns_no_exception() {
+    let is_counted = |scope: &str, body: &str| {
+        let engine = engine(&format!(
+            "limits: {{ a: {{ key: ip, rate: 1/h, {scope}: {{ form.do: send }} }} }}"
+        ));
+        let request = call("POST /").body(body);
+        assert_eq!(request.status(&engine), 200);
+        request.status(&engine) == 429
+    };
+    for body in ["model.Do=send", "!do=send"] {
+        assert!(
+            is_counted("when", body) && is_counted("except", body),
+            "{body}"
+        );
+    }
+    assert!(!is_counted("when", "filter.do[]=send"));
+}

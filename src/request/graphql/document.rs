@@ -1,5 +1,6 @@
 //! Walks a GraphQL document, through its fragments, for the calls of one field.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use graphql_parser::query::{self, Definition, OperationDefinition, Selection};
@@ -39,7 +40,15 @@ pub struct Survey {
     /// Whether any operation calls it, be that one that is not to be run.
     pub has_field: bool,
     pub calls: Vec<Found>,
-    pub other_aliases: Vec<String>,
+    pub other_fields: BTreeSet<Selected>,
+}
+
+/// A field, as a document asks for it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Selected {
+    /// What its result is called in the answer: its alias, or else its name.
+    pub key: String,
+    pub name: String,
 }
 
 /// One call.
@@ -176,7 +185,10 @@ impl<'w, 'a> Walk<'w, 'a> {
             .filter(|alias| *alias != field.name)
             .map(str::to_owned);
         if field.name != self.argument.field || field.arguments.is_empty() {
-            self.survey.other_aliases.extend(alias);
+            self.survey.other_fields.insert(Selected {
+                key: field.alias.unwrap_or(field.name).to_owned(),
+                name: field.name.to_owned(),
+            });
             return Ok(());
         }
         self.survey.has_field = true;

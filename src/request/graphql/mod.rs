@@ -10,7 +10,7 @@ pub use document::Argument;
 
 use super::mention::EscapedMention;
 use super::{Invalid, Request};
-use document::{Document, Passed};
+use document::{Document, Passed, Selected};
 use envelope::Envelopes;
 
 /// The one call that a request makes of a field.
@@ -19,8 +19,32 @@ pub struct Call {
     pub values: Vec<Vec<u8>>,
     /// The name that its result has in the answer, if that is not the field's.
     pub alias: Option<String>,
-    /// The aliases of all the request's other fields.
-    pub other_aliases: Vec<String>,
+    /// All the request's other fields.
+    others: Vec<Selected>,
+}
+
+impl Call {
+    /// Whether another field is given `name` as its alias.
+    pub fn has_impostor(&self, name: &str) -> bool {
+        self.others
+            .iter()
+            .any(|other| other.key == name && other.name != name)
+    }
+
+    /// The alias under which the answer has the field `name`, if nothing else can stand there.
+    pub fn alias_of(&self, name: &str) -> Option<&str> {
+        let mut keys = self
+            .others
+            .iter()
+            .filter(|other| other.name == name)
+            .map(|other| &other.key);
+        let key = keys.next().filter(|key| *key != name)?;
+        let is_shared = self
+            .others
+            .iter()
+            .any(|other| other.key == *key && other.name != name);
+        (!is_shared && keys.all(|other| other == key)).then_some(key)
+    }
 }
 
 impl Argument {
@@ -43,7 +67,7 @@ impl Argument {
         }
 
         let mut calls = Vec::new();
-        let mut other_aliases = Vec::new();
+        let mut others = Vec::new();
         for (envelope, text) in &texts {
             let survey =
                 Document::parse(text)?.survey(self, &envelopes.operation_names(*envelope))?;
@@ -55,7 +79,7 @@ impl Argument {
                 ));
             }
             calls.extend(survey.calls.into_iter().map(|call| (*envelope, call)));
-            other_aliases.extend(survey.other_aliases);
+            others.extend(survey.other_fields);
         }
         let Some((envelope, call)) = calls.pop() else {
             return Ok(None);
@@ -92,7 +116,7 @@ impl Argument {
         Ok(Some(Call {
             values,
             alias: call.alias,
-            other_aliases,
+            others,
         }))
     }
 }
