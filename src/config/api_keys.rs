@@ -3,9 +3,10 @@
 use foldhash::{HashMap, HashSet};
 use http::HeaderName;
 
-use super::entry::{Entry, Fields, suggest};
+use super::entry::{Entry, Fields};
 use super::limits::{self, DeclaredLimit};
 use super::routes::DeclaredRoute;
+use super::spelling::suggest;
 use super::{conditions, schema};
 use crate::engine::Capacity;
 use crate::limit::Quota;

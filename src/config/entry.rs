@@ -10,6 +10,8 @@ use strum::VariantNames;
 use super::diagnostic::Diagnostic;
 use super::reader::Reader;
 use super::schema::Section;
+use super::spelling::{nearest, suggest};
+use super::variables::substitute;
 use super::yaml::{Node, Span, Value};
 use crate::units;
 
@@ -434,75 +436,4 @@ impl<'a> Fields<'a> {
             );
         }
     }
-}
-
-fn nearest<'n>(given: &str, known: impl Iterator<Item = &'n str>) -> Option<&'n str> {
-    let given: String = given.to_ascii_lowercase().chars().take(64).collect();
-    let scored = known.map(|name| {
-        (
-            strsim::damerau_levenshtein(&given, &name.to_ascii_lowercase()),
-            name,
-        )
-    });
-    scored
-        .min()
-        .filter(|(distance, name)| *distance <= name.len().div_ceil(4).min(3))
-        .map(|(_, name)| name)
-}
-
-/// The likely fix for a name that is not among `known`.
-pub fn suggest<'n>(given: &str, known: impl Iterator<Item = &'n str> + Clone) -> String {
-    if let Some(name) = nearest(given, known.clone()) {
-        return format!("did you mean `{name}`?");
-    }
-    let names: Vec<String> = known.take(24).map(|name| format!("`{name}`")).collect();
-    if names.is_empty() {
-        "none is declared".to_owned()
-    } else {
-        format!("the choices are {}", names.join(", "))
-    }
-}
-
-/// Replaces `${VAR}` and `${VAR:-default}`; `$${` is a literal `${`. What a variable holds is not
-/// searched again.
-fn substitute(text: &str) -> Result<String, (String, &'static str)> {
-    let mut done = String::new();
-    let mut rest = text;
-    while let Some((before, after)) = rest.split_once("${") {
-        done.push_str(before);
-        if before.ends_with('$') {
-            done.push('{');
-            rest = after;
-            continue;
-        }
-        let malformed = || {
-            (
-                "this `${` starts no variable".to_owned(),
-                "write `${NAME}`, `${NAME:-default}`, or `$${` for the characters",
-            )
-        };
-        let (inside, tail) = after.split_once('}').ok_or_else(malformed)?;
-        let (name, default) = inside
-            .split_once(":-")
-            .map_or((inside, None), |(name, default)| (name, Some(default)));
-        if name.is_empty()
-            || !name
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
-        {
-            return Err(malformed());
-        }
-        let value = std::env::var(name)
-            .ok()
-            .filter(|value| !value.is_empty() || default.is_none());
-        let unset = || {
-            (
-                format!("the environment variable {name} is not set"),
-                "set it, or write `${NAME:-default}`",
-            )
-        };
-        done.push_str(value.as_deref().or(default).ok_or_else(unset)?);
-        rest = tail;
-    }
-    Ok(done + rest)
 }

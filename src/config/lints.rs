@@ -3,9 +3,10 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::entry::{Entry, Fields, suggest};
+use super::entry::{Entry, Fields};
 use super::limits::DeclaredLimit;
 use super::routes::DeclaredRoute;
+use super::spelling::suggest;
 use crate::engine::Capacity;
 use crate::limit::Algorithm;
 use crate::policy::{

@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 
 use jiff::tz::TimeZone;
 
-use super::entry::{Entry, Fields, suggest};
+use super::entry::{Entry, Fields};
 use super::schema;
+use super::spelling::suggest;
 use super::words::Weekday;
 use crate::limit::MAX_COUNT;
 use crate::policy::{Calendar, Glob, Llm, Price};

@@ -20,7 +20,9 @@ mod replies;
 mod routes;
 mod schema;
 mod settings;
+mod spelling;
 mod templates;
+mod variables;
 
 mod upstreams;
 mod words;

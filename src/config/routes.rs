@@ -5,8 +5,9 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::conditions::{self, Owner};
-use super::entry::{Entry, Fields, suggest};
+use super::entry::{Entry, Fields};
 use super::limits::DeclaredLimit;
+use super::spelling::suggest;
 use super::{answer_tests, metering};
 use super::{handling, login, replies, schema};
 use crate::limit::MAX_COUNT;

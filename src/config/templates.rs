@@ -2,7 +2,8 @@
 
 use strum::VariantNames;
 
-use super::entry::{Entry, suggest};
+use super::entry::Entry;
+use super::spelling::suggest;
 use crate::policy::{Flaw, Medium, Route, Template, Variable};
 
 /// nginx's variables, and what to write for each. A name that starts another comes after it.
