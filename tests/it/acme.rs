@@ -294,3 +294,20 @@ fn a_certificate_in_a_file_that_will_soon_expire_is_a_warning() {
         "it has expired"
     );
 }
+
+#[test]
+fn an_authority_that_wants_an_external_account_says_so_and_takes_the_right_one() {
+    const KEY: &str = "b25seS1mb3ItdGhpcy10ZXN0LW9mLWFuLWV4dGVybmFsLWFjY291bnQ";
+    let mut pebble = Pebble::prepare(HOUR);
+    pebble.require_account("one", KEY);
+    pebble.start();
+    let without = tls_only(&pebble, "a.test");
+    let weir = trusting(&pebble).serve(&Backend::start(), &without);
+    weir.await_log("cannot obtain a certificate", 1);
+    assert_has!(weir.log(), "externalAccountBinding");
+
+    let eab = format!("eab: {{ key_id: one, hmac_key: {KEY} }}, ca:");
+    weir.reload(&without.replace("ca:", &eab));
+    pebble.client().await_certificate(weir.address, "a.test");
+    assert!(!weir.log().contains(KEY));
+}

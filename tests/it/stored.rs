@@ -128,3 +128,21 @@ fn usage_grants_calendars_and_leads_of_the_second_release_open_whole() {
     assert_eq!(limits[1]["key"], "acme-ci + #8ada91241e9e60b6");
     assert_eq!(weir.api("usage")[0]["requests"], 3);
 }
+
+#[test]
+fn the_account_and_the_certificate_of_the_second_release_open_whole() {
+    const MADE: i64 = 1_798_542_695;
+    const ACCOUNT: &str = "state/acme/8d708da42079/_account.json";
+    let sample = |name| fs::read(format!("{ROOT}/tests/fixtures/stored-acme/{name}")).unwrap();
+    let mut files =
+        Scratch::new().with_clock_ahead(MADE + 600 - jiff::Timestamp::now().as_second());
+    for name in ["weir.yaml", ACCOUNT, "state/acme/8d708da42079/a.test.json"] {
+        files = files.file(name, sample(name));
+    }
+    let weir = files.start();
+    let certificate = weir.api("status")["certificates"][0].take();
+    assert_eq!(certificate["expires"], "2027-03-29T11:11:26Z");
+    let mut account: serde_json::Value = serde_json::from_slice(&sample(ACCOUNT)).unwrap();
+    let credentials = account["credentials"].take();
+    assert!(serde_json::from_value::<instant_acme::AccountCredentials>(credentials).is_ok());
+}

@@ -63,6 +63,14 @@ impl Pebble {
         }
     }
 
+    /// Has it take only accounts that are bound to this external one.
+    pub fn require_account(&self, key_id: &str, hmac_key: &str) {
+        let mut config: serde_json::Value = self.files.read("pebble.json").parse().unwrap();
+        config["pebble"]["externalAccountBindingRequired"] = true.into();
+        config["pebble"]["externalAccountMACKeys"] = serde_json::json!({ key_id: hmac_key });
+        self.files.write("pebble.json", config.to_string());
+    }
+
     pub fn started(seconds: u64) -> Pebble {
         let mut pebble = Pebble::prepare(seconds);
         pebble.start();
