@@ -127,7 +127,9 @@ class Rig:
 
     def nginx(self, http: str, port: int, core: int | None, connections: int = 16_000) -> Server:
         """One process, with `http` as the body of its http block."""
-        temp = " ".join(f"{kind}_temp_path {self.folder};" for kind in "client_body proxy fastcgi uwsgi scgi".split())
+        # Not beside Weir's config, whose watcher each spilled body would wake.
+        spills = self.folder / f"{port}.temp"
+        temp = " ".join(f"{kind}_temp_path {spills};" for kind in "client_body proxy fastcgi uwsgi scgi".split())
         config = f"""
             daemon off; master_process off; pid {self.folder}/{port}.pid; error_log stderr crit;
             worker_rlimit_nofile 20000; events {{ worker_connections {connections}; }}
@@ -137,9 +139,12 @@ class Rig:
     def backend(self, core: int | None, port: int | None = None) -> Server:
         """Answers `/big` with 64 KiB, `/login` with 401, and all else with a few bytes."""
         port = port or free_port()
-        self.write("big", "x" * 65536)
+        # In a folder of its own, since each opening of a file beside Weir's config wakes its watcher.
+        site = self.folder / f"{port}.site"
+        site.mkdir(exist_ok=True)
+        (site / "big").write_text("x" * 65536)
         locations = f"""
-            location = /big {{ root {self.folder}; error_page 405 =200 /big; }}
+            location = /big {{ root {site}; error_page 405 =200 /big; }}
             location = /login {{ return 401; }}
             location / {{ return 200 "hello\\n"; }}"""
         return self.nginx(f"server {{ listen 127.0.0.1:{port} backlog=4096; {locations} }}", port, core)
