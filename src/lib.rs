@@ -5,6 +5,8 @@
 
 pub mod limit;
 
+mod seldom;
+
 mod text;
 
 mod units;

@@ -241,6 +241,9 @@ pub struct Usage {
     /// Whether that is because the client is over its fair share.
     #[serde(default)]
     pub fair_share: bool,
+    /// Set if `numbers` are those of a grant.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub granted_until: Option<String>,
     /// Names the allowance as a `key` of its limit.
     #[serde(default)]
     pub id: String,

@@ -65,6 +65,17 @@ pub async fn grant(engine: &Engine, order: Order) -> Result<shapes::Grant, Inval
     )?;
     let limit = order::limit(engine, &order)?.ok_or_else(|| bad("a grant needs `limit`"))?;
     let span = order::span(&order, "a grant")?;
+    let (takes, is_misfit) = if limit.quota().is_concurrency() {
+        ("concurrency", order.rate.is_some())
+    } else {
+        ("rate", order.concurrency.is_some())
+    };
+    if is_misfit {
+        return Err(bad(format!(
+            "`{}` has a `{takes}`, so a grant in it takes `{takes}` or `unlimited`",
+            limit.name
+        )));
+    }
     let amounts = [
         order.rate,
         order.concurrency.map(|slots| slots.to_string()),

@@ -215,6 +215,9 @@ fn show(usage: &Usage<'_>, order: &Order, now: Time) -> shapes::Usage {
         } else {
             describe_numbers(quota)
         },
+        granted_until: usage
+            .granted_until
+            .map(|until| clock::format(clock::wall(until), 0)),
         shadow: limit.shadow,
         used: usage.used,
         left: reading.remaining,
@@ -240,6 +243,13 @@ fn lift(usage: &Usage<'_>, cause: Cause, order: &Order, id: &str) -> String {
     match order.flag() {
         Some(who) if needs_room => format!("weir grant {who} --limit {limit} --unlimited --for 1h"),
         Some(who) if order.key.is_empty() => format!("weir reset {who} --limit {limit}"),
-        _ => format!("weir reset --limit {limit} --key {}", shell_word(id)),
+        // A value that starts with a dash would be taken for a flag.
+        _ if order.key.is_empty() || order.key.iter().any(|value| value.starts_with('-')) => {
+            format!("weir reset --limit {limit} --key {}", shell_word(id))
+        }
+        _ => {
+            let values: Vec<_> = order.key.iter().map(|value| shell_word(value)).collect();
+            format!("weir reset --limit {limit} --key {}", values.join(" "))
+        }
     }
 }

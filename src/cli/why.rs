@@ -30,19 +30,19 @@ pub struct Question {
     gateway: Options,
 }
 
-pub fn why(
-    Question {
-        who,
-        limit,
-        key,
-        gateway,
-    }: Question,
-) -> Outcome {
-    let order = Order {
-        limit,
-        key,
-        ..who.into()
-    };
+impl Question {
+    fn into_order(self) -> (Order, Options) {
+        let order = Order {
+            limit: self.limit,
+            key: self.key,
+            ..self.who.into()
+        };
+        (order, self.gateway)
+    }
+}
+
+pub fn why(question: Question) -> Outcome {
+    let (order, gateway) = question.into_order();
     let why = gateway.connect()?.why(&order)?;
     gateway.show(&why, |why| render(why, &gateway.flags()))
 }
@@ -130,26 +130,16 @@ pub fn state(usage: &Usage) -> String {
         (None, Some(wait)) => format!("refusing for {}", roughly(wait)),
         (None, None) => "open".to_owned(),
     };
-    if usage.shadow {
-        format!("{state} (in shadow)")
-    } else {
-        state
-    }
+    let grant = usage
+        .granted_until
+        .as_ref()
+        .map(|until| format!(" (by a grant until {until})"));
+    let shadow = if usage.shadow { " (in shadow)" } else { "" };
+    format!("{state}{}{shadow}", grant.unwrap_or_default())
 }
 
-pub fn reset(
-    Question {
-        who,
-        limit,
-        key,
-        gateway,
-    }: Question,
-) -> Outcome {
-    let order = Order {
-        limit,
-        key,
-        ..who.into()
-    };
+pub fn reset(question: Question) -> Outcome {
+    let (order, gateway) = question.into_order();
     let running = gateway.connect()?;
     let reset: shapes::Reset = running.post("reset", &order)?;
     gateway.show(&reset, |reset| match &reset.limits[..] {

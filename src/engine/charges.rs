@@ -32,6 +32,7 @@ use super::{Engine, Refusal, Verdict, Verdicts};
 use crate::clock;
 use crate::limit::{Ask, Reading, Time};
 use crate::policy::{Amounts, Judgement, Limit, OnStoreError, Placement, Wording};
+use crate::seldom::seldom;
 use crate::store::{Charge, Hold, Memory, Mode, Taken, Unavailable};
 
 /// A charge, with what the engine knows of it beyond what a store does.
@@ -268,10 +269,8 @@ impl<'e> Charges<'e> {
         let Some(redis) = engine.redis.as_ref().filter(|_| !in_redis.is_empty()) else {
             return Ok(());
         };
-        match redis
-            .take(in_redis, || engine.policy.client_ip.id(ip), now)
-            .await
-        {
+        let client = || engine.policy.client_ip.id(ip);
+        match seldom(|| redis.take(in_redis, client, now)).await {
             Ok(taken) => {
                 self.judged = self.entries.len();
                 outcome(taken)
@@ -462,7 +461,7 @@ impl<'e> Charges<'e> {
         let Some(redis) = self.engine.redis.as_ref().filter(|_| !holds.is_empty()) else {
             return;
         };
-        Box::pin(redis.settle(holds, now)).await;
+        seldom(|| redis.settle(holds, now)).await;
         for entry in &self.entries {
             self.engine
                 .state

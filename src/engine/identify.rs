@@ -15,6 +15,7 @@ use crate::policy::{
     ApiKey, ApiKeys, Claims, Context, Credential, Identity, Jwt, Limit, Plan, Unit, Verify,
 };
 use crate::request::{Invalid, Request, Source};
+use crate::seldom::seldom;
 use crate::store::{Blocked, Hold, Memory, Mode, Taken};
 
 /// Turns an address's digest into that of its allowance of wrong signatures.
@@ -58,7 +59,7 @@ pub(super) async fn read_credentials<'e>(
         findings.identity.key = keys.find(request, engine.state.memory.wall(now))?;
         if let Some(verify) = &keys.verify {
             for sha256 in keys.unlisted(request)? {
-                Box::pin(verify_key(engine, verify, sha256, request, findings, now)).await?;
+                seldom(|| verify_key(engine, verify, sha256, request, findings, now)).await?;
             }
         }
     }
@@ -164,6 +165,7 @@ fn is_blocked(engine: &Engine, identity: &Identity<'_>, now: Time) -> bool {
 /// Which limits apply can depend on the token, so they cannot simply run first. Instead each
 /// address has a second allowance in each per-IP limit, spent by wrong signatures alone. When it is
 /// empty, no signature is checked.
+#[inline(never)]
 fn read_token<'e>(
     engine: &'e Engine,
     jwt: &Jwt,

@@ -18,6 +18,8 @@ pub struct Usage<'e> {
     pub subject: u64,
     /// Whether the client is `unlimited` here. `quota` is then what others get.
     pub is_unlimited: bool,
+    /// Set if its numbers are a grant's.
+    pub granted_until: Option<Time>,
     /// A debt puts it above the capacity.
     pub used: u64,
     /// For the next request.
@@ -52,6 +54,7 @@ impl Engine {
             key: found.label.clone(),
             subject: found.subject,
             is_unlimited: found.tier.is_none(),
+            granted_until: found.granted_until,
             used: 0,
             reading: Reading {
                 remaining: MAX_COUNT,
@@ -166,6 +169,7 @@ impl Engine {
                 let found = Found {
                     limit: index,
                     tier,
+                    granted_until: None,
                     subject: subject.digest(&self.secret),
                     label: subject.label(&self.secret),
                     own: true,

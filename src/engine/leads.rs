@@ -78,6 +78,9 @@ pub(super) fn key(table: &Table, subject: u64) -> u64 {
 }
 
 impl Lead {
+    pub fn is_of_token(&self) -> bool {
+        self.limit.is_empty()
+    }
     pub fn encode(&self, secret: &Secret) -> String {
         let sealed = secret.seal(b"lead", self.label.clone().into_bytes());
         let stored = Stored {
@@ -116,12 +119,18 @@ impl Lead {
 }
 
 impl Leads {
+    /// As [`Leads::add`], and has Redis told too.
+    pub(super) fn share(&self, lead: Lead) {
+        self.queue_for_redis(&lead);
+        self.add(lead);
+    }
+
     pub(super) fn add(&self, lead: Lead) {
         self.allowances.put(lead.key, lead);
         self.is_unsaved.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn queue_for_redis(&self, lead: &Lead) {
+    fn queue_for_redis(&self, lead: &Lead) {
         let mut unsent = self.unsent.lock();
         if unsent.len() < MAX_UNSENT {
             unsent.push(lead.clone());

@@ -22,6 +22,13 @@ pub(super) struct Names<'a> {
     pub ip: Option<IpAddr>,
 }
 
+/// A grant that is in force.
+pub(super) struct Granted {
+    /// `None` is `unlimited`.
+    pub quota: Option<Quota>,
+    pub until: Time,
+}
+
 impl Engine {
     /// `None` if there are too many records.
     pub fn block(
@@ -110,21 +117,16 @@ impl Engine {
             limit.quota_for(numbers).ok()
         };
         let planned = || bound.tiers[self.policy.tier(index, names.identity)].as_ref();
-        match self.granted(limit, names, now).or_else(stated) {
+        let granted = self.granted(limit, names, now).map(|grant| grant.quota);
+        match granted.or_else(stated) {
             Some(quota) => bound.special(limit, quota?, now).or_else(planned),
             None => planned(),
         }
     }
 
-    /// The numbers of the grant that is the most the client's own.
-    pub(super) fn granted(
-        &self,
-        limit: &Limit,
-        names: Names<'_>,
-        now: Time,
-    ) -> Option<Option<Quota>> {
-        let blocks = &self.state.memory.blocks;
-        if blocks.is_empty() {
+    /// The grant that is the most the client's own.
+    pub(super) fn granted(&self, limit: &Limit, names: Names<'_>, now: Time) -> Option<Granted> {
+        if self.state.memory.blocks.is_empty() {
             return None;
         }
         let Names {
@@ -139,19 +141,32 @@ impl Engine {
         let address = ip
             .into_iter()
             .map(|ip| self.policy.address_subject(ip).digest(&self.secret));
-        let targets = named
-            .chain(account)
-            .chain(address)
-            .map(|client| self.grant_target(client, &limit.name));
-        let Some(numbers) = blocks.find_grant(&limit.name, targets, now)?.numbers else {
-            return Some(None);
+        self.granted_to(limit, named.chain(account).chain(address), now)
+    }
+
+    /// The grant of the first of these digests that has one.
+    pub(super) fn granted_to(
+        &self,
+        limit: &Limit,
+        clients: impl Iterator<Item = u64>,
+        now: Time,
+    ) -> Option<Granted> {
+        let blocks = &self.state.memory.blocks;
+        let targets = clients.map(|client| self.grant_target(client, &limit.name));
+        let (numbers, until) = blocks.find_grant(&limit.name, targets, now)?;
+        let Some(numbers) = numbers else {
+            return Some(Granted { quota: None, until });
         };
         // A reload may have given the limit another algorithm.
         let own = limit.quota();
         let fits = |quota: &Quota| {
             quota.algorithm == own.algorithm || (quota.is_fixed_window() && own.is_fixed_window())
         };
-        Quota::from_numbers(numbers).filter(fits).map(Some)
+        let quota = Quota::from_numbers(numbers).filter(fits)?;
+        Some(Granted {
+            quota: Some(quota),
+            until,
+        })
     }
 
     fn order(

@@ -20,12 +20,14 @@ use super::tab::{Tab, payers};
 use super::{Findings, Retained};
 use crate::clock;
 use crate::limit::Time;
-use crate::policy::{Amounts, Answer, Gauge, Handout, Judgement, Login, Reply, Route, Unit};
+use crate::policy::{Amounts, Answer, Gauge, Handout, Judgement, Login, Plan, Reply, Route, Unit};
 use crate::request::{Scheme, json};
+use crate::seldom::seldom;
 
 /// Leave to forward one request.
 pub struct Permit<'e> {
     route: &'e Route,
+    cost_source: Option<&'e Handout>,
     findings: Findings<'e>,
     charges: Charges<'e>,
     slot: Option<Slot>,
@@ -50,7 +52,7 @@ enum Delivery {
 
 impl<'e> Permit<'e> {
     pub(super) fn new(
-        route: &'e Route,
+        plan: &Plan<'e>,
         findings: Findings<'e>,
         charges: Charges<'e>,
         slot: Option<Slot>,
@@ -60,9 +62,10 @@ impl<'e> Permit<'e> {
     ) -> Permit<'e> {
         // To ask for one's usage is no use.
         let is_uncounted =
-            charges.engine().state.usage.is_on() && !matches!(route.reply, Some(Reply::Usage));
+            charges.engine().state.usage.is_on() && !matches!(plan.route.reply, Some(Reply::Usage));
         Permit {
-            route,
+            route: plan.route,
+            cost_source: plan.cost_source(),
             findings,
             charges,
             slot,
@@ -152,12 +155,8 @@ impl<'e> Permit<'e> {
             self.findings.verdicts = self.charges.verdicts();
         }
         let judgement = self.findings.judgement?;
-        Box::pin(
-            self.visitor
-                .as_ref()?
-                .conclude(answer, judgement, scheme, now),
-        )
-        .await
+        let visitor = self.visitor.as_ref()?;
+        seldom(|| visitor.conclude(answer, judgement, scheme, now)).await
     }
 
     /// Takes a piece of the answer's body.
@@ -170,7 +169,9 @@ impl<'e> Permit<'e> {
     /// Ends the request, and frees its slots. A second call does nothing.
     pub async fn finish(&mut self, now: Time) {
         self.close(now);
-        self.charges.settle(self.ending(), now).await;
+        if self.charges.is_holding() {
+            self.charges.settle(self.ending(), now).await;
+        }
     }
 
     /// Takes all that awaits the answer's end out of a request that has been answered, which is then
@@ -192,7 +193,7 @@ impl<'e> Permit<'e> {
 
     /// The cost in the header that the route's `cost.from` names.
     fn stated_cost(&self, headers: &HeaderMap) -> Option<Amounts> {
-        let Some(Handout::Header(name)) = &self.route.cost.from else {
+        let Some(Handout::Header(name)) = self.cost_source else {
             return None;
         };
         json::count(headers.get(name)?.as_bytes()).map(Amounts::costing)

@@ -35,6 +35,8 @@ pub(super) struct Found<'e> {
     pub limit: usize,
     /// `None` is `unlimited`.
     pub tier: Option<&'e BoundTier>,
+    /// Set if that is a grant's.
+    pub granted_until: Option<Time>,
     pub subject: u64,
     pub label: String,
     /// Whether it is the client's alone, not its tenant's, its network's or everyone's.
@@ -54,7 +56,7 @@ impl Engine {
     pub(super) async fn search(&self, question: &Question, now: Time) -> Vec<Found<'_>> {
         let who = question.who.as_ref();
         let known = self.leads_of(who, now).await;
-        if let Some(token) = known.iter().find(|lead| lead.limit.is_empty()) {
+        if let Some(token) = known.iter().find(|lead| lead.is_of_token()) {
             self.state.leads.allowances.put(token.key, token.clone());
         }
         let mut identity = who.map(|who| self.identity_of(who)).unwrap_or_default();
@@ -258,11 +260,18 @@ impl Engine {
 
         let is_plan_known = identity.listed().is_some() || identity.claims.is_some();
         let seen = lead.and_then(|lead| limit.tiers.iter().position(|tier| tier.name == lead.tier));
-        let tier = match seen {
-            Some(tier) if !is_plan_known && self.granted(limit, names, now).is_none() => {
-                self.bound[index].tiers[tier].as_ref()
-            }
-            _ => self.tier_for(index, names, now),
+        // An allowance that is named by its digest alone is still its client's.
+        let parts = lead.iter().flat_map(|lead| lead.parts.iter().copied());
+        let by_digest = || self.granted_to(limit, parts.chain([subject]), now);
+        let grant = self.granted(limit, names, now).or_else(by_digest);
+        let granted_until = grant.as_ref().map(|grant| grant.until);
+        let tier = match (grant, seen) {
+            (Some(grant), _) => grant.quota.and_then(|quota| {
+                let special = self.bound[index].special(limit, quota, now);
+                special.or_else(|| self.tier_for(index, names, now))
+            }),
+            (None, Some(tier)) if !is_plan_known => self.bound[index].tiers[tier].as_ref(),
+            (None, _) => self.tier_for(index, names, now),
         };
         let member = limit.fair.as_ref().and_then(|fair| {
             let by_key = fair
@@ -280,6 +289,7 @@ impl Engine {
         Found {
             limit: index,
             tier,
+            granted_until,
             subject,
             label,
             own: true,

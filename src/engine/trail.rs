@@ -96,9 +96,10 @@ impl Trail<'_, '_> {
             expires: self.now + TOKEN_LIFE,
         };
         if self.engine.redis.is_some() {
-            leads.queue_for_redis(&lead);
+            leads.share(lead);
+        } else {
+            leads.add(lead);
         }
-        leads.add(lead);
         Some(())
     }
 
@@ -126,9 +127,10 @@ impl Trail<'_, '_> {
                 continue;
             };
             if self.engine.redis_for(verdict.limit).is_some() {
-                leads.queue_for_redis(&lead);
+                leads.share(lead);
+            } else {
+                leads.add(lead);
             }
-            leads.add(lead);
         }
     }
 

@@ -32,6 +32,7 @@ pub use verify::verify_key;
 use crate::clock;
 use crate::config::{self, Config, Diagnostic, Diagnostics, Input};
 use crate::limit::Time;
+use crate::seldom::seldom;
 use crate::server::{self, Client, Handler, Peer, Role, Service};
 
 pub struct Gateway {
@@ -62,7 +63,7 @@ impl Handler for Arc<Gateway> {
         let snapshot = self.snapshot();
         if let Some(stream) = snapshot.proxy.handle(client, peer).await {
             drop(snapshot);
-            Box::pin(stream.run(client)).await;
+            seldom(|| stream.run(client)).await;
         }
     }
 }
@@ -118,6 +119,7 @@ impl Gateway {
                 self.server.replace(&snapshot.settings.server);
                 let previous = self.current.swap(snapshot.clone());
                 *tasks = snapshot.start_tasks();
+                tasks.spawn(release_memory_later());
                 log_diagnostics(&warnings);
                 snapshot.announce(&previous);
                 tokio::spawn(free_later(previous));
@@ -173,6 +175,14 @@ impl Gateway {
 async fn free_later(snapshot: Arc<Snapshot>) {
     tokio::time::sleep(Duration::from_millis(500)).await;
     tokio::task::spawn_blocking(move || drop(snapshot));
+}
+
+/// The allocator keeps what reloads have freed for as long as the process is quiet. So that is given
+/// back once they have stopped, and the threads that have read the files have ended.
+async fn release_memory_later() {
+    tokio::time::sleep(Duration::from_secs(12)).await;
+    let at_once = true;
+    tokio::task::spawn_blocking(move || mimalloc::collect(at_once));
 }
 
 fn log_diagnostics(diagnostics: &Diagnostics) {

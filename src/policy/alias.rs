@@ -142,7 +142,13 @@ impl Policy {
                     .unwrap_or_default()
             })
             .flatten();
-        guises.any(|guise| self.guards_more(request, identity, own, guise))
+        // A request that is rewritten meets that route's guards anyway.
+        let onward = self.onward(request, identity, own).unwrap_or_default();
+        let met = [own].into_iter().chain(onward);
+        guises.any(|guise| {
+            met.clone()
+                .all(|met| self.guards_more(request, identity, met, guise))
+        })
     }
 
     fn guards_more(

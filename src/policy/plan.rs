@@ -205,6 +205,11 @@ impl<'p> Plan<'p> {
         self.routes().find_map(|route| route.llm.as_ref())
     }
 
+    /// Where the answer states the request's cost, in any guise.
+    pub fn cost_source(&self) -> Option<&'p Handout> {
+        self.routes().find_map(|route| route.cost.from.as_ref())
+    }
+
     /// Whether the whole body is received before the request is admitted.
     pub fn is_buffered(&self) -> bool {
         self.route.handling.buffer_body || self.llm().is_some()
@@ -222,7 +227,7 @@ impl<'p> Plan<'p> {
     pub fn estimate(&self, request: &Request<'_>) -> (Amounts, Option<Box<Gauge>>) {
         let cost = self.cost();
         let is_prompt = request.head.is_upload || request.head.method == "POST";
-        match (self.llm(), &self.route.cost.from) {
+        match (self.llm(), self.cost_source()) {
             (Some(llm), _) if is_prompt => {
                 let estimate = llm.estimate(request, cost);
                 (

@@ -14,6 +14,7 @@ use crate::engine::{Engine, Findings, NeedsBody, Permit, Phase, Refusal, Refused
 use crate::limit::Time;
 
 use crate::request::{Body, Invalid, Request, Target};
+use crate::seldom::seldom;
 use crate::server::Client;
 
 pub enum Decision<'e> {
@@ -72,14 +73,8 @@ pub async fn decide<'e>(
         undecided => {
             let _held_up = client.hold_up(0);
             let id = engine.policy.client_ip.id(caller.ip);
-            let decision = Box::pin(see_through(
-                undecided,
-                intake,
-                client,
-                (caller.ip, id),
-                &target,
-            ))
-            .await;
+            let decision =
+                seldom(|| see_through(undecided, intake, client, (caller.ip, id), &target)).await;
             (decision, clock::now())
         }
     }

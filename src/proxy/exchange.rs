@@ -15,6 +15,7 @@ use crate::engine::Permit;
 use crate::limit::Time;
 use crate::policy::{Answer, Facts};
 use crate::request::MAX_BODY;
+use crate::seldom::seldom;
 use crate::server::Client;
 use crate::upstream::Event;
 use crate::wire::Fields;
@@ -130,7 +131,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
                 .invite_body()
                 .await
                 .map_err(|_| Failure::ClientGone)?;
-            Box::pin(self.pipe.send_start(self.client)).await?;
+            seldom(|| self.pipe.send_start(self.client)).await?;
         }
         Ok(())
     }
@@ -156,7 +157,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
             }
             Event::Trailers(trailers) => {
                 self.free_slots().await;
-                Box::pin(self.pipe.outflow.write_trailers(self.client, trailers)).await
+                seldom(|| self.pipe.outflow.write_trailers(self.client, trailers)).await
             }
         }
     }
@@ -195,11 +196,11 @@ impl<'a, 'e> Exchange<'a, 'e> {
             self.client.upload.release_if_sent();
             let mut body = None;
             if self.permit.needs_start() && !self.pipe.is_tunnel {
-                body = Box::pin(self.read_start(&fields, is_last)).await;
+                body = seldom(|| self.read_start(&fields, is_last)).await;
             }
             self.settle(status, &mut fields, body.as_deref()).await?;
             if self.permit.route().handling.compress {
-                Box::pin(self.compress(status, &mut fields, is_last)).await;
+                seldom(|| self.compress(status, &mut fields, is_last)).await;
             }
         }
         if is_last {

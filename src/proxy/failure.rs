@@ -43,6 +43,7 @@ impl Failure {
         }
     }
 
+    #[cold]
     pub fn of_sending_head(error: &pingora::Error) -> Failure {
         // A head that cannot be written down is no fault of the server's.
         if *error.etype() == ErrorType::InvalidHTTPHeader {
@@ -54,6 +55,7 @@ impl Failure {
         Failure::Unsent(describe(error), Timing::Failed)
     }
 
+    #[cold]
     pub fn of_receiving(error: &pingora::Error) -> Failure {
         if is_declined(error) {
             return Failure::Declined(describe(error));

@@ -22,6 +22,7 @@ use crate::clock;
 use crate::engine::Permit;
 use crate::limit::Time;
 use crate::policy::Answer;
+use crate::seldom::seldom;
 use crate::server::Client;
 use crate::telemetry::Telemetry;
 use crate::upstream::{Choice, Connection, Fault, Needs, Repeatable, Server, Upstream};
@@ -76,7 +77,7 @@ impl Forwarder<'_> {
     ) -> (Option<u16>, Option<Unfinished>) {
         match self.try_servers(client, permit, now).await {
             Ok(unfinished) => (permit.status(), unfinished),
-            Err(failure) => (Box::pin(self.fail(client, permit, failure)).await, None),
+            Err(failure) => (seldom(|| self.fail(client, permit, failure)).await, None),
         }
     }
 
@@ -210,7 +211,7 @@ impl Forwarder<'_> {
         let server = &next.choice.server;
         let connection = match next.kept.take() {
             Some(connection) => connection,
-            None => Box::pin(self.upstream.connect(server, needs))
+            None => seldom(|| self.upstream.connect(server, needs))
                 .await
                 .map_err(|error| Failure::of_connecting(&error))?,
         };

@@ -44,6 +44,7 @@ use crate::clock;
 use crate::engine::{Engine, Findings, Permit, Refusal, Refused};
 use crate::limit::Time;
 use crate::policy::Facts;
+use crate::seldom::seldom;
 use crate::server::{Client, Peer};
 use crate::telemetry::{Outcome, Record, Recorder};
 use crate::upstream::Upstream;
@@ -101,7 +102,7 @@ impl Proxy {
         if let Some(early) = self.early_answer(client, &caller)
             && client.leave_shortcut().is_ok()
         {
-            Box::pin(self.answer_early(client, &caller, early)).await;
+            seldom(|| self.answer_early(client, &caller, early)).await;
             return None;
         }
         let is_proxied = caller.is_peer_trusted();
@@ -196,15 +197,7 @@ impl Proxy {
         let mut unfinished = None;
         let mut status = None;
         if let Some(reply) = &route.reply {
-            Box::pin(reply::send(
-                refuser,
-                &self.engine,
-                client,
-                permit,
-                reply,
-                decided,
-            ))
-            .await;
+            seldom(|| reply::send(refuser, &self.engine, client, permit, reply, decided)).await;
             status = Some(reply.status());
         } else if let Some(upstream) = upstream {
             let forwarder = Forwarder {

@@ -7,6 +7,7 @@ use http::HeaderMap;
 
 use super::encoder::Encoder;
 use super::failure::Failure;
+use crate::seldom::seldom;
 use crate::server::Client;
 use crate::upstream::Event;
 use crate::wire::Piece;
@@ -44,7 +45,7 @@ impl Outflow {
         mut piece: Piece,
     ) -> Result<(), Failure> {
         if let Some(encoder) = &mut self.encoder {
-            piece = Box::pin(encoder.encode(piece))
+            piece = seldom(|| encoder.encode(piece))
                 .await
                 .map_err(cannot_compress)?;
         }

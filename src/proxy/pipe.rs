@@ -28,6 +28,7 @@ use super::pinned;
 use crate::clock;
 use crate::limit::Time;
 use crate::policy::Handling;
+use crate::seldom::seldom;
 use crate::server::{Client, Keep};
 use crate::upstream::{self, Connection, Event, Sending, Server};
 use crate::wire::{self, Backlog, Piece};
@@ -190,7 +191,7 @@ impl Pipe {
     ) -> Result<Option<Event>, Failure> {
         loop {
             match self.next(client, pause).await? {
-                Next::Request(piece) => Box::pin(self.send(piece)).await,
+                Next::Request(piece) => seldom(|| self.send(piece)).await,
                 Next::Upload(upload) => self.upload = upload,
                 Next::Answer(event) => return Ok(Some(event)),
                 Next::Pause => return Ok(None),
@@ -304,7 +305,7 @@ async fn from_server(connection: &mut Connection, upload: Upload) -> Result<Next
             .map_err(failure);
     };
     Ok(
-        match Box::pin(connection.until_sent()).await.map_err(failure)? {
+        match seldom(|| connection.until_sent()).await.map_err(failure)? {
             Sending::Answer(event) => Next::Answer(event),
             Sending::Sent if is_last => Next::Upload(Upload::Done),
             Sending::Sent => Next::Upload(Upload::Reading),

@@ -24,6 +24,7 @@ use super::tenure::Tenure;
 use super::{Acceptor, Handler, Peer, Service, Workers, parking, read_proxy_header};
 use crate::clock;
 use crate::request::Scheme;
+use crate::seldom::seldom;
 use crate::{acme, wire};
 
 /// Connections that are closed when descriptors run out. Newcomers need some for their upstream
@@ -226,7 +227,7 @@ async fn handshake<H: Handler>(
         return Ok((wire::wrap(Box::new(socket), Bytes::new(), patience), peer));
     };
     peer.scheme = Scheme::Https;
-    let socket = Box::pin(tls.accept(socket)).await?;
+    let socket = seldom(|| tls.accept(socket)).await?;
     if socket.get_ref().1.alpn_protocol() == Some(acme::PROTOCOL) {
         return Err(io::Error::other(
             "the handshake was an authority's challenge",

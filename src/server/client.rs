@@ -19,6 +19,7 @@ use super::session::Session;
 use super::upload::{BodyFault, Keep, Upload};
 use super::{Buffered, framing};
 use crate::request::{Body, Head, Invalid, MAX_BODY, Scheme};
+use crate::seldom::seldom;
 use crate::wire::{Fields, JOIN_UP_TO, Piece};
 
 /// The request line and all headers, in bytes.
@@ -189,7 +190,7 @@ impl Client {
     pub async fn invite_body(&mut self) -> Result<()> {
         if self.awaits_continue() {
             self.has_continued = true;
-            Box::pin(self.write_head(StatusCode::CONTINUE, None, Fields::default(), Piece::MORE))
+            seldom(|| self.write_head(StatusCode::CONTINUE, None, Fields::default(), Piece::MORE))
                 .await?;
         }
         Ok(())
@@ -198,7 +199,7 @@ impl Client {
     /// The next piece of the body. Safe to cancel.
     pub async fn read(&mut self, keep: Keep) -> Result<Piece, BodyFault> {
         if let Some(spill) = self.upload.spill() {
-            let read = Box::pin(spill.read()).await;
+            let read = seldom(|| spill.read()).await;
             let is_last = spill.is_read();
             return read
                 .map(|bytes| Piece { bytes, is_last })
@@ -378,11 +379,11 @@ impl Client {
     /// connection can stay open.
     pub async fn respond(&mut self, status: u16, mut fields: Fields, body: Bytes) {
         if !self.is_body_read() && self.is_body_worth_discarding() {
-            let _ = Box::pin(timeout(DISCARD_DEADLINE, self.fill())).await;
+            let _ = seldom(|| timeout(DISCARD_DEADLINE, self.fill())).await;
         }
         // curl hangs if it is told of a success while it is still uploading.
         if self.is_http2() && status < 400 && !self.is_grpc() && !self.awaits_continue() {
-            Box::pin(self.discard()).await;
+            seldom(|| self.discard()).await;
         }
         let is_last = body.is_empty() || self.request().method == Method::HEAD;
         if !self.is_grpc() && !matches!(status, 204 | 304) {
@@ -441,8 +442,8 @@ impl Client {
             return false;
         }
         if !self.is_body_read() {
-            Box::pin(self.close_sending()).await;
-            Box::pin(self.linger()).await;
+            seldom(|| self.close_sending()).await;
+            seldom(|| self.linger()).await;
             return false;
         }
         match &mut self.session {

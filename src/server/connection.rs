@@ -23,6 +23,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::socket::Socket;
 use crate::limit::Time;
+use crate::seldom::seldom;
 
 /// How long a connection that is to end is given to do so by itself.
 const GRACE: Duration = Duration::from_secs(1);
@@ -148,7 +149,7 @@ impl Connection {
     pub async fn overdue(&self) {
         self.ending().await;
         // Boxed, so that an idle connection keeps no room for a timer.
-        Box::pin(tokio::time::sleep(GRACE)).await;
+        seldom(|| tokio::time::sleep(GRACE)).await;
     }
 
     fn enter(&self, state: State) {

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 
+use futures_util::future::BoxFuture;
 use pingora::protocols::Stream;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
@@ -29,6 +30,7 @@ use super::shortcut::{self, Plain, Suspects};
 use super::{Client, Handler, Peer, Problem, Service, session1};
 use crate::clock;
 use crate::limit::Time;
+use crate::seldom::seldom;
 use crate::wire;
 
 /// While draining, a connection is kept this long after its last use. A busy client's next request
@@ -83,7 +85,7 @@ pub(super) async fn serve<H: Handler>(
             Err(End::Idle(since)) => return Parting::Idle(stream, since),
             Err(End::Fault(status, detail)) => {
                 service.note_unserved(peer.ip, detail);
-                Box::pin(reject(stream, status, detail)).await;
+                seldom(|| reject(stream, status, detail)).await;
                 return Parting::Closed;
             }
         }
@@ -102,8 +104,11 @@ pub(super) async fn serve<H: Handler>(
 
 /// Puts a future on the heap, so that an idle connection keeps no room for it. It is made in place,
 /// since copying a large one is a visible part of a request's cost.
-pub(super) fn boxed<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
-    Box::into_pin(Box::write(Box::new_uninit(), make()))
+#[inline(never)]
+pub(super) fn boxed<'a, F: Future + Send + 'a>(
+    make: impl FnOnce() -> F,
+) -> BoxFuture<'a, F::Output> {
+    Box::<F>::into_pin(Box::write(Box::new_uninit(), make()))
 }
 
 /// `buffer` holds a whole head. Returns the connection and what has been read of the next request,
@@ -132,7 +137,7 @@ async fn serve_request<H: Handler>(
             Err(unreadable) => unreadable,
         };
         service.note_unserved(peer.ip, fault);
-        Box::pin(reject(stream, 400, fault)).await;
+        seldom(|| reject(stream, 400, fault)).await;
         return None;
     };
     if service.is_draining() {
@@ -170,7 +175,9 @@ fn session_for(
     }
 }
 
-/// Reads by way of the stack, so that a connection has no buffer while it waits.
+/// Reads by way of the stack, so that a connection has no buffer while it waits. Inlined, it would
+/// have its caller touch those pages at every poll.
+#[inline(never)]
 fn poll_more(stream: &mut Stream, buffer: &mut BytesMut, task: &mut Context<'_>) -> Poll<bool> {
     let mut space = [MaybeUninit::uninit(); 16 * 1024];
     let mut read = ReadBuf::uninit(&mut space);

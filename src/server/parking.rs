@@ -23,7 +23,7 @@ use super::connection::Connection;
 use crate::wire::Transport;
 
 /// How long a connection is idle before it is parked.
-pub(super) const PARK_AFTER: Duration = Duration::from_millis(500);
+pub(super) const PARK_AFTER: Duration = Duration::from_millis(200);
 
 /// How often the parked are searched for those whose idle time is nearly up.
 pub(super) const ROUND: Duration = Duration::from_secs(1);

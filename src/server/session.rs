@@ -6,6 +6,7 @@ use pingora::Result;
 use pingora::http::RequestHeader;
 
 use super::{session1, session2, shortcut};
+use crate::seldom::seldom;
 use crate::wire::{Fields, Piece};
 
 pub(super) enum Session {
@@ -76,7 +77,7 @@ impl Session {
     pub async fn write_trailers(&mut self, trailers: HeaderMap) -> Result<()> {
         match self {
             Session::Http2(session) => session.write_trailers(trailers),
-            _ => Box::pin(self.write_body(Piece::last(Bytes::new()))).await,
+            _ => seldom(|| self.write_body(Piece::last(Bytes::new()))).await,
         }
     }
 }

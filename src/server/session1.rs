@@ -18,6 +18,7 @@ use tokio::time::sleep;
 use super::request_line::{self, Typed};
 use crate::clock;
 use crate::limit::Time;
+use crate::seldom::seldom;
 use crate::wire::{self, Fields, Gatherer, JOIN_UP_TO, Piece};
 
 /// When each probe is sent, in milliseconds after the client has closed. A reset shows at the next.
@@ -128,8 +129,8 @@ impl Session {
         }
         // Boxed, so that other requests keep no room for a timer.
         match self.closing {
-            Closing::Early { .. } => Box::pin(self.probe()).await,
-            Closing::Doubtful => Box::pin(sleep(LATE_CLOSE)).await,
+            Closing::Early { .. } => seldom(|| self.probe()).await,
+            Closing::Doubtful => seldom(|| sleep(LATE_CLOSE)).await,
             Closing::Open | Closing::Gone => {}
         }
     }
@@ -192,14 +193,7 @@ impl Session {
             let head = fields.into_answer(status, reason, self.may_stay_open());
             wire::queue(self.inner.stream(), head);
         } else {
-            let (mut parts, ()) = http::Response::new(()).into_parts();
-            parts.status = status;
-            parts.headers = fields.for_http1(self.inner.stream());
-            let mut head = Box::new(ResponseHeader::from(parts));
-            head.set_reason_phrase(reason)?;
-            self.inner
-                .set_close_on_response_before_downstream_finish(is_final);
-            Box::pin(self.inner.write_response_header(head)).await?;
+            seldom(|| self.have_head_written(status, reason, fields)).await?;
         }
         if is_last {
             self.inner.finish_body().await?;
@@ -207,6 +201,24 @@ impl Session {
             self.answered = Some(clock::now());
         }
         Ok(())
+    }
+
+    async fn have_head_written(
+        &mut self,
+        status: StatusCode,
+        reason: Option<&str>,
+        fields: Fields,
+    ) -> Result<()> {
+        let (mut parts, ()) = http::Response::new(()).into_parts();
+        parts.status = status;
+        parts.headers = fields.for_http1(self.inner.stream());
+        let mut head = Box::new(ResponseHeader::from(parts));
+        head.set_reason_phrase(reason)?;
+        // Or an interim head would close the connection.
+        let closes_early = false;
+        self.inner
+            .set_close_on_response_before_downstream_finish(closes_early);
+        self.inner.write_response_header(head).await
     }
 
     fn writer_for(&self, status: StatusCode, fields: &Fields) -> Writer {
@@ -241,7 +253,7 @@ impl Session {
             return Ok(());
         }
         if !bytes.is_empty() {
-            self.inner.write_body(&bytes).await?;
+            seldom(|| self.inner.write_body(&bytes)).await?;
         }
         if is_last {
             self.inner.finish_body().await?;

@@ -93,6 +93,7 @@ impl Session {
         .await;
     }
 
+    #[inline(never)]
     pub fn write_head(&mut self, status: StatusCode, fields: Fields, is_last: bool) -> Result<()> {
         let mut head = http::Response::new(());
         *head.status_mut() = status;

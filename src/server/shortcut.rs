@@ -75,7 +75,9 @@ impl Plain {
     /// `buffer` starts with a whole head. If that is not plain, the error has all the bytes back.
     pub fn parse(mut buffer: BytesMut) -> Result<Plain, BytesMut> {
         // Nearly every buffer is one head. Otherwise that is split off, so that the rest is not copied.
-        let end = memchr::memmem::find(&buffer, b"\r\n\r\n").map_or(buffer.len(), |at| at + 4);
+        let mut breaks = memchr::memchr_iter(b'\n', &buffer);
+        let last_break = breaks.find(|&at| buffer[..at].ends_with(b"\r\n\r"));
+        let end = last_break.map_or(buffer.len(), |at| at + 1);
         let rest = if end < buffer.len() {
             buffer.split_off(end)
         } else {

@@ -12,6 +12,7 @@ use super::http1::{self, Parting, Since};
 use super::parking::{self, Resume};
 use super::{Handler, Peer, Service, http2};
 use crate::limit::Time;
+use crate::seldom::seldom;
 use crate::wire::{self, Transport};
 
 pub(super) struct Tenure<H> {
@@ -42,7 +43,7 @@ impl<H: Handler> Tenure<H> {
                 Parting::Closed => None,
                 Parting::Idle(stream, since) => Some((stream, since)),
                 Parting::Http2(stream) => {
-                    Box::pin(http2::serve(service, stream, seat, *peer)).await;
+                    seldom(|| http2::serve(service, stream, seat, *peer)).await;
                     None
                 }
             }

@@ -102,18 +102,24 @@ impl Blocks {
             .cloned()
     }
 
-    /// The first of `targets` that has a grant in `limit`.
+    /// The numbers and the end of the grant in `limit`, of the first of `targets` that has one.
     pub fn find_grant(
         &self,
         limit: &str,
         mut targets: impl Iterator<Item = Blocked>,
         now: Time,
-    ) -> Option<Grant> {
+    ) -> Option<(Option<[u64; 4]>, Time)> {
         let list = self.list.load();
         if !list.granted.contains(limit) {
             return None;
         }
-        targets.find_map(|target| list.by_target.get(&target)?.grant_in_force(now).cloned())
+        targets.find_map(|target| {
+            let record = list.by_target.get(&target)?;
+            Some((
+                record.grant_in_force(now)?.numbers,
+                Time::from_micros(record.until),
+            ))
+        })
     }
 
     /// A block on any network that holds `ip`.

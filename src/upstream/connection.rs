@@ -20,6 +20,7 @@ use pingora::{Error, ErrorType, OrErr, Result};
 use super::idle::Idle;
 use crate::limit::Time;
 use crate::request::list_items;
+use crate::seldom::seldom;
 use crate::wire::{self, Backlog, Fields, Gatherer, Piece};
 
 /// The size in which Pingora reads a body.
@@ -121,7 +122,7 @@ impl Connection {
         &mut self,
         method: &Method,
         target: &[u8],
-        mut fields: Fields,
+        fields: Fields,
         is_last: bool,
     ) -> Result<()> {
         // Pingora must know of a body, of a tunnel, and of an answer that will have no body.
@@ -132,6 +133,18 @@ impl Connection {
                 wire::queue(session.stream(), fields.into_request(method, target)?);
                 session.finish_body().await.map(drop)
             }
+            _ => seldom(|| self.have_head_written(method, target, fields, is_last)).await,
+        }
+    }
+
+    async fn have_head_written(
+        &mut self,
+        method: &Method,
+        target: &[u8],
+        mut fields: Fields,
+        is_last: bool,
+    ) -> Result<()> {
+        match &mut self.session {
             Session::Http1(session) => {
                 let upgrade = fields.upgrade.take();
                 let framing = fields.for_http1_request(method, target, session.stream())?;
@@ -174,7 +187,7 @@ impl Connection {
                 }
                 if piece.is_last && session.was_upgraded() {
                     // Ending the body would end the tunnel's other direction too.
-                    Box::pin(session.shutdown()).await;
+                    seldom(|| session.shutdown()).await;
                 } else if piece.is_last {
                     session.finish_body().await?;
                 }
@@ -228,19 +241,10 @@ impl Connection {
                 Ok(Event::Head { status, is_last })
             }
             Session::Http2(session, _) if self.has_final_head => {
-                Ok(match session.read_response_body().await? {
-                    Some(bytes) => Event::Body(Piece {
-                        bytes,
-                        is_last: false,
-                    }),
-                    None => session
-                        .read_trailers()
-                        .await?
-                        .map_or(Event::Body(Piece::last(Bytes::new())), Event::Trailers),
-                })
+                seldom(|| receive_http2_body(session)).await
             }
             Session::Http2(session, _) => {
-                session.read_response_header().await?;
+                seldom(|| session.read_response_header()).await?;
                 self.has_final_head = true;
                 let status = session.response_header().ok_or_else(headless)?.status;
                 let is_last = session.check_response_end_or_error()?;
@@ -286,6 +290,17 @@ impl Connection {
             .and_then(|head| stated_keep_alive(&head.headers));
         Some(Idle::new(session.reuse().await?, stated, now))
     }
+}
+
+async fn receive_http2_body(session: &mut Http2Session) -> Result<Event> {
+    if let Some(bytes) = session.read_response_body().await? {
+        return Ok(Event::Body(Piece {
+            bytes,
+            is_last: Piece::MORE,
+        }));
+    }
+    let trailers = session.read_trailers().await?;
+    Ok(trailers.map_or(Event::Body(Piece::last(Bytes::new())), Event::Trailers))
 }
 
 /// What clients send unescaped over HTTP/1, and the `http` crate does not let into HTTP/2.

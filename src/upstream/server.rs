@@ -22,6 +22,7 @@ use super::standing::Standing;
 use super::tls::Tls;
 use super::{Connection, Endpoint, Scheme, describe};
 use crate::limit::Time;
+use crate::seldom::seldom;
 use crate::{clock, wire};
 
 /// Health checks in a row that must fail.
@@ -85,7 +86,7 @@ impl Server {
     /// A connection that is open already, and as far as can be told still good.
     pub async fn reuse(&self, needs: Needs, now: Time) -> Option<Connection> {
         if self.speaks_h2(needs) {
-            return Box::pin(self.reuse_h2(now)).await;
+            return seldom(|| self.reuse_h2(now)).await;
         }
         loop {
             let idle = self.idle.take()?;

@@ -4,7 +4,7 @@ use crate::support::*;
 
 const SETTINGS: &str = "timeouts: { header: 1s, idle: 1h, drain: 1h }";
 
-/// One from each of these addresses. They are parked after half a second, and the header timeout
+/// One from each of these addresses. They are parked within a moment, and the header timeout
 /// shows when that has passed.
 fn parked<const N: usize>(weir: &Weir, addresses: [u8; N]) -> [Connection; N] {
     let connections = addresses.map(|last| {

@@ -147,7 +147,7 @@ fn any_allowance_is_named_by_its_key_and_explained_live() {
     assert_has!(
         run(&weir, &format!("why {named}")).ok().out,
         "refusing for 30 min",
-        "weir reset --limit org --key '#"
+        "weir reset --limit org --key 'it'"
     );
     assert_has!(
         weir.ctl("why --limit org --key one").err,

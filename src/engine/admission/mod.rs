@@ -19,6 +19,7 @@ use super::{Engine, Findings, Permit, Recorded, Refusal};
 use crate::limit::{Ask, RESERVE_PARTS, Time};
 use crate::policy::{Amounts, BodyNeed, Gauge, Guise, Limit, Plan, Stage, Unit};
 use crate::request::{Invalid, Request};
+use crate::seldom::seldom;
 
 /// A request that has a plan, and no decision yet.
 pub(super) struct Admission<'e> {
@@ -111,7 +112,7 @@ impl<'e> Admission<'e> {
             }
             Ok(pass) => return pass,
             Err(Stop::Refused(refusal)) => refusal,
-            Err(Stop::Limited) => match self.queue_up(request, now).await {
+            Err(Stop::Limited) => match self.wait_if_it_can(request, now).await {
                 Ok(until) => return Pass::Wait(until),
                 Err(refusal) => refusal,
             },
@@ -127,7 +128,7 @@ impl<'e> Admission<'e> {
         self.charges.commit(now);
         self.stakes.admitted(&self.findings.verdicts, now);
         Permit::new(
-            self.plan.route,
+            &self.plan,
             self.findings,
             self.charges,
             self.slot,
@@ -185,7 +186,7 @@ impl<'e> Admission<'e> {
                     // A store takes one charge for each limit at a time.
                     for entry in others {
                         self.charges.add(entry);
-                        Box::pin(self.charges.take(Hurdle::NotLast, request.ip, now)).await?;
+                        seldom(|| self.charges.take(Hurdle::NotLast, request.ip, now)).await?;
                     }
                 }
                 Stage::ReadBody(need) => {
@@ -197,7 +198,7 @@ impl<'e> Admission<'e> {
                     self.charges.give_back_unpaid(now).await;
                     return Ok(Pass::ReadBody(need));
                 }
-                Stage::Login(login) => Box::pin(self.take_budgets(request, login, now)).await?,
+                Stage::Login(login) => seldom(|| self.take_budgets(request, login, now)).await?,
                 Stage::AskForCredentials => {
                     self.charges.commit_address(now);
                     return Err(Refusal::Unauthenticated.into());
@@ -226,7 +227,7 @@ impl<'e> Admission<'e> {
             .findings
             .context(&engine.policy, &guise.of(request), guise.found);
         let is_estimate = self.gauge.is_some()
-            || self.plan.route.cost.from.is_some()
+            || self.plan.cost_source().is_some()
             || (self.recorded.is_some() && self.findings.is_llm);
         let account = self
             .findings
@@ -333,9 +334,7 @@ impl<'e> Admission<'e> {
             (self.findings.estimate, self.gauge) = self.plan.estimate(request);
             return;
         };
-        let cost = recorded
-            .cost
-            .filter(|_| self.plan.route.cost.from.is_none());
+        let cost = recorded.cost.filter(|_| self.plan.cost_source().is_none());
         let [input, output] = recorded.tokens.unwrap_or_default();
         self.findings.estimate = Amounts {
             cost: cost.unwrap_or(self.plan.cost()),
@@ -379,11 +378,21 @@ impl<'e> Admission<'e> {
         })
     }
 
-    /// Joins the queues of the limits that refuse, and gives back all that the request holds.
-    async fn queue_up(&mut self, request: &Request<'_>, now: Time) -> Result<Time, Refusal> {
+    /// Gives the time of the next pass.
+    async fn wait_if_it_can(&mut self, request: &Request<'_>, now: Time) -> Result<Time, Refusal> {
         let deadline = self
             .patience
             .deadline_for_all(&self.findings.verdicts, now)?;
+        seldom(|| self.queue_up(request, deadline, now)).await
+    }
+
+    /// Joins the queues of the limits that refuse, and gives back all that the request holds.
+    async fn queue_up(
+        &mut self,
+        request: &Request<'_>,
+        deadline: Time,
+        now: Time,
+    ) -> Result<Time, Refusal> {
         let address = self.engine.policy.client_ip.id(request.ip);
         let (waiter, next_turn) = self.patience.join_queues(
             self.engine,

@@ -54,7 +54,7 @@ fn build(policy: &str, state: Arc<State>, redis: Option<Arc<RedisStore>>, now: T
 }
 
 /// A request's phase, in a form that can be compared.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 enum Step {
     Forward,
     Refuse(Refusal),

@@ -69,6 +69,9 @@ impl Model {
 
     /// The first moment from `now` at which the units fit, found by bisection.
     pub fn free_at(&self, quota: &Quota, units: u64, now: Time) -> Time {
+        if self.fits(quota, units, now) {
+            return now;
+        }
         let (mut low, mut high) = (now.as_micros(), 1 << 62);
         while low < high {
             let middle = low.midpoint(high);

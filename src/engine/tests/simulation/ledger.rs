@@ -27,6 +27,8 @@ pub struct Allowance {
 pub struct Claim {
     pub allowance: Allowance,
     pub units: u64,
+    /// Set if the request's client has another capacity than the rule.
+    pub capacity: Option<u64>,
 }
 
 /// Why an allowance has no room.
@@ -42,6 +44,8 @@ pub enum Obstacle {
 pub struct Book {
     spent: Model,
     pub held: u64,
+    /// The [`Claim::capacity`] of the last request that was judged by it.
+    pub last_capacity: Option<u64>,
     locked_until: Time,
     lockouts: u32,
 }

@@ -1,12 +1,16 @@
 //! One random request, and what the model knows of it.
 
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
+use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::holder::Holder;
 use super::ledger::Claim;
-use super::setup::{COST, Key, Rule, Setup, Stage};
+use super::rule::{COST, Key, Rule, Stage, Unit};
+use super::setup::{Metering, Setup};
+use crate::engine::Who;
 use crate::engine::tests::{Call, call};
 use crate::limit::Time;
 
@@ -28,9 +32,15 @@ pub struct Visit {
     pub client: u32,
     org: Option<u32>,
     user: u32,
+    password: u32,
+    pub holder: Holder,
     pub path: Path,
+    /// Whether it gets there by a rewrite or by an override of its method.
+    pub is_disguised: bool,
+    /// Whether its password is known to be wrong. That is settled when it first reaches the login.
+    pub is_repeat: Option<bool>,
     /// The config that it arrived under.
-    pub setup: Setup,
+    pub setup: Rc<Setup>,
     pub has_body: bool,
     /// The rules by address that it paid before its body was read.
     pub paid: Vec<usize>,
@@ -41,14 +51,27 @@ pub struct Visit {
     pub ticket: Option<usize>,
 }
 
+/// One of the many that a client has.
+pub fn address(client: u32, host: u16) -> IpAddr {
+    Ipv6Addr::new(0x2001, 0xdb8, 0, client as u16, 0, 0, 0, host).into()
+}
+
 impl Visit {
-    pub fn any(number: usize, setup: &Setup, now: Time, random: &mut Rng) -> Visit {
+    pub fn any(number: usize, setup: &Rc<Setup>, now: Time, random: &mut Rng) -> Visit {
         Visit {
             number,
             arrived: now,
             client: random.u32(..CLIENTS),
             org: random.bool().then(|| random.u32(..CLIENTS)),
             user: random.u32(..CLIENTS),
+            password: random.u32(..2),
+            holder: if setup.has_identities() {
+                Holder::any(random)
+            } else {
+                Holder::Nobody
+            },
+            is_repeat: None,
+            is_disguised: setup.allows_disguises() && random.bool(),
             path: random
                 .choice([Path::Dear, Path::Login, Path::Other])
                 .unwrap(),
@@ -63,28 +86,49 @@ impl Visit {
 
     /// The request, under any of the spellings of its address and route.
     pub fn call(&self, random: &mut Rng) -> Call {
-        let path = match self.path {
-            Path::Dear => random.choice(["/dear", "/DEAR/", "//d%65ar;x"]).unwrap(),
-            Path::Login => "/login",
-            Path::Other => "/other",
+        let is_disguised = self.is_disguised;
+        let request = match self.path {
+            Path::Dear if is_disguised => call("POST /old"),
+            Path::Dear => call(
+                random
+                    .choice(["POST /dear", "POST /DEAR/", "POST //d%65ar;x"])
+                    .unwrap(),
+            ),
+            Path::Login if is_disguised => {
+                call("PUT /login").header("x-http-method-override", "POST")
+            }
+            Path::Login => call("POST /login"),
+            Path::Other => call("POST /other"),
         };
-        let mut request = call(&format!("POST {path}"))
+        let Visit {
+            user,
+            password,
+            number,
+            ..
+        } = self;
+        let body = format!(r#"{{"user":"u{user}","password":"p{password}","ticket":"{number}"}}"#);
+        let mut request = self
+            .holder
+            .sign(request)
             .header("content-type", "application/json")
-            .body(format!(r#"{{"user":"u{}"}}"#, self.user));
-        request.ip = Ipv6Addr::new(
-            0x2001,
-            0xdb8,
-            0,
-            self.client as u16,
-            0,
-            0,
-            0,
-            random.u16(..),
-        )
-        .into();
+            .body(body);
+        request.ip = address(self.client, random.u16(..));
         match self.org {
             Some(org) => request.header("x-org", &org.to_string()),
             None => request,
+        }
+    }
+
+    /// Its account, address and password.
+    pub fn guess(&self) -> [u32; 3] {
+        [self.user, self.client, self.password]
+    }
+
+    /// Its client, as an operator would name it for `rule`.
+    pub fn who(&self, rule: &Rule) -> Option<Who> {
+        match rule.key {
+            Key::Ip => Some(Who::Ip(address(self.client, 0).into())),
+            key => self.holder.name(key),
         }
     }
 
@@ -96,6 +140,7 @@ impl Visit {
     /// The indexes of the rules that cover it.
     pub fn rules(&self) -> Vec<usize> {
         let covers = |rule: &Rule| match rule.stage() {
+            _ if rule.key.is_identity() && self.who(rule).is_none() => false,
             Stage::Head => true,
             Stage::Body => self.path == Path::Dear,
             Stage::Login => self.path == Path::Login,
@@ -107,9 +152,9 @@ impl Visit {
 
     pub fn needs_body(&self) -> bool {
         match self.path {
-            Path::Dear => self.setup.has(Stage::Body),
+            Path::Dear => self.setup.has(Stage::Body) || self.setup.metering == Metering::Tokens,
             Path::Login => self.setup.has(Stage::Login),
-            Path::Other => false,
+            Path::Other => self.setup.buffers_body,
         }
     }
 
@@ -120,6 +165,7 @@ impl Visit {
         } = self;
         match (rule.key, self.org) {
             (Key::Global, _) => String::new(),
+            (Key::Api | Key::Tenant | Key::User, _) => format!("{:?}", self.who(rule)),
             (Key::Org, Some(org)) => format!("org {org}"),
             (Key::Org | Key::Ip | Key::LoginIp, _) => format!("address {client}"),
             (Key::IpAndRoute, _) => format!("address {client} on {path:?}"),
@@ -129,7 +175,7 @@ impl Visit {
     }
 
     pub fn units(&self, rule: &Rule) -> u64 {
-        if rule.by_cost && self.path == Path::Dear {
+        if rule.unit != Unit::Requests && self.path == Path::Dear {
             COST
         } else {
             1
@@ -137,7 +183,9 @@ impl Visit {
     }
 
     pub fn is_cost_settled(&self, rule: &Rule) -> bool {
-        rule.by_cost && self.path == Path::Dear && self.setup.settles_cost
+        rule.unit != Unit::Requests
+            && self.path == Path::Dear
+            && self.setup.metering != Metering::Fixed
     }
 
     /// Whether the rule's units stay held while the upstream has the request.

@@ -2,7 +2,12 @@
 
 use std::net::IpAddr;
 
-use crate::engine::{Engine, Question, Verdict, Who};
+use super::audit::Audit;
+use super::holder::Holder;
+use super::rule::{Key, Tier};
+use super::visit::Visit;
+
+use crate::engine::{Engine, Question, Usage, Verdict, Who};
 use crate::limit::{Cause, Time};
 use crate::policy::{Part, Placement};
 
@@ -18,7 +23,13 @@ pub async fn explains(engine: &Engine, verdicts: &[Verdict<'_>], now: Time) {
             .limits
             .get(verdict.index)
             .is_some_and(|limit| std::ptr::eq(limit, verdict.limit));
+        // A digest alone does not say which plan a key has. `foresee` covers those.
+        let is_by_identity = matches!(
+            verdict.limit.key.parts[..],
+            [Part::ApiKey | Part::Tenant | Part::User]
+        );
         if !is_current
+            || is_by_identity
             || !verdict.refuses()
             || verdict.limit.fair.is_some()
             || verdict.limit.placement == Placement::Leased
@@ -41,6 +52,65 @@ pub async fn explains(engine: &Engine, verdicts: &[Verdict<'_>], now: Time) {
     }
 }
 
+/// What `why` says of the visit's own allowances, when it is asked by the address, the key or the user.
+pub async fn foresee<'e>(engine: &'e Engine, audit: &Audit, visit: &Visit) -> Vec<Usage<'e>> {
+    let mut foreseen = Vec::new();
+    for index in visit.rules() {
+        let rule = &visit.setup.rules[index];
+        let who = match visit.holder {
+            _ if !rule.is_personal() => continue,
+            _ if rule.key == Key::Ip => visit.who(rule),
+            Holder::Token(_) => visit.holder.name(Key::User),
+            Holder::Key(_) | Holder::Nobody => visit.holder.name(Key::Api),
+        };
+        let question = Question {
+            who,
+            ..Question::default()
+        };
+        let usages = engine.why(&question, visit.units(rule), audit.now).await;
+        let usage = usages
+            .into_iter()
+            .find(|usage| usage.limit.name == rule.name);
+        let usage = usage.unwrap_or_else(|| panic!("`why` does not find {}", rule.name));
+        assert_eq!(
+            usage.is_unlimited,
+            audit.tier(visit, index) == Some(Tier::Unlimited),
+            "`why` on {}",
+            rule.name
+        );
+        assert_eq!(
+            usage.granted_until,
+            audit.grant_of(visit, index).map(|grant| grant.until),
+            "`why` on {}",
+            rule.name
+        );
+        foreseen.push(usage);
+    }
+    foreseen
+}
+
+/// The request that followed has met the same allowances and numbers, with the same outcome.
+pub fn has_foreseen(foreseen: &[Usage<'_>], verdicts: &[Verdict<'_>]) {
+    for verdict in verdicts {
+        let Some(usage) = foreseen
+            .iter()
+            .find(|usage| usage.limit.name == verdict.limit.name)
+        else {
+            continue;
+        };
+        assert_eq!(
+            (usage.subject, usage.quota, usage.reading.refused.is_some()),
+            (
+                verdict.subject,
+                verdict.quota,
+                verdict.reading.refused.is_some()
+            ),
+            "`why` on {}",
+            verdict.limit.name
+        );
+    }
+}
+
 /// Whether `why --ip` shows a limit as refusing that every request from there meets.
 pub async fn foresees_a_refusal(engine: &Engine, ip: IpAddr, now: Time) -> bool {
     let question = Question {
@@ -49,7 +119,9 @@ pub async fn foresees_a_refusal(engine: &Engine, ip: IpAddr, now: Time) -> bool 
     };
     engine.why(&question, 1, now).await.iter().any(|usage| {
         let limit = usage.limit;
-        let meets_all = matches!(limit.key.parts[..], [] | [Part::Ip]) && limit.budget.is_none();
+        let meets_all = matches!(limit.key.parts[..], [] | [Part::Ip])
+            && limit.budget.is_none()
+            && !limit.unit.is_tokens();
         meets_all
             && !limit.shadow
             && limit.placement != Placement::Leased

@@ -5,21 +5,22 @@
 //! next verdict on that allowance. Each failure starts with the name of the promise that is broken.
 
 mod outcomes;
+mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
+pub use tiers::Grant;
+
 use super::ledger::{Allowance, Claim, Ledger, Obstacle, Place};
-use super::setup::{Key, OnError, Rule, Setup, Stage, Store};
-use super::visit::Visit;
+use super::rule::{OnError, Rule, Stage, Store, Tier};
+use super::setup::Setup;
+use super::visit::{Path, Visit};
 use crate::engine::tests::Step;
 use crate::engine::{Refusal, Verdict};
 use crate::limit::{Cause, Quota, Time};
 use crate::store::tests::SECOND;
-
-const HOLD_WAIT: Duration = Duration::from_secs(5);
-/// How late a waiter that was promised a turn may get it.
-const SLACK: Duration = Duration::from_millis(100);
 
 /// How a forwarded request ended.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +52,13 @@ struct Judged {
 }
 
 pub struct Audit {
-    pub setup: Setup,
+    pub setup: Rc<Setup>,
+    /// All that have been made, in order.
+    pub grants: Vec<Grant>,
+    /// Each [guess](Visit::guess) that is known to be wrong.
+    wrong: BTreeSet<[u32; 3]>,
+    /// How many verdicts have been checked.
+    pub decisions: u64,
     pub now: Time,
     pub is_redis_down: bool,
     ledger: Ledger,
@@ -79,7 +86,10 @@ fn group(rule: &Rule) -> (Stage, bool) {
 impl Audit {
     pub fn new(setup: Setup, now: Time) -> Audit {
         Audit {
-            setup,
+            setup: Rc::new(setup),
+            grants: Vec::new(),
+            wrong: BTreeSet::new(),
+            decisions: 0,
             now,
             is_redis_down: false,
             ledger: Ledger::default(),
@@ -122,6 +132,7 @@ impl Audit {
                 self.judge(visit, index, verdict, is_exact(&visit.setup.rules[index]))
             })
             .collect();
+        self.decisions += judged.len() as u64;
         self.check_order(visit, step, &judged);
         self.hold(visit, &judged);
         self.leave_queues(visit);
@@ -131,38 +142,6 @@ impl Audit {
             Step::Wait(until) => self.waits(visit, &judged, *until),
             Step::Refuse(refusal) => self.refused(visit, &judged, refusal),
         }
-    }
-
-    fn claim(&self, visit: &Visit, index: usize) -> Claim {
-        let rule = &visit.setup.rules[index];
-        let place = match rule.store {
-            Store::Local => Place::Memory,
-            _ if self.is_redis_down => Place::StandIn,
-            _ => Place::Redis,
-        };
-        Claim {
-            allowance: Allowance {
-                rule: index,
-                whose: visit.whose(rule),
-                place,
-            },
-            units: visit.units(rule),
-        }
-    }
-
-    /// Memory has the latest numbers. Redis is told those that the request arrived under.
-    fn quota(&self, visit: &Visit, allowance: &Allowance) -> Quota {
-        let setup = if allowance.place == Place::Redis {
-            &visit.setup
-        } else {
-            &self.setup
-        };
-        let rule = &setup.rules[allowance.rule];
-        let mut quota = rule.quota;
-        if matches!(rule.store, Store::Leased(_)) && allowance.place == Place::Redis {
-            quota.capacity += quota.capacity / 10;
-        }
-        quota
     }
 
     /// Checks that a verdict is the one that the ledger calls for.
@@ -175,12 +154,20 @@ impl Audit {
     ) -> Judged {
         let rule = visit.setup.rules[index].clone();
         let claim = self.claim(visit, index);
-        let quota = self.quota(visit, &claim.allowance);
+        let quota = self.quota(visit, &claim);
         let obstacle = self
             .ledger
             .book(&claim.allowance)
             .obstacle(&quota, claim.units, self.now);
+        self.ledger.book(&claim.allowance).last_capacity = claim.capacity;
         let cause = verdict.reading.refused;
+        if claim.capacity.is_some() {
+            self.seen.insert(if self.grant_of(visit, index).is_some() {
+                "a grant"
+            } else {
+                "a plan"
+            });
+        }
         let is_leased = matches!(rule.store, Store::Leased(_));
         let has_queue = rule.wait.is_some() && !rule.shadow;
         let is_behind = has_queue && self.is_behind_a_waiter(visit, &claim.allowance);
@@ -276,7 +263,7 @@ impl Audit {
         let (Some(Cause::Locked), Some(Obstacle::Spent(wait))) = (cause, obstacle) else {
             return None;
         };
-        let quota = self.quota(visit, &claim.allowance);
+        let quota = self.quota(visit, claim);
         let book = self.ledger.book(&claim.allowance);
         book.lock(
             rule.lockout.expect("lockouts: a limit that has none locks"),
@@ -326,8 +313,11 @@ impl Audit {
     }
 
     /// Checks that exactly the rules up to the first refusal were asked, and in the right order.
-    fn check_order(&self, visit: &Visit, step: &Step, judged: &[Judged]) {
-        let rules = &visit.setup.rules;
+    fn check_order(&mut self, visit: &mut Visit, step: &Step, judged: &[Judged]) {
+        let rules = &visit.setup.clone().rules;
+        let is_repeat = visit
+            .is_repeat
+            .unwrap_or(self.wrong.contains(&visit.guess()));
         let is_closed = |rule: &Rule| {
             self.is_redis_down && rule.store.on_error() == Some(OnError::Closed) && !rule.shadow
         };
@@ -336,6 +326,8 @@ impl Audit {
             !visit.paid.contains(index) && (visit.has_body || rules[*index].stage() == Stage::Head)
         });
 
+        due.retain(|&index| self.tier(visit, index) != Some(Tier::Unlimited));
+        due.retain(|&index| !is_repeat || rules[index].stage() != Stage::Login);
         let first_closed = due
             .iter()
             .map(|&index| &rules[index])
@@ -371,6 +363,13 @@ impl Audit {
         });
         let asked: Vec<usize> = judged.iter().map(|one| one.claim.allowance.rule).collect();
         assert_eq!(asked, due, "cheapest first");
+        let is_stopped_before = [first_refusal, first_closed]
+            .iter()
+            .flatten()
+            .any(|(stage, _)| *stage < Stage::Login);
+        if visit.has_body && visit.path == Path::Login && !is_stopped_before {
+            visit.is_repeat = Some(is_repeat);
+        }
     }
 
     /// Books a hold for each charge that was taken.
@@ -388,13 +387,17 @@ impl Audit {
 
     /// Ends each of the visit's holds for which `due` gives the units to spend.
     fn settle(&mut self, visit: &mut Visit, due: impl Fn(&Visit, &Rule, u64) -> Option<u64>) {
-        for claim in std::mem::take(&mut visit.holds) {
+        for mut claim in std::mem::take(&mut visit.holds) {
             let Some(due) = due(visit, &visit.setup.rules[claim.allowance.rule], claim.units)
             else {
                 visit.holds.push(claim);
                 continue;
             };
-            let quota = self.quota(visit, &claim.allowance);
+            // In memory, a debt is capped by the numbers that the allowance has last met.
+            if claim.allowance.place != Place::Redis {
+                claim.capacity = self.ledger.book(&claim.allowance).last_capacity;
+            }
+            let quota = self.quota(visit, &claim);
             if claim.allowance.place == Place::Redis && self.is_redis_down {
                 self.debts.push((claim, quota, due));
             } else {

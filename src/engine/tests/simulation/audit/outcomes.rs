@@ -1,6 +1,18 @@
 //! What each way of ending a pass, or a request, must have charged and told the client.
 
-use super::*;
+use std::time::Duration;
+
+use super::{Audit, Judged, Reply};
+use crate::engine::Refusal;
+use crate::engine::tests::simulation::rule::{Key, Stage, Store, Unit};
+use crate::engine::tests::simulation::setup::Guessed;
+use crate::engine::tests::simulation::visit::{Path, Visit};
+use crate::limit::{Cause, Time};
+
+const HOLD_WAIT: Duration = Duration::from_secs(5);
+
+/// How late a waiter that was promised a turn may get it.
+const SLACK: Duration = Duration::from_millis(100);
 
 impl Audit {
     pub(super) fn forwarded(&mut self, visit: &mut Visit, judged: &[Judged]) {
@@ -177,11 +189,32 @@ impl Audit {
     /// Books the end of a forwarded request.
     pub fn ended(&mut self, visit: &mut Visit, reply: Reply) {
         self.in_flight -= 1;
+        let mut is_known_wrong = false;
+        if visit.path == Path::Login && visit.setup.guessed == Guessed::Password {
+            match reply {
+                Reply::Status(401, _) => is_known_wrong = !self.wrong.insert(visit.guess()),
+                Reply::Status(200, _) if !visit.is_disguised => {
+                    self.wrong.remove(&visit.guess());
+                }
+                _ => {}
+            }
+        }
+        if visit.is_repeat == Some(true) {
+            self.seen.insert("a repeated password");
+        }
+        if visit
+            .holds
+            .iter()
+            .any(|claim| visit.setup.rules[claim.allowance.rule].unit == Unit::Tokens)
+        {
+            self.seen.insert("tokens");
+        }
         self.settle(visit, |visit, rule, units| {
             let is_owed = visit.has_body && rule.key == Key::Ip;
             let counts = match reply {
                 Reply::NeverSent if rule.stage() == Stage::Login => false,
                 Reply::NeverSent => !rule.counts_failures || is_owed,
+                _ if is_known_wrong && rule.stage() == Stage::Login => false,
                 Reply::HungUp => true,
                 Reply::Status(status, _)
                     if rule.counts_failures || rule.stage() == Stage::Login =>
@@ -192,6 +225,10 @@ impl Audit {
             };
             let units = match reply {
                 Reply::Status(_, Some(cost)) if visit.is_cost_settled(rule) => cost,
+                // With no usage reported, the prompt is charged unless the upstream has not seen it or
+                // has refused it.
+                Reply::HungUp | Reply::Status(200, None) if rule.unit == Unit::Tokens => 1,
+                _ if rule.unit == Unit::Tokens => 0,
                 _ => units,
             };
             Some(if counts { units } else { 0 })
@@ -204,14 +241,19 @@ impl Audit {
         let (_, allowances) = self.waiters[&visit.order()].clone();
         for allowance in &allowances {
             let rule = &visit.setup.rules[allowance.rule];
-            // Nothing tells a waiter of room in Redis, or of room that a reload makes.
-            if rule.store != Store::Local || visit.setup.reloads != self.setup.reloads {
+            // Nothing tells a waiter of room in Redis, or of room that a reload or a grant's end makes.
+            let has_had_grant = self.grants.iter().any(|grant| grant.rule == allowance.rule);
+            if rule.store != Store::Local
+                || visit.setup.reloads != self.setup.reloads
+                || has_had_grant
+            {
                 continue;
             }
+            let quota = self.quota(visit, &self.claim(visit, allowance.rule));
             let obstacle =
                 self.ledger
                     .book(allowance)
-                    .obstacle(&rule.quota, visit.units(rule), self.now);
+                    .obstacle(&quota, visit.units(rule), self.now);
             let may_be_kept =
                 rule.fair && rule.quota.is_concurrency() && self.ledger.book(allowance).held > 0;
             assert!(
