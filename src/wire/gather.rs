@@ -14,6 +14,10 @@ const SMALL: usize = 16 << 10;
 /// An HTTP/1 session whose body is being read.
 pub trait Source {
     fn read(&mut self) -> impl Future<Output = Result<Option<Bytes>>> + Send;
+    /// As [`Source::read`], for a piece that is to be copied.
+    fn lend(&mut self) -> impl Future<Output = Result<Option<impl AsRef<[u8]>>>> + Send {
+        self.read()
+    }
     fn is_done(&mut self) -> bool;
 }
 
@@ -34,10 +38,10 @@ impl Gatherer {
             return Ok(None);
         };
         while bytes.len() <= SMALL && !source.is_done() {
-            match source.read().now_or_never() {
+            match source.lend().now_or_never() {
                 Some(Ok(Some(more))) => {
                     let mut joined = BytesMut::from(bytes);
-                    joined.extend_from_slice(&more);
+                    joined.extend_from_slice(more.as_ref());
                     bytes = joined.freeze();
                 }
                 Some(Err(failure)) => {
@@ -57,6 +61,9 @@ impl Gatherer {
 }
 
 impl Source for client::HttpSession {
+    fn lend(&mut self) -> impl Future<Output = Result<Option<impl AsRef<[u8]>>>> + Send {
+        self.read_body_ref()
+    }
     fn read(&mut self) -> impl Future<Output = Result<Option<Bytes>>> + Send {
         self.read_body_bytes()
     }

@@ -340,8 +340,11 @@ impl AsyncWrite for Socket {
         task: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        ready!(self.poll_turn(task));
         let length: usize = slices.iter().map(|slice| slice.len()).sum();
+        // A large piece would have left the processor's caches by its turn.
+        if length <= JOIN_UP_TO {
+            ready!(self.poll_turn(task));
+        }
         let is_first = std::mem::take(&mut self.is_first_write);
         self.backlog = Backlog::Waiting;
         let joins = (is_first || !self.held.is_empty()) && self.held.len() + length <= JOIN_UP_TO;

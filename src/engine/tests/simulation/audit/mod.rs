@@ -16,7 +16,7 @@ pub use tiers::Grant;
 use super::ledger::{Allowance, Claim, Ledger, Obstacle, Place};
 use super::rule::{OnError, Rule, Stage, Store, Tier};
 use super::setup::Setup;
-use super::visit::{Path, Visit};
+use super::visit::{CLIENTS, Path, Visit};
 use crate::engine::tests::Step;
 use crate::engine::{Refusal, Verdict};
 use crate::limit::{Cause, Quota, Time};
@@ -64,7 +64,8 @@ pub struct Audit {
     ledger: Ledger,
     /// Holds that ended while Redis was down: each with its numbers, and the units to spend.
     debts: Vec<(Claim, Quota, u64)>,
-    in_flight: u64,
+    /// By client.
+    in_flight: [u64; CLIENTS as usize],
     /// By their arrivals and tickets: each waiter's client, and the allowances that it waits for.
     waiters: BTreeMap<(Time, usize), (u32, Vec<Allowance>)>,
     tickets: usize,
@@ -94,7 +95,7 @@ impl Audit {
             is_redis_down: false,
             ledger: Ledger::default(),
             debts: Vec::new(),
-            in_flight: 0,
+            in_flight: Default::default(),
             waiters: BTreeMap::new(),
             tickets: 0,
             seen: BTreeSet::new(),

@@ -15,6 +15,10 @@ const HOLD_WAIT: Duration = Duration::from_secs(5);
 const SLACK: Duration = Duration::from_millis(100);
 
 impl Audit {
+    fn all_in_flight(&self) -> u64 {
+        self.in_flight.iter().sum()
+    }
+
     pub(super) fn forwarded(&mut self, visit: &mut Visit, judged: &[Judged]) {
         assert!(
             !judged.iter().any(Judged::refuses),
@@ -25,12 +29,18 @@ impl Audit {
             visit.needs_body(),
             "exact: it is forwarded with its body unread"
         );
-        self.in_flight += 1;
+        self.in_flight[visit.client as usize] += 1;
         assert!(
             self.setup
                 .max_in_flight
-                .is_none_or(|cap| self.in_flight <= cap),
+                .is_none_or(|cap| self.all_in_flight() <= cap),
             "exact: max_in_flight"
+        );
+        let own = self.in_flight[visit.client as usize];
+        let has_every_place = own > 1 && Some(own) == self.setup.max_in_flight;
+        assert!(
+            !(has_every_place && self.setup.is_upstream_fair),
+            "nobody is crowded out: one client has the whole upstream"
         );
         self.settle(visit, |visit, rule, units| {
             (!visit.awaits_answer(rule)).then_some(units)
@@ -147,7 +157,7 @@ impl Audit {
             Refusal::Shed => {
                 assert!(refusing.is_empty(), "honest: a 503 hides a 429");
                 assert_eq!(
-                    Some(self.in_flight),
+                    Some(self.all_in_flight()),
                     self.setup.max_in_flight,
                     "exact: it is shed below the cap"
                 );
@@ -155,13 +165,13 @@ impl Audit {
             }
             Refusal::OverShare => {
                 assert!(
-                    refusing.is_empty() && self.setup.is_upstream_fair && self.in_flight > 0,
+                    refusing.is_empty() && self.setup.is_upstream_fair && self.all_in_flight() > 0,
                     "honest: it is within its share"
                 );
                 // One slot is kept for light clients, and the heaviest may owe as many as it has to
                 // each of the two others.
                 assert!(
-                    Some(3 * self.in_flight + 1) >= self.setup.max_in_flight,
+                    Some(3 * self.all_in_flight() + 1) >= self.setup.max_in_flight,
                     "nothing is wasted"
                 );
             }
@@ -188,7 +198,7 @@ impl Audit {
 
     /// Books the end of a forwarded request.
     pub fn ended(&mut self, visit: &mut Visit, reply: Reply) {
-        self.in_flight -= 1;
+        self.in_flight[visit.client as usize] -= 1;
         let mut is_known_wrong = false;
         if visit.path == Path::Login && visit.setup.guessed == Guessed::Password {
             match reply {
