@@ -19,10 +19,11 @@ pub struct Answer<'a> {
     pub aliases: &'a [Alias],
 }
 
-/// A GraphQL field whose result has another key in the answer.
+/// Where a GraphQL answer has what is tested, given the aliases in its request.
 pub struct Alias {
-    pub field: String,
-    pub key: String,
+    /// As the file has it.
+    pub path: String,
+    pub in_answer: String,
 }
 
 /// A test of an upstream's answer. All that is given must hold; within a field, any value will do.
@@ -66,13 +67,8 @@ impl<'a> Answer<'a> {
         {
             return Vec::new();
         }
-        let mut names: Vec<&str> = path.split('.').collect();
-        for name in names.iter_mut().skip(1) {
-            if let Some(alias) = self.aliases.iter().find(|alias| alias.field == *name) {
-                *name = &alias.key;
-            }
-        }
-        json::values_at(body, &names.join("."))
+        let alias = self.aliases.iter().find(|alias| alias.path == path);
+        json::values_at(body, alias.map_or(path, |alias| &alias.in_answer))
     }
 }
 

@@ -5,7 +5,7 @@ use http::header::AUTHORIZATION;
 use super::{Alias, Answer, AnswerTest, BodyNeed, Context, Handout, Scope};
 use crate::limit::Time;
 use crate::request::graphql::Argument;
-use crate::request::{Fold, Invalid, Request, Source, fold, method};
+use crate::request::{Body, Fold, Invalid, Request, Source, as_latin, fold, method};
 
 /// In bytes. An email address has at most 254.
 const MAX_NAME: usize = 256;
@@ -201,6 +201,7 @@ impl Login {
         } else if !self.read_call(request, &mut guess)? {
             return Ok(None);
         }
+        add_latin_readings(&mut guess.names, request);
         self.check_names(&mut guess.names)?;
         if guess.names.is_empty() && !self.takes_nameless(&guess) {
             return Err(Invalid::new(400, "the request names no account"));
@@ -279,26 +280,18 @@ impl Login {
             {
                 return Err(Invalid::new(400, "the request logs in more than once"));
             }
-            let alias = |field: &str, key: &str| Alias {
-                field: field.to_owned(),
-                key: key.to_owned(),
-            };
-            guess
-                .aliases
-                .extend(call.alias.as_ref().map(|key| alias(&argument.field, key)));
-            for name in self.json_paths().flat_map(|path| path.split('.').skip(1)) {
+            for path in self.json_paths() {
                 // Otherwise a client could make any field of the answer look like a success.
-                if call.has_impostor(name) {
+                if let Some(name) = path.split('.').skip(1).find(|name| call.has_impostor(name)) {
                     return Err(Invalid::new(
                         400,
                         format!("`{name}` cannot be an alias in a request that logs in"),
                     ));
                 }
-                if name != argument.field {
-                    guess
-                        .aliases
-                        .extend(call.alias_of(name).map(|key| alias(name, key)));
-                }
+                guess.aliases.push(Alias {
+                    path: path.to_owned(),
+                    in_answer: call.in_answer(&argument.field, path),
+                });
             }
             guess.names.extend(call.values.into_iter().map(|text| Name {
                 text,
@@ -369,6 +362,22 @@ impl Login {
             Judgement::Ignored
         } else {
             Judgement::Failure
+        }
+    }
+}
+
+/// Bytes that are UTF-8 are another name to a backend which believes that they are Latin-1.
+fn add_latin_readings(names: &mut Vec<Name>, request: &Request<'_>) {
+    if !Body::claims_latin(request.head.headers) {
+        return;
+    }
+    for index in 0..names.len() {
+        let text = as_latin(&names[index].text)
+            .collect::<String>()
+            .into_bytes();
+        if fold(&text) != fold(&names[index].text) {
+            let place = format!("{} in Latin-1", names[index].place);
+            names.push(Name { text, place });
         }
     }
 }

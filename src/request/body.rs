@@ -87,6 +87,14 @@ impl Body {
         })
     }
 
+    /// Whether the head names one of the two character sets of single bytes that are let through.
+    pub fn claims_latin(headers: &HeaderMap) -> bool {
+        let claim = headers
+            .get(CONTENT_TYPE)
+            .map_or(&[][..], |claim| claim.as_bytes());
+        count(claim, b"iso-8859-1") + count(claim, b"windows-1252") > 0
+    }
+
     pub fn too_large() -> Invalid {
         Invalid::new(413, "the body is over 64 KiB")
     }

@@ -113,21 +113,20 @@ pub(super) fn fold_up_to(name: &[u8], most: usize) -> String {
 /// A form may say that it is in Latin-1 or Windows-1252, and backends then read it so. Bytes that
 /// are not UTF-8 therefore stand for those letters.
 pub(super) fn as_text(name: &[u8]) -> String {
-    let letter = |byte: &u8| match byte {
+    name.utf8_chunks()
+        .flat_map(|chunk| chunk.valid().chars().chain(as_latin(chunk.invalid())))
+        .collect()
+}
+
+/// As Latin-1, with the letters that Windows-1252 adds.
+pub fn as_latin(bytes: &[u8]) -> impl Iterator<Item = char> {
+    bytes.iter().map(|byte| match byte {
         0x8A | 0x9A => 'š',
         0x8C | 0x9C => 'œ',
         0x8E | 0x9E => 'ž',
         0x9F => 'ÿ',
         _ => char::from(*byte),
-    };
-    name.utf8_chunks()
-        .flat_map(|chunk| {
-            chunk
-                .valid()
-                .chars()
-                .chain(chunk.invalid().iter().map(letter))
-        })
-        .collect()
+    })
 }
 
 pub(super) fn fold_unicode(name: &str) -> impl Iterator<Item = char> {

@@ -28,7 +28,7 @@ pub use address::{
     parse_network, stated_scheme,
 };
 pub use body::{Body, MAX_BODY};
-pub use fold::{Fold, fold};
+pub use fold::{Fold, as_latin, fold};
 pub use head::{Head, Scheme, connection_options, list_items};
 pub use invalid::Invalid;
 pub use lookout::Lookout;

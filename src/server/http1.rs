@@ -45,10 +45,16 @@ const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";
 /// Why a connection has no further request.
 enum End {
     Closed,
-    /// It has been idle since this time, and may stay so for long.
-    Idle(Time),
+    Idle(Rest),
     /// The client is to be told so, with this status.
     Fault(u16, &'static str),
+}
+
+/// The time for which an idle connection is [parked](super::parking).
+#[derive(Clone, Copy)]
+pub(super) struct Rest {
+    pub since: Time,
+    pub until: Time,
 }
 
 /// Since when a head has been awaited.
@@ -65,8 +71,7 @@ pub(super) enum Parting {
     Closed,
     /// It speaks HTTP/2. Nothing of it has been consumed.
     Http2(Stream),
-    /// It is to be [parked](super::parking). It has been idle since this time.
-    Idle(Stream, Time),
+    Idle(Stream, Rest),
 }
 
 pub(super) async fn serve<H: Handler>(
@@ -82,7 +87,7 @@ pub(super) async fn serve<H: Handler>(
         match read_head(service, seat, &mut stream, &mut buffer, since, &mut alarm).await {
             Ok(()) => {}
             Err(End::Closed) => return Parting::Closed,
-            Err(End::Idle(since)) => return Parting::Idle(stream, since),
+            Err(End::Idle(rest)) => return Parting::Idle(stream, rest),
             Err(End::Fault(status, detail)) => {
                 service.note_unserved(peer.ip, detail);
                 seldom(|| reject(stream, status, detail)).await;
@@ -257,12 +262,14 @@ async fn read_head<H: Handler>(
                 .draining_since()
                 .map_or(Time::NEVER, |since| since.min(idle_since) + DRAIN_GRACE);
             let deadline = deadline.min(drained);
-            let wake_at = Time::EPOCH + deadline.since(Time::EPOCH + WAKE_EARLY);
             if may_park && drained == Time::NEVER && !seat.connection.is_ending() {
                 ready!(alarm.poll_at(deadline.min(idle_since + PARK_AFTER), task));
-                if clock::now() < wake_at {
-                    seat.connection.wake_at(wake_at);
-                    return Poll::Ready(Err(End::Idle(idle_since)));
+                let until = Time::EPOCH + deadline.since(Time::EPOCH + WAKE_EARLY);
+                if clock::now() < until {
+                    return Poll::Ready(Err(End::Idle(Rest {
+                        since: idle_since,
+                        until,
+                    })));
                 }
                 may_park = false;
             }

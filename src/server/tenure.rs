@@ -41,7 +41,7 @@ impl<H: Handler> Tenure<H> {
         let requests = async {
             match http1::serve(service, stream, seat, peer, since).await {
                 Parting::Closed => None,
-                Parting::Idle(stream, since) => Some((stream, since)),
+                Parting::Idle(stream, rest) => Some((stream, rest)),
                 Parting::Http2(stream) => {
                     seldom(|| http2::serve(service, stream, seat, *peer)).await;
                     None
@@ -54,12 +54,15 @@ impl<H: Handler> Tenure<H> {
             () = seat.connection.overdue() => None,
             idle = requests => idle,
         };
-        if let Some((stream, idle_since)) = idle {
+        if let Some((stream, rest)) = idle {
             let (service, connection) = (service.clone(), seat.connection.clone());
-            let may_rest = || !service.is_draining() && !connection.is_ending();
+            let may_rest = || {
+                connection.wake_at(rest.until);
+                !service.is_draining() && !connection.is_ending()
+            };
             let resting = Resting {
                 tenure: self,
-                idle_since,
+                idle_since: rest.since,
             };
             parking::park(resting, wire::unwrap(stream), &connection, may_rest);
         }

@@ -267,3 +267,34 @@ fn a_large_upload_may_mention_the_call_in_its_file_and_nowhere_else() {
         [200, 400, 400]
     );
 }
+
+#[test]
+fn an_alias_renames_only_its_own_place_in_the_answers_data() {
+    let (weir, backend) = serve(
+        "routes:
+  - name: in
+    login: { account: graphql.token.email, success: { json.data.token.token: '*' }, ignore: { json.errors.busy: '*' } }",
+    );
+    for (query, answer, is_failure) in [
+        (
+            "a: token(email: \"pat\") { a: __typename }",
+            json!({ "data": { "a": { "a": "T" } } }),
+            true,
+        ),
+        (
+            "token(email: \"pat\") { code: busy }",
+            json!({ "errors": [{ "code": "BAD" }] }),
+            true,
+        ),
+        (
+            "a: token(email: \"pat\") { token }",
+            json!({ "data": { "a": { "token": "t" } } }),
+            false,
+        ),
+    ] {
+        backend.always(200, &answer.to_string());
+        let before = used(&weir);
+        weir.send(&document(&format!("mutation {{ {query} }}")));
+        assert_eq!(used(&weir) != before, is_failure, "{query}");
+    }
+}

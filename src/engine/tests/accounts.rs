@@ -248,3 +248,19 @@ fn a_prefix_that_a_framework_takes_off_meets_a_condition_and_earns_no_exception(
     }
     assert!(!is_counted("when", "filter.do[]=send"));
 }
+
+#[test]
+fn a_form_that_claims_latin_1_counts_against_that_reading_too() {
+    let engine = engine(
+        "routes: [{ methods: POST, login: { account: form.user, success: { status: 200 }, per_account: 1/h } }]",
+    );
+    let statuses = ["jos%E9", "jos%E9%A0", "jos%E9%A0%A0"].map(|name| {
+        let form = call("POST /").header(
+            "content-type",
+            "application/x-www-form-urlencoded; charset=ISO-8859-1",
+        );
+        form.body(format!("user={name}"))
+            .answered(&engine, 401, super::START)
+    });
+    assert_eq!(statuses, [401, 429, 429]);
+}

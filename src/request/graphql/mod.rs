@@ -18,7 +18,7 @@ pub struct Call {
     /// Every value that a server could take for the argument.
     pub values: Vec<Vec<u8>>,
     /// The name that its result has in the answer, if that is not the field's.
-    pub alias: Option<String>,
+    alias: Option<String>,
     /// All the request's other fields.
     others: Vec<Selected>,
 }
@@ -31,8 +31,26 @@ impl Call {
             .any(|other| other.key == name && other.name != name)
     }
 
+    /// A path of the schema's names, as the answer has it. `field` is the one that is called. Aliases
+    /// reach nothing outside `data`.
+    pub fn in_answer(&self, field: &str, path: &str) -> String {
+        let mut names: Vec<&str> = path.split('.').collect();
+        if let ["data", fields @ ..] = &mut names[..] {
+            let called = fields.iter().position(|name| *name == field);
+            for (position, name) in fields.iter_mut().enumerate() {
+                let alias = if Some(position) == called {
+                    self.alias.as_deref()
+                } else {
+                    self.alias_of(name)
+                };
+                *name = alias.unwrap_or(name);
+            }
+        }
+        names.join(".")
+    }
+
     /// The alias under which the answer has the field `name`, if nothing else can stand there.
-    pub fn alias_of(&self, name: &str) -> Option<&str> {
+    fn alias_of(&self, name: &str) -> Option<&str> {
         let mut keys = self
             .others
             .iter()

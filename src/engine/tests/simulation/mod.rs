@@ -60,7 +60,7 @@ fn the_promises_hold() {
     }
     let often = seen
         .values()
-        .filter(|count| **count >= seeds().count() / 25);
+        .filter(|count| **count >= seeds().count() / 20);
     assert_eq!(often.count(), kinds, "{seen:?}");
     println!("{decisions} decisions of limits have been checked");
 }

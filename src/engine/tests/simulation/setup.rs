@@ -63,7 +63,7 @@ impl Setup {
             rules.push(Rule::leased(random));
         }
         let mut guessed = Guessed::Secret;
-        if one_in(random, 3) {
+        if random.bool() {
             rules.extend(Rule::budgets(random));
             guessed = random
                 .choice([Guessed::Secret, Guessed::Password, Guessed::Code])
