@@ -74,12 +74,14 @@ impl Book {
         None
     }
 
-    /// Starts a lockout of `term`, doubled for each earlier one, and of at least `wait`.
+    /// That of the next lockout: `term`, doubled for each earlier one, and at least `wait`.
+    pub fn next_term(&self, term: Duration, wait: Duration) -> Duration {
+        let doubled = term.saturating_mul(2_u32.saturating_pow(self.lockouts));
+        doubled.min(24 * HOUR).max(wait)
+    }
+
     pub fn lock(&mut self, term: Duration, wait: Duration, now: Time) {
-        let term = term
-            .saturating_mul(2_u32.saturating_pow(self.lockouts))
-            .min(24 * HOUR);
-        self.locked_until = now + term.max(wait);
+        self.locked_until = now + self.next_term(term, wait);
         self.lockouts += 1;
     }
 

@@ -223,7 +223,13 @@ impl Audit {
                     verdict.reading.after <= wait || cause == Some(Cause::Locked),
                     "honest: {name} says too long"
                 );
-                self.note_lockout(visit, &rule, &claim, cause, obstacle);
+                // A refusal that is repeated from memory starts no lockout.
+                let next_term = rule
+                    .lockout
+                    .map(|term| self.ledger.book(&claim.allowance).next_term(term, wait));
+                if next_term <= Some(verdict.reading.after) {
+                    self.note_lockout(visit, &rule, &claim, cause, obstacle);
+                }
                 None
             }
             (Some(Cause::Locked), Some(Obstacle::Locked(wait))) => Some(wait),

@@ -264,8 +264,11 @@ impl Audit {
                 self.ledger
                     .book(allowance)
                     .obstacle(&quota, visit.units(rule), self.now);
-            let may_be_kept =
-                rule.fair && rule.quota.is_concurrency() && self.ledger.book(allowance).held > 0;
+            // What it must leave for lighter clients can keep it from slots, and from a bucket that has
+            // no queue of its own.
+            let has_reserve = rule.fair && (rule.quota.is_concurrency() || rule.wait.is_none());
+            let may_be_kept = has_reserve
+                && self.ledger.book(allowance).remaining(&quota, self.now) < quota.capacity;
             assert!(
                 obstacle.is_some() || may_be_kept || self.is_behind_a_waiter(visit, allowance),
                 "waiting: it holds up {}",
