@@ -411,13 +411,16 @@ impl Client {
         self.is_answered
     }
 
-    /// Shows an HTTP/2 client that the answer is cut short. An HTTP/1 connection is closed by not
-    /// being reused.
+    /// Shows the client that the answer is cut short. An HTTP/1 connection is closed by not being
+    /// reused.
     pub fn abort(&mut self) {
-        if let Session::Http2(session) = &mut self.session
-            && !self.is_answered
-        {
-            session.reset();
+        if self.is_answered {
+            return;
+        }
+        match &mut self.session {
+            Session::Http1(session) => session.send_held_head(),
+            Session::Http2(session) => session.reset(),
+            Session::Shortcut(_) => {}
         }
     }
 

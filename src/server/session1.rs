@@ -261,6 +261,13 @@ impl Session {
         Ok(())
     }
 
+    /// Sends a head that was waiting for the start of its body. A client that sees a close with no
+    /// head takes it for that of an idle connection, and may send its request again.
+    pub fn send_held_head(&mut self) {
+        // A read first sends what the stream holds.
+        let _ = tokio::task::unconstrained(self.inner.idle()).now_or_never();
+    }
+
     /// Closes the connection's sending side. The client can still be read.
     pub async fn close_sending(&mut self) {
         self.inner.shutdown().await;

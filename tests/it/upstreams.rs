@@ -235,6 +235,34 @@ fn answers_that_are_cut_short_or_malformed_do_not_pass_as_whole() {
 }
 
 #[test]
+fn the_head_of_an_answer_whose_body_never_comes_reaches_the_client() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (weir, _) = serve(&format!(
+        "upstreams: {{ app: 'http://{}' }}",
+        listener.local_addr().unwrap()
+    ));
+    // With the fault right behind the head, Weir has no pause in which to send that.
+    for rest in [
+        "Content-Length: 9\r\n\r\n",
+        "Content-Length: 90000\r\n\r\n",
+        "Transfer-Encoding: chunked\r\n\r\nnonsense\r\n",
+    ]
+    .repeat(10)
+    {
+        let mut client = Connection::open(weir.address);
+        client.write(get("/").bytes());
+        let mut socket = listener.accept().unwrap().0;
+        Connection::over(socket.try_clone().unwrap())
+            .head()
+            .unwrap();
+        let reply = format!("HTTP/1.1 200 OK\r\n{rest}");
+        socket.write_all(reply.as_bytes()).unwrap();
+        drop(socket);
+        assert_eq!(client.head().map(|head| head.status), Some(200), "{rest}");
+    }
+}
+
+#[test]
 fn an_http2_client_gets_one_length_and_none_with_204() {
     let (weir, _) = serve("");
     let client = Http2::open(weir.address, None);
