@@ -65,15 +65,16 @@ pub async fn grant(engine: &Engine, order: Order) -> Result<shapes::Grant, Inval
     )?;
     let limit = order::limit(engine, &order)?.ok_or_else(|| bad("a grant needs `limit`"))?;
     let span = order::span(&order, "a grant")?;
-    let (takes, is_misfit) = if limit.quota().is_concurrency() {
-        ("concurrency", order.rate.is_some())
-    } else {
-        ("rate", order.concurrency.is_some())
-    };
-    if is_misfit {
+    let name = &limit.name;
+    let is_concurrency = limit.quota().is_concurrency();
+    if is_concurrency && order.rate.is_some() {
         return Err(bad(format!(
-            "`{}` has a `{takes}`, so a grant in it takes `{takes}` or `unlimited`",
-            limit.name
+            "`{name}` counts requests at once, so a grant in it takes `concurrency` or `unlimited`"
+        )));
+    }
+    if !is_concurrency && order.concurrency.is_some() {
+        return Err(bad(format!(
+            "`{name}` has a rate, so a grant in it takes `rate` or `unlimited`"
         )));
     }
     let amounts = [

@@ -171,6 +171,10 @@ fn a_grant_carries_use_over_spreads_survives_a_restart_and_ends() {
             "requests at once",
         ),
         (
+            "grant --tenant acme --limit slots --rate 5 --for 1h",
+            "requests at once",
+        ),
+        (
             "grant --tenant acme --limit few --concurrency 5 --for 1h",
             "has a rate",
         ),
