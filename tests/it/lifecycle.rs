@@ -38,6 +38,29 @@ fn sigterm_finishes_requests_in_flight_and_exits_once_idle() {
 }
 
 #[test]
+fn the_units_stop_command_returns_only_when_the_process_has_gone() {
+    let unit = fs::read_to_string(format!("{ROOT}/systemd/weir.service")).unwrap();
+    let line = unit.lines().find_map(|line| line.strip_prefix("ExecStop="));
+    let (mut weir, backend) = serve("timeouts: { drain: 1h }");
+    let mut stop = weir.files.shell(line.unwrap());
+    // systemd also runs it for a process that has ended by itself, and then names none.
+    assert!(stop.status().unwrap().success());
+
+    let mut busy = Connection::open(weir.address);
+    busy.write(get("/").header("X-Hold", 1).bytes());
+    backend.await_count(1);
+    let mut stopping = Process::spawn(stop.env("MAINPID", weir.process.0.id().to_string()));
+    until("it is no longer ready", || {
+        get("/readyz").to(weir.admin()).status == 503
+    });
+    assert!(stopping.0.try_wait().unwrap().is_none());
+    backend.release();
+    assert_eq!(busy.message().unwrap().status, 200);
+    assert!(weir.exit().success());
+    assert!(stopping.0.wait().unwrap().success());
+}
+
+#[test]
 fn the_drain_has_a_deadline() {
     let (weir, backend) = serve("timeouts: { drain: 200ms }");
     let mut stream = Connection::open(weir.address);
