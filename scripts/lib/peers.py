@@ -54,7 +54,7 @@ limits:
             config += f"redis: {{ url: 'redis://127.0.0.1:{redis.port}', timeout: 1s }}\n"
         return self.rig.weir(binary, config, port, self.core)
 
-    def nginx(self, *, tls: bool = False, more: str = "") -> Server:
+    def nginx(self, *, tls: bool = False, more: str = "", defers: bool = False) -> Server:
         """A zone has one rate, so the key `flood` has a fourth, which other keys skip by having no value."""
         port = free_port()
         certificates = "ssl_certificate {}; ssl_certificate_key {};".format(*self.rig.certificate()) if tls else ""
@@ -66,7 +66,8 @@ limits:
             limit_req_zone $flood zone=flood:1m rate=1r/m; limit_req_status 429;
             upstream app {{ server 127.0.0.1:{self.backend.port}; keepalive 256; keepalive_requests 100000000; }}
             server {{
-                listen 127.0.0.1:{port} backlog=4096 {"ssl http2" if tls else ""}; {certificates}
+                listen 127.0.0.1:{port} backlog=4096 {"ssl http2" if tls else ""} {"deferred" if defers else ""};
+                {certificates}
                 ssl_protocols TLSv1.2 TLSv1.3; client_body_buffer_size 128k; proxy_buffers 16 16k; {more}
                 location / {{
                     {limits} limit_req zone=flood;
@@ -78,7 +79,7 @@ limits:
             }}"""
         return self.rig.nginx(http, port, self.core)
 
-    def haproxy(self) -> Server:
+    def haproxy(self, *, defers: bool = False) -> Server:
         port = free_port()
         tracked = {"everyone": "int(1)", "ip": "src", "key": "req.hdr(x-api-key)"}
         rules = "".join(
@@ -100,7 +101,7 @@ defaults
   timeout client 60s
   timeout server 60s
 frontend front
-  bind 127.0.0.1:{port}
+  bind 127.0.0.1:{port} {"defer-accept" if defers else ""}
 {rules}  http-request deny deny_status 429 if {{ req.hdr(x-api-key) -m str {FLOOD_KEY} }} {{ sc_http_req_rate(2) gt 1 }}
   option forwardfor
   http-request set-header X-Forwarded-Proto http

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,6 +19,7 @@ use tracing::{debug, warn};
 
 use super::connection::Severable;
 use super::connections::{Owner, Seat};
+use super::deferral::Deferral;
 use super::http1::{self, Since};
 use super::socket::Socket;
 use super::tenure::Tenure;
@@ -51,9 +53,10 @@ pub fn accept<H: Handler>(
     listener.set_nonblocking(true)?;
     // Each connection inherits it.
     SockRef::from(listener).set_tcp_nodelay(true)?;
-    for (number, worker) in workers.all().iter().enumerate() {
-        let wakes_parked = number == 0;
-        worker.spawn(make_rounds(service.clone(), wakes_parked));
+    let deferral = Arc::new(Deferral::new(listener)?);
+    workers.all()[0].spawn(make_rounds(service.clone(), deferral.clone()));
+    for worker in workers.all() {
+        worker.spawn(keep_releasing_memory(service.clone()));
         let _on_its_reactor = worker.enter();
         #[expect(
             deprecated,
@@ -62,21 +65,27 @@ pub fn accept<H: Handler>(
         let listener = AsyncFd::with_interest(listener.try_clone()?, Interest::READABLE)?;
         // Or the service could count as idle just as one more connection is accepted.
         let accepting = service.busy();
-        let (service, workers) = (service.clone(), workers.clone());
+        let (service, workers, deferral) = (service.clone(), workers.clone(), deferral.clone());
         worker.spawn(async move {
-            accept_all(service, listener, index, workers).await;
+            accept_all(service, listener, index, workers, &deferral).await;
+            deferral.let_go();
             drop(accepting);
         });
     }
     Ok(())
 }
 
-/// Looks after the [parked](parking) connections until a drain, which wakes them all.
-async fn make_rounds<H: Handler>(service: Arc<Service<H>>, wakes_parked: bool) {
+/// Looks after a listener and the [parked](parking) connections until a drain, which wakes them all.
+async fn make_rounds<H: Handler>(service: Arc<Service<H>>, deferral: Arc<Deferral>) {
     while timeout(parking::ROUND, service.drained()).await.is_err() {
-        if wakes_parked {
-            service.connections.wake_due(clock::now());
-        }
+        service.connections.wake_due(clock::now());
+        deferral.end_round();
+    }
+}
+
+/// Each thread must do this for itself.
+async fn keep_releasing_memory<H: Handler>(service: Arc<Service<H>>) {
+    while timeout(parking::ROUND, service.drained()).await.is_err() {
         parking::release_memory();
     }
 }
@@ -96,6 +105,7 @@ async fn accept_all<H: Handler>(
     listener: AsyncFd<TcpListener>,
     index: Option<usize>,
     workers: Workers,
+    deferral: &Deferral,
 ) {
     let own = Handle::current();
     let is_proxied =
@@ -114,6 +124,9 @@ async fn accept_all<H: Handler>(
         };
         match accepted {
             Ok((socket, ip)) => {
+                if service.suspects.place(ip).load(Relaxed) {
+                    deferral.count_suspect();
+                }
                 let Some(seat) = service.connections.seat(ip, owner) else {
                     continue;
                 };

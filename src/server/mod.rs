@@ -12,6 +12,7 @@ mod client;
 mod configuration;
 mod connection;
 mod connections;
+mod deferral;
 mod framing;
 mod http1;
 mod http2;

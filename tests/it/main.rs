@@ -15,6 +15,7 @@ mod commands;
 mod compression;
 mod config;
 mod crowding;
+mod deferral;
 mod differential;
 mod edge;
 mod fair;

@@ -1,0 +1,94 @@
+//! In a flood of refusals on new connections, the kernel holds a connection back until it speaks.
+
+use std::net::{SocketAddr, TcpStream};
+
+use nix::sys::signal::Signal;
+
+use crate::support::*;
+
+const POLICY: &str = "timeouts: { header: 5s }
+routes: [{ name: open, path: /open }, { name: rest }]
+limits: { l: { key: ip, rate: 1/300d, routes: rest } }";
+
+/// Some refused requests, each on a connection of its own.
+fn burst(address: SocketAddr) -> u16 {
+    let send = |_| {
+        let mut connection = Connection::open(address);
+        connection.write(get("/").header("Connection", "close").bytes());
+        connection
+    };
+    let connections: Vec<Connection> = (0..50).map(send).collect();
+    for mut connection in connections {
+        assert_eq!(connection.message().unwrap().status, 429);
+    }
+    429
+}
+
+/// A connection that has sent nothing, if the kernel has kept it from the gateway.
+fn held_connection(address: SocketAddr) -> Option<TcpStream> {
+    const SYN_RECEIVED: &str = "03";
+    let socket = Connection::socket(address);
+    let (theirs, ours) = (address.port(), socket.local_addr().unwrap().port());
+    let entry = format!("0100007F:{theirs:04X} 0100007F:{ours:04X} {SYN_RECEIVED}");
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    table.contains(&entry).then_some(socket)
+}
+
+fn flood_until_held(address: SocketAddr) -> Connection {
+    Connection::over(eventually("a connection is held", || {
+        burst(address);
+        held_connection(address)
+    }))
+}
+
+fn flooded() -> (Weir, Backend) {
+    let (weir, backend) = serve(POLICY);
+    assert_eq!(weir.status(&get("/")), 200);
+    flood_until_held(weir.address);
+    (weir, backend)
+}
+
+#[test]
+fn a_held_connection_is_served_when_it_speaks_and_closed_if_it_never_does() {
+    let (weir, _backend) = flooded();
+    let mut visitor = flood_until_held(weir.address);
+    assert_eq!(visitor.send(&get("/open")).status, 200);
+    assert!(flood_until_held(weir.address).is_closed());
+
+    until("connections are accepted at once again", || {
+        held_connection(weir.address).is_none()
+    });
+}
+
+#[test]
+fn an_upgrade_in_the_flood_loses_no_connection() {
+    let (mut weir, _backend) = flooded();
+    let address = weir.address;
+    let mut successor = None;
+    under_traffic(
+        |(): &mut ()| burst(address),
+        || {
+            successor = Some(weir.upgrade());
+            assert!(weir.exit().success());
+        },
+    );
+    let mut visitor = flood_until_held(address);
+    assert_eq!(visitor.send(&get("/open")).status, 200);
+    until("connections are accepted at once again", || {
+        held_connection(address).is_none()
+    });
+}
+
+#[test]
+fn a_drain_in_the_flood_closes_the_port() {
+    let (weir, backend) = flooded();
+    let mut unfinished = Connection::open(weir.address);
+    unfinished.write(get("/open").header("X-Hold", 1).bytes());
+    backend.await_count(2);
+    weir.process.signal(Signal::SIGTERM);
+    until("the port is closed", || {
+        TcpStream::connect(weir.address).is_err()
+    });
+    backend.release();
+    assert_eq!(unfinished.message().unwrap().status, 200);
+}
