@@ -254,6 +254,7 @@ impl Daemon {
     /// last.
     pub async fn drain(&mut self, signals: &mut Signals) -> Result<(), String> {
         self.stopping.store(true, Ordering::Relaxed);
+        self.proxy.accept_held().await;
         self.proxy.drain();
         self.sockets.listeners.clear();
         info!("draining");

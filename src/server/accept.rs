@@ -19,7 +19,6 @@ use tracing::{debug, warn};
 
 use super::connection::Severable;
 use super::connections::{Owner, Seat};
-use super::deferral::Deferral;
 use super::http1::{self, Since};
 use super::socket::Socket;
 use super::tenure::Tenure;
@@ -53,10 +52,12 @@ pub fn accept<H: Handler>(
     listener.set_nonblocking(true)?;
     // Each connection inherits it.
     SockRef::from(listener).set_tcp_nodelay(true)?;
-    let deferral = Arc::new(Deferral::new(listener)?);
-    workers.all()[0].spawn(make_rounds(service.clone(), deferral.clone()));
+    service.deferral.add(listener)?;
+    let is_first_listener = matches!(index, None | Some(0));
+    if is_first_listener {
+        start_rounds(service, workers);
+    }
     for worker in workers.all() {
-        worker.spawn(keep_releasing_memory(service.clone()));
         let _on_its_reactor = worker.enter();
         #[expect(
             deprecated,
@@ -65,21 +66,27 @@ pub fn accept<H: Handler>(
         let listener = AsyncFd::with_interest(listener.try_clone()?, Interest::READABLE)?;
         // Or the service could count as idle just as one more connection is accepted.
         let accepting = service.busy();
-        let (service, workers, deferral) = (service.clone(), workers.clone(), deferral.clone());
+        let (service, workers) = (service.clone(), workers.clone());
         worker.spawn(async move {
-            accept_all(service, listener, index, workers, &deferral).await;
-            deferral.let_go();
+            accept_all(service, listener, index, workers).await;
             drop(accepting);
         });
     }
     Ok(())
 }
 
-/// Looks after a listener and the [parked](parking) connections until a drain, which wakes them all.
-async fn make_rounds<H: Handler>(service: Arc<Service<H>>, deferral: Arc<Deferral>) {
+fn start_rounds<H: Handler>(service: &Arc<Service<H>>, workers: &Workers) {
+    workers.all()[0].spawn(make_rounds(service.clone()));
+    for worker in workers.all() {
+        worker.spawn(keep_releasing_memory(service.clone()));
+    }
+}
+
+/// Looks after the listeners and the [parked](parking) connections until a drain, which wakes them all.
+async fn make_rounds<H: Handler>(service: Arc<Service<H>>) {
     while timeout(parking::ROUND, service.drained()).await.is_err() {
         service.connections.wake_due(clock::now());
-        deferral.end_round();
+        service.deferral.end_round();
     }
 }
 
@@ -105,7 +112,6 @@ async fn accept_all<H: Handler>(
     listener: AsyncFd<TcpListener>,
     index: Option<usize>,
     workers: Workers,
-    deferral: &Deferral,
 ) {
     let own = Handle::current();
     let is_proxied =
@@ -124,8 +130,9 @@ async fn accept_all<H: Handler>(
         };
         match accepted {
             Ok((socket, ip)) => {
-                if service.suspects.place(ip).load(Relaxed) {
-                    deferral.count_suspect();
+                // A PROXY header has yet to say who the client is.
+                if !is_proxied && service.suspects.place(ip).load(Relaxed) {
+                    service.deferral.count_suspect();
                 }
                 let Some(seat) = service.connections.seat(ip, owner) else {
                     continue;

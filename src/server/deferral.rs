@@ -4,9 +4,14 @@
 //! reactor, which is more than the refusal itself. With `TCP_DEFER_ACCEPT` its request is there at
 //! the first read. A silent connection is then seen a second late, and its deadline for a head
 //! starts that much later, so the option is on only while it pays.
+//!
+//! ```text
+//! AtOnce --a flood--> Deferring --a quiet round--> Releasing --another--> AtOnce
+//! ```
 
 use std::io;
 use std::net::TcpListener;
+use std::time::Duration;
 
 use nix::sys::socket::setsockopt;
 use nix::{libc, setsockopt_impl, sockopt_impl};
@@ -17,6 +22,8 @@ use tracing::debug;
 const FLOOD: u32 = 200;
 /// The shortest hold that the kernel has.
 const HOLD_SECONDS: usize = 1;
+/// By then a hold is over, and its client has completed the handshake again.
+const RELEASED_AFTER: Duration = Duration::from_millis(1_500);
 
 sockopt_impl!(
     /// For how many seconds a connection that has sent nothing is kept from `accept`.
@@ -27,82 +34,80 @@ sockopt_impl!(
     usize
 );
 
-/// That of one listener, for all its workers.
+/// That of a service, for all its listeners.
+#[derive(Default)]
 pub(super) struct Deferral {
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
-    /// `None` once it is let go, since this copy would keep the port open.
-    listener: Option<TcpListener>,
+    listeners: Vec<TcpListener>,
     mode: Mode,
     /// Counted since the last round.
     suspects: u32,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Mode {
+    #[default]
     AtOnce,
     Deferring,
+    /// The option is off, but the kernel may still hold connections.
+    Releasing,
 }
 
 impl Deferral {
-    pub fn new(listener: &TcpListener) -> io::Result<Deferral> {
-        let state = State {
-            listener: Some(listener.try_clone()?),
-            mode: Mode::AtOnce,
-            suspects: 0,
-        };
-        Ok(Deferral {
-            state: Mutex::new(state),
-        })
+    pub fn add(&self, listener: &TcpListener) -> io::Result<()> {
+        self.state.lock().listeners.push(listener.try_clone()?);
+        Ok(())
     }
 
     /// A connection has come from an address whose last request was refused.
     pub fn count_suspect(&self) {
         let mut state = self.state.lock();
         state.suspects = state.suspects.saturating_add(1);
-        // Set anew in each round, since an older process may share the socket and have cleared it.
         if state.suspects == FLOOD {
-            state.switch(Mode::Deferring);
+            state.enter(Mode::Deferring);
         }
     }
 
     /// Stops deferring if the round has seen no flood.
     pub fn end_round(&self) {
         let mut state = self.state.lock();
-        if state.suspects < FLOOD {
-            state.stop_deferring();
+        if std::mem::take(&mut state.suspects) >= FLOOD {
+            return;
         }
-        state.suspects = 0;
+        match state.mode {
+            Mode::Deferring => state.enter(Mode::Releasing),
+            Mode::Releasing | Mode::AtOnce => state.enter(Mode::AtOnce),
+        }
     }
 
-    /// Leaves the socket accepting at once, for whichever process has it next.
-    pub fn let_go(&self) {
+    /// Stops deferring for good, and closes the copies of the listeners, which would keep their
+    /// ports open. Says how long connections that are held may yet take to come.
+    pub fn let_go(&self) -> Option<Duration> {
         let mut state = self.state.lock();
-        state.stop_deferring();
-        state.listener = None;
+        let may_hold_any = state.mode != Mode::AtOnce && !state.listeners.is_empty();
+        state.enter(Mode::AtOnce);
+        *state = State::default();
+        may_hold_any.then_some(RELEASED_AFTER)
     }
 }
 
 impl State {
-    fn stop_deferring(&mut self) {
-        if self.mode == Mode::Deferring {
-            self.switch(Mode::AtOnce);
-        }
-    }
-
-    fn switch(&mut self, mode: Mode) {
-        let Some(listener) = &self.listener else {
-            return;
-        };
+    /// Sets the option even if the mode is the same. A socket passes from process to process, and
+    /// another may have left it either way.
+    fn enter(&mut self, mode: Mode) {
+        self.mode = mode;
         let seconds = match mode {
-            Mode::AtOnce => 0,
             Mode::Deferring => HOLD_SECONDS,
+            Mode::AtOnce | Mode::Releasing => 0,
         };
-        match setsockopt(listener, DeferAccept, &seconds) {
-            Ok(()) => self.mode = mode,
-            Err(error) => debug!("cannot set TCP_DEFER_ACCEPT: {error}"),
+        for listener in &self.listeners {
+            if let Err(error) = setsockopt(listener, DeferAccept, &seconds) {
+                debug!("cannot set TCP_DEFER_ACCEPT: {error}");
+            }
         }
     }
 }
@@ -116,7 +121,8 @@ mod tests {
 
     fn flooded() -> (TcpListener, Deferral) {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a port is free");
-        let deferral = Deferral::new(&listener).expect("a descriptor is free");
+        let deferral = Deferral::default();
+        deferral.add(&listener).expect("a descriptor is free");
         for _ in 0..FLOOD {
             deferral.count_suspect();
         }
@@ -151,10 +157,21 @@ mod tests {
     }
 
     #[test]
-    fn a_socket_that_is_let_go_accepts_at_once_and_can_close() {
+    fn a_socket_that_is_let_go_accepts_at_once() {
         let (listener, deferral) = flooded();
-        deferral.let_go();
+        assert_eq!(deferral.let_go(), Some(RELEASED_AFTER));
         assert!(!defers(&listener));
-        assert!(deferral.state.lock().listener.is_none());
+        assert_eq!(deferral.let_go(), None);
+    }
+
+    #[test]
+    fn a_quiet_round_clears_what_a_crashed_process_has_left() {
+        let (listener, crashed) = flooded();
+        drop(crashed);
+        let successor = Deferral::default();
+        successor.add(&listener).expect("a descriptor is free");
+        successor.end_round();
+        assert!(!defers(&listener));
+        assert_eq!(successor.let_go(), None);
     }
 }

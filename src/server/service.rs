@@ -18,6 +18,7 @@ use tracing::info;
 
 use super::configuration::Configured;
 use super::connections::Connections;
+use super::deferral::Deferral;
 use super::{Client, Configuration, Role, Timeouts};
 use crate::clock;
 use crate::limit::Time;
@@ -60,6 +61,7 @@ pub struct Service<H> {
     /// Each connection's task has a receiver, so this is closed when there is none.
     tasks: watch::Sender<()>,
     pub(super) suspects: super::shortcut::Suspects,
+    pub(super) deferral: Deferral,
     complaints: Throttle,
     unserved: Throttle,
 }
@@ -79,13 +81,23 @@ impl<H: Handler> Service<H> {
             draining_since: AtomicU64::new(0),
             tasks: watch::Sender::new(()),
             suspects: super::shortcut::Suspects::new(),
+            deferral: Deferral::default(),
             complaints: Throttle::new(),
             unserved: Throttle::new(),
         })
     }
 
+    /// Waits for the connections that the kernel [holds back](super::deferral), if there may be any.
+    /// Closing their port would reset them.
+    pub async fn accept_held(&self) {
+        if let Some(wait) = self.deferral.let_go() {
+            tokio::time::sleep(wait).await;
+        }
+    }
+
     /// Stops accepting, and closes each connection after its current request.
     pub fn drain(&self) {
+        self.deferral.let_go();
         self.draining_since.store(clock::now().as_micros(), SeqCst);
         self.draining.send_replace(true);
         self.connections.wake_all();

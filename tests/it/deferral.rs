@@ -1,12 +1,13 @@
 //! In a flood of refusals on new connections, the kernel holds a connection back until it speaks.
 
 use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
 use crate::support::*;
 
-const POLICY: &str = "timeouts: { header: 5s }
+const POLICY: &str = "timeouts: { header: 20s }
 routes: [{ name: open, path: /open }, { name: rest }]
 limits: { l: { key: ip, rate: 1/300d, routes: rest } }";
 
@@ -27,7 +28,10 @@ fn burst(address: SocketAddr) -> u16 {
 /// A connection that has sent nothing, if the kernel has kept it from the gateway.
 fn held_connection(address: SocketAddr) -> Option<TcpStream> {
     const SYN_RECEIVED: &str = "03";
-    let socket = Connection::socket(address);
+    let socket = TcpStream::connect(address).ok()?;
+    socket
+        .set_read_timeout(Some(Duration::from_secs(60)))
+        .unwrap();
     let (theirs, ours) = (address.port(), socket.local_addr().unwrap().port());
     let entry = format!("0100007F:{theirs:04X} 0100007F:{ours:04X} {SYN_RECEIVED}");
     let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
@@ -36,7 +40,9 @@ fn held_connection(address: SocketAddr) -> Option<TcpStream> {
 
 fn flood_until_held(address: SocketAddr) -> Connection {
     Connection::over(eventually("a connection is held", || {
-        burst(address);
+        for _ in 0..5 {
+            burst(address);
+        }
         held_connection(address)
     }))
 }
@@ -53,6 +59,7 @@ fn a_held_connection_is_served_when_it_speaks_and_closed_if_it_never_does() {
     let (weir, _backend) = flooded();
     let mut visitor = flood_until_held(weir.address);
     assert_eq!(visitor.send(&get("/open")).status, 200);
+    weir.reload(&POLICY.replace("20s", "1s"));
     assert!(flood_until_held(weir.address).is_closed());
 
     until("connections are accepted at once again", || {
@@ -68,7 +75,9 @@ fn an_upgrade_in_the_flood_loses_no_connection() {
     under_traffic(
         |(): &mut ()| burst(address),
         || {
+            let mut visitor = flood_until_held(address);
             successor = Some(weir.upgrade());
+            assert_eq!(visitor.send(&get("/open")).status, 200);
             assert!(weir.exit().success());
         },
     );
@@ -80,15 +89,18 @@ fn an_upgrade_in_the_flood_loses_no_connection() {
 }
 
 #[test]
-fn a_drain_in_the_flood_closes_the_port() {
+fn a_stop_in_the_flood_serves_what_is_held_and_then_closes_the_port() {
     let (weir, backend) = flooded();
-    let mut unfinished = Connection::open(weir.address);
-    unfinished.write(get("/open").header("X-Hold", 1).bytes());
-    backend.await_count(2);
+    let mut visitor = flood_until_held(weir.address);
     weir.process.signal(Signal::SIGTERM);
+    until("the stop has begun", || {
+        held_connection(weir.address).is_none()
+    });
+    visitor.write(get("/open").header("X-Hold", 1).bytes());
+    backend.await_count(2);
     until("the port is closed", || {
         TcpStream::connect(weir.address).is_err()
     });
     backend.release();
-    assert_eq!(unfinished.message().unwrap().status, 200);
+    assert_eq!(visitor.message().unwrap().status, 200);
 }
