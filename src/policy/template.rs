@@ -20,6 +20,7 @@ const NOT_IN_URL: &AsciiSet = &CONTROLS
     .add(b'\\')
     .add(b'`');
 const NOT_IN_PATH: &AsciiSet = &NOT_IN_URL.add(b'?');
+const NOT_IN_ORIGIN: &AsciiSet = &NOT_IN_PATH.add(b'/').add(b'@');
 const NOT_IN_PARAMETER: &AsciiSet = &NOT_IN_URL.add(b'&').add(b'=').add(b'+').add(b';');
 const NOT_IN_LABEL: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
 const NOT_IN_COMPONENT: &AsciiSet = &NOT_IN_LABEL.remove(b'.').remove(b'_').remove(b'~');
@@ -220,7 +221,7 @@ fn escape_as_url(pieces: &mut [Piece]) -> Result<(), Flaw> {
             }
         };
         *escape = match (section, variable) {
-            (Section::Origin, Variable::Scheme | Variable::Host) => Escape::None,
+            (Section::Origin, Variable::Scheme | Variable::Host) => Escape::Percent(NOT_IN_ORIGIN),
             (Section::Origin | Section::Path, Variable::Path) => {
                 section = Section::Path;
                 Escape::Percent(NOT_IN_PATH)
