@@ -6,6 +6,7 @@
 //! reload builds the next in full before it swaps, so a bad file changes nothing.
 
 mod background;
+mod garbage;
 mod jwks;
 mod process;
 mod snapshot;
@@ -113,16 +114,17 @@ impl Gateway {
     /// Reads the files again, and swaps the snapshot if they are valid.
     pub async fn reload(&self) -> Reload {
         let mut tasks = self.tasks.lock().await;
+        let purge = garbage::Purge::begin();
         let diagnostics = match self.build().await {
             Ok((snapshot, warnings)) => {
                 let snapshot = Arc::new(snapshot);
                 self.server.replace(&snapshot.settings.server);
                 let previous = self.current.swap(snapshot.clone());
                 *tasks = snapshot.start_tasks();
-                tasks.spawn(release_memory_later());
+                tasks.spawn(garbage::collect_later());
                 log_diagnostics(&warnings);
                 snapshot.announce(&previous);
-                tokio::spawn(free_later(previous));
+                tokio::spawn(free_later(previous, purge));
                 warnings
             }
             Err(diagnostics) => {
@@ -172,17 +174,12 @@ impl Gateway {
 
 /// Freeing a large key list or table takes a while, so the last request to finish should not be the
 /// one to do it.
-async fn free_later(snapshot: Arc<Snapshot>) {
+async fn free_later(snapshot: Arc<Snapshot>, purge: garbage::Purge) {
     tokio::time::sleep(Duration::from_millis(500)).await;
-    tokio::task::spawn_blocking(move || drop(snapshot));
-}
-
-/// The allocator keeps what reloads have freed for as long as the process is quiet. So that is given
-/// back once they have stopped, and the threads that have read the files have ended.
-async fn release_memory_later() {
-    tokio::time::sleep(Duration::from_secs(12)).await;
-    let at_once = true;
-    tokio::task::spawn_blocking(move || mimalloc::collect(at_once));
+    tokio::task::spawn_blocking(move || {
+        drop(snapshot);
+        drop(purge);
+    });
 }
 
 fn log_diagnostics(diagnostics: &Diagnostics) {
