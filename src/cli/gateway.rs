@@ -34,6 +34,12 @@ pub struct Gateway {
     token: Option<String>,
 }
 
+/// The admin token in the environment.
+pub fn token() -> Option<String> {
+    let token = std::env::var("WEIR_ADMIN_TOKEN").ok();
+    token.filter(|token| !token.is_empty())
+}
+
 impl Options {
     /// The flags by which another command would reach the same gateway, each after a space.
     pub fn flags(&self) -> String {
@@ -47,9 +53,7 @@ impl Options {
             .unwrap_or_default()
     }
     pub fn connect(&self) -> Result<Gateway, Failure> {
-        let token = std::env::var("WEIR_ADMIN_TOKEN")
-            .ok()
-            .filter(|token| !token.is_empty());
+        let token = token();
         if let Some(url) = &self.admin {
             let scheme = if url.contains("://") { "" } else { "http://" };
             return Ok(Gateway {

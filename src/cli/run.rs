@@ -1,12 +1,12 @@
 //! `weir run`.
 
-use std::net::{Ipv6Addr, TcpListener};
+use std::net::{Ipv6Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{Failure, File, Outcome};
+use super::{Failure, File, Outcome, gateway};
 use crate::config::{self, Config};
 use crate::daemon::{self, Start};
 
@@ -34,6 +34,15 @@ pub struct Options {
         default_value = "20/s"
     )]
     limit: String,
+    /// With --upstream: where to serve the status page, metrics and commands. The token is $WEIR_ADMIN_TOKEN
+    #[arg(
+        long,
+        value_name = "ADDR",
+        value_parser = config::parse_listen,
+        requires = "upstream",
+        conflicts_with = "config"
+    )]
+    admin: Option<SocketAddr>,
     /// With --upstream: serve HTTPS for this name, with a certificate from Let's Encrypt. Repeatable
     #[arg(long, value_name = "NAME", requires_all = ["upstream", "agree_to_terms"], conflicts_with = "config")]
     domain: Vec<String>,
@@ -84,6 +93,9 @@ fn from_flags(options: &Options, upstream: &str) -> Result<Config, Failure> {
             ),
         ),
     ];
+    if let Some(address) = options.admin {
+        lines.push(("--admin", format!("admin: {}", admin(address)?)));
+    }
     if !options.domain.is_empty() {
         let folder = state_folder().ok_or_else(|| {
             "--domain: set HOME, so that there is a place for the certificates".to_owned()
@@ -136,7 +148,17 @@ fn listeners(options: &Options) -> Value {
     ])
 }
 
-/// The one that systemd gives a service, or else the user's own.
+fn admin(address: SocketAddr) -> Result<Value, String> {
+    if gateway::token().is_some() {
+        return Ok(json!({ "listen": address, "token": "${WEIR_ADMIN_TOKEN}" }));
+    }
+    if address.ip().is_loopback() {
+        return Ok(json!({ "listen": address }));
+    }
+    Err("--admin: an address other than loopback needs a token; set WEIR_ADMIN_TOKEN".to_owned())
+}
+
+/// The one that systemd or the container image names, or else the user's own.
 fn state_folder() -> Option<PathBuf> {
     let of_service = std::env::var_os("STATE_DIRECTORY").map(PathBuf::from);
     of_service.or_else(|| Some(dirs::state_dir()?.join("weir")))

@@ -21,6 +21,34 @@ fn flags_alone_give_one_per_ip_limit() {
 }
 
 #[test]
+fn flags_can_add_an_admin_listener_whose_token_is_in_the_environment() {
+    let run = "run --upstream http://127.0.0.1:1 --listen 127.0.0.1:0 --admin";
+    let launch = |files: Scratch| {
+        let command = files.shell(&format!("exec \"$0\" {run} localhost:0"));
+        files.launch(command)
+    };
+    let status = |weir: &Weir| format!("status --admin {}", weir.admin());
+
+    let open = launch(Scratch::new());
+    assert_has!(open.files.run(&status(&open)).ok().out, "flags", "per-ip");
+
+    let guarded = launch(Scratch::new().variable("WEIR_ADMIN_TOKEN", "a\"b: #$c"));
+    assert_has!(guarded.files.run(&status(&guarded)).ok().out, "per-ip");
+    assert_has!(
+        Scratch::new().run(&status(&guarded)).err,
+        "set WEIR_ADMIN_TOKEN"
+    );
+
+    for (address, cause) in [
+        ("0.0.0.0:0", "needs a token; set WEIR_ADMIN_TOKEN"),
+        ("9090", "write an address and a port"),
+    ] {
+        let refusal = Scratch::new().run(&format!("{run} {address}"));
+        assert_has!(refusal.err, "--admin", cause);
+    }
+}
+
+#[test]
 fn a_taken_port_or_a_missing_file_is_one_line_and_exit_1() {
     let taken = Backend::start().address;
     let files = Scratch::with(&format!("listen: '{taken}'"));
