@@ -46,3 +46,20 @@ pub(super) async fn collect_later() {
     let at_once = true;
     tokio::task::spawn_blocking(move || mimalloc::collect(at_once));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_usual_delay_returns_when_the_last_purge_ends() {
+        let usual_delay = mimalloc::option_get(PURGE_DELAY);
+        assert!(usual_delay > 0);
+
+        let (first, second) = (Purge::begin(), Purge::begin());
+        drop(first);
+        assert_eq!(mimalloc::option_get(PURGE_DELAY), 0);
+        drop(second);
+        assert_eq!(mimalloc::option_get(PURGE_DELAY), usual_delay);
+    }
+}
