@@ -250,28 +250,37 @@ impl Daemon {
         })
     }
 
+    fn close_ports(&mut self) {
+        self.proxy.drain();
+        self.sockets.listeners.clear();
+    }
+
+    /// Takes no more requests, and returns when the last has ended.
+    async fn finish_requests(&mut self) {
+        self.proxy.accept_held().await;
+        self.close_ports();
+        info!("draining");
+        self.proxy.idle().await;
+        if self.gateway.process.engine.memory.is_handed_over() {
+            self.predecessor.closed().await;
+        }
+    }
+
     /// Waits for requests in flight, up to `timeouts.drain` or a second signal, and saves what must
     /// last.
     pub async fn drain(&mut self, signals: &mut Signals) -> Result<(), String> {
         self.stopping.store(true, Ordering::Relaxed);
-        self.proxy.accept_held().await;
-        self.proxy.drain();
-        self.sockets.listeners.clear();
-        info!("draining");
         let snapshot = self.gateway.snapshot();
-        let idle = async {
-            self.proxy.idle().await;
-            if self.gateway.process.engine.memory.is_handed_over() {
-                self.predecessor.closed().await;
-            }
-        };
         tokio::select! {
-            () = idle => {}
+            biased;
+            () = self.finish_requests() => {}
             () = signals.stop() => {}
             () = sleep(snapshot.settings.server.timeouts.drain) => {
                 warn!("`timeouts.drain` is over, so open connections are cut");
             }
         }
+        // The wait may have ended before it came to this.
+        self.close_ports();
         // Requests that are cut are charged for what they have had.
         self.proxy.disconnect_all();
         let _ = tokio::time::timeout(LAST_CHARGES, self.proxy.idle()).await;

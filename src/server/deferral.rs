@@ -16,6 +16,7 @@ use std::time::Duration;
 use nix::sys::socket::setsockopt;
 use nix::{libc, setsockopt_impl, sockopt_impl};
 use parking_lot::Mutex;
+use prometheus::IntGauge;
 use tracing::debug;
 
 /// Connections in one round, from addresses that are being refused, that make a flood.
@@ -35,9 +36,10 @@ sockopt_impl!(
 );
 
 /// That of a service, for all its listeners.
-#[derive(Default)]
 pub(super) struct Deferral {
     state: Mutex<State>,
+    /// Is 1 while it defers. Only the public service has one.
+    gauge: Option<IntGauge>,
 }
 
 #[derive(Default)]
@@ -58,6 +60,13 @@ enum Mode {
 }
 
 impl Deferral {
+    pub fn new(gauge: Option<IntGauge>) -> Deferral {
+        Deferral {
+            state: Mutex::default(),
+            gauge,
+        }
+    }
+
     pub fn add(&self, listener: &TcpListener) -> io::Result<()> {
         self.state.lock().listeners.push(listener.try_clone()?);
         Ok(())
@@ -67,8 +76,8 @@ impl Deferral {
     pub fn count_suspect(&self) {
         let mut state = self.state.lock();
         state.suspects = state.suspects.saturating_add(1);
-        if state.suspects == FLOOD {
-            state.enter(Mode::Deferring);
+        if state.suspects == FLOOD && !state.listeners.is_empty() {
+            self.enter(&mut state, Mode::Deferring);
         }
     }
 
@@ -79,8 +88,8 @@ impl Deferral {
             return;
         }
         match state.mode {
-            Mode::Deferring => state.enter(Mode::Releasing),
-            Mode::Releasing | Mode::AtOnce => state.enter(Mode::AtOnce),
+            Mode::Deferring => self.enter(&mut state, Mode::Releasing),
+            Mode::Releasing | Mode::AtOnce => self.enter(&mut state, Mode::AtOnce),
         }
     }
 
@@ -88,23 +97,24 @@ impl Deferral {
     /// ports open. Says how long connections that are held may yet take to come.
     pub fn let_go(&self) -> Option<Duration> {
         let mut state = self.state.lock();
-        let may_hold_any = state.mode != Mode::AtOnce && !state.listeners.is_empty();
-        state.enter(Mode::AtOnce);
+        let may_hold_any = state.mode != Mode::AtOnce;
+        self.enter(&mut state, Mode::AtOnce);
         *state = State::default();
         may_hold_any.then_some(RELEASED_AFTER)
     }
-}
 
-impl State {
     /// Sets the option even if the mode is the same. A socket passes from process to process, and
     /// another may have left it either way.
-    fn enter(&mut self, mode: Mode) {
-        self.mode = mode;
+    fn enter(&self, state: &mut State, mode: Mode) {
+        state.mode = mode;
+        if let Some(gauge) = &self.gauge {
+            gauge.set((mode == Mode::Deferring).into());
+        }
         let seconds = match mode {
             Mode::Deferring => HOLD_SECONDS,
             Mode::AtOnce | Mode::Releasing => 0,
         };
-        for listener in &self.listeners {
+        for listener in &state.listeners {
             if let Err(error) = setsockopt(listener, DeferAccept, &seconds) {
                 debug!("cannot set TCP_DEFER_ACCEPT: {error}");
             }
@@ -121,7 +131,7 @@ mod tests {
 
     fn flooded() -> (TcpListener, Deferral) {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a port is free");
-        let deferral = Deferral::default();
+        let deferral = Deferral::new(None);
         deferral.add(&listener).expect("a descriptor is free");
         for _ in 0..FLOOD {
             deferral.count_suspect();
@@ -161,6 +171,9 @@ mod tests {
         let (listener, deferral) = flooded();
         assert_eq!(deferral.let_go(), Some(RELEASED_AFTER));
         assert!(!defers(&listener));
+        for _ in 0..FLOOD {
+            deferral.count_suspect();
+        }
         assert_eq!(deferral.let_go(), None);
     }
 
@@ -168,7 +181,7 @@ mod tests {
     fn a_quiet_round_clears_what_a_crashed_process_has_left() {
         let (listener, crashed) = flooded();
         drop(crashed);
-        let successor = Deferral::default();
+        let successor = Deferral::new(None);
         successor.add(&listener).expect("a descriptor is free");
         successor.end_round();
         assert!(!defers(&listener));

@@ -73,6 +73,7 @@ impl<H: Handler> Service<H> {
         configuration: Arc<Configuration>,
         telemetry: Arc<Telemetry>,
     ) -> Arc<Service<H>> {
+        let deferring = (role == Role::Public).then(|| telemetry.metrics.accepts_deferred.clone());
         Arc::new(Service {
             handler,
             connections: Arc::new(Connections::new(role, configuration.clone(), telemetry)),
@@ -81,17 +82,18 @@ impl<H: Handler> Service<H> {
             draining_since: AtomicU64::new(0),
             tasks: watch::Sender::new(()),
             suspects: super::shortcut::Suspects::new(),
-            deferral: Deferral::default(),
+            deferral: Deferral::new(deferring),
             complaints: Throttle::new(),
             unserved: Throttle::new(),
         })
     }
 
     /// Waits for the connections that the kernel [holds back](super::deferral), if there may be any.
-    /// Closing their port would reset them.
+    /// Closing their port would reset them. Half of `timeouts.drain` is left for their requests.
     pub async fn accept_held(&self) {
         if let Some(wait) = self.deferral.let_go() {
-            tokio::time::sleep(wait).await;
+            info!("accepting the connections that a flood has held back");
+            tokio::time::sleep(wait.min(self.timeouts().drain / 2)).await;
         }
     }
 

@@ -25,6 +25,7 @@ pub struct Metrics {
     pub state_errors: IntCounter,
     pub connections: IntGauge,
     pub connections_refused: IntCounter,
+    pub accepts_deferred: IntGauge,
 }
 
 /// A value that is read when metrics are scraped. A name that ends in `_total` is a counter.
@@ -53,6 +54,7 @@ impl Metrics {
             register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
         };
         let counter = |name, help| register(&registry, IntCounter::new(name, help));
+        let gauge = |name, help| register(&registry, IntGauge::new(name, help));
         let buckets = vec![
             0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0,
         ];
@@ -120,13 +122,14 @@ impl Metrics {
                 "weir_state_save_errors_total",
                 "Saves of the state file that failed.",
             ),
-            connections: register(
-                &registry,
-                IntGauge::new("weir_connections", "Client connections that are open."),
-            ),
+            connections: gauge("weir_connections", "Client connections that are open."),
             connections_refused: counter(
                 "weir_connections_refused_total",
                 "Connections closed at a cap on their number.",
+            ),
+            accepts_deferred: gauge(
+                "weir_accepts_deferred",
+                "1 while a flood has new connections held back until they speak.",
             ),
             reloads,
             registry,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use crate::assert_has;
 use crate::support::*;
 
 const POLICY: &str = "timeouts: { header: 20s }
@@ -103,4 +104,67 @@ fn a_stop_in_the_flood_serves_what_is_held_and_then_closes_the_port() {
     });
     backend.release();
     assert_eq!(visitor.message().unwrap().status, 200);
+}
+
+#[test]
+fn a_second_signal_ends_the_wait_for_held_connections() {
+    let log = eventually("a stop begins while connections are held", || {
+        let (mut weir, _backend) = flooded();
+        // Both orders are there when it wakes.
+        for signal in [
+            Signal::SIGSTOP,
+            Signal::SIGTERM,
+            Signal::SIGINT,
+            Signal::SIGCONT,
+        ] {
+            weir.process.signal(signal);
+        }
+        assert!(weir.exit().success());
+        weir.await_log("stopped", 1);
+        Some(weir.log()).filter(|log| log.contains("held back"))
+    });
+    assert!(!log.contains("draining"), "{log}");
+}
+
+#[test]
+fn a_short_drain_is_not_all_spent_on_held_connections() {
+    let (mut weir, _backend) = flooded();
+    weir.reload(&POLICY.replace("header: 20s", "header: 20s, drain: 1s"));
+    flood_until_held(weir.address);
+    weir.process.signal(Signal::SIGTERM);
+    assert!(weir.exit().success());
+    weir.await_log("stopped", 1);
+    assert_has!(weir.log(), "draining");
+}
+
+#[test]
+fn tls_and_http2_are_served_while_connections_are_held() {
+    let (authority, backend) = (Authority::new(), Backend::start());
+    let site = authority.issue("localhost");
+    let listen = "listen: ['127.0.0.1:0', { address: '127.0.0.1:0', tls: { cert: site.pem, key: site.key } }]";
+    let weir = Scratch::new()
+        .file("site.pem", site.cert)
+        .file("site.key", site.key)
+        .serve(&backend, &format!("{listen}\n{POLICY}"));
+    let (plain, tls) = (weir.listeners[0], weir.listeners[1]);
+    assert_eq!(weir.status(&get("/")), 200);
+    assert_eq!(weir.metric("weir_accepts_deferred"), 0);
+
+    under_traffic(
+        |(): &mut ()| burst(plain),
+        || {
+            eventually("a connection is held", || held_connection(tls));
+            weir.await_metric("weir_accepts_deferred", 1);
+            for (path, status) in [("/open", 200), ("/", 429)] {
+                let request = get(path);
+                let (mut http1, _) = authority.connect(tls, "localhost");
+                assert_eq!(http1.send(&request).status, status);
+                let http2 = Http2::open(tls, Some(&authority));
+                assert_eq!(http2.send(&request).status, status);
+                let in_the_clear = Http2::open(plain, None);
+                assert_eq!(in_the_clear.send(&request).status, status);
+            }
+        },
+    );
+    weir.await_metric("weir_accepts_deferred", 0);
 }
