@@ -22,6 +22,8 @@ COPY packaging/weir.yaml /etc/weir/weir.yaml
 RUN install -d -o 65532 -g 65532 -m 700 /var/lib/weir
 USER 65532:65532
 VOLUME /var/lib/weir
+# With no config to name a state_dir, `weir run --domain` keeps its state in $XDG_STATE_HOME/weir.
+ENV XDG_STATE_HOME=/var/lib
 EXPOSE 8080 80 443
 HEALTHCHECK --interval=10s --timeout=5s CMD ["weir", "status"]
 ENTRYPOINT ["weir"]

@@ -158,7 +158,7 @@ fn admin(address: SocketAddr) -> Result<Value, String> {
     Err("--admin: an address other than loopback needs a token; set WEIR_ADMIN_TOKEN".to_owned())
 }
 
-/// The one that systemd or the container image names, or else the user's own.
+/// The one that systemd gives a service, or else the user's own.
 fn state_folder() -> Option<PathBuf> {
     let of_service = std::env::var_os("STATE_DIRECTORY").map(PathBuf::from);
     of_service.or_else(|| Some(dirs::state_dir()?.join("weir")))

@@ -122,7 +122,10 @@ fn describe(address: SocketAddr, error: &io::Error) -> String {
             format!("cannot listen on {address}: this machine has no such address")
         }
         io::ErrorKind::PermissionDenied => {
-            format!("cannot listen on {address}: a port below 1024 needs CAP_NET_BIND_SERVICE")
+            format!(
+                "cannot listen on {address}: a port below 1024 needs CAP_NET_BIND_SERVICE, \
+                 or in a container the sysctl net.ipv4.ip_unprivileged_port_start=0"
+            )
         }
         _ => format!("cannot listen on {address}: {error}"),
     }
