@@ -33,6 +33,12 @@ def wait_until(what: str, holds: Callable[[], bool]) -> None:
         time.sleep(0.02)
 
 
+def expect(what: str, seen: object, wanted: object) -> None:
+    if seen != wanted:
+        raise SystemExit(f"FAILED: {what}: {seen!r}, where {wanted!r} was due")
+    print(f"ok: {what}", flush=True)
+
+
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
