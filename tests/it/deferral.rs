@@ -106,35 +106,42 @@ fn a_stop_in_the_flood_serves_what_is_held_and_then_closes_the_port() {
     assert_eq!(visitor.message().unwrap().status, 200);
 }
 
-#[test]
-fn a_second_signal_ends_the_wait_for_held_connections() {
-    let log = eventually("a stop begins while connections are held", || {
+/// The log of a gateway that got `signals` while connections were held. On a busy machine the
+/// flood can be over before they come, and it is then tried again.
+fn log_of_a_stop(policy: &str, signals: &[Signal]) -> String {
+    for _ in 0..5 {
         let (mut weir, _backend) = flooded();
-        // Both orders are there when it wakes.
-        for signal in [
-            Signal::SIGSTOP,
-            Signal::SIGTERM,
-            Signal::SIGINT,
-            Signal::SIGCONT,
-        ] {
-            weir.process.signal(signal);
+        weir.reload(policy);
+        flood_until_held(weir.address);
+        for signal in signals {
+            weir.process.signal(*signal);
         }
         assert!(weir.exit().success());
         weir.await_log("stopped", 1);
-        Some(weir.log()).filter(|log| log.contains("held back"))
-    });
+        if weir.log().contains("held back") {
+            return weir.log();
+        }
+    }
+    panic!("no stop began while connections were held");
+}
+
+#[test]
+fn a_second_signal_ends_the_wait_for_held_connections() {
+    // Both orders are there when it wakes.
+    let signals = [
+        Signal::SIGSTOP,
+        Signal::SIGTERM,
+        Signal::SIGINT,
+        Signal::SIGCONT,
+    ];
+    let log = log_of_a_stop(POLICY, &signals);
     assert!(!log.contains("draining"), "{log}");
 }
 
 #[test]
 fn a_short_drain_is_not_all_spent_on_held_connections() {
-    let (mut weir, _backend) = flooded();
-    weir.reload(&POLICY.replace("header: 20s", "header: 20s, drain: 1s"));
-    flood_until_held(weir.address);
-    weir.process.signal(Signal::SIGTERM);
-    assert!(weir.exit().success());
-    weir.await_log("stopped", 1);
-    assert_has!(weir.log(), "draining");
+    let policy = POLICY.replace("header: 20s", "header: 20s, drain: 1s");
+    assert_has!(log_of_a_stop(&policy, &[Signal::SIGTERM]), "draining");
 }
 
 #[test]
