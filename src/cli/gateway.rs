@@ -37,7 +37,7 @@ pub struct Gateway {
 /// The admin token in the environment.
 pub fn token() -> Option<String> {
     let token = std::env::var("WEIR_ADMIN_TOKEN").ok();
-    token.filter(|token| !token.is_empty())
+    token.filter(|token| !token.trim().is_empty())
 }
 
 impl Options {

@@ -67,7 +67,9 @@ pub fn load(path: &Path) -> Loaded {
 pub fn parse(name: &str, text: &str) -> Result<Config, Diagnostics> {
     let reader = Reader::new(Path::new(""));
     let file = reader.add(name, text.to_owned());
-    finish(reader, Some(file)).config
+    let mut config = finish(reader, Some(file)).config?;
+    config.version = Input::version_of_text(text);
+    Ok(config)
 }
 
 /// Reads only `admin`, so that a gateway can be reached while the rest of its file is wrong.

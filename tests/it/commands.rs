@@ -34,6 +34,11 @@ fn flags_can_add_an_admin_listener_whose_token_is_in_the_environment() {
 
     let guarded = launch(Scratch::new().variable("WEIR_ADMIN_TOKEN", "a\"b: #$c"));
     assert_has!(guarded.files.run(&status(&guarded)).ok().out, "per-ip");
+    let version = |weir: &Weir| {
+        let status = weir.files.run(&format!("{} --json", status(weir))).json();
+        status["config"]["version"].clone()
+    };
+    assert_ne!(version(&open), version(&guarded));
     assert_has!(
         Scratch::new().run(&status(&guarded)).err,
         "set WEIR_ADMIN_TOKEN"
