@@ -19,12 +19,15 @@ FROM ${RUN_IMAGE}
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
 COPY --from=build /weir.bin /usr/bin/weir
 COPY packaging/weir.yaml /etc/weir/weir.yaml
-RUN install -d -o 65532 -g 65532 -m 700 /var/lib/weir
+# `weir run --domain` keeps its state under $HOME, so the link leads that to the volume.
+ENV HOME=/
+RUN install -d -o 65532 -g 65532 -m 700 /var/lib/weir \
+    && install -d /.local/state \
+    && ln -s /var/lib/weir /.local/state/weir
 USER 65532:65532
 VOLUME /var/lib/weir
-# With no config to name a state_dir, `weir run --domain` keeps its state in $XDG_STATE_HOME/weir.
-ENV XDG_STATE_HOME=/var/lib
 EXPOSE 8080 80 443
-HEALTHCHECK --interval=10s --timeout=5s CMD ["weir", "status"]
+# The second try is for a config that cannot be read, while Weir serves its last good one.
+HEALTHCHECK --interval=10s --timeout=5s CMD weir status || weir status --admin 127.0.0.1:9090
 ENTRYPOINT ["weir"]
 CMD ["run"]

@@ -1,6 +1,7 @@
 # For compose.yaml beside it.
 listen: 0.0.0.0:8080
 admin: { listen: 127.0.0.1:9090 }
+state_dir: /var/lib/weir
 upstreams:
   app: http://app:80
 redis: { url: "redis://redis:6379" }

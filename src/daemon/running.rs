@@ -234,7 +234,8 @@ impl Daemon {
             info!("status page on http://{address}");
         }
         if let Some(folder) = &snapshot.settings.state_dir {
-            info!("state is kept in {}", folder.display());
+            let real = folder.canonicalize().unwrap_or_else(|_| folder.clone());
+            info!("state is kept in {}", real.display());
         }
         let version = env!("CARGO_PKG_VERSION");
         info!(
@@ -279,7 +280,7 @@ impl Daemon {
                 warn!("`timeouts.drain` is over, so open connections are cut");
             }
         }
-        // The wait may have ended before it came to this.
+        // A second signal or the deadline may have come while the ports were still open.
         self.close_ports();
         // Requests that are cut are charged for what they have had.
         self.proxy.disconnect_all();

@@ -18,6 +18,9 @@ pub async fn upgrade(daemon: &Daemon) -> Result<u32, String> {
     if !daemon.can_upgrade {
         return Err("this gateway cannot be upgraded".into());
     }
+    if std::process::id() == 1 {
+        return Err("process 1 cannot exit without ending its container; replace that".into());
+    }
     info!("upgrading: starting a new process");
     let process = &daemon.gateway.process;
     let successor = Successor::start(daemon.sockets.all(), &process.generated_secret);
