@@ -66,10 +66,8 @@ pub fn load(path: &Path) -> Loaded {
 /// Reads a config that is in no file. `name` stands for it in diagnostics.
 pub fn parse(name: &str, text: &str) -> Result<Config, Diagnostics> {
     let reader = Reader::new(Path::new(""));
-    let file = reader.add(name, text.to_owned());
-    let mut config = finish(reader, Some(file)).config?;
-    config.version = Input::version_of_text(text);
-    Ok(config)
+    let file = reader.open_text(name, text);
+    finish(reader, Some(file)).config
 }
 
 /// Reads only `admin`, so that a gateway can be reached while the rest of its file is wrong.

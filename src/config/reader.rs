@@ -11,8 +11,6 @@ use super::diagnostic::{Diagnostic, Diagnostics, Place};
 use super::yaml::{self, Node, Span, Value};
 
 const MAX_FILE: u64 = 64 << 20;
-/// How much of a digest makes a config's version.
-const VERSION_BYTES: usize = 6;
 /// Of errors, and again of warnings. A wrong key file could otherwise have one for each of its
 /// lines.
 const MAX_DIAGNOSTICS: usize = 100;
@@ -45,12 +43,7 @@ impl Input {
         let all = inputs.iter().fold(Sha256::new(), |all, input| {
             all.chain_update(input.digest.unwrap_or_default())
         });
-        hex::encode(&all.finalize()[..VERSION_BYTES])
-    }
-
-    /// The version of a config that is in no file.
-    pub(super) fn version_of_text(text: &str) -> String {
-        hex::encode(&Sha256::digest(text)[..VERSION_BYTES])
+        hex::encode(&all.finalize()[..6])
     }
 }
 
@@ -119,6 +112,13 @@ impl Reader {
         Some(self.add(&path.display().to_string(), text))
     }
 
+    /// Takes `text` as if it were the file `name`, so that it too counts toward the version.
+    pub fn open_text(&self, name: &str, text: &str) -> u32 {
+        let input = Input::of(Path::new(name), &Ok(text.into()));
+        self.inputs.borrow_mut().push(input);
+        self.add(name, text.to_owned())
+    }
+
     /// Reads any file. The error of `decode` says what is wrong with its content.
     pub fn read<T>(
         &self,
@@ -140,7 +140,7 @@ impl Reader {
         }
     }
 
-    pub fn add(&self, name: &str, text: String) -> u32 {
+    fn add(&self, name: &str, text: String) -> u32 {
         let mut text = if text.contains('\r') {
             text.replace("\r\n", "\n").replace('\r', "\n")
         } else {
