@@ -150,8 +150,7 @@ fn tls_and_http2_are_served_while_connections_are_held() {
     let site = authority.issue("localhost");
     let listen = "listen: ['127.0.0.1:0', { address: '127.0.0.1:0', tls: { cert: site.pem, key: site.key } }]";
     let weir = Scratch::new()
-        .file("site.pem", site.cert)
-        .file("site.key", site.key)
+        .certificate("site", &site)
         .serve(&backend, &format!("{listen}\n{POLICY}"));
     let (plain, tls) = (weir.listeners[0], weir.listeners[1]);
     assert_eq!(weir.status(&get("/")), 200);

@@ -3,16 +3,10 @@
 use crate::assert_has;
 use crate::support::*;
 
-fn with_certificate(files: Scratch, name: &str, identity: &Identity) -> Scratch {
-    files
-        .file(&format!("{name}.pem"), &identity.cert)
-        .file(&format!("{name}.key"), &identity.key)
-}
-
 #[test]
 fn limits_and_hosts_give_the_same_answers_on_every_protocol() {
     let (authority, backend) = (Authority::new(), Backend::start());
-    let weir = with_certificate(Scratch::new(), "site", &authority.issue("localhost")).serve(
+    let weir = Scratch::new().certificate("site", &authority.issue("localhost")).serve(
         &backend,
         "listen: ['127.0.0.1:0', { address: '127.0.0.1:0', tls: { cert: site.pem, key: site.key } }, '[::1]:0']
 limits: { l: { key: query.run, rate: 2/h } }\nroutes: [{ host: '*.example.test' }]",
@@ -67,11 +61,9 @@ fn certificates_are_chosen_by_name_and_renewed_under_traffic() {
     let authority = Authority::new();
     let [first, wildcard, renewed] =
         ["localhost", "*.example.test", "localhost"].map(|name| authority.issue(name));
-    let files = with_certificate(
-        with_certificate(Scratch::new(), "a", &first),
-        "b",
-        &wildcard,
-    );
+    let files = Scratch::new()
+        .certificate("a", &first)
+        .certificate("b", &wildcard);
     let weir = files.serve(
         &Backend::start(),
         "listen: { address: '127.0.0.1:0', tls: [{ cert: a.pem, key: a.key }, { cert: b.pem, key: b.key }] }\nlimits: { l: { key: ip, rate: 1/h, when: { path: /once } } }",

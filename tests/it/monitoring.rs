@@ -40,10 +40,7 @@ fn promtool_accepts_the_metrics_and_the_rules_which_name_only_real_metrics() {
     let mut metrics = get("/metrics").to(weir.admin()).text();
     let identity = Authority::new().issue("a.test");
     let files = Scratch::with(OTHERS);
-    let with_tls = files
-        .file("a.pem", identity.cert)
-        .file("a.key", identity.key)
-        .start();
+    let with_tls = files.certificate("a", &identity).start();
     with_tls.send(&post("/", "{}"));
     with_tls.await_metric("weir_requests_total{outcome=\"allowed\",route=\"/*\"}", 1);
     let more = get("/metrics").to(with_tls.admin()).text();

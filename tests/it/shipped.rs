@@ -31,8 +31,7 @@ fn furnished() -> Scratch {
         files.variable(name, "0123456789abcdef0123456789abcdef")
     });
     let files = files
-        .file("site.pem", identity.cert)
-        .file("site.key", identity.key)
+        .certificate("site", &identity)
         .file("ca.pem", authority.pem());
     files
         .file(

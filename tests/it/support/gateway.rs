@@ -7,7 +7,7 @@ use std::process::{Command, ExitStatus, Stdio};
 
 use nix::unistd::Pid;
 
-use super::{Backend, Message, Process, Request, Signal, eventually, get, post, until};
+use super::{Backend, Identity, Message, Process, Request, Signal, eventually, get, post, until};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_weir");
 
@@ -77,6 +77,12 @@ impl Scratch {
     pub fn file(self, name: &str, content: impl AsRef<[u8]>) -> Scratch {
         self.write(name, content);
         self
+    }
+
+    /// Adds `NAME.pem` and `NAME.key`.
+    pub fn certificate(self, name: &str, identity: &Identity) -> Scratch {
+        self.file(&format!("{name}.pem"), &identity.cert)
+            .file(&format!("{name}.key"), &identity.key)
     }
 
     pub fn variable(mut self, name: &str, value: impl ToString) -> Scratch {

@@ -47,8 +47,7 @@ impl Pebble {
         }});
         let files = Scratch::new()
             .file("pebble.json", config.to_string())
-            .file("pebble.pem", identity.cert)
-            .file("pebble.key", identity.key)
+            .certificate("pebble", &identity)
             .variable("PEBBLE_VA_NOSLEEP", 1)
             .variable("PEBBLE_AUTHZREUSE", 0);
         Pebble {
