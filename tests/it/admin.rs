@@ -62,8 +62,8 @@ fn incident(front: &Weir, desk: &Weir) {
     ] {
         desk.ctl(&format!("block {who} --for 1h --reason scraping"))
             .ok();
-        until("the block holds", || front.status(&request) == 403);
-        assert_has!(front.ctl("blocks").ok().out, "scraping");
+        front.await_block("scraping");
+        assert_eq!(front.status(&request), 403, "{who}");
         front.ctl(&format!("unblock {who}")).ok();
         until("the block is lifted", || desk.status(&request) != 403);
     }

@@ -94,9 +94,8 @@ fn weir_starts_while_redis_is_down_and_its_blocks_outlive_an_empty_redis() {
     instances[0].ctl("block --ip 10.0.7.1 --for 1h").ok();
     redis.restart();
     await_sharing(&instances);
-    until("the block reaches the other instance", || {
-        instances[1].status(&get("/").client(7)) == 403
-    });
+    instances[1].await_block("10.0.7.1");
+    assert_eq!(instances[1].status(&get("/").client(7)), 403);
     redis.query::<()>("FLUSHALL");
     until("the block is back in Redis", || {
         redis.query::<usize>("HLEN weir:1:{board}:records") == 1

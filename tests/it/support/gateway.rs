@@ -265,6 +265,15 @@ impl Weir {
         request.to(self.address)
     }
 
+    /// Waits until `weir blocks` shows `text`. Polling with a request would not do, since a block
+    /// that comes while one is in flight ends it without an answer.
+    #[track_caller]
+    pub fn await_block(&self, text: &str) {
+        until("the block has come", || {
+            self.ctl("blocks").ok().out.contains(text)
+        });
+    }
+
     #[track_caller]
     pub fn status(&self, request: &Request) -> u16 {
         self.send(request).status
