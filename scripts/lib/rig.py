@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -162,15 +162,10 @@ class Rig:
     def weir(self, binary: str, config: str, port: int, core: int | None) -> Server:
         return self.start([binary, "run", "-c", self.write(f"{port}.yaml", config)], port, core)
 
-    def pebble(self, seconds: int) -> Server:
-        """An ACME server that asks for no proof. Its certificates last `seconds`, and its own is `certificate`."""
-        port, (cert, key) = free_port(), self.certificate()
-        config = self.write("pebble.json", json.dumps({"pebble": {
-            "listenAddress": f"127.0.0.1:{port}", "certificate": cert, "privateKey": key,
-            "httpPort": free_port(), "tlsPort": free_port(), "certificateValidityPeriod": seconds,
-        }}))
-        flags = ["PEBBLE_VA_ALWAYS_VALID=1", "PEBBLE_VA_NOSLEEP=1"]
-        return self.start(["env", *flags, "pebble", "-config", config], port, None)
+    def python(self, module: str, core: int | None) -> Server:
+        """One of the servers in this folder."""
+        port = free_port()
+        return self.start([sys.executable, f"{ROOT}/scripts/lib/{module}.py", str(port)], port, core)
 
     def certificate(self) -> tuple[str, str]:
         cert, key = str(self.folder / "cert.pem"), str(self.folder / "key.pem")

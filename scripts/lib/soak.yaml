@@ -1,0 +1,104 @@
+# One instance of the soak, with every feature on. The script fills in the names that follow a dollar sign.
+listen:
+  - 127.0.0.1:$port
+  - { address: '127.0.0.1:$tls_port', tls: acme }
+  - { address: '127.0.0.1:$redirecting_port', redirect_to_https: true }
+acme: { hosts: [$host], agree_to_terms: true, directory: '$directory', ca: '$ca' }
+admin: { listen: '127.0.0.1:$admin' }
+secret: only-for-the-soak
+threads: 2
+state_dir: state-$port
+log: { access: all, file: /dev/null }
+timeouts: { header: 2s, body: 2s }
+client_ip: { trusted_proxies: 127.0.0.1 }
+redis: { url: 'redis://127.0.0.1:$redis', timeout: 250ms }
+usage: true
+compress: true
+max_connections_per_ip: 50
+max_buffered: 16MiB
+max_spilled: 16MiB
+request_headers: { set: { X-Real-IP: '{{ip}}' }, remove: [X-Debug] }
+response_headers: { set: { X-Soak: '{{request_id}}' }, remove: [Server] }
+response: { headers: [ietf, openai], pages: { 4xx: page.html, 5xx: page.html } }
+api_keys:
+  forward: false
+  verify: { url: 'http://127.0.0.1:$application/key', cache: 5s }
+  keys:
+    acme: { sha256: '$listed_digest', billing_day: 9, expires: 2999-01-01 }
+upstreams:
+  app:
+    servers: $backends
+    health_check: { path: /, every: 1s, timeout: 500ms, host: $host }
+    max_in_flight: 100
+    fair: ip
+  application: http://127.0.0.1:$application
+  model: http://127.0.0.1:$model
+limits:
+  shares: { key: global, rate: 200/s, store: local, fair: ip, routes: rest }
+  tokens: { key: tenant, rate: 1000000000/month, unit: tokens, calendar: Europe/Paris }
+  spend: { key: tenant, rate: 1000000000/month, unit: cost, routes: [chat, costed] }
+  pairs: { key: [ip, route], rate: 1000/min, store: local, max_keys: 400, routes: old }
+  everyone: { key: global, rate: 20000/s, store: leased }
+  per-ip: { key: ip, rate: $per_ip/min, store: local, max_keys: 400, routes: rest }
+  misses: { key: network, rate: 500/s, count_if: { status: 404 }, algorithm: sliding_window, routes: rest }
+  local: { key: global, rate: $rate/s, burst: $burst, store: local, routes: local }
+  shared: { key: global, rate: $rate/s, burst: $burst, on_store_error: closed, routes: shared }
+  slots: { key: global, concurrency: $slots, wait: 1s, routes: [slots, tunnel] }
+  local-slots:
+    key: global
+    concurrency: $slots
+    wait: 1s
+    store: local
+    fair: { by: tenant, weights: { pro: 3 } }
+    routes: [slots, tunnel]
+routes:
+  - { name: local, path: /local, upstream: app }
+  - { name: shared, path: /shared, upstream: app }
+  - { name: slots, path: /big, upstream: app, timeouts: { response: 10s, idle: 10s } }
+  - { name: old, path: '/old/{page}', rewrite: '/new/{{param.page}}', upstream: app }
+  - { name: moved, path_regex: '^/moved-(?<id>[0-9]+)', redirect: '/items/{{param.id}}' }
+  - { name: probes, path_regex: '\.php', deny: 404 }
+  - { name: robots, path: /robots.txt, respond: { body: 'Hello, {{ip}}' } }
+  - { name: bucket, path: /bucket/*, strip_prefix: true, dot_dot: allow, upstream: app }
+  - { name: upload, path: /upload, buffer_body: true, max_body: 1MiB, upstream: app }
+  - { name: tunnel, path: /tunnel, upgrades: [tcp], upstream: application }
+  - { name: mine, path: /usage, respond: usage }
+  - { name: costed, path: /costed, cost: { estimate: 10, from: json.cost }, require_auth: true, upstream: application }
+  - { name: chat, path: /chat, llm: { prices: { '*': { input: 1, output: 2 } } }, require_auth: true, upstream: model }
+  - name: graphql
+    path: /graphql
+    upstream: app
+    login: { account: graphql.login.user, success: { json.data.login.token: '*' } }
+  - name: login
+    path: /login
+    methods: POST
+    upstream: app
+    login:
+      account: form.user
+      fold: email
+      success: { status: 200 }
+      ignore: { status: 5xx }
+      per_account: $guesses/h
+      on_store_error: closed
+  - name: password
+    path: /password
+    methods: POST
+    upstream: application
+    login: { account: json.phone, fold: { phone: GB }, success: { json.ok: true }, ticket: json.ticket }
+  - name: code
+    path: /code
+    methods: POST
+    upstream: application
+    login:
+      after: password
+      account: json.ticket
+      success: { json.ok: true }
+      per_account: $guesses/h
+      on_store_error: closed
+  - name: pin
+    path: /pin
+    methods: POST
+    upstream: application
+    login: { account: none, success: { status: 200 }, per_account: $guesses/h, on_store_error: closed }
+  - { name: git, path: /git, upstream: application, login: { account: basic_auth, success: { status: 2xx } } }
+  - { name: rest, upstream: app }
