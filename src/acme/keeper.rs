@@ -22,6 +22,7 @@ use tracing::{debug, info, warn};
 use super::authority::{Authority, is_account_gone};
 use super::records::{AccountRecord, CertificateRecord, Challenge};
 use super::schedule::Schedule;
+use super::vault::Filled;
 use super::{Settings, Shelf, Vault};
 use crate::clock;
 use crate::limit::Time;
@@ -192,8 +193,11 @@ impl Keeper {
         }
         // Only the holder of the lock replaces what Redis has, or an old one could undo a renewal.
         if let Some((record, _)) = &host.issued {
-            let stored = job.vault.fill_in(name, record).await;
-            self.shelf.note_storage(name, stored.err());
+            match job.vault.fill_in(name, record).await {
+                Ok(Filled::Everywhere) => self.shelf.note_storage(name, None),
+                Ok(Filled::RedisUnknown) => {}
+                Err(cause) => self.shelf.note_storage(name, Some(cause)),
+            }
         }
     }
 

@@ -30,6 +30,13 @@ pub struct Vault {
     secret: Secret,
 }
 
+/// Where a record is known to be after [`Vault::fill_in`].
+pub(super) enum Filled {
+    Everywhere,
+    /// Redis is down, and may well have it.
+    RedisUnknown,
+}
+
 impl Vault {
     pub fn new(
         settings: &Settings,
@@ -86,17 +93,24 @@ impl Vault {
     }
 
     /// As [`Vault::write`], but Redis is written only if it has nothing under that name.
-    pub(super) async fn fill_in(&self, name: &str, record: &impl Serialize) -> Result<(), String> {
-        let Some(redis) = &self.redis else {
-            return self.write_file(name, record).await;
+    pub(super) async fn fill_in(
+        &self,
+        name: &str,
+        record: &impl Serialize,
+    ) -> Result<Filled, String> {
+        let shared = match &self.redis {
+            Some(redis) => redis.lockers.get(&self.shared_name(name)).await,
+            None => Ok(None),
         };
-        if matches!(
-            redis.lockers.get(&self.shared_name(name)).await,
-            Ok(Some(_))
-        ) {
-            return self.write_file(name, record).await;
+        match shared {
+            Ok(None) => self.write(name, record).await?,
+            Ok(Some(_)) => self.write_file(name, record).await?,
+            Err(Unavailable) => {
+                self.write_file(name, record).await?;
+                return Ok(Filled::RedisUnknown);
+            }
         }
-        self.write(name, record).await
+        Ok(Filled::Everywhere)
     }
 
     pub(super) async fn write_shared(

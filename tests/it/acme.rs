@@ -249,6 +249,27 @@ fn three_instances_on_one_redis_make_one_order() {
 }
 
 #[test]
+fn a_start_while_redis_is_down_shows_the_stored_certificate_and_does_not_call_it_unstored() {
+    let (pebble, redis) = (Pebble::started(HOUR), Redis::start("save ''", &[]));
+    let policy = format!(
+        "{}secret: 0123456789abcdef0123456789abcdef\nredis: {{ url: '{}', timeout: 5s }}",
+        tls_only(&pebble, "a.test"),
+        redis.url()
+    );
+    let weir = trusting(&pebble).serve(&Backend::start(), &policy);
+    let client = pebble.client();
+    let first = client.await_certificate(weir.address, "a.test");
+    let files = weir.stop(Signal::SIGTERM);
+    redis.process.signal(Signal::SIGKILL);
+
+    let weir = files.start();
+    assert_eq!(client.await_certificate(weir.address, "a.test"), first);
+    let said = weir.log() + &weir.ctl("status").out;
+    assert_has!(said, "a.test");
+    assert!(!said.contains("not stored"), "{said}");
+}
+
+#[test]
 fn one_command_gives_a_limited_https_site() {
     let (pebble, backend) = (Pebble::started(HOUR), Backend::start());
     let files = trusting(&pebble);
