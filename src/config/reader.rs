@@ -11,6 +11,8 @@ use super::diagnostic::{Diagnostic, Diagnostics, Place};
 use super::yaml::{self, Node, Span, Value};
 
 const MAX_FILE: u64 = 64 << 20;
+/// How much of a digest makes a config's version.
+const VERSION_BYTES: usize = 6;
 /// Of errors, and again of warnings. A wrong key file could otherwise have one for each of its
 /// lines.
 const MAX_DIAGNOSTICS: usize = 100;
@@ -43,7 +45,7 @@ impl Input {
         let all = inputs.iter().fold(Sha256::new(), |all, input| {
             all.chain_update(input.digest.unwrap_or_default())
         });
-        hex::encode(&all.finalize()[..6])
+        hex::encode(&all.finalize()[..VERSION_BYTES])
     }
 }
 
