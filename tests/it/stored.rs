@@ -50,9 +50,8 @@ fn assert_whole(weir: &Weir) {
             ("sliding", 3)
         ]
     );
-    until("the block is in force", || {
-        weir.status(&get("/").client(9)) == 403
-    });
+    weir.await_block("10.0.9.");
+    assert_eq!(weir.status(&get("/").client(9)), 403);
     let (owner, cookie) = (
         attempt("pat", "right"),
         String::from_utf8(sample("cookie")).unwrap(),
