@@ -15,25 +15,22 @@ HOST = "site.test"
 
 
 class Authority:
-    """Its certificates last `seconds`. If it `wants_proof`, it looks for that on ports 80 and 443 of loopback."""
+    """Its certificates last `seconds`. It looks for the proof of each order on two ports of loopback."""
 
-    def __init__(self, scratch: Rig, *, seconds: int, wants_proof: bool) -> None:
+    def __init__(self, scratch: Rig, seconds: int, http_port: int, tls_port: int) -> None:
         port, management, resolver, control = (free_port() for _ in range(4))
         self.own_certificate, key = scratch.certificate()
         self.directory = f"https://localhost:{port}/dir"
         config = scratch.write("pebble.json", json.dumps({"pebble": {
             "listenAddress": f"127.0.0.1:{port}", "managementListenAddress": f"127.0.0.1:{management}",
-            "certificate": self.own_certificate, "privateKey": key, "httpPort": 80, "tlsPort": 443,
+            "certificate": self.own_certificate, "privateKey": key, "httpPort": http_port, "tlsPort": tls_port,
             "certificateValidityPeriod": seconds,
         }}))
         # It gives 127.0.0.1 for every name.
         names = ["pebble-challtestsrv", f"-dns01=127.0.0.1:{resolver}", f"-management=127.0.0.1:{control}"]
         scratch.start([*names, "-defaultIPv6=", "-http01=", "-https01=", "-tlsalpn01="], control, None)
-        variables = ["PEBBLE_VA_NOSLEEP=1", "PEBBLE_AUTHZREUSE=0"]
-        if not wants_proof:
-            variables.append("PEBBLE_VA_ALWAYS_VALID=1")
-        pebble = ["pebble", f"-config={config}", f"-dnsserver=127.0.0.1:{resolver}"]
-        self.server = scratch.start(["env", *variables, *pebble], port, None)
+        pebble = ["env", "PEBBLE_VA_NOSLEEP=1", "PEBBLE_AUTHZREUSE=0", "pebble", f"-config={config}"]
+        self.server = scratch.start([*pebble, f"-dnsserver=127.0.0.1:{resolver}"], port, None)
 
         wait_until("pebble offers its root", lambda: is_listening(management))
         own = ssl.create_default_context(cafile=self.own_certificate)

@@ -163,7 +163,7 @@ class Rig:
         return self.start([binary, "run", "-c", self.write(f"{port}.yaml", config)], port, core)
 
     def python(self, module: str, core: int | None) -> Server:
-        """One of the servers in this folder."""
+        """One of the servers that are written in `scripts/lib`."""
         port = free_port()
         return self.start([sys.executable, f"{ROOT}/scripts/lib/{module}.py", str(port)], port, core)
 

@@ -1,4 +1,4 @@
-# One instance of the soak, with every feature on. The script fills in the names that follow a dollar sign.
+# One instance of the soak. `Fleet.config` fills in the names that follow a dollar sign.
 listen:
   - 127.0.0.1:$port
   - { address: '127.0.0.1:$tls_port', tls: acme }
@@ -14,27 +14,34 @@ client_ip: { trusted_proxies: 127.0.0.1 }
 redis: { url: 'redis://127.0.0.1:$redis', timeout: 250ms }
 usage: true
 compress: true
+max_connections: 200
 max_connections_per_ip: 50
-max_buffered: 16MiB
+max_buffered: 8MiB
 max_spilled: 16MiB
 request_headers: { set: { X-Real-IP: '{{ip}}' }, remove: [X-Debug] }
-response_headers: { set: { X-Soak: '{{request_id}}' }, remove: [Server] }
+response_headers: { set: { X-Edition: '$edition' }, remove: [Server] }
 response: { headers: [ietf, openai], pages: { 4xx: page.html, 5xx: page.html } }
 api_keys:
   forward: false
   verify: { url: 'http://127.0.0.1:$application/key', cache: 5s }
   keys:
-    acme: { sha256: '$listed_digest', billing_day: 9, expires: 2999-01-01 }
+    acme: { sha256: '$listed_key', billing_day: 9 }
+    free: { sha256: '$free_key', plan: free }
+    expired: { sha256: '$expired_key', expires: 2020-01-01 }
 upstreams:
   app:
     servers: $backends
     health_check: { path: /, every: 1s, timeout: 500ms, host: $host }
     max_in_flight: 100
     fair: ip
-  application: http://127.0.0.1:$application
+  application:
+    servers: http://127.0.0.1:$application
+    request_headers: { add: { X-Route: '{{route}}' } }
   model: http://127.0.0.1:$model
 limits:
   shares: { key: global, rate: 200/s, store: local, fair: ip, routes: rest }
+  queue: { key: global, rate: 200/s, wait: 1s, fair: ip, routes: queue }
+  tpm: { key: api_key, rate: 1000000000/min, unit: tokens, plans: { free: 4000/min } }
   tokens: { key: tenant, rate: 1000000000/month, unit: tokens, calendar: Europe/Paris }
   spend: { key: tenant, rate: 1000000000/month, unit: cost, routes: [chat, costed] }
   pairs: { key: [ip, route], rate: 1000/min, store: local, max_keys: 400, routes: old }
@@ -54,13 +61,15 @@ limits:
 routes:
   - { name: local, path: /local, upstream: app }
   - { name: shared, path: /shared, upstream: app }
+  - { name: queue, path: /queue, upstream: app }
   - { name: slots, path: /big, upstream: app, timeouts: { response: 10s, idle: 10s } }
-  - { name: old, path: '/old/{page}', rewrite: '/new/{{param.page}}', upstream: app }
+  - { name: old, path: '/old/{page}', rewrite: '/new/{{param.page}}', upstream: application }
   - { name: moved, path_regex: '^/moved-(?<id>[0-9]+)', redirect: '/items/{{param.id}}' }
   - { name: probes, path_regex: '\.php', deny: 404 }
   - { name: robots, path: /robots.txt, respond: { body: 'Hello, {{ip}}' } }
   - { name: bucket, path: /bucket/*, strip_prefix: true, dot_dot: allow, upstream: app }
   - { name: upload, path: /upload, buffer_body: true, max_body: 1MiB, upstream: app }
+  - { name: note, path: /note, max_body: 1KiB, upstream: app }
   - { name: tunnel, path: /tunnel, upgrades: [tcp], upstream: application }
   - { name: mine, path: /usage, respond: usage }
   - { name: costed, path: /costed, cost: { estimate: 10, from: json.cost }, require_auth: true, upstream: application }
@@ -68,7 +77,16 @@ routes:
   - name: graphql
     path: /graphql
     upstream: app
-    login: { account: graphql.login.user, success: { json.data.login.token: '*' } }
+    login:
+      account: graphql.login.user
+      success: { json.data.login.token: '*' }
+      per_account: $guesses/h
+      on_store_error: closed
+  - name: welcome
+    path: /welcome
+    methods: POST
+    upstream: application
+    login: { account: form.user, password: form.password, success: { body: '*Welcome*' } }
   - name: login
     path: /login
     methods: POST

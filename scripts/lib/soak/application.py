@@ -1,5 +1,6 @@
 """An application with logins, a key service, a costed endpoint and a tunnel that echoes. It is given its port."""
 
+import hashlib
 import json
 import random
 import sys
@@ -9,23 +10,42 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 TICKETS = [f"ticket-{number}" for number in range(20)]
 
 
-def answer_to(path: str) -> tuple[int, object]:
-    """Every password is right, and every code, PIN and Basic credential is wrong."""
+def digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def answer_to_post(path: str, body: bytes) -> tuple[int, object]:
+    """Every password is right, and every code and PIN is wrong."""
     if path == "/password":
         return 200, {"ok": True, "ticket": random.choice(TICKETS)}
-    if path == "/key":
-        return 200, {"id": "verified", "tenant": "other", "plan": "pro"}
+    if path == "/welcome":
+        return 200, "Welcome back"
     if path == "/costed":
         return 200, {"cost": 7}
-    return 401, {"ok": False}
+    if path != "/key":
+        return 401, {"ok": False}
+    if json.loads(body)["sha256"] == digest("verified"):
+        return 200, {"id": "verified", "tenant": "other", "plan": "pro"}
+    return 404, {}
 
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_POST(self) -> None:
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        status, document = answer_to(self.path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.answer(*answer_to_post(self.path, body))
+
+    def do_GET(self) -> None:
+        if self.path == "/tunnel":
+            self.tunnel()
+        elif self.path == "/git":
+            self.answer(401, {})
+        else:
+            self.answer(200, f"{self.path} by {self.headers['X-Route']} with key {self.headers['X-API-Key']}")
+
+    def answer(self, status: int, document: object) -> None:
         body = json.dumps(document).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
@@ -33,12 +53,12 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def do_GET(self) -> None:
+    def tunnel(self) -> None:
+        """Echoes only once the client has closed its sending side."""
         self.send_response(101)
         self.send_header("Connection", "Upgrade")
         self.send_header("Upgrade", "tcp")
         self.end_headers()
-        # It answers only once the client has closed its sending side.
         self.wfile.write(self.rfile.read())
         self.close_connection = True
 

@@ -1,0 +1,144 @@
+"""The traffic that goes on through every fault, and what came of it."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import random
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from lib.soak.fleet import HUNG, Fleet, Ports, connect
+from lib.soak.visits import PROMPT, VISITS, Visit
+
+# What a request gets if its upstream dies under it. Any may, but only rarely.
+UPSTREAM_DIED = 502
+OPEN_TUNNEL = "GET /tunnel HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n"
+# What a client sends before it falls silent. Weir reads the first body, buffers the second and streams the third.
+STALLS = [
+    "GET / HT",
+    *(f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\nx" for path in ("/login", "/upload", "/big")),
+    OPEN_TUNNEL,
+]
+CHAT = f"POST /chat HTTP/1.1\r\nHost: a\r\nX-API-Key: free\r\nContent-Length: {len(PROMPT)}\r\n\r\n{PROMPT}"
+
+
+class Clients:
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.answers: Counter[tuple[str, int]] = Counter()
+        self.problems: Counter[str] = Counter()
+        self.counting = threading.Lock()
+        self.stopped = threading.Event()
+        # The requests that need a connection of their own, and the status that is due to each.
+        self.edge_visits: dict[Callable[[Ports], int], int] = {self.tunnel: 101, self.to_https: 308, self.https: 200}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        work: list[Callable[[], None]] = [*[self.modest] * 4, *[self.stalling] * 4, self.leaving, self.at_the_edge]
+        threads = [threading.Thread(target=client, daemon=True) for client in work]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            self.check(all(thread.is_alive() for thread in threads), "a client ended early")
+            self.stopped.set()
+            for thread in threads:
+                thread.join()
+
+    def check(self, holds: bool, problem: str) -> None:
+        if not holds:
+            with self.counting:
+                self.problems[problem] += 1
+
+    def count(self, name: str, status: int, allowed: tuple[int, ...]) -> None:
+        with self.counting:
+            self.answers[name, status] += 1
+        self.check(status in allowed or status == UPSTREAM_DIED, f"{name} gave {status}")
+
+    def answers_so_far(self) -> Counter[tuple[str, int]]:
+        with self.counting:
+            return self.answers.copy()
+
+    def due(self) -> dict[str, int]:
+        """The status that each kind of request is there to get."""
+        at_the_edge = {visit.__name__: status for visit, status in self.edge_visits.items()}
+        return {visit.path: visit.statuses[0] for visit in VISITS} | at_the_edge
+
+    def modest(self) -> None:
+        """Keeps a connection to each instance, as a trusted proxy in front of them would."""
+        connections = [http.client.HTTPConnection("127.0.0.1", ports.plain, HUNG) for ports in self.fleet.ports]
+        weights = [visit.weight for visit in VISITS]
+        while not self.stopped.wait(0.01):
+            connection = random.choice(connections)
+            [visit] = random.choices(VISITS, weights)
+            try:
+                self.pay(visit, connection)
+            except (OSError, http.client.HTTPException) as error:
+                self.check(False, f"{visit.path}: {error!r}")
+                connection.close()
+
+    def pay(self, visit: Visit, connection: http.client.HTTPConnection) -> None:
+        body = random.choice(visit.bodies) if visit.bodies else None
+        # Few enough clients for whatever is kept about each to stop growing early in a run.
+        address = f"10.0.{random.randrange(2)}.{random.randrange(256)}"
+        headers = {"X-Forwarded-For": address, "X-API-Key": random.choice(["listed", "verified"])}
+        connection.request("POST" if body else "GET", visit.path, body, headers | visit.headers)
+        answer = connection.getresponse()
+        try:
+            text = f"{answer.headers}{answer.read().decode('latin-1')}"
+        except http.client.IncompleteRead:
+            self.count(visit.path, UPSTREAM_DIED, visit.statuses)
+            connection.close()
+            return
+        self.count(visit.path, answer.status, visit.statuses)
+        if answer.status == visit.statuses[0]:
+            self.check(visit.shows.lower() in text.lower(), f"{visit.path} did not show {visit.shows}")
+
+    def stalling(self) -> None:
+        while not self.stopped.is_set():
+            self.send_and_leave(random.choice(STALLS), random.uniform(0, 4))
+
+    def leaving(self) -> None:
+        """Hangs up in the middle of a model's answer."""
+        while not self.stopped.wait(2):
+            self.send_and_leave(CHAT, 0.1)
+
+    def send_and_leave(self, text: str, seconds: float) -> None:
+        with socket.create_connection(("127.0.0.1", random.choice(self.fleet.ports).plain)) as link:
+            link.sendall(text.encode())
+            self.stopped.wait(seconds)
+
+    def at_the_edge(self) -> None:
+        while not self.stopped.wait(0.1):
+            for visit, due in self.edge_visits.items():
+                try:
+                    self.count(visit.__name__, visit(random.choice(self.fleet.ports)), (due,))
+                except (OSError, http.client.HTTPException) as error:
+                    self.check(False, f"{visit.__name__}: {error!r}")
+
+    def tunnel(self, ports: Ports) -> int:
+        with socket.create_connection(("127.0.0.1", ports.plain), HUNG) as link:
+            link.sendall(OPEN_TUNNEL.encode())
+            with http.client.HTTPResponse(link) as answer:
+                answer.begin()
+            if answer.status == 101:
+                link.sendall(b"echo")
+                link.shutdown(socket.SHUT_WR)
+                self.check(link.recv(4, socket.MSG_WAITALL) == b"echo", "a tunnel lost its bytes")
+            return answer.status
+
+    def to_https(self, ports: Ports) -> int:
+        with connect(ports.redirecting) as connection:
+            connection.request("GET", "/")
+            return connection.getresponse().status
+
+    def https(self, ports: Ports) -> int:
+        """Its handshake fails if the certificate has run out."""
+        with connect(ports.tls) as connection:
+            connection.sock = self.fleet.authority.connect(ports.tls)
+            connection.request("GET", "/old/page")
+            return connection.getresponse().status

@@ -1,0 +1,143 @@
+"""What is done to the fleet, in turn. Each ends the run if it does not have its effect."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import random
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+
+from lib.rig import number, wait_until
+from lib.soak.fleet import HUNG, Fleet, Ports, api, ask, connect
+from lib.soak.visits import RESET_ACCOUNTS
+
+FLOODER = "192.0.2.1"
+CROWD = [f"127.0.0.{last}" for last in range(3, 9)]
+
+
+def visit_as(address: str, ports: Ports) -> http.client.HTTPResponse:
+    with connect(ports.plain) as connection:
+        connection.request("GET", "/robots.txt", headers={"X-Forwarded-For": address})
+        return connection.getresponse()
+
+
+def times_reached(cap: str, ports: Ports) -> float:
+    return number(r'weir_cap_reached_total\{cap="%s"\} (\d+)' % cap, ask(ports, "/metrics"))
+
+
+def run_load(command: list[str]) -> str:
+    flooder = ["-H", f"X-Forwarded-For: {FLOODER}"]
+    return subprocess.run([*command, *flooder], check=True, capture_output=True, text=True, timeout=HUNG).stdout
+
+
+class Faults:
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.resets = 0
+        # The processes that upgrades have replaced.
+        self.retired: list[int] = []
+
+    def in_turn(self) -> list[Callable[[], None]]:
+        return [
+            self.reload, self.kill_upstream, self.upgrade, self.flood, self.freeze_redis, self.flood_over_http2,
+            self.operate, self.reconnect, self.cut_off_redis, self.crowd,
+        ]
+
+    def reload(self) -> None:
+        self.fleet.edition += 1
+        edition = str(self.fleet.edition)
+        for ports in self.fleet.ports:
+            self.fleet.scratch.write(f"{ports.plain}.yaml", self.fleet.config(ports))
+            wait_until("the edit is in force", lambda: visit_as("10.0.0.1", ports).getheader("X-Edition") == edition)
+
+    def kill_upstream(self) -> None:
+        backends, index = self.fleet.backends, random.randrange(2)
+        backends[index].process.kill()
+        backends[index].process.wait()
+        time.sleep(2)
+        backends[index] = self.fleet.scratch.backend(None, backends[index].port)
+
+    def upgrade(self) -> None:
+        self.retired.append(self.fleet.upgraded.pid)
+        self.fleet.upgraded.upgrade()
+
+    def freeze_redis(self) -> None:
+        self.fleet.redis.process.send_signal(signal.SIGSTOP)
+        try:
+            time.sleep(3)
+        finally:
+            self.fleet.redis.process.send_signal(signal.SIGCONT)
+
+    def cut_off_redis(self) -> None:
+        if int(self.fleet.redis_cli("CLIENT", "KILL", "TYPE", "normal")) < len(self.fleet.ports):
+            raise SystemExit("an instance had no connection to Redis")
+
+    def flood(self) -> None:
+        for ports in self.fleet.ports:
+            report = run_load(["wrk", "-t1", "-c32", "-d2s", f"http://127.0.0.1:{ports.plain}/"])
+            if "Socket errors" in report or "Non-2xx" not in report:
+                raise SystemExit(f"a flood was not answered and refused:\n{report}")
+
+    def flood_over_http2(self) -> None:
+        for ports in self.fleet.ports:
+            report = run_load(["h2load", "-c4", "-m64", "-n2000", f"https://127.0.0.1:{ports.tls}/queue"])
+            if "protocol: h2" not in report or number(r"(\d+) errored", report) or not number(r"(\d+) 4xx", report):
+                raise SystemExit(f"a flood over HTTP/2 was not answered and refused:\n{report}")
+
+    def reconnect(self) -> None:
+        """A flood with a new connection for each request, until accepts are deferred, and then an upgrade."""
+        ports = self.fleet.ports[1]
+
+        def has_deferred() -> bool:
+            for _ in range(300):
+                with connect(ports.plain, source="127.0.0.2") as connection:
+                    connection.request("GET", "/", headers={"Connection": "close"})
+                    connection.getresponse().read()
+            return "\nweir_accepts_deferred 1\n" in ask(ports, "/metrics")
+
+        wait_until("accepts are deferred", has_deferred)
+        self.upgrade()
+
+    def crowd(self) -> None:
+        """Fills the steady instance with idle connections, then with uploads in memory, and then on disk."""
+        upload = b"POST /upload HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000\r\n\r\n"
+        self.reach_caps(["connections", "connections_per_ip"], CROWD, b"")
+        self.reach_caps(["buffered"], CROWD, upload + bytes(60_000))
+        self.reach_caps(["spilled"], CROWD[:1], upload + bytes(900_000))
+
+    def reach_caps(self, caps: list[str], sources: list[str], sent: bytes) -> None:
+        ports = self.fleet.ports[0]
+        before = {cap: times_reached(cap, ports) for cap in caps}
+        with contextlib.ExitStack() as links:
+            for source in sorted(sources * 60):
+                link = links.enter_context(socket.create_connection(("127.0.0.1", ports.plain), HUNG, (source, 0)))
+                # Weir closes some of these.
+                with contextlib.suppress(ConnectionError):
+                    link.sendall(sent)
+            for cap in caps:
+                wait_until(f"the cap on {cap} is reached", lambda: times_reached(cap, ports) > before[cap])
+
+    def operate(self) -> None:
+        """Gives orders at one instance, and sees them in force at the other."""
+        desk, front = random.sample(self.fleet.ports, 2)
+        address = f"192.0.2.{random.randrange(2, 250)}"
+        api(desk, "block", {"ip": address, "for": "1h"})
+        # Polling with a request would not do, since the block would end one in flight.
+        wait_until("the block has spread", lambda: address in ask(front, "/v1/blocks"))
+        if visit_as(address, front).status != 403:
+            raise SystemExit("a blocked address was served")
+        api(desk, "unblock", {"ip": address})
+        wait_until("the block is lifted", lambda: visit_as(address, front).status == 200)
+
+        # It lasts into the next flood, which then meets the fair share instead.
+        api(desk, "grant", {"ip": FLOODER, "for": "45s", "limit": "per-ip", "rate": "5000/s"})
+        wait_until("the grant has spread", lambda: "5000/s" in ask(front, "/v1/grants"))
+        self.resets += 1
+        for account in RESET_ACCOUNTS:
+            api(desk, "reset", {"account": account})
+        api(front, "top")
+        api(front, "status")

@@ -1,0 +1,103 @@
+"""Two instances of Weir, and the servers around them."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import string
+import subprocess
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lib.authority import HOST, Authority
+from lib.rig import Rig, free_port, number, wait_until
+from lib.soak.application import digest
+
+# The bucket whose exactness is checked: its rate for each second, and its burst.
+RATE, BURST = 5, 50
+GUESSES_AN_HOUR = 20
+SLOTS = 8
+# A renewal starts at two thirds of this. The rest is room for orders that a fault interrupts.
+CERTIFICATE_SECONDS = 180
+# A request that takes this many seconds has hung.
+HUNG = 20
+
+
+@dataclass
+class Ports:
+    """Those of one instance."""
+
+    plain: int = field(default_factory=free_port)
+    tls: int = field(default_factory=free_port)
+    redirecting: int = field(default_factory=free_port)
+    admin: int = field(default_factory=free_port)
+
+
+def connect(port: int, source: str = "127.0.0.1") -> contextlib.closing[http.client.HTTPConnection]:
+    """127.0.0.1 is a trusted proxy. Any other source is a client of its own."""
+    return contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, HUNG, (source, 0)))
+
+
+def ask(ports: Ports, path: str, order: dict[str, str] | None = None) -> str:
+    with connect(ports.admin) as connection:
+        connection.request("POST" if order else "GET", path, json.dumps(order) if order else None)
+        answer = connection.getresponse()
+        if answer.status != 200:
+            raise SystemExit(f"{path} gave {answer.status}: {answer.read()!r}")
+        return answer.read().decode()
+
+
+def api(ports: Ports, command: str, order: dict[str, str] | None = None) -> Any:
+    return json.loads(ask(ports, f"/v1/{command}", order))
+
+
+class Fleet:
+    def __init__(self, scratch: Rig, binary: str) -> None:
+        self.scratch = scratch
+        self.redis = scratch.redis(None)
+        self.backends = [scratch.backend(None), scratch.backend(None)]
+        self.model = scratch.python("model", None)
+        self.application = scratch.python("soak/application", None)
+        self.ports = [Ports(), Ports()]
+        # Whichever instance orders, the first must give the proof.
+        self.authority = Authority(scratch, CERTIFICATE_SECONDS, self.ports[0].redirecting, self.ports[0].tls)
+        self.edition = 0
+        scratch.write("page.html", "<p>{{status}} for {{path}}</p>")
+        # Only the second is ever upgraded, since a new process would hide a leak.
+        self.steady, self.upgraded = (
+            scratch.weir(binary, self.config(ports), ports.plain, None) for ports in self.ports
+        )
+        wait_until("both have a certificate", lambda: all(self.authority.shown_on(ports.tls) for ports in self.ports))
+
+    def config(self, ports: Ports) -> str:
+        return string.Template(Path(__file__).with_name("weir.yaml").read_text()).substitute(
+            port=ports.plain, tls_port=ports.tls, redirecting_port=ports.redirecting, admin=ports.admin,
+            host=HOST, directory=self.authority.directory, ca=self.authority.own_certificate,
+            redis=self.redis.port, application=self.application.port, model=self.model.port,
+            backends=json.dumps([f"http://127.0.0.1:{backend.port}" for backend in self.backends]),
+            listed_key=digest("listed"), free_key=digest("free"), expired_key=digest("expired"),
+            rate=RATE, burst=BURST, slots=SLOTS, guesses=GUESSES_AN_HOUR,
+            edition=self.edition, per_ip=100 + self.edition % 2,
+        )
+
+    def sizes(self) -> Counter[str]:
+        """Of all that must stay level."""
+        sizes: Counter[str] = Counter()
+        for name, weir in {"steady": self.steady, "upgraded": self.upgraded}.items():
+            sizes[f"resident bytes of the {name} instance"] = weir.resident_bytes()
+            sizes[f"descriptors of the {name} instance"] = weir.descriptors()
+        sizes["bytes in Redis"] = int(number(r"used_memory_dataset:(\d+)", self.redis_cli("INFO", "memory")))
+        for file in self.scratch.folder.glob("state-*/**/*"):
+            # A draft is there only while it is written.
+            if file.suffix != ".new" and not file.name.startswith("."):
+                kind = file.relative_to(self.scratch.folder).parts[1]
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[f"bytes on disk in `{kind}`"] += file.stat().st_size
+        return sizes
+
+    def redis_cli(self, *words: str) -> str:
+        command = ["redis-cli", "-p", str(self.redis.port), *words]
+        return subprocess.run(command, check=True, capture_output=True, text=True, timeout=HUNG).stdout
