@@ -125,7 +125,8 @@ class Faults:
         """Gives orders at one instance, and sees them in force at the other."""
         desk, front = random.sample(self.fleet.ports, 2)
         address = f"192.0.2.{random.randrange(2, 250)}"
-        api(desk, "block", {"ip": address, "for": "1h"})
+        # Its record is kept for that long even when it is lifted.
+        api(desk, "block", {"ip": address, "for": "1min"})
         # Polling with a request would not do, since the block would end one in flight.
         wait_until("the block has spread", lambda: address in ask(front, "/v1/blocks"))
         if visit_as(address, front).status != 403:

@@ -118,5 +118,15 @@ routes:
     methods: POST
     upstream: application
     login: { account: none, success: { status: 200 }, per_account: $guesses/h, on_store_error: closed }
-  - { name: git, path: /git, upstream: application, login: { account: basic_auth, success: { status: 2xx } } }
+  - name: git
+    path: /git
+    upstream: application
+    # It counts in memory while Redis is down. With hourly budgets, those counts would pile up for a whole run.
+    login:
+      account: basic_auth
+      success: { status: 2xx }
+      per_account_ip: 5/min
+      per_account: 20/min
+      per_ip: 100/min
+      per_network: 1000/min
   - { name: rest, upstream: app }
