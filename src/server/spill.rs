@@ -6,17 +6,29 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
 
 use crate::crowd::{ClientId, Crowd, Ticket};
 
 /// The size of one read.
 const PIECE: u64 = 64 << 10;
+
+const MAX_DISK_THREADS: usize = 8;
+
+/// The threads that write and read the files, started as they are needed. On a worker's own pool,
+/// a crowd of uploads would start hundreds, and hold up the name lookups and reloads that share it.
+static DISK_THREADS: LazyLock<Runtime> = LazyLock::new(|| {
+    Builder::new_current_thread()
+        .max_blocking_threads(MAX_DISK_THREADS)
+        .thread_name("uploads")
+        .build()
+        .expect("a runtime without drivers asks nothing of the system")
+});
 
 /// All the uploads on disk.
 #[derive(Default)]
@@ -143,12 +155,11 @@ impl Spill {
     /// The next piece. It fails if the upload has had to give way. Safe to cancel.
     pub async fn read(&mut self) -> io::Result<Bytes> {
         let (upload, position) = (self.upload.clone(), self.position);
-        let mut piece = vec![0; PIECE.min(self.length - position) as usize];
+        let length = PIECE.min(self.length - position) as usize;
         let piece = on_disk(move || {
-            upload
-                .file
-                .read_exact_at(&mut piece, position)
-                .map(|()| piece)
+            let mut piece = vec![0; length];
+            upload.file.read_exact_at(&mut piece, position)?;
+            Ok(piece)
         })
         .await?;
         // A file that was emptied during a write has a hole, which reads as zeros.
@@ -167,12 +178,12 @@ impl Drop for Spill {
         }
         // Closing a large file frees its blocks, which takes a while.
         let upload = self.upload.clone();
-        spawn_blocking(move || upload.file.set_len(0));
+        DISK_THREADS.spawn_blocking(move || upload.file.set_len(0));
     }
 }
 
 async fn on_disk<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    spawn_blocking(work).await?
+    DISK_THREADS.spawn_blocking(work).await?
 }

@@ -153,6 +153,43 @@ fn a_full_disk_gives_503_and_loses_nothing_else() {
 }
 
 #[test]
+fn a_crowd_of_uploads_on_a_stalled_disk_holds_eight_threads_and_no_other_request() {
+    let files = Scratch::new().preloading(
+        "#include <sys/syscall.h>\n#include <unistd.h>\nchar *getenv(const char *);
+        long pwrite64(int file, const void *bytes, unsigned long count, long at) {
+            while (access(getenv(\"DISK_IS_BACK\"), F_OK)) usleep(1000);
+            return syscall(SYS_pwrite64, file, bytes, count, at);
+        }",
+    );
+    let disk_is_back = files.path("disk-is-back");
+    let files = files.variable("DISK_IS_BACK", disk_is_back.display());
+    let backend = Backend::start();
+    let weir = files.serve(&backend, "max_body: 1MiB\nbuffer_body: true");
+    let threads = || {
+        let tasks = format!("/proc/{}/task", weir.process.0.id());
+        std::fs::read_dir(tasks).unwrap().count()
+    };
+    let before = threads();
+
+    let mut crowd: Vec<_> = (0..60)
+        .map(|client| begin(&weir, client, 100_000, 90_000))
+        .collect();
+    until("eight have a file", || spilled(&weir).len() >= 8);
+    assert_eq!(weir.admitted(&post("/", "small"), 5), 5);
+
+    // Half of them leave while they wait for their turn.
+    crowd.truncate(30);
+    std::fs::write(disk_is_back, "").unwrap();
+    let whole = bytes(100_000);
+    for connection in &mut crowd {
+        assert!(connection.write(&whole[90_000..]).message().unwrap().body == whole);
+    }
+    let after = threads();
+    assert!(after <= before + 8, "{before} threads became {after}");
+    until("the disk is free", || spilled(&weir).is_empty());
+}
+
+#[test]
 fn a_websocket_is_neither_buffered_nor_capped() {
     let (weir, _backend) = serve("max_body: 10\nbuffer_body: true");
     let mut connection = Connection::open(weir.address);
