@@ -133,17 +133,13 @@ fn a_kill_during_a_save_leaves_a_file_that_opens() {
     // A pipe in the draft's place holds the save in its first write, for as long as nobody reads.
     let draft = weir.files.path("state/state.new");
     nix::unistd::mkfifo(&draft, nix::sys::stat::Mode::S_IRWXU).unwrap();
-    let threads = || {
-        fs::read_dir(format!("/proc/{}/task", weir.process.0.id()))
-            .unwrap()
-            .map(|thread| thread.unwrap().path())
-    };
     let is_saving = |thread: std::path::PathBuf| {
         fs::read_to_string(thread.join("syscall"))
             .is_ok_and(|call| call.starts_with(&format!("{} ", nix::libc::SYS_openat)))
     };
     until("a save is under way", || {
-        threads()
+        weir.process
+            .threads()
             .filter(|thread| {
                 fs::read_to_string(thread.join("comm")).is_ok_and(|name| name == "save\n")
             })

@@ -154,22 +154,18 @@ fn a_full_disk_gives_503_and_loses_nothing_else() {
 
 #[test]
 fn a_crowd_of_uploads_on_a_stalled_disk_holds_eight_threads_and_no_other_request() {
-    let files = Scratch::new().preloading(
-        "#include <sys/syscall.h>\n#include <unistd.h>\nchar *getenv(const char *);
-        long pwrite64(int file, const void *bytes, unsigned long count, long at) {
-            while (access(getenv(\"DISK_IS_BACK\"), F_OK)) usleep(1000);
-            return syscall(SYS_pwrite64, file, bytes, count, at);
-        }",
-    );
+    let files = Scratch::new();
     let disk_is_back = files.path("disk-is-back");
-    let files = files.variable("DISK_IS_BACK", disk_is_back.display());
+    let files = files.preloading(&format!(
+        "#include <sys/syscall.h>\n#include <unistd.h>
+        long pwrite64(int file, const void *bytes, unsigned long count, long at) {{
+            while (access({disk_is_back:?}, F_OK)) usleep(1000);
+            return syscall(SYS_pwrite64, file, bytes, count, at);
+        }}"
+    ));
     let backend = Backend::start();
     let weir = files.serve(&backend, "max_body: 1MiB\nbuffer_body: true");
-    let threads = || {
-        let tasks = format!("/proc/{}/task", weir.process.0.id());
-        std::fs::read_dir(tasks).unwrap().count()
-    };
-    let before = threads();
+    let before = weir.process.threads().count();
 
     let mut crowd: Vec<_> = (0..60)
         .map(|client| begin(&weir, client, 100_000, 90_000))
@@ -184,7 +180,7 @@ fn a_crowd_of_uploads_on_a_stalled_disk_holds_eight_threads_and_no_other_request
     for connection in &mut crowd {
         assert!(connection.write(&whole[90_000..]).message().unwrap().body == whole);
     }
-    let after = threads();
+    let after = weir.process.threads().count();
     assert!(after <= before + 8, "{before} threads became {after}");
     until("the disk is free", || spilled(&weir).is_empty());
 }

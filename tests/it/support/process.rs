@@ -22,6 +22,13 @@ impl Process {
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.0.id() as i32), signal).unwrap();
     }
+
+    /// The folder in `/proc` of each of its threads.
+    pub fn threads(&self) -> impl Iterator<Item = std::path::PathBuf> {
+        std::fs::read_dir(format!("/proc/{}/task", self.0.id()))
+            .unwrap()
+            .map(|thread| thread.unwrap().path())
+    }
 }
 
 impl Drop for Process {
