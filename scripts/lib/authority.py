@@ -15,9 +15,14 @@ HOST = "site.test"
 
 
 class Authority:
-    """Its certificates last `seconds`. It looks for the proof of each order on two ports of loopback."""
+    """Its certificates last `seconds`. It looks for the proof of each order on two ports of loopback.
 
-    def __init__(self, scratch: Rig, seconds: int, http_port: int, tls_port: int) -> None:
+    Given `external_accounts`, which are keys by their ids, it serves only those who have one.
+    """
+
+    def __init__(
+        self, scratch: Rig, seconds: int, http_port: int, tls_port: int, external_accounts: dict[str, str] | None = None
+    ) -> None:
         port, management, resolver, control = (free_port() for _ in range(4))
         self.own_certificate, key = scratch.certificate()
         self.directory = f"https://localhost:{port}/dir"
@@ -25,6 +30,7 @@ class Authority:
             "listenAddress": f"127.0.0.1:{port}", "managementListenAddress": f"127.0.0.1:{management}",
             "certificate": self.own_certificate, "privateKey": key, "httpPort": http_port, "tlsPort": tls_port,
             "certificateValidityPeriod": seconds,
+            "externalAccountBindingRequired": bool(external_accounts), "externalAccountMACKeys": external_accounts,
         }}))
         # It gives 127.0.0.1 for every name.
         names = ["pebble-challtestsrv", f"-dns01=127.0.0.1:{resolver}", f"-management=127.0.0.1:{control}"]

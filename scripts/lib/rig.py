@@ -155,9 +155,11 @@ class Rig:
             location / {{ return 200 "hello\\n"; }}"""
         return self.nginx(f"server {{ listen 127.0.0.1:{port} backlog=4096; {locations} }}", port, core)
 
-    def redis(self, core: int | None) -> Server:
-        port = free_port()
-        return self.start(["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""], port, core)
+    def redis(self, core: int | None, port: int | None = None) -> Server:
+        """Saves only when it is told to. One that is started on the same port loads that."""
+        port = port or free_port()
+        saving = ["--save", "", "--dir", str(self.folder), "--dbfilename", f"{port}.rdb"]
+        return self.start(["redis-server", "--bind", "127.0.0.1", "--port", str(port), *saving], port, core)
 
     def weir(self, binary: str, config: str, port: int, core: int | None) -> Server:
         return self.start([binary, "run", "-c", self.write(f"{port}.yaml", config)], port, core)

@@ -6,6 +6,7 @@ import contextlib
 import http.client
 import random
 import socket
+import ssl
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -33,7 +34,10 @@ class Clients:
         self.counting = threading.Lock()
         self.stopped = threading.Event()
         # The requests that need a connection of their own, and the status that is due to each.
-        self.edge_visits: dict[Callable[[Ports], int], int] = {self.tunnel: 101, self.to_https: 308, self.https: 200}
+        self.edge_visits: dict[Callable[[Ports], int], int] = {
+            self.tunnel: 101, self.to_https: 308, self.https: 200, self.https_by_file: 200,
+        }
+        self.trusting_the_file = ssl.create_default_context(cafile=fleet.certificate_file)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -140,5 +144,12 @@ class Clients:
         """Its handshake fails if the certificate has run out."""
         with connect(ports.tls) as connection:
             connection.sock = self.fleet.authority.connect(ports.tls)
+            connection.request("GET", "/old/page")
+            return connection.getresponse().status
+
+    def https_by_file(self, ports: Ports) -> int:
+        with connect(ports.tls) as connection:
+            connection.connect()
+            connection.sock = self.trusting_the_file.wrap_socket(connection.sock, server_hostname="localhost")
             connection.request("GET", "/old/page")
             return connection.getresponse().status

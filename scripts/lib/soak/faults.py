@@ -25,6 +25,12 @@ def visit_as(address: str, ports: Ports) -> http.client.HTTPResponse:
         return connection.getresponse()
 
 
+def status_with_key(key: str, ports: Ports) -> int:
+    with connect(ports.plain) as connection:
+        connection.request("POST", "/costed", "{}", {"X-Forwarded-For": "10.0.0.1", "X-API-Key": key})
+        return connection.getresponse().status
+
+
 def times_reached(cap: str, ports: Ports) -> float:
     return number(r'weir_cap_reached_total\{cap="%s"\} (\d+)' % cap, ask(ports, "/metrics"))
 
@@ -44,6 +50,7 @@ class Faults:
     def in_turn(self) -> list[Callable[[], None]]:
         return [
             self.reload, self.kill_upstream, self.upgrade, self.flood, self.freeze_redis, self.flood_over_http2,
+            self.fill_upstream, self.restart_redis, self.fail_key_service,
             self.operate, self.reconnect, self.cut_off_redis, self.crowd,
         ]
 
@@ -76,15 +83,43 @@ class Faults:
         if int(self.fleet.redis_cli("CLIENT", "KILL", "TYPE", "normal")) < len(self.fleet.ports):
             raise SystemExit("an instance had no connection to Redis")
 
+    def restart_redis(self) -> None:
+        """It keeps its data, and forgets its scripts."""
+        redis = self.fleet.redis
+        self.fleet.redis_cli("SHUTDOWN", "SAVE")
+        redis.process.wait(HUNG)
+        time.sleep(1)
+        self.fleet.redis = self.fleet.scratch.redis(None, redis.port)
+
+    def fail_key_service(self) -> None:
+        """For longer than an answer is kept. The key that was good must stay good."""
+        self.tell_application("/keys/fail")
+        time.sleep(6)
+        for ports in self.fleet.ports:
+            statuses = [status_with_key(key, ports) for key in ("verified", "stranger")]
+            if statuses != [200, 503]:
+                raise SystemExit(f"without the key service, a good key and a strange one got {statuses}")
+        self.tell_application("/keys/recover")
+        for ports in self.fleet.ports:
+            wait_until("the key service is asked again", lambda: status_with_key("stranger", ports) == 401)
+
+    def tell_application(self, path: str) -> None:
+        with connect(self.fleet.application.port) as connection:
+            connection.request("GET", path)
+            connection.getresponse().read()
+
     def flood(self) -> None:
         for ports in self.fleet.ports:
             report = run_load(["wrk", "-t1", "-c32", "-d2s", f"http://127.0.0.1:{ports.plain}/"])
             if "Socket errors" in report or "Non-2xx" not in report:
                 raise SystemExit(f"a flood was not answered and refused:\n{report}")
 
-    def flood_over_http2(self) -> None:
+    def fill_upstream(self) -> None:
+        self.flood_over_http2("/slow")
+
+    def flood_over_http2(self, path: str = "/queue") -> None:
         for ports in self.fleet.ports:
-            report = run_load(["h2load", "-c4", "-m64", "-n2000", f"https://127.0.0.1:{ports.tls}/queue"])
+            report = run_load(["h2load", "-c4", "-m64", "-n2000", f"https://127.0.0.1:{ports.tls}{path}"])
             if "protocol: h2" not in report or number(r"(\d+) errored", report) or not number(r"(\d+) 4xx", report):
                 raise SystemExit(f"a flood over HTTP/2 was not answered and refused:\n{report}")
 
@@ -103,11 +138,12 @@ class Faults:
         self.upgrade()
 
     def crowd(self) -> None:
-        """Fills the steady instance with idle connections, then with uploads in memory, and then on disk."""
+        """Fills the steady instance with idle connections, uploads in memory and on disk, and unread downloads."""
         upload = b"POST /upload HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000\r\n\r\n"
         self.reach_caps(["connections", "connections_per_ip"], CROWD, b"")
         self.reach_caps(["buffered"], CROWD, upload + bytes(60_000))
         self.reach_caps(["spilled"], CROWD[:1], upload + bytes(900_000))
+        self.reach_caps(["buffered"], CROWD[:2], b"GET /download HTTP/1.1\r\nHost: a\r\n\r\n")
 
     def reach_caps(self, caps: list[str], sources: list[str], sent: bytes) -> None:
         ports = self.fleet.ports[0]
@@ -131,8 +167,15 @@ class Faults:
         wait_until("the block has spread", lambda: address in ask(front, "/v1/blocks"))
         if visit_as(address, front).status != 403:
             raise SystemExit("a blocked address was served")
+        if "is blocked until" not in self.explain_live(address, front):
+            raise SystemExit("`explain --live` does not know of a block")
         api(desk, "unblock", {"ip": address})
         wait_until("the block is lifted", lambda: visit_as(address, front).status == 200)
+
+        api(desk, "grant", {"ip": address, "for": "2min", "limit": "per-ip", "rate": "777/s"})
+        wait_until("a grant has spread", lambda: "777/s" in ask(front, "/v1/grants"))
+        api(desk, "ungrant", {"ip": address})
+        wait_until("the grant has ended", lambda: "777/s" not in ask(front, "/v1/grants"))
 
         # It lasts into the next flood, which then meets the fair share instead.
         api(desk, "grant", {"ip": FLOODER, "for": "45s", "limit": "per-ip", "rate": "5000/s"})
@@ -142,3 +185,8 @@ class Faults:
             api(desk, "reset", {"account": account})
         api(front, "top")
         api(front, "status")
+
+    def explain_live(self, address: str, ports: Ports) -> str:
+        config = self.fleet.scratch.folder / f"{ports.plain}.yaml"
+        command = [self.fleet.binary, "explain", "--live", "-c", str(config), "--ip", address, "/robots.txt"]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=HUNG).stdout

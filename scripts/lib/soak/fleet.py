@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import http.client
 import json
@@ -24,6 +25,8 @@ SLOTS = 8
 CERTIFICATE_SECONDS = 180
 # A request that takes this many seconds has hung.
 HUNG = 20
+EXTERNAL_ACCOUNT_KEY = base64.urlsafe_b64encode(b"the-soak-has-an-external-account-too").decode()
+JWT_SECRET = "only-for-the-tokens-of-the-soak-users"
 
 
 @dataclass
@@ -57,13 +60,18 @@ def api(ports: Ports, command: str, order: dict[str, str] | None = None) -> Any:
 class Fleet:
     def __init__(self, scratch: Rig, binary: str) -> None:
         self.scratch = scratch
+        self.binary = binary
         self.redis = scratch.redis(None)
         self.backends = [scratch.backend(None), scratch.backend(None)]
         self.model = scratch.python("model", None)
         self.application = scratch.python("soak/application", None)
         self.ports = [Ports(), Ports()]
         # Whichever instance orders, the first must give the proof.
-        self.authority = Authority(scratch, CERTIFICATE_SECONDS, self.ports[0].redirecting, self.ports[0].tls)
+        self.authority = Authority(
+            scratch, CERTIFICATE_SECONDS, self.ports[0].redirecting, self.ports[0].tls, {"soak": EXTERNAL_ACCOUNT_KEY}
+        )
+        # For `localhost`, beside the certificate that is ordered.
+        self.certificate_file, self.key_file = scratch.certificate()
         self.edition = 0
         scratch.write("page.html", "<p>{{status}} for {{path}}</p>")
         # Only the second is ever upgraded, since a new process would hide a leak.
@@ -76,7 +84,9 @@ class Fleet:
         return string.Template(Path(__file__).with_name("weir.yaml").read_text()).substitute(
             port=ports.plain, tls_port=ports.tls, redirecting_port=ports.redirecting, admin=ports.admin,
             host=HOST, directory=self.authority.directory, ca=self.authority.own_certificate,
-            redis=self.redis.port, application=self.application.port, model=self.model.port,
+            external_account_key=EXTERNAL_ACCOUNT_KEY, cert=self.certificate_file, key=self.key_file,
+            jwt_secret=JWT_SECRET, redis=self.redis.port,
+            application=self.application.port, model=self.model.port,
             backends=json.dumps([f"http://127.0.0.1:{backend.port}" for backend in self.backends]),
             listed_key=digest("listed"), free_key=digest("free"), expired_key=digest("expired"),
             rate=RATE, burst=BURST, slots=SLOTS, guesses=GUESSES_AN_HOUR,

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import base64
+import hmac
 import json
+import time
 from dataclasses import dataclass, field
 
-from lib.soak.application import TICKETS
+from lib.soak.application import MODEL_ANSWERS, TICKETS
+from lib.soak.fleet import JWT_SECRET
 
 PROMPT = '{"model":"small-1","max_tokens":200}'
 # Wrong at a login whose budgets run out, and are closed while Redis is down.
@@ -37,10 +40,20 @@ def compressed(encoding: str) -> Visit:
     return Visit(f"/big?{encoding}", headers={"Accept-Encoding": encoding}, shows=f"Content-Encoding: {encoding}")
 
 
+def token_of(user: str) -> str:
+    def encoded(part: bytes) -> bytes:
+        return base64.urlsafe_b64encode(part).rstrip(b"=")
+
+    claims = {"sub": user, "exp": int(time.time()) + 365 * 86400}
+    signed = b".".join(encoded(json.dumps(part).encode()) for part in ({"alg": "HS256"}, claims))
+    return (signed + b"." + encoded(hmac.digest(JWT_SECRET.encode(), signed, "sha256"))).decode()
+
+
 VISITS = [
-    # These two share their limits with the floods, and may never be refused.
+    # These three share their limits with the floods, and may never be refused.
     Visit("/"),
     Visit("/queue"),
+    Visit("/slow", weight=0.3),
     Visit("/local", (200, 429), weight=2),
     Visit("/shared", (200, 429, 503), weight=2),
     *map(compressed, ["gzip", "br", "zstd"]),
@@ -48,16 +61,22 @@ VISITS = [
     Visit("/moved-7", (308,), shows="Location: /items/7"),
     Visit("/index.php", (404,), headers={"Accept": "text/html"}, shows="<p>404 for /index.php</p>"),
     Visit("/robots.txt", shows="Hello, 10.0."),
+    Visit("/file", shows="{{status}}"),
+    Visit("/tried"),
+    # A new process sends requests there until two checks have failed.
+    Visit("/given-up", (503, 200)),
     Visit("/bucket/a/../b"),
     Visit("/upload", bodies=["x" * 100_000]),
     Visit("/note", (413,), ["x" * 2_000]),
     Visit("/usage", shows='"tenant"'),
+    Visit("/usage?user", headers={"Authorization": f"Bearer {token_of('ada')}"}, shows="per-user"),
     Visit("/costed", bodies=["{}"]),
     Visit("/costed?unknown", (401,), ["{}"], {"X-API-Key": "unknown"}),
     Visit("/costed?expired", (401,), ["{}"], {"X-API-Key": "expired"}),
     # An answer takes a fifth of a second.
     Visit("/chat", bodies=[PROMPT], weight=0.3),
     Visit("/chat?free", (429, 200), [PROMPT], {"X-API-Key": "free"}, shows="retry-after-ms", weight=0.3),
+    *(Visit(path, bodies=[PROMPT], weight=0.3) for path in MODEL_ANSWERS),
     # The backend's 200 has no token in it, and so is a failure.
     Visit("/graphql", (200, 429, 503), as_json("query", ['mutation { login(user: "sam") { token } }'])),
     Visit("/graphql?other", bodies=as_json("query", ["{ posts { title } }"])),
@@ -66,6 +85,10 @@ VISITS = [
     Visit("/password", bodies=as_json("phone", ["020 7946 0000", "+44 20 7946 0000"])),
     # A ticket that has not been handed out yet gets 400.
     Visit("/code", (*GUESSED, 400), as_json("ticket", TICKETS)),
+    Visit("/password/cookie", bodies=["user=kim"]),
+    Visit("/code/cookie", (*GUESSED, 400), ["code=0000"], {"Cookie": "ticket=by-cookie"}),
+    Visit("/password/header", bodies=["user=sam"]),
+    Visit("/code/header", (*GUESSED, 400), ["code=0000"], {"X-Ticket": "by-header"}),
     Visit("/pin", (429, 401, 503), ["pin=0000"]),
     Visit("/git", (401, 429), headers={"Authorization": "Basic " + base64.b64encode(b"kim:stale").decode()}),
 ]

@@ -1,9 +1,14 @@
 # One instance of the soak. `Fleet.config` fills in the names that follow a dollar sign.
 listen:
   - 127.0.0.1:$port
-  - { address: '127.0.0.1:$tls_port', tls: acme }
+  - { address: '127.0.0.1:$tls_port', tls: [acme, { cert: '$cert', key: '$key' }] }
   - { address: '127.0.0.1:$redirecting_port', redirect_to_https: true }
-acme: { hosts: [$host], agree_to_terms: true, directory: '$directory', ca: '$ca' }
+acme:
+  hosts: [$host]
+  agree_to_terms: true
+  directory: '$directory'
+  ca: '$ca'
+  eab: { key_id: soak, hmac_key: '$external_account_key' }
 admin: { listen: '127.0.0.1:$admin' }
 secret: only-for-the-soak
 threads: 2
@@ -28,6 +33,7 @@ api_keys:
     acme: { sha256: '$listed_key', billing_day: 9 }
     free: { sha256: '$free_key', plan: free }
     expired: { sha256: '$expired_key', expires: 2020-01-01 }
+jwt: { secret: $jwt_secret }
 upstreams:
   app:
     servers: $backends
@@ -38,12 +44,17 @@ upstreams:
     servers: http://127.0.0.1:$application
     request_headers: { add: { X-Route: '{{route}}' } }
   model: http://127.0.0.1:$model
+  narrow: { servers: 'http://127.0.0.1:$application', max_in_flight: 50, fair: ip }
+  # These two never pass their checks.
+  tried: { servers: 'http://127.0.0.1:$application', health_check: { path: /git, every: 1s } }
+  given-up: { servers: 'http://127.0.0.1:$application', health_check: { path: /git, every: 1s, fail_open: false } }
 limits:
   shares: { key: global, rate: 200/s, store: local, fair: ip, routes: rest }
   queue: { key: global, rate: 200/s, wait: 1s, fair: ip, routes: queue }
   tpm: { key: api_key, rate: 1000000000/min, unit: tokens, plans: { free: 4000/min } }
   tokens: { key: tenant, rate: 1000000000/month, unit: tokens, calendar: Europe/Paris }
   spend: { key: tenant, rate: 1000000000/month, unit: cost, routes: [chat, costed] }
+  per-user: { key: user, rate: 1000/s }
   pairs: { key: [ip, route], rate: 1000/min, store: local, max_keys: 400, routes: old }
   everyone: { key: global, rate: 20000/s, store: leased }
   per-ip: { key: ip, rate: $per_ip/min, store: local, max_keys: 400, routes: rest }
@@ -67,6 +78,11 @@ routes:
   - { name: moved, path_regex: '^/moved-(?<id>[0-9]+)', redirect: '/items/{{param.id}}' }
   - { name: probes, path_regex: '\.php', deny: 404 }
   - { name: robots, path: /robots.txt, respond: { body: 'Hello, {{ip}}' } }
+  - { name: file, path: /file, respond: { file: page.html } }
+  - { name: slow, path: /slow, upstream: narrow }
+  - { name: tried, path: /tried, upstream: tried }
+  - { name: given-up, path: /given-up, upstream: given-up }
+  - { name: download, path: /download, upstream: application }
   - { name: bucket, path: /bucket/*, strip_prefix: true, dot_dot: allow, upstream: app }
   - { name: upload, path: /upload, buffer_body: true, max_body: 1MiB, upstream: app }
   - { name: note, path: /note, max_body: 1KiB, upstream: app }
@@ -74,6 +90,7 @@ routes:
   - { name: mine, path: /usage, respond: usage }
   - { name: costed, path: /costed, cost: { estimate: 10, from: json.cost }, require_auth: true, upstream: application }
   - { name: chat, path: /chat, llm: { prices: { '*': { input: 1, output: 2 } } }, require_auth: true, upstream: model }
+  - { name: models, path: /models/*, llm: true, require_auth: true, upstream: application }
   - name: graphql
     path: /graphql
     upstream: app
@@ -110,6 +127,36 @@ routes:
     login:
       after: password
       account: json.ticket
+      success: { json.ok: true }
+      per_account: $guesses/h
+      on_store_error: closed
+  - name: password-cookie
+    path: /password/cookie
+    methods: POST
+    upstream: application
+    login: { account: form.user, success: { json.ok: true }, ticket: cookie.ticket }
+  - name: code-cookie
+    path: /code/cookie
+    methods: POST
+    upstream: application
+    login:
+      after: password-cookie
+      account: cookie.ticket
+      success: { json.ok: true }
+      per_account: $guesses/h
+      on_store_error: closed
+  - name: password-header
+    path: /password/header
+    methods: POST
+    upstream: application
+    login: { account: form.user, success: { json.ok: true }, ticket: header.x-ticket }
+  - name: code-header
+    path: /code/header
+    methods: POST
+    upstream: application
+    login:
+      after: password-header
+      account: header.x-ticket
       success: { json.ok: true }
       per_account: $guesses/h
       on_store_error: closed
