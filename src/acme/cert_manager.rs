@@ -46,7 +46,7 @@ const ADVICE_RETRY: Duration = Duration::from_secs(900);
 
 /// It lasts as long as the process, so a reload neither interrupts an order nor ends a pause.
 pub struct CertManager {
-    shelf: Arc<CertStore>,
+    cert_store: Arc<CertStore>,
     job: ArcSwapOption<Job>,
     hosts: Mutex<HashMap<String, Host>>,
     issuer: Issuer,
@@ -68,10 +68,10 @@ fn now() -> Time {
 }
 
 impl CertManager {
-    pub fn new(shelf: Arc<CertStore>) -> CertManager {
+    pub fn new(cert_store: Arc<CertStore>) -> CertManager {
         CertManager {
-            issuer: Issuer::new(shelf.clone()),
-            shelf,
+            issuer: Issuer::new(cert_store.clone()),
+            cert_store,
             job: ArcSwapOption::empty(),
             hosts: Mutex::default(),
             orders: Semaphore::new(MAX_ORDERS),
@@ -83,7 +83,7 @@ impl CertManager {
         let job = job.map(|(settings, storage)| Arc::new(Job { settings, storage }));
         let before = self.job.swap(job.clone());
         let wanted = job.as_ref().map_or(&[][..], |job| &job.settings.hosts);
-        self.shelf.keep_only(wanted);
+        self.cert_store.keep_only(wanted);
         self.hosts.lock().retain(|host, _| wanted.contains(host));
         let Some(job) = &job else { return };
 
@@ -160,7 +160,7 @@ impl CertManager {
             && let Ok(_slot) = self.orders.try_acquire()
             && self.order_in_turn(&job, name, &mut host).await.is_err()
         {
-            self.shelf
+            self.cert_store
                 .note_failure(name, "Redis is down, so no instance may order");
         }
         // A reload may have changed the account meanwhile.
@@ -191,16 +191,16 @@ impl CertManager {
             if let Some(certificate) = record.open(name).filter(is_newer) {
                 host.schedule
                     .found((certificate.starts, certificate.expires));
-                self.shelf.put(name, certificate.clone());
+                self.cert_store.put(name, certificate.clone());
                 host.issued = Some((record, certificate));
             }
         }
         // Only the holder of the lock replaces what Redis has, or an old one could undo a renewal.
         if let Some((record, _)) = &host.issued {
             match job.storage.fill_in(name, record).await {
-                Ok(Filled::Everywhere) => self.shelf.note_storage(name, None),
+                Ok(Filled::Everywhere) => self.cert_store.note_storage(name, None),
                 Ok(Filled::RedisUnknown) => {}
-                Err(cause) => self.shelf.note_storage(name, Some(cause)),
+                Err(cause) => self.cert_store.note_storage(name, Some(cause)),
             }
         }
     }
@@ -275,15 +275,15 @@ impl CertManager {
                 "the authority allows no order for {name} before {time}: {}",
                 wait.cause
             );
-            self.shelf.note_failure(name, &wait.cause);
+            self.cert_store.note_failure(name, &wait.cause);
             host.schedule.obey(until);
             return None;
         }
         let pause = match self.obtain(job, name, host).await {
             Ok((record, certificate)) => {
                 let stored = job.storage.write(name, &record).await;
-                self.shelf.put(name, certificate.clone());
-                self.shelf.note_storage(name, stored.err());
+                self.cert_store.put(name, certificate.clone());
+                self.cert_store.note_storage(name, stored.err());
                 info!(
                     "obtained a certificate for {name}, valid until {}",
                     clock::format(certificate.expires, 0)
@@ -346,7 +346,7 @@ impl CertManager {
             "cannot obtain a certificate for {name}, and will try again in {}: {cause}",
             describe_duration(Duration::from_secs(seconds))
         );
-        self.shelf.note_failure(name, &cause);
+        self.cert_store.note_failure(name, &cause);
         pause
     }
 }

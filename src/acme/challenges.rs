@@ -21,7 +21,7 @@ const LIST_LASTS: Duration = Duration::from_secs(600);
 const RECORD: &str = "_challenges";
 
 pub struct Challenges {
-    shelf: Arc<CertStore>,
+    cert_store: Arc<CertStore>,
     known: Mutex<Known>,
     /// Held while this process changes the list, so that its orders do not compete for the lock in
     /// Redis.
@@ -37,9 +37,9 @@ struct Known {
 }
 
 impl Challenges {
-    pub fn new(shelf: Arc<CertStore>) -> Challenges {
+    pub fn new(cert_store: Arc<CertStore>) -> Challenges {
         Challenges {
-            shelf,
+            cert_store,
             known: Mutex::default(),
             writing: tokio::sync::Mutex::default(),
         }
@@ -75,7 +75,8 @@ impl Challenges {
         edit(&mut known);
         let others = known.shared.iter();
         let others = others.filter(|challenge| !known.own.contains_key(&challenge.host));
-        self.shelf.set_challenges(known.own.values().chain(others));
+        self.cert_store
+            .set_challenges(known.own.values().chain(others));
     }
 
     /// Replaces the entry for `host` in the list in Redis.

@@ -40,10 +40,10 @@ pub struct Request<'a> {
 }
 
 impl Issuer {
-    pub fn new(shelf: Arc<CertStore>) -> Issuer {
+    pub fn new(cert_store: Arc<CertStore>) -> Issuer {
         Issuer {
             accounts: Accounts::default(),
-            challenges: Challenges::new(shelf),
+            challenges: Challenges::new(cert_store),
             next_start: Mutex::new(Instant::now()),
         }
     }

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 pub(super) const DEPTH: usize = 5;
 const ROOT: usize = 0;
 /// A client that has given up on this many waiters is served newest first. Its queue is longer than its
-/// patience, so its oldest requests would reach the backend just before it gave up on them too.
+/// timeout, so its oldest requests would reach the backend just before it gave up on them too.
 const IMPATIENT_AT: u32 = 3;
 
 /// A request's place at one level of the hierarchy.

@@ -123,7 +123,7 @@ Ctrl-C stops it.
     )
 }
 
-/// Answers 200 to everything but a wrong password.
+/// Responds with 200 to everything but a wrong password.
 struct Sample;
 
 impl Handler for Sample {

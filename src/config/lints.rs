@@ -16,7 +16,7 @@ use crate::policy::{
 };
 use crate::request::{Target, split_absolute};
 
-struct Whole<'w, 'a> {
+struct Lints<'w, 'a> {
     limits: &'w [DeclaredLimit<'a>],
     routes: &'w [DeclaredRoute<'a>],
     by_name: HashMap<&'w str, &'w Route>,
@@ -54,7 +54,7 @@ pub fn check<'a>(
             && !is_conditional(&route.scope)
             && !may_match_own_target(route)
     };
-    let whole = Whole {
+    let lints = Lints {
         limits,
         routes,
         by_name: all
@@ -83,21 +83,21 @@ pub fn check<'a>(
         .enumerate()
         .filter(|(_, declared)| declared.limit.budget.is_none())
     {
-        whole.route_names(declared);
-        whole.key(index, declared);
+        lints.route_names(declared);
+        lints.key(index, declared);
         if let Some(unit) = declared
             .fields
             .get("unit")
-            .filter(|_| declared.limit.unit.is_tokens() && whole.covered_by(index).next().is_none())
+            .filter(|_| declared.limit.unit.is_tokens() && lints.covered_by(index).next().is_none())
         {
             unit.reject(
                 "this limit counts tokens, but no route that it covers counts tokens",
                 "add `llm: true` to one of those routes",
             );
         }
-        whole.plans(declared.fields.get("plans"));
-        whole.fair(index, declared);
-        whole.scope(&declared.limit.scope, declared.fields.entry);
+        lints.plans(declared.fields.get("plans"));
+        lints.fair(index, declared);
+        lints.scope(&declared.limit.scope, declared.fields.entry);
     }
     let declared_upstreams = file
         .get("upstreams")
@@ -113,8 +113,8 @@ pub fn check<'a>(
             .filter(|route| route.upstream() == Some(index))
             .collect();
         if let Some((entry, fair)) = entry.member("fair").zip(upstreams[index].fair.as_ref()) {
-            whole.parts(entry, &fair.by, &own_routes);
-            whole.plans(entry.member("weights"));
+            lints.parts(entry, &fair.by, &own_routes);
+            lints.plans(entry.member("weights"));
         }
         if let Some((entry, key)) = entry
             .member("balance")
@@ -126,20 +126,20 @@ pub fn check<'a>(
                 .filter(|part| **part != Part::ApiKey)
                 .cloned()
                 .collect();
-            whole.parts(entry, &Key::of(&parts), &own_routes);
+            lints.parts(entry, &Key::of(&parts), &own_routes);
         }
     }
     for (index, declared) in routes.iter().enumerate() {
-        whole.scope(&declared.route.scope, declared.entry);
-        whole.cost(declared);
-        whole.reachable(index, declared);
+        lints.scope(&declared.route.scope, declared.entry);
+        lints.cost(declared);
+        lints.reachable(index, declared);
         if let Some(entry) = declared
             .entry
             .member("require_auth")
             .or(declared.entry.member("respond"))
             .filter(|_| declared.route.require_auth)
-            && whole.keys.is_none()
-            && !whole.has_jwt
+            && lints.keys.is_none()
+            && !lints.has_jwt
         {
             entry.reject(
                 "no request could be authenticated",
@@ -174,7 +174,7 @@ fn may_match_own_target(route: &Route) -> bool {
     to.variables().next().is_some() || Target::parse(path).is_ok_and(matches)
 }
 
-impl Whole<'_, '_> {
+impl Lints<'_, '_> {
     /// Reports a reference to a default name that does not say which of several routes is meant. A
     /// limit would otherwise move, unnoticed, to a route that was added later.
     fn is_ambiguous(&self, name: &str, entry: Entry<'_>) -> bool {

@@ -349,7 +349,7 @@ fn cost(entry: Entry<'_>) -> Option<Cost> {
         });
     }
     let fields = entry.fields(&schema::COST)?;
-    // A request that holds nothing is always admitted, whatever the debt.
+    // A request that holds nothing is always admitted, however far its client is over the limit.
     let units = fields
         .get("estimate")
         .and_then(|estimate| estimate.count(1, MAX_COUNT));

@@ -414,7 +414,7 @@ impl<'e> Charges<'e> {
         self.judged = self.entries.len();
     }
 
-    /// Ends every hold of a request that Weir answers itself with `status`, or whose client has left.
+    /// Ends every hold of a request that Weir responds to itself with `status`, or whose client has left.
     pub async fn settle_unforwarded(&mut self, status: Option<u16>, now: Time) {
         let in_redis = self.end_unforwarded(status, now);
         self.end_in_redis(&in_redis, now).await;

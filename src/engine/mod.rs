@@ -94,7 +94,7 @@ pub struct Engine {
     /// The table and tiers of each of the policy's limits, by index.
     bound: Vec<BoundLimit>,
     /// The `max_in_flight` limit, if any, of each of the policy's routes, by index.
-    gates: Vec<Option<in_flight::Gate>>,
+    route_slots: Vec<Option<in_flight::RouteSlots>>,
 }
 
 impl Engine {
@@ -124,9 +124,9 @@ impl Engine {
         state
             .memory
             .retain(|identity| identities.contains(identity));
-        let gates = state
+        let route_slots = state
             .in_flight
-            .gates(&policy.routes, upstreams, shares, now);
+            .route_slots(&policy.routes, upstreams, shares, now);
         *state.key_index.secret.lock() = Some(secret.clone());
         let tokens = identity::jwt_cache::JwtCache::new(policy.jwt.as_ref());
         state.verified.follow(
@@ -146,7 +146,7 @@ impl Engine {
             redis,
             tokens,
             bound,
-            gates,
+            route_slots,
         }
     }
 

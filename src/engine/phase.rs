@@ -46,7 +46,7 @@ pub struct NeedsBody<'e> {
     pub need: BodyNeed,
 }
 
-/// A request that Weir answers itself. It holds nothing.
+/// A request that Weir responds to itself. It holds nothing.
 pub struct Refused<'e> {
     pub refusal: Refusal,
     pub info: DecisionInfo<'e>,

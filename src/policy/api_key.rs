@@ -33,7 +33,7 @@ struct Activity {
     active: Option<bool>,
 }
 
-/// What the service answers. Other fields are passed over.
+/// The key service's response. Other fields are passed over.
 #[derive(Deserialize)]
 struct Entry {
     id: Scalar,

@@ -268,7 +268,7 @@ impl Limit {
             .any(|source| source.is_in_body() && !source.is_model())
     }
 
-    /// Whether answers tell clients how much is left.
+    /// Whether responses tell clients how much is left.
     pub fn is_advertised(&self) -> bool {
         !self.is_global() && !self.shadow && self.budget.is_none()
     }

@@ -1,7 +1,7 @@
 //! The stages that one request goes through.
 //!
-//! This is the only place that knows the pipeline's branches. The engine runs a plan, and `explain`
-//! and `check` print one, so they cannot disagree. A plan depends on no count. It is made from the
+//! This is the only place that knows the pipeline's branches. The engine runs a pipeline, and `explain`
+//! and `check` print one, so they cannot disagree. A pipeline depends on no count. It is made from the
 //! request's head, and once more if the body could name another method.
 
 use std::sync::Arc;
@@ -44,7 +44,7 @@ pub struct Pipeline<'p> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Disposition {
     Ordinary,
-    /// A browser asks leave for a cross-origin request. It has no identity.
+    /// A browser asks permission for a cross-origin request. It has no identity.
     Preflight,
     /// The route has `require_auth`, and the request no identity.
     Unauthenticated,
@@ -56,10 +56,10 @@ pub enum Disposition {
     Unmetered(&'static str),
 }
 
-/// One step of a plan. A request that passes the last is forwarded.
+/// One step of a pipeline. A request that passes the last is forwarded.
 #[derive(Clone, Copy)]
 pub enum Stage<'p> {
-    /// Charge, all or nothing, those of these limits that the plan [meets](Plan::meets), as they see
+    /// Charge, all or nothing, those of these limits that the pipeline [meets](Pipeline::meets), as they see
     /// the request in this alias. No allowance is charged twice.
     Limits(&'p [usize], RouteAlias<'p>),
     /// Have the body before going on.
@@ -68,13 +68,13 @@ pub enum Stage<'p> {
     CheckPrompt,
     /// Charge the budgets of the login of the route at this index.
     Login(usize, &'p Login),
-    /// Answer 401. The limits by address stay charged.
+    /// Respond with 401. The limits by address stay charged.
     AskForCredentials,
-    /// Answer with this status.
+    /// Respond with this status.
     Deny(u16),
-    /// Answer 413, since the body is over so many bytes.
+    /// Respond with 413, since the body is over so many bytes.
     RefuseBody(u64),
-    /// Answer 403, since this kind of call cannot be metered.
+    /// Respond with 403, since this kind of call cannot be metered.
     RefuseCall(&'static str),
 }
 
@@ -86,7 +86,7 @@ impl Stage<'_> {
 }
 
 impl Policy {
-    /// The plan for a request. `None` if no route matches it.
+    /// The pipeline for a request. `None` if no route matches it.
     pub fn pipeline(
         &self,
         request: &Request<'_>,
@@ -100,7 +100,7 @@ impl Policy {
             ..self.bare_pipeline(found)
         };
         pipeline.operation = pipeline.find_operation(request, identity)?;
-        pipeline.disposition = pipeline.treat(request, identity);
+        pipeline.disposition = pipeline.find_disposition(request, identity);
         if pipeline.disposition != Disposition::Ordinary {
             return Ok(Some(pipeline));
         }
@@ -143,7 +143,7 @@ impl Policy {
         }
     }
 
-    /// The plan for a request that meets every limit of the route at `index`.
+    /// The pipeline for a request that meets every limit of the route at `index`.
     pub fn longest_pipeline(&self, index: usize) -> Pipeline<'_> {
         let found = Match {
             route: index,
@@ -230,7 +230,7 @@ impl<'p> Pipeline<'p> {
             && !Challenge::spares(request.target)
     }
 
-    fn treat(&self, request: &Request<'_>, identity: &Identity<'_>) -> Disposition {
+    fn find_disposition(&self, request: &Request<'_>, identity: &Identity<'_>) -> Disposition {
         let is_exceeded = |most: &u64| request.head.declared_length() > Some(*most);
         if let Some(status) = self.denial() {
             Disposition::Denied(status)
@@ -495,7 +495,7 @@ impl<'p> Pipeline<'p> {
         }
     }
 
-    /// Whether a limit in one of the stages is charged under this treatment.
+    /// Whether a limit in one of the stages is charged under the pipeline's disposition.
     pub fn meets(&self, limit: &Limit) -> bool {
         match self.disposition {
             Disposition::Ordinary => true,

@@ -21,7 +21,7 @@ pub struct UpstreamResponse<'a> {
     pub needed_credentials: bool,
 }
 
-/// Where a GraphQL answer has what is tested, given the aliases in its request.
+/// Where a GraphQL response has what is tested, given the aliases in its request.
 pub struct GraphqlAlias {
     /// As the file has it.
     pub path: String,

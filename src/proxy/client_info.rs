@@ -81,7 +81,7 @@ impl Default for Callers {
 }
 
 impl Callers {
-    pub fn meet(&self, settings: &ClientIp, client: &Downstream, peer: Peer) -> Caller {
+    pub fn identify(&self, settings: &ClientIp, client: &Downstream, peer: Peer) -> Caller {
         let headers = &client.request().headers;
         let (ip, via) = settings.resolve(peer.ip, headers);
         let mut scheme = peer.scheme;

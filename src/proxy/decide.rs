@@ -62,7 +62,7 @@ pub async fn decide<'e>(
     };
     let phase = engine.admit(&request, now).await;
     if !matches!(phase, Phase::Refused(_))
-        && let Err(invalid) = client.leave_shortcut()
+        && let Err(invalid) = client.leave_fast_path()
     {
         return (Decision::Refused(Refusal::Invalid(invalid).into()), now);
     }
@@ -74,7 +74,7 @@ pub async fn decide<'e>(
             let _held_up = client.hold_up(0);
             let id = engine.policy.client_ip.id(caller.ip);
             let decision =
-                cold_boxed(|| see_through(undecided, intake, client, (caller.ip, id), &target))
+                cold_boxed(|| wait_and_read(undecided, intake, client, (caller.ip, id), &target))
                     .await;
             (decision, clock::now())
         }
@@ -82,7 +82,7 @@ pub async fn decide<'e>(
 }
 
 /// Waits and reads, as often as the engine asks.
-async fn see_through<'e>(
+async fn wait_and_read<'e>(
     mut phase: Phase<'e>,
     intake: BodyIntake<'_>,
     client: &mut Downstream,

@@ -23,7 +23,7 @@ pub fn code(status: u16) -> u64 {
     }
 }
 
-/// A trailers-only answer. A negative pushback tells the client not to retry.
+/// A trailers-only response. A negative pushback tells the client not to retry.
 pub fn add_status(fields: &mut HeaderBuf, problem: &Problem<'_>, wait: Option<Duration>) {
     const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
     fields.add_number("grpc-status", code(problem.status));

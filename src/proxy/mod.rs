@@ -123,23 +123,23 @@ impl<'a> End<'a> {
 }
 
 impl Proxy {
-    /// Answers the request whose head `client` has read. If that takes long, the caller must run
+    /// Responds to the request whose head `client` has read. If that takes long, the caller must run
     /// the rest.
     pub async fn handle(&self, client: &mut Downstream, peer: Peer) -> Option<Box<LongResponse>> {
         let caller = self
             .state
             .callers
-            .meet(&self.engine.policy.client_ip, client, peer);
+            .identify(&self.engine.policy.client_ip, client, peer);
         client.set_scheme(caller.scheme);
         if let Some(early) = self.early_response(client, &caller)
-            && client.leave_shortcut().is_ok()
+            && client.leave_fast_path().is_ok()
         {
             cold_boxed(|| self.respond_early(client, &caller, early)).await;
             return None;
         }
         if challenge::has_solution(&self.engine.policy, client)
             && !self.is_blocked(&caller)
-            && client.leave_shortcut().is_ok()
+            && client.leave_fast_path().is_ok()
         {
             cold_boxed(|| self.redeem(client, &caller)).await;
             return None;

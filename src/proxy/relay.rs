@@ -44,7 +44,7 @@ pub struct Relay {
     /// When the server last sent something, as far as the relay has read the clock.
     last_heard: Time,
     /// How much longer the response may wait for its client before it gives up a slot under `auto`.
-    patience: Duration,
+    time_left: Duration,
 }
 
 /// What a relay needs in order to report that its upstream has failed.
@@ -69,7 +69,7 @@ impl Relay {
             server,
             settlement,
             last_heard: now,
-            patience: SLOW_CLIENT,
+            time_left: SLOW_CLIENT,
         }
     }
 
@@ -141,11 +141,11 @@ impl Relay {
                 let Relay {
                     pipe,
                     settlement,
-                    patience,
+                    time_left,
                     ..
                 } = self;
                 cold_boxed(|| {
-                    write_or_release(Relay::write(pipe, client, event), settlement, patience)
+                    write_or_release(Relay::write(pipe, client, event), settlement, time_left)
                 })
                 .await?;
             } else {

@@ -145,7 +145,7 @@ pub fn upgrade(client: &Downstream, route: &Route) -> Option<HeaderValue> {
     HeaderValue::from_bytes(list_items(&request.headers, UPGRADE).find(passes)?).ok()
 }
 
-/// Whether a signature covers `Expect`, as AWS's and those of RFC 9421 can. Weir answers that
+/// Whether a signature covers `Expect`, as AWS's and those of RFC 9421 can. Weir responds to that
 /// header itself, but taking it off would then break the request.
 fn signs_expect(head: &Head<'_>) -> bool {
     let names_it = |text: &[u8]| {

@@ -1,5 +1,5 @@
-//! Finds a server for an admitted request, tries again where that is safe, and answers if none
-//! will.
+//! Finds a server for an admitted request, tries again where that is safe, and responds with an error if no
+//! server does.
 //!
 //! The invariant: a request that may have had an effect is never sent twice.
 
@@ -35,7 +35,7 @@ use crate::upstream::{
 const MAX_SENDS: usize = 4;
 
 /// A client that leaves after waiting this long has found the server silent. Otherwise clients with
-/// less patience than Weir would keep it from ever finding that out.
+/// a shorter timeout than Weir's would keep it from ever finding that out.
 const GIVES_UP_AFTER: Duration = Duration::from_secs(2);
 /// A kept connection that ends within this was being closed as the request went out. Later, the
 /// request is the cause.

@@ -1,6 +1,6 @@
 //! Moves a request's body to a server while it listens for the response.
 //!
-//! Either side may stop reading while it writes, and a server may answer before it has the whole
+//! Either side may stop reading while it writes, and a server may respond before it has the whole
 //! request. So the response is listened for at all times, while the request's body moves a piece at a
 //! time:
 //!
@@ -76,13 +76,13 @@ enum Upload {
         is_last: bool,
     },
     Done,
-    /// The server stopped reading. It may still have answered.
+    /// The server stopped reading. It may still have responded.
     Cut,
 }
 
 /// The next thing to happen, on either side.
 enum Next {
-    Answer(Event),
+    Response(Event),
     Request(Chunk),
     Upload(Upload),
     /// Nothing, by the time that the caller gave.
@@ -128,7 +128,7 @@ impl Pipe {
         }
     }
 
-    /// A gRPC stream may be quiet for long before its first answer, so the call's own deadline
+    /// A gRPC stream may be quiet for long before its first response, so the call's own deadline
     /// governs.
     pub fn await_grpc(&mut self, deadline: Time) {
         self.deadline = deadline;
@@ -227,7 +227,7 @@ impl Pipe {
         loop {
             let next = timeout(limit, from_server(&mut self.connection, self.upload)).await;
             match next.map_err(|_| silent_for(limit))?? {
-                Next::Answer(event) => return Ok(event),
+                Next::Response(event) => return Ok(event),
                 Next::Upload(upload) => self.upload = upload,
                 Next::Request(_) | Next::Pause => {}
             }
@@ -265,7 +265,7 @@ impl Pipe {
                         return Ok(None);
                     }
                 }
-                Next::Answer(event) => return Ok(Some(event)),
+                Next::Response(event) => return Ok(Some(event)),
                 Next::Pause => return Ok(None),
             }
         }
@@ -385,7 +385,7 @@ async fn from_server(connection: &mut Connection, upload: Upload) -> Result<Next
         return connection
             .receive()
             .await
-            .map(Next::Answer)
+            .map(Next::Response)
             .map_err(failure);
     };
     Ok(
@@ -393,7 +393,7 @@ async fn from_server(connection: &mut Connection, upload: Upload) -> Result<Next
             .await
             .map_err(failure)?
         {
-            Sending::Answer(event) => Next::Answer(event),
+            Sending::Response(event) => Next::Response(event),
             Sending::Sent if is_last => Next::Upload(Upload::Done),
             Sending::Sent => Next::Upload(Upload::Reading),
             Sending::Cut => Next::Upload(Upload::Cut),

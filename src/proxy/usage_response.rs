@@ -11,7 +11,7 @@ use crate::store::usage::{Counts, Payer, date_of, day_at, day_of};
 
 pub async fn of(engine: &Engine, identity: &Identity<'_>, now: Time) -> Value {
     let limits: Vec<Value> = engine
-        .standing(identity, now)
+        .own_usage(identity, now)
         .await
         .iter()
         .map(describe)

@@ -145,7 +145,7 @@ impl<'e> Tally<'e> {
     }
 }
 
-/// Whether the limit counts a request that has the log's answer.
+/// Whether the limit counts a request that has the log's response.
 fn counts(limit: &Limit, decided: &Decided<'_>) -> bool {
     let record = decided.record;
     let Some(status) = record.status else {

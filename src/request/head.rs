@@ -92,7 +92,7 @@ impl<'a> Head<'a> {
             }
     }
 
-    /// Whether a browser is asking leave for a cross-origin request. A real preflight has no
+    /// Whether a browser is asking permission for a cross-origin request. A real preflight has no
     /// credentials and no body.
     pub fn is_preflight(&self) -> bool {
         self.method == "OPTIONS"

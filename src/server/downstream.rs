@@ -179,15 +179,15 @@ impl Downstream {
     pub fn close_after(&mut self) {
         match &mut self.session {
             Session::Http1(session) => session.close_after(),
-            Session::Shortcut(session) => session.close_after(),
+            Session::FastRefusal(session) => session.close_after(),
             Session::Http2(_) => {}
         }
     }
 
     /// A handler that calls [`Downstream::note_refused`] must call this before it does anything but refuse.
-    pub fn leave_shortcut(&mut self) -> Result<(), Invalid> {
-        if let Session::Shortcut(shortcut) = &mut self.session {
-            let session = shortcut.hand_over();
+    pub fn leave_fast_path(&mut self) -> Result<(), Invalid> {
+        if let Session::FastRefusal(fast) = &mut self.session {
+            let session = fast.hand_over();
             self.session = Session::Http1(
                 session.ok_or_else(|| Invalid::new(400, "the request is not valid HTTP"))?,
             );
@@ -394,7 +394,7 @@ impl Downstream {
     pub async fn write_body(&mut self, Chunk { mut bytes, is_last }: Chunk) -> Result<()> {
         self.bytes_sent += bytes.len() as u64;
         let mut waiting = self.source_buffers + self.unread_buffers();
-        // Most answers are small, and are not worth counting as buffered.
+        // Most responses are small, and are not worth counting as buffered.
         let is_small_end = !self.is_http2() && is_last && bytes.len() <= JOIN_UP_TO;
         if self.is_http2() {
             bytes = self.guard.counted(bytes);
@@ -439,7 +439,7 @@ impl Downstream {
         if !self.is_grpc() && !matches!(status, 204 | 304) {
             fields.framing.length = Some(body.len() as u64);
         }
-        if matches!(&self.session, Session::Shortcut(session) if !session.may_stay_open()) {
+        if matches!(&self.session, Session::FastRefusal(session) if !session.may_stay_open()) {
             self.guard.sends_last_response();
         }
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
@@ -470,7 +470,7 @@ impl Downstream {
         match &mut self.session {
             Session::Http1(session) => session.send_held_head(),
             Session::Http2(session) => session.reset(),
-            Session::Shortcut(_) => {}
+            Session::FastRefusal(_) => {}
         }
     }
 
@@ -499,7 +499,7 @@ impl Downstream {
             return WindDown::Linger;
         }
         let may_stay_open = match &mut self.session {
-            Session::Shortcut(session) => session.wind_down().await,
+            Session::FastRefusal(session) => session.wind_down().await,
             Session::Http1(_) | Session::Http2(_) => true,
         };
         if may_stay_open {

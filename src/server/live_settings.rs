@@ -10,7 +10,7 @@ use crate::acme::CertStore;
 /// The current settings, shared between the code that reloads the config and each service.
 pub struct LiveSettings {
     current: ArcSwap<Configured>,
-    shelf: Arc<CertStore>,
+    cert_store: Arc<CertStore>,
 }
 
 /// One version of the settings, with the acceptors that are built from it.
@@ -22,16 +22,17 @@ pub(super) struct Configured {
 
 impl LiveSettings {
     /// Builds the first settings. The [`CertStore`] has the certificates of listeners with `tls: acme`.
-    pub fn new(settings: &Settings, shelf: Arc<CertStore>) -> LiveSettings {
+    pub fn new(settings: &Settings, cert_store: Arc<CertStore>) -> LiveSettings {
         LiveSettings {
-            current: ArcSwap::new(Configured::new(settings, &shelf)),
-            shelf,
+            current: ArcSwap::new(Configured::new(settings, &cert_store)),
+            cert_store,
         }
     }
 
     /// `settings` must have the same listeners as before, apart from their certificates.
     pub fn replace(&self, settings: &Settings) {
-        self.current.store(Configured::new(settings, &self.shelf));
+        self.current
+            .store(Configured::new(settings, &self.cert_store));
     }
 
     pub(super) fn current(&self) -> Guard<Arc<Configured>> {
@@ -40,11 +41,11 @@ impl LiveSettings {
 }
 
 impl Configured {
-    fn new(settings: &Settings, shelf: &Arc<CertStore>) -> Arc<Configured> {
+    fn new(settings: &Settings, cert_store: &Arc<CertStore>) -> Arc<Configured> {
         let acceptors = settings
             .listeners
             .iter()
-            .map(|listener| Acceptor::new(listener, shelf))
+            .map(|listener| Acceptor::new(listener, cert_store))
             .collect();
         Arc::new(Configured {
             settings: settings.clone(),

@@ -16,29 +16,29 @@ pub(super) enum Session {
     Http2(http2::session::Session),
     /// The cheap session for an HTTP/1 request with no body. It is used until the request turns out not to be
     /// refused.
-    Shortcut(fast_refusal::Session),
+    FastRefusal(fast_refusal::Session),
 }
 
 /// Calls the same method on the session of either HTTP version. The fast-refusal session has its own
 /// expression.
 macro_rules! either {
-    ($session:expr, $inner:ident => $call:expr, $shortcut:pat => $otherwise:expr) => {
+    ($session:expr, $inner:ident => $call:expr, $fast:pat => $otherwise:expr) => {
         match $session {
             Session::Http1($inner) => $call,
             Session::Http2($inner) => $call,
-            Session::Shortcut($shortcut) => $otherwise,
+            Session::FastRefusal($fast) => $otherwise,
         }
     };
 }
 
 impl Session {
     pub fn request(&self) -> &RequestHeader {
-        either!(self, session => session.request(), shortcut => shortcut.request())
+        either!(self, session => session.request(), fast => fast.request())
     }
 
     /// The path and query as the client wrote them, and the authority if the target has one.
     pub fn target(&self) -> (&[u8], Option<&[u8]>) {
-        either!(self, session => session.target(), shortcut => (shortcut.request().raw_path(), None))
+        either!(self, session => session.target(), fast => (fast.request().raw_path(), None))
     }
 
     pub fn is_body_empty(&mut self) -> bool {
@@ -69,12 +69,12 @@ impl Session {
         match self {
             Session::Http1(session) => session.write_head(status, reason, fields, is_last).await,
             Session::Http2(session) => session.write_head(status, fields, is_last),
-            Session::Shortcut(session) => session.write_head(status, fields, is_last).await,
+            Session::FastRefusal(session) => session.write_head(status, fields, is_last).await,
         }
     }
 
     pub async fn write_body(&mut self, chunk: Chunk) -> Result<()> {
-        either!(self, session => session.write_body(chunk).await, shortcut => shortcut.write_body(chunk).await)
+        either!(self, session => session.write_body(chunk).await, fast => fast.write_body(chunk).await)
     }
 
     /// Pingora cannot send trailers over HTTP/1, so there they only end the body.

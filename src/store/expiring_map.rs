@@ -42,45 +42,45 @@ impl<V, const TOTAL: usize, const EACH: u64> Default for Notes<V, TOTAL, EACH> {
 
 impl<V: Clone, const TOTAL: usize, const EACH: u64> Notes<V, TOTAL, EACH> {
     pub fn get(&self, key: u128, now: Time) -> Option<V> {
-        let book = self.0.lock();
-        let note = book.per_client.get(*book.by_key.get(&key)?)?;
+        let maps = self.0.lock();
+        let note = maps.per_client.get(*maps.by_key.get(&key)?)?;
         (now < note.expires).then(|| note.value.clone())
     }
 
     /// Inserts an entry. Returns whether it replaces one that had not yet expired.
     pub fn put(&self, note: Note<V>, now: Time) -> bool {
-        let mut book = self.0.lock();
-        let was_there = book
+        let mut maps = self.0.lock();
+        let was_there = maps
             .remove(note.key)
             .is_some_and(|earlier| now < earlier.expires);
         // Each insert removes at most two expired entries, so that no call takes long.
         for _ in 0..2 {
-            if let Some(&(_, key)) = book
+            if let Some(&(_, key)) = maps
                 .by_expiry
                 .first()
                 .filter(|(expires, _)| *expires <= now)
             {
-                book.remove(key);
+                maps.remove(key);
             }
         }
-        let held = book.per_client.held_by(note.client);
-        if held >= EACH || book.per_client.len() >= TOTAL {
-            let heavier = book
+        let held = maps.per_client.held_by(note.client);
+        if held >= EACH || maps.per_client.len() >= TOTAL {
+            let heavier = maps
                 .per_client
                 .heavier_than(held)
                 .next()
                 .filter(|_| held < EACH);
             if let Some(key) = heavier
-                .or_else(|| book.per_client.places_of(note.client).next())
+                .or_else(|| maps.per_client.places_of(note.client).next())
                 .map(|(_, oldest)| oldest.key)
             {
-                book.remove(key);
+                maps.remove(key);
             }
         }
         let key = note.key;
-        book.by_expiry.insert((note.expires, key));
-        let ticket = book.per_client.enter(note.client, note);
-        book.by_key.insert(key, ticket);
+        maps.by_expiry.insert((note.expires, key));
+        let ticket = maps.per_client.enter(note.client, note);
+        maps.by_key.insert(key, ticket);
         was_there
     }
 
@@ -89,8 +89,8 @@ impl<V: Clone, const TOTAL: usize, const EACH: u64> Notes<V, TOTAL, EACH> {
     }
 
     pub fn all(&self, now: Time) -> Vec<Note<V>> {
-        let book = self.0.lock();
-        book.per_client
+        let maps = self.0.lock();
+        maps.per_client
             .occupants()
             .map(|(_, note)| note)
             .filter(|note| now < note.expires)

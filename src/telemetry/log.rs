@@ -54,9 +54,9 @@ impl Write for Spooled {
     }
 }
 
-/// Waits up to `patience` for the log to be written, and says whether it is.
-pub fn flush(patience: Duration) -> bool {
-    let is_written = SPOOL.get().is_none_or(|spool| spool.flush(patience));
+/// Waits up to `max_wait` for the log to be written, and says whether it is.
+pub fn flush(max_wait: Duration) -> bool {
+    let is_written = SPOOL.get().is_none_or(|spool| spool.flush(max_wait));
     if is_written {
         IS_STALLED.store(false, Relaxed);
     }

@@ -58,11 +58,11 @@ impl LogWriter {
         self.changed.notify_all();
     }
 
-    /// Waits up to `patience` for the backlog to be written, and says whether it is.
-    pub fn flush(&self, patience: Duration) -> bool {
+    /// Waits up to `max_wait` for the backlog to be written, and says whether it is.
+    pub fn flush(&self, max_wait: Duration) -> bool {
         let mut backlog = self.backlog.lock();
         self.changed
-            .wait_while_for(&mut backlog, Backlog::is_busy, patience);
+            .wait_while_for(&mut backlog, Backlog::is_busy, max_wait);
         !backlog.is_busy()
     }
 

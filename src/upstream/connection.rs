@@ -77,7 +77,7 @@ pub enum Sending {
     /// The server accepts no more of the body. It may still have responded.
     Cut,
     /// Part of the response has arrived while the chunk is still being sent.
-    Answer(Event),
+    Response(Event),
 }
 
 impl Connection {
@@ -216,7 +216,7 @@ impl Connection {
             if is_sent(self, task).is_pending()
                 && let Poll::Ready(event) = pin!(self.receive()).poll(task)
             {
-                return Poll::Ready(event.map(Sending::Answer));
+                return Poll::Ready(event.map(Sending::Response));
             }
             is_sent(self, task)
                 .map(|is_sent| Ok(if is_sent { Sending::Sent } else { Sending::Cut }))

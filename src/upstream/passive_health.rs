@@ -41,7 +41,7 @@ pub enum Fault {
     Dropped,
     /// It took the request and said nothing.
     Silent,
-    /// It has answered many requests in a row with 502, 503 or 504.
+    /// It has responded to many requests in a row with 502, 503 or 504.
     Unavailable,
 }
 

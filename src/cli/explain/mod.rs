@@ -1,4 +1,4 @@
-//! `weir explain`: the plan for one request, with nothing charged.
+//! `weir explain`: the pipeline for one request, with nothing charged.
 
 mod live;
 mod origin;
@@ -173,7 +173,7 @@ fn headers(options: &Options) -> Result<HeaderMap, Failure> {
 }
 
 impl Explanation {
-    /// Fills it in as far as the request gets. The error is what Weir would answer, whatever has
+    /// Fills it in as far as the request gets. The error is what Weir would respond with, whatever has
     /// been used.
     fn make(
         &mut self,
@@ -284,8 +284,9 @@ impl Explanation {
                 .iter()
                 .find(|(login, _)| login.budgets.contains(&index));
             let attempts = login.map(|(_, attempts)| &attempts[..]);
-            if let Some(excuse) = excuse(pipeline, limit, met.contains(&index), attempts) {
-                self.limits.push(Step::skipped(limit, excuse));
+            if let Some(skip_reason) = skip_reason(pipeline, limit, met.contains(&index), attempts)
+            {
+                self.limits.push(Step::skipped(limit, skip_reason));
                 continue;
             }
             // It has a line for each allowance that some alias or account draws on.
@@ -468,7 +469,7 @@ impl Explanation {
     }
 }
 
-/// `None` unless the plan reads it.
+/// `None` unless the pipeline reads it.
 fn read_body(
     pipeline: &Pipeline<'_>,
     request: &Request<'_>,
@@ -500,8 +501,8 @@ fn read_body(
     )))
 }
 
-/// Why one of the route's limits is not asked at all. `is_met` says whether the plan has it.
-fn excuse(
+/// Why one of the route's limits is not asked at all. `is_met` says whether the pipeline has it.
+fn skip_reason(
     pipeline: &Pipeline<'_>,
     limit: &Limit,
     is_met: bool,

@@ -45,7 +45,7 @@ pub struct Explanation {
     /// With `--live`, the commands that would let the request through.
     #[serde(skip)]
     pub lifts: Vec<String>,
-    /// Set if Weir would answer: whatever has been used, or with `--live` at this moment.
+    /// Set if Weir would respond with: whatever has been used, or with `--live` at this moment.
     pub status: Option<u16>,
     pub detail: Option<String>,
 }

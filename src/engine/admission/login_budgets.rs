@@ -102,7 +102,7 @@ impl<'e> Admission<'e> {
         Ok(())
     }
 
-    /// Draws on the budgets of the first standing that has room, of the visitor at index `visitor`.
+    /// Draws on the budgets of the first kind of recognition that has room, for the client at index `login_client`.
     async fn take_as_best(
         &mut self,
         request: &Request<'_>,
@@ -175,7 +175,7 @@ impl<'e> Admission<'e> {
         Some(Shortfall {
             cannot_wait: unfit
                 .iter()
-                .any(|verdict| self.patience.deadline(verdict, now).is_none()),
+                .any(|verdict| self.wait_state.deadline(verdict, now).is_none()),
             wait: unfit
                 .iter()
                 .map(|verdict| verdict.retry_after().unwrap_or(Duration::MAX))

@@ -1,4 +1,4 @@
-//! Runs a request's plan.
+//! Runs a request's pipeline.
 //!
 //! One run through the stages is a pass. A pass that stops for a wait or for the body gives back
 //! what it took, and the next starts again from the first stage. So a request that is slow, or that
@@ -25,7 +25,7 @@ use crate::limit::{Ask, Time};
 use crate::policy::{Amounts, BodyNeed, Class, Limit, Match, Pipeline, Stage, Unit, UsageMeter};
 use crate::request::{Invalid, Request};
 
-/// A request that has a plan, and no decision yet.
+/// A request that has a pipeline, and no decision yet.
 pub(super) struct Admission<'e> {
     engine: &'e Engine,
     pipeline: Pipeline<'e>,
@@ -33,7 +33,7 @@ pub(super) struct Admission<'e> {
     recorded: Option<Box<LoggedRequest>>,
     info: DecisionInfo<'e>,
     charges: Charges<'e>,
-    patience: WaitState,
+    wait_state: WaitState,
     claims: FairClaims,
     /// Its place among the upstream's requests in flight.
     slot: Option<Box<Slot>>,
@@ -72,7 +72,7 @@ impl<'e> Admission<'e> {
             recorded,
             info,
             charges: Charges::new(engine),
-            patience: WaitState::new(now),
+            wait_state: WaitState::new(now),
             claims: FairClaims::default(),
             slot: None,
             slot_wait: None,
@@ -96,13 +96,13 @@ impl<'e> Admission<'e> {
         match self.slot_wait.as_ref().and_then(SlotWait::place) {
             Some(place) => place.poll_turn(task),
             None => {
-                (self.patience.waiter()).map_or(Poll::Pending, |waiter| waiter.poll_woken(task))
+                (self.wait_state.waiter()).map_or(Poll::Pending, |waiter| waiter.poll_woken(task))
             }
         }
     }
 
     pub fn leave_queues(&mut self) {
-        self.patience.leave_queues();
+        self.wait_state.leave_queues();
     }
 
     /// Takes the request as far as it can go at `now`. It waits only for Redis.
@@ -174,7 +174,7 @@ impl<'e> Admission<'e> {
     /// Ends the admission of a request that is answered with `status`, or with none since its
     /// client has left.
     pub async fn end(&mut self, status: Option<u16>, now: Time) {
-        self.patience.leave_queues();
+        self.wait_state.leave_queues();
         self.slot_wait = None;
         if self.charges.is_holding() {
             self.charges.settle_unforwarded(status, now).await;
@@ -263,7 +263,7 @@ impl<'e> Admission<'e> {
             && let Some(deadline) = self.queue_for_slot(request, now)?
         {
             self.info.was_delayed = true;
-            self.patience.wait_elsewhere(&self.engine.state.queues);
+            self.wait_state.wait_elsewhere(&self.engine.state.queues);
             cold_boxed(|| self.charges.give_back_all(now)).await;
             return Ok(Pass::Wait(deadline));
         }
@@ -309,7 +309,7 @@ impl<'e> Admission<'e> {
             let quota = &tier.numbers.quota;
             let mut ask = Ask {
                 units: limit.unit.of(self.info.estimate),
-                patience: self.patience.left(limit, now),
+                patience: self.wait_state.left(limit, now),
                 lockout: limit.lockout,
                 ..Ask::default()
             };
@@ -350,7 +350,7 @@ impl<'e> Admission<'e> {
                 turns = terms.turns;
             }
             entry.charge.ask.ahead =
-                self.patience
+                self.wait_state
                     .ahead(&engine.state.queues, limit, entry.charge.cell(), turns, now);
             entry.is_sold = entry.charge.is_long && limit.is_sold(quota, &draw.subject);
             entry.awaits_bill = entry.is_sold || (is_estimate && limit.unit != Unit::Requests);
@@ -360,7 +360,7 @@ impl<'e> Admission<'e> {
             for subject in &draw.others {
                 let mut other = entry;
                 other.charge.subject = subject.digest(&engine.secret);
-                other.charge.ask.ahead = self.patience.ahead(
+                other.charge.ask.ahead = self.wait_state.ahead(
                     &engine.state.queues,
                     limit,
                     other.charge.cell(),
@@ -454,15 +454,15 @@ impl<'e> Admission<'e> {
     /// Gives the time of the next pass.
     async fn wait_if_it_can(&mut self, request: &Request<'_>, now: Time) -> Result<Time, Refusal> {
         if self.engine.has_fair
-            && let Some(next_try) = self.patience.next_try(&self.info, now)
+            && let Some(next_try) = self.wait_state.next_try(&self.info, now)
         {
             let address = self.engine.policy.client_ip.id(request.ip);
-            let waiter = self.patience.wait_unqueued(self.engine, address, now)?;
+            let waiter = self.wait_state.wait_unqueued(self.engine, address, now)?;
             self.info.was_delayed = true;
             cold_boxed(|| self.charges.give_back(waiter, now)).await;
             return Ok(next_try);
         }
-        let deadline = self.patience.deadline_for_all(&self.info.verdicts, now)?;
+        let deadline = self.wait_state.deadline_for_all(&self.info.verdicts, now)?;
         cold_boxed(|| self.queue_up(request, deadline, now)).await
     }
 
@@ -474,7 +474,7 @@ impl<'e> Admission<'e> {
         now: Time,
     ) -> Result<Time, Refusal> {
         let address = self.engine.policy.client_ip.id(request.ip);
-        let (waiter, next_turn) = self.patience.join_queues(
+        let (waiter, next_turn) = self.wait_state.join_queues(
             self.engine,
             &self.info.verdicts,
             address,

@@ -10,7 +10,7 @@ use super::Admission;
 use crate::capacity::{self, Group};
 use crate::engine::Refusal;
 use crate::engine::fair::claims::{FairClaim, FairMode, FairPool};
-use crate::engine::in_flight::{Conditions, Entry, Gate, Sharing, SlotWait};
+use crate::engine::in_flight::{Conditions, Entry, RouteSlots, Sharing, SlotWait};
 use crate::limit::{RESERVE_PARTS, Time};
 use crate::policy::{Class, Fair, Identity, Priority};
 use crate::request::Request;
@@ -26,26 +26,26 @@ const LONGEST_STRANGER_WAIT: Duration = Duration::from_secs(1);
 const NEW_WEIGHTS: [u32; 2] = [3, 1];
 
 impl<'e> Admission<'e> {
-    fn gate(&self) -> Option<&'e Gate> {
-        self.engine.gates[self.pipeline.found.route].as_ref()
+    fn slots(&self) -> Option<&'e RouteSlots> {
+        self.engine.route_slots[self.pipeline.found.route].as_ref()
     }
 
     /// Takes a slot if the request needs one and can have it now. Returns whether it may go on.
     #[inline]
     pub(super) fn occupy(&mut self, request: &Request<'_>, now: Time) -> bool {
-        match self.gate() {
-            Some(gate) if self.slot.is_none() => self.take_slot(gate, request, now),
+        match self.slots() {
+            Some(slots) if self.slot.is_none() => self.take_slot(slots, request, now),
             _ => true,
         }
     }
 
-    fn take_slot(&mut self, gate: &Gate, request: &Request<'_>, now: Time) -> bool {
-        let [for_priority, for_fairness] = self.reserves(gate, request, now);
+    fn take_slot(&mut self, slots: &RouteSlots, request: &Request<'_>, now: Time) -> bool {
+        let [for_priority, for_fairness] = self.reserves(slots, request, now);
         let reserve = for_priority.saturating_add(for_fairness);
         let entry = match self.slot_wait.as_mut().and_then(|wait| wait.entry.take()) {
             Some(Entry::Queued(place)) => Some(place.check(now)),
             Some(decided) => Some(decided),
-            None => gate.try_enter(reserve, now).map(Entry::Admitted),
+            None => slots.try_enter(reserve, now).map(Entry::Admitted),
         };
         if let Some(Entry::Admitted(slot)) = entry {
             self.slot = Some(slot);
@@ -62,16 +62,16 @@ impl<'e> Admission<'e> {
 
     /// The slots that the request must leave free where requests do not wait: for routes of higher priority,
     /// and for lighter clients.
-    fn reserves(&mut self, gate: &Gate, request: &Request<'_>, now: Time) -> [u32; 2] {
+    fn reserves(&mut self, slots: &RouteSlots, request: &Request<'_>, now: Time) -> [u32; 2] {
         let Sharing::Reserve {
             level,
             for_priority,
             shares,
-        } = &gate.sharing
+        } = &slots.sharing
         else {
             return [0, 0];
         };
-        let Some((fair, shares)) = gate.fair.as_ref().zip(shares.as_ref()) else {
+        let Some((fair, shares)) = slots.fair.as_ref().zip(shares.as_ref()) else {
             return [*for_priority, 0];
         };
         let engine = self.engine;
@@ -82,8 +82,8 @@ impl<'e> Admission<'e> {
             client.follow_ups = Some(pages.used(address));
         }
         let claim = FairClaim::new(FairPool::Upstream, shares, client, *level, 1);
-        let slots = self.claims.claim(claim, FairMode::Reserve, now).reserve / RESERVE_PARTS;
-        [*for_priority, u32::try_from(slots).unwrap_or(u32::MAX)]
+        let reserved = self.claims.claim(claim, FairMode::Reserve, now).reserve / RESERVE_PARTS;
+        [*for_priority, u32::try_from(reserved).unwrap_or(u32::MAX)]
     }
 
     /// For a request that [`Admission::occupy`] has found no slot for: puts it in the queue, or keeps it
@@ -93,11 +93,11 @@ impl<'e> Admission<'e> {
         request: &Request<'_>,
         now: Time,
     ) -> Result<Option<Time>, Refusal> {
-        let Some((gate, mut wait)) = self.gate().zip(self.slot_wait.take()) else {
+        let Some((slots, mut wait)) = self.slots().zip(self.slot_wait.take()) else {
             return Ok(None);
         };
         let entry = wait.entry.take();
-        match entry.unwrap_or_else(|| self.join_queue(gate, request, now.since(wait.since), now)) {
+        match entry.unwrap_or_else(|| self.join_queue(slots, request, now.since(wait.since), now)) {
             Entry::Admitted(slot) => {
                 self.slot = Some(slot);
                 Ok(None)
@@ -109,10 +109,10 @@ impl<'e> Admission<'e> {
                 Ok(Some(deadline))
             }
             Entry::Refused { is_heavy } => {
-                let percent = gate.note_refusal(self.is_stranger(gate), now);
-                self.info.shortage = is_by_visitor(gate).then_some(percent);
-                let is_over_share = is_heavy || wait.is_over_share || is_by_visitor(gate);
-                Err(if is_over_share && gate.fair.is_some() {
+                let percent = slots.note_refusal(self.is_stranger(slots), now);
+                self.info.shortage = is_by_visitor(slots).then_some(percent);
+                let is_over_share = is_heavy || wait.is_over_share || is_by_visitor(slots);
+                Err(if is_over_share && slots.fair.is_some() {
                     Refusal::OverShare
                 } else {
                     Refusal::Shed
@@ -122,16 +122,22 @@ impl<'e> Admission<'e> {
     }
 
     /// Joins the queue, for what is left of the request's wait after `waited`.
-    fn join_queue(&self, gate: &Gate, request: &Request<'_>, waited: Duration, now: Time) -> Entry {
-        let follow_up = self.info.is_follow_up && gate.fair.is_some();
-        let stated_wait = match gate.sharing {
+    fn join_queue(
+        &self,
+        slots: &RouteSlots,
+        request: &Request<'_>,
+        waited: Duration,
+        now: Time,
+    ) -> Entry {
+        let follow_up = self.info.is_follow_up && slots.fair.is_some();
+        let stated_wait = match slots.sharing {
             Sharing::Queue { wait } => wait,
             Sharing::Reserve { .. } if follow_up => Some(Duration::ZERO),
             Sharing::Reserve { .. } => return Entry::Refused { is_heavy: false },
         };
         let mut ask = capacity::Request {
             follow_up,
-            route: gate.route,
+            route: slots.route,
             priority: match self.pipeline.route.priority {
                 Priority::Critical => capacity::Priority::Critical,
                 Priority::Normal => capacity::Priority::Normal,
@@ -140,18 +146,18 @@ impl<'e> Admission<'e> {
             ..capacity::Request::default()
         };
         let (engine, identity) = (self.engine, &self.info.identity);
-        if let Some(fair) = &gate.fair {
+        if let Some(fair) = &slots.fair {
             let context = (self.info).context(&engine.policy, request, self.pipeline.found);
             let client = fair.client(&context, &engine.policy.client_ip);
             ask.client = client.digest(&engine.secret);
             ask.client_weight = fair.weight(identity) as u32;
         }
-        let visitors = (engine.policy.visitors.as_ref()).filter(|_| is_by_visitor(gate));
+        let visitors = (engine.policy.visitors.as_ref()).filter(|_| is_by_visitor(slots));
         let describe = |conditions: Conditions| {
             let mut wait = stated_wait.unwrap_or(conditions.default_wait);
             if follow_up {
                 wait += FOLLOW_UP_WAIT;
-            } else if conditions.is_short && self.is_stranger(gate) && request.head.is_page() {
+            } else if conditions.is_short && self.is_stranger(slots) && request.head.is_page() {
                 // A browser does better to pass the challenge than to wait. Other clients can only wait.
                 wait = LONGEST_STRANGER_WAIT.min(wait / STRANGER_WAIT_DIVISOR);
             }
@@ -167,26 +173,29 @@ impl<'e> Admission<'e> {
             }
             ask
         };
-        gate.enqueue(describe, now)
+        slots.enqueue(describe, now)
     }
 
     /// Tells the upstream that the request is admitted with the slot that it has.
     #[inline]
     pub(super) fn start_slot(&mut self, now: Time) {
         if let Some(mut slot) = self.slot.take() {
-            slot.start(self.gate().is_some_and(|gate| self.is_stranger(gate)), now);
+            slot.start(
+                self.slots().is_some_and(|slots| self.is_stranger(slots)),
+                now,
+            );
             self.slot = Some(slot);
         }
     }
 
     /// Whether the request is a stranger's, at an upstream with `fair: visitor`.
-    fn is_stranger(&self, gate: &Gate) -> bool {
-        is_by_visitor(gate) && self.info.identity.class() == Class::Stranger
+    fn is_stranger(&self, slots: &RouteSlots) -> bool {
+        is_by_visitor(slots) && self.info.identity.class() == Class::Stranger
     }
 }
 
-fn is_by_visitor(gate: &Gate) -> bool {
-    gate.fair.as_ref().is_some_and(Fair::is_by_visitor)
+fn is_by_visitor(slots: &RouteSlots) -> bool {
+    slots.fair.as_ref().is_some_and(Fair::is_by_visitor)
 }
 
 /// The part of its class that a visitor belongs to. `shortage_began` is by the wall clock.

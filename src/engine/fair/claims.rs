@@ -137,11 +137,11 @@ impl FairClaim {
             member,
             ..
         } = self;
-        let turns = |standing| {
+        let turns = |load| {
             Some(Turns {
                 client: member.competes_as,
                 weight: member.weight * member.follow_ups.map_or(1, |_| FOLLOW_UPS_A_TURN),
-                standing,
+                load,
             })
         };
         match (mode, quota.is_concurrency()) {
@@ -156,7 +156,7 @@ impl FairClaim {
             (FairMode::Turns, false) => {
                 let reserve = shares.bucket_reserve(member, quota, *units, now);
                 FairTerms {
-                    turns: turns(reserve.standing),
+                    turns: turns(reserve.load),
                     ..FairTerms::default()
                 }
             }

@@ -21,7 +21,7 @@ use crate::policy::{Class, Identity, VisitorSettings};
 const AT_SHARE: f64 = 0.55;
 const PER_E_FOLD: f64 = 0.1;
 const GROUP_TERM: (f64, f64) = (0.4, 0.8);
-/// The client's term, for each unit by which its standing (0 to 1) exceeds the typical one, and its range.
+/// The client's term, for each unit by which its load (0 to 1) exceeds the typical one, and its range.
 const PER_STANDING: f64 = 0.5;
 const CLIENT_TERM: (f64, f64) = (-0.25, 0.1);
 /// The part of the share of `new` that belongs to cookies which were earned by waiting.
@@ -69,7 +69,7 @@ impl Group {
     }
 
     /// The part of the bucket that must be left. `asked` and `used` are parts of the rate: what the group
-    /// asks for now, and what it has lately had. `lead` is by how much the client's standing exceeds that
+    /// asks for now, and what it has lately had. `lead` is by how much the client's load exceeds that
     /// of its class's typical request.
     pub fn reserve(&self, asked: f64, used: f64, lead: f64) -> f64 {
         let flooding = (asked / self.share - 1.0).clamp(0.0, 1.0);

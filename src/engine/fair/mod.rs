@@ -37,14 +37,14 @@ const NEWCOMERS: ClientId = 0;
 
 /// Is added to a group's id for the entry that has its demand of the last few seconds.
 const GROUP_ASKS: ClientId = 1 << 8;
-/// How quickly a class's typical standing follows the requests that it is given.
+/// How quickly a class's typical load follows the requests that it is given.
 const TYPICAL_GAIN: f64 = 1.0 / 64.0;
 
 /// What is known of the clients of one limit or upstream.
 pub struct Shares {
     usages: Usages,
     pub shortages: Shortages,
-    /// For each class of visitors, a moving average of the standing of the clients that it has served.
+    /// For each class of visitors, a moving average of the load of the clients that it has served.
     typical: Mutex<[f64; Class::COUNT]>,
     /// By allowance, for those in which slots are held.
     slots: Mutex<HashMap<u64, Slots>>,
@@ -192,9 +192,9 @@ impl Shares {
         if let Some(group) = member.group {
             let id = FairClient::group_id(group.index());
             self.usages.credit(member.key(id), units, &scale, now);
-            let standing = self.standing_in_group(member, quota, &scale, now);
+            let load = self.load_in_group(member, quota, &scale, now);
             let typical = &mut self.typical.lock()[group.class as usize];
-            *typical += TYPICAL_GAIN * (standing - *typical);
+            *typical += TYPICAL_GAIN * (load - *typical);
         } else if member.competes_as != member.own {
             self.usages
                 .credit(member.key(member.competes_as), units, &scale, now);
@@ -222,7 +222,7 @@ impl Shares {
                 };
                 let used = group.counted().map(had).sum::<f64>() / (scale.rate * scale.memory);
                 let typical = self.typical.lock()[group.class as usize];
-                let lead = self.standing_in_group(member, quota, &scale, now) - typical;
+                let lead = self.load_in_group(member, quota, &scale, now) - typical;
                 let part = group.reserve(self.asked(member, group, &scale, now), used, lead);
                 Reserve::of_part(part, part, &scale, quota, units)
             }
@@ -258,14 +258,8 @@ impl Shares {
             / member.weight as f64
     }
 
-    fn standing_in_group(
-        &self,
-        member: &FairClient,
-        quota: &Quota,
-        scale: &Scale,
-        now: Time,
-    ) -> f64 {
-        rate_reserve::standing(self.had(member, scale, now), 0.0, scale, quota)
+    fn load_in_group(&self, member: &FairClient, quota: &Quota, scale: &Scale, now: Time) -> f64 {
+        rate_reserve::load(self.had(member, scale, now), 0.0, scale, quota)
     }
 
     /// The part of its group's recent requests that a client's allowance has refused, in percent.

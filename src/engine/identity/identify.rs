@@ -1,4 +1,4 @@
-//! Finds who sent a request and what its plan is, and turns away clients that are blocked.
+//! Finds who sent a request and which pipeline it takes, and turns away clients that are blocked.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -142,7 +142,7 @@ async fn ask_within_ration<'e>(
     key.map_err(|_| Refusal::Unverified)
 }
 
-/// The plan for a request whose identity is in `info`. Its route is noted there too.
+/// The pipeline for a request whose identity is in `info`. Its route is noted there too.
 pub fn pipeline<'e>(
     engine: &'e Engine,
     request: &Request<'_>,

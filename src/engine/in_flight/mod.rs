@@ -1,7 +1,7 @@
 //! Keeps each upstream within its `max_in_flight`.
 //!
 //! An upstream that has the setting has one [`SlotPool`], which lasts through reloads. Each of its routes
-//! has a [`Gate`] to that pool. A request holds a [`Slot`] while the upstream works on it, and a
+//! has a [`RouteSlots`] to that pool. A request holds a [`Slot`] while the upstream works on it, and a
 //! [`SlotWait`] while it waits for one.
 
 mod heavy_clients;
@@ -31,8 +31,8 @@ use pool::{Learned, SlotPool};
 #[derive(Default)]
 pub struct InFlight(Mutex<BTreeMap<String, Arc<SlotPool>>>);
 
-/// One route's way to its upstream's slots.
-pub(super) struct Gate {
+/// An upstream's slots, as one of its routes uses them.
+pub(super) struct RouteSlots {
     pool: Arc<SlotPool>,
     /// The route's number in the pool.
     pub route: usize,
@@ -56,18 +56,18 @@ pub(super) enum Sharing {
 }
 
 impl InFlight {
-    /// Puts the upstreams' settings in force, and returns a gate for each route whose upstream has
+    /// Puts the upstreams' settings in force, and returns the slots of each route whose upstream has
     /// `max_in_flight`.
-    pub(super) fn gates(
+    pub(super) fn route_slots(
         &self,
         routes: &[Route],
         upstreams: &[Capacity],
         shares: impl Fn(&str, &Fair) -> Arc<Shares>,
         now: Time,
-    ) -> Vec<Option<Gate>> {
+    ) -> Vec<Option<RouteSlots>> {
         let mut pools = self.0.lock();
         let mut running = std::mem::take(&mut *pools);
-        let mut gates: Vec<Option<Gate>> = routes.iter().map(|_| None).collect();
+        let mut route_slots: Vec<Option<RouteSlots>> = routes.iter().map(|_| None).collect();
         for (index, upstream) in upstreams.iter().enumerate() {
             let Some(max_in_flight) = upstream.max_in_flight else {
                 continue;
@@ -85,16 +85,17 @@ impl InFlight {
                     Priority::Normal if has_critical => 90,
                     Priority::Normal | Priority::Critical => 100,
                 };
-                gates[position] = sharing(upstream, percent, &shares).map(|sharing| Gate {
-                    pool: pool.clone(),
-                    route: number,
-                    fair: upstream.fair.clone(),
-                    sharing,
-                });
+                route_slots[position] =
+                    sharing(upstream, percent, &shares).map(|sharing| RouteSlots {
+                        pool: pool.clone(),
+                        route: number,
+                        fair: upstream.fair.clone(),
+                        sharing,
+                    });
             }
             pools.insert(upstream.upstream.clone(), pool);
         }
-        gates
+        route_slots
     }
 
     /// The state of the named upstream's slots. `None` if it has no `max_in_flight`.
@@ -156,7 +157,7 @@ fn sharing(
     })
 }
 
-impl Gate {
+impl RouteSlots {
     /// Takes a slot if nobody waits for one, and `reserve` slots would stay free.
     pub fn try_enter(&self, reserve: u32, now: Time) -> Option<Box<Slot>> {
         let held = self.pool.try_enter(self.route, reserve, now)?;

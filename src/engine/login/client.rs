@@ -20,7 +20,7 @@ use crate::store::{KnownAddress, KnownClients, Note, RedisStore};
 /// How long a ticket is remembered, and a wrong password after it was last tried.
 const REMEMBERED_FOR: Duration = Duration::from_secs(3_600);
 
-/// As whom a client may try an account. Each standing has budgets of its own.
+/// As whom a client may try an account. Each kind of recognition has budgets of its own.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Recognition {
     /// It has the cookie of an earlier login.
@@ -150,7 +150,7 @@ impl<'e> LoginClient<'e> {
         Ok(login_client)
     }
 
-    /// Whether the client has this standing. If so, the attempt is set to draw on its budgets.
+    /// Whether the client has this kind of recognition. If so, the attempt is set to draw on its budgets.
     pub async fn try_as(
         &self,
         recognition: Recognition,
@@ -352,7 +352,7 @@ impl<'e> LoginClient<'e> {
         }
     }
 
-    /// Whether the login has this protected standing. Each protected client adds to the guesses that an
+    /// Whether the login has this protected kind of recognition. Each protected client adds to the guesses that an
     /// account can get, and strangers may share an address. So addresses are protected only for Basic,
     /// whose clients keep no cookies.
     fn can_be(&self, recognition: Recognition) -> bool {
@@ -374,7 +374,7 @@ impl<'e> LoginClient<'e> {
         }
     }
 
-    /// The entry for `client` in the account's set of those who have this standing.
+    /// The entry for `client` in the account's set of those who have this kind of recognition.
     fn entry(&self, attempt: &Attempt, recognition: Recognition, client: u64) -> KnownAddress {
         let realm = Value::Text(Kind::Name, self.login.realm.as_bytes().into());
         let account = Value::Text(Kind::Account, attempt.spelling[..].into());

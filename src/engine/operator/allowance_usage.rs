@@ -151,7 +151,7 @@ impl Engine {
     }
 
     /// The usage of the advertised allowances that belong to a request's own API key, user and tenant.
-    pub async fn standing(&self, identity: &Identity<'_>, now: Time) -> Vec<Usage<'_>> {
+    pub async fn own_usage(&self, identity: &Identity<'_>, now: Time) -> Vec<Usage<'_>> {
         let text =
             |kind, name: Option<&str>| Some(Value::Text(kind, name?.as_bytes().to_vec().into()));
         let value = |part: &Part| match part {

@@ -24,7 +24,7 @@ pub type Arrival = (Time, u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Order {
     turn: u64,
-    standing: u64,
+    load: u64,
     arrival: Arrival,
 }
 
@@ -34,7 +34,7 @@ pub struct Turns {
     pub client: ClientId,
     pub weight: u64,
     /// A measure of what the client has recently used and asked for. Within a turn, the lowest goes first.
-    pub standing: u64,
+    pub load: u64,
 }
 
 /// What a queue needs to know of a request that joins it.
@@ -68,7 +68,7 @@ impl Order {
     pub fn first_come(arrival: Arrival) -> Order {
         Order {
             turn: 0,
-            standing: 0,
+            load: 0,
             arrival,
         }
     }
@@ -111,10 +111,7 @@ impl<T> Queue<T> {
 
     /// The rank that a request would get if it joined now.
     pub fn order_for(&self, arrival: Arrival, turns: Option<Turns>) -> Order {
-        let Some(Turns {
-            client, standing, ..
-        }) = turns
-        else {
+        let Some(Turns { client, load, .. }) = turns else {
             return Order::first_come(arrival);
         };
         let turn = self
@@ -123,7 +120,7 @@ impl<T> Queue<T> {
             .map_or(self.turn, |next| self.turn.max(*next));
         Order {
             turn,
-            standing,
+            load,
             arrival,
         }
     }

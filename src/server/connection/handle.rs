@@ -53,7 +53,7 @@ pub struct Connection {
     /// its latest request.
     client: Mutex<(IpAddr, Carries)>,
     /// A value that a handler keeps from one request on the connection to the next.
-    pub keepsake: Mutex<Option<Box<dyn Any + Send>>>,
+    pub kept: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 /// Whose requests a connection brings.
@@ -80,7 +80,7 @@ impl Connection {
             is_response_last: AtomicBool::new(false),
             buffered: AtomicUsize::new(0),
             client: Mutex::new((peer, Carries::Itself)),
-            keepsake: Mutex::new(None),
+            kept: Mutex::new(None),
         }
     }
 

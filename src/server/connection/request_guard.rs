@@ -49,13 +49,13 @@ impl RequestGuard {
 
     /// Keeps `value` for a later request on the connection, in place of any other.
     pub fn keep(&self, value: impl Any + Send) {
-        *self.permit.connection.keepsake.lock() = Some(Box::new(value));
+        *self.permit.connection.kept.lock() = Some(Box::new(value));
     }
 
     /// Takes what an earlier request has kept, if it is wanted.
     pub fn take_kept<T: Any>(&self, is_wanted: impl FnOnce(&T) -> bool) -> Option<Box<T>> {
-        let mut keepsake = self.permit.connection.keepsake.lock();
-        let kept = keepsake.take_if(|kept| kept.downcast_ref().is_some_and(is_wanted))?;
+        let mut slot = self.permit.connection.kept.lock();
+        let kept = slot.take_if(|kept| kept.downcast_ref().is_some_and(is_wanted))?;
         kept.downcast().ok()
     }
 

@@ -170,7 +170,7 @@ async fn serve_request<H: Handler>(
     *connection_timer = std::mem::take(client.timer());
     match (client.wind_down().await, client.into_session()) {
         (WindDown::Reuse, Session::Http1(session)) => session.into_reusable().await,
-        (wind_down, Session::Shortcut(session)) => {
+        (wind_down, Session::FastRefusal(session)) => {
             if let Some(counter) = &service.fast_refusals {
                 counter.inc();
             }
@@ -196,7 +196,11 @@ fn session_for(
 ) -> Result<Session, (Stream, &'static str)> {
     if is_suspect {
         match Plain::parse(buffer) {
-            Ok(head) => return Ok(Session::Shortcut(fast_refusal::Session::new(head, stream))),
+            Ok(head) => {
+                return Ok(Session::FastRefusal(fast_refusal::Session::new(
+                    head, stream,
+                )));
+            }
             Err(bytes) => buffer = bytes,
         }
     }

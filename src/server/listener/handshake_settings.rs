@@ -22,10 +22,10 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(listener: &Listener, shelf: &Arc<CertStore>) -> Acceptor {
+    pub fn new(listener: &Listener, cert_store: &Arc<CertStore>) -> Acceptor {
         let certificates = ByName {
             files: listener.certificates.clone(),
-            shelf: listener.acme.then(|| shelf.clone()),
+            cert_store: listener.acme.then(|| cert_store.clone()),
         };
         Acceptor {
             tls: listener.is_tls().then(|| tls(certificates)),
@@ -37,7 +37,7 @@ impl Acceptor {
 
 fn tls(certificates: ByName) -> TlsAcceptor {
     let mut protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    if certificates.shelf.is_some() {
+    if certificates.cert_store.is_some() {
         protocols.push(acme::PROTOCOL.to_vec());
     }
     let mut config = ServerConfig::builder_with_provider(Arc::new(cryptography()))
@@ -54,25 +54,25 @@ fn tls(certificates: ByName) -> TlsAcceptor {
 #[derive(Debug)]
 struct ByName {
     files: Vec<Arc<CertificateFiles>>,
-    shelf: Option<Arc<CertStore>>,
+    cert_store: Option<Arc<CertStore>>,
 }
 
 impl ResolvesServerCert for ByName {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let name = hello.server_name().unwrap_or_default();
-        let shelf = self.shelf.as_deref();
-        if let Some(shelf) = shelf
+        let cert_store = self.cert_store.as_deref();
+        if let Some(cert_store) = cert_store
             && hello
                 .alpn()
                 .is_some_and(|protocols| protocols.eq([acme::PROTOCOL]))
         {
-            return shelf.proof_by_handshake(name);
+            return cert_store.proof_by_handshake(name);
         }
         let files = || self.files.iter().map(|files| files.current());
-        let obtained = shelf.and_then(|shelf| shelf.certificate_for(name));
+        let obtained = cert_store.and_then(|cert_store| cert_store.certificate_for(name));
         let fitting = files().filter(|certificate| certificate.covers(name));
         best(fitting.chain(obtained.map(Arc::new)), &hello).or_else(|| {
-            let obtained = shelf.and_then(CertStore::first_certificate);
+            let obtained = cert_store.and_then(CertStore::first_certificate);
             best(files().chain(obtained.map(Arc::new)), &hello)
         })
     }

@@ -37,14 +37,14 @@ struct Line {
     long: bool,
     released_if_lost: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    debt: Option<StoredDebt>,
+    debt: Option<StoredSettlement>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     balance: Option<Balance>,
 }
 
 /// The fields of a stored line that only a pending settlement has.
 #[derive(Serialize, Deserialize)]
-struct StoredDebt {
+struct StoredSettlement {
     id: u64,
     units: u64,
     held_in: u64,
@@ -66,7 +66,7 @@ impl Line {
     }
 
     fn of_debt(item: &Item) -> Line {
-        let debt = StoredDebt {
+        let debt = StoredSettlement {
             id: item.id,
             units: item.amount,
             held_in: item.held_in,

@@ -53,13 +53,15 @@ impl PendingSettlements {
 
     /// Adds use during an outage. All the use of one allowance on one day makes one settlement.
     pub fn add_unsent(&mut self, item: Item) {
-        let is_same = |debt: &&mut PendingSettlement| {
+        let is_same = |settlement: &&mut PendingSettlement| {
             let day = |item: &Item| item.ended.as_micros() / DAY;
-            !debt.is_sent && debt.item.ask.ends == item.ask.ends && day(&debt.item) == day(&item)
+            !settlement.is_sent
+                && settlement.item.ask.ends == item.ask.ends
+                && day(&settlement.item) == day(&item)
         };
         let pending = self.by_key.get_mut(&item.key);
         match pending.and_then(|pending| pending.iter_mut().find(is_same)) {
-            Some(debt) => debt.item.amount += item.amount,
+            Some(settlement) => settlement.item.amount += item.amount,
             None => self.push(item, false),
         }
     }
@@ -89,17 +91,18 @@ impl PendingSettlements {
     /// The units that are still to be spent in the cell at `key`.
     pub fn owed(&self, key: &str) -> u64 {
         let pending = self.by_key.get(key).into_iter().flatten();
-        pending.map(|debt| debt.item.amount).sum()
+        pending.map(|settlement| settlement.item.amount).sum()
     }
 
     /// Up to `most` settlements that are due, among those whose key starts with `prefix`. They stay until
     /// [`PendingSettlements::responded`] is told of them.
     pub fn due(&mut self, prefix: &str, most: usize, now: Time) -> Vec<Item> {
         let pending = self.by_key.values_mut().flatten();
-        let due = pending.filter(|debt| debt.due <= now && debt.item.key.starts_with(prefix));
-        let send = |debt: &mut PendingSettlement| {
-            (debt.is_sent, debt.due) = (true, now + RETRY);
-            debt.item.clone()
+        let due = pending
+            .filter(|settlement| settlement.due <= now && settlement.item.key.starts_with(prefix));
+        let send = |settlement: &mut PendingSettlement| {
+            (settlement.is_sent, settlement.due) = (true, now + RETRY);
+            settlement.item.clone()
         };
         due.take(most).map(send).collect()
     }
@@ -108,8 +111,8 @@ impl PendingSettlements {
     pub fn hurry(&mut self) {
         let pending = self.by_key.values_mut().flatten();
         pending
-            .filter(|debt| debt.responded == 0)
-            .for_each(|debt| debt.due = Time::EPOCH);
+            .filter(|settlement| settlement.responded == 0)
+            .for_each(|settlement| settlement.due = Time::EPOCH);
     }
 
     /// Records that Redis has run a settlement, and removes it. One that spends nothing is first repeated
@@ -119,13 +122,17 @@ impl PendingSettlements {
             return;
         };
         let before = pending.len();
-        pending.retain(|debt| {
-            if debt.item.id != item.id {
+        pending.retain(|settlement| {
+            if settlement.item.id != item.id {
                 return true;
             }
-            let pause = PAUSES.get(debt.responded).filter(|_| debt.item.amount == 0);
-            debt.responded += 1;
-            pause.inspect(|pause| debt.due = now + **pause).is_some()
+            let pause = PAUSES
+                .get(settlement.responded)
+                .filter(|_| settlement.item.amount == 0);
+            settlement.responded += 1;
+            pause
+                .inspect(|pause| settlement.due = now + **pause)
+                .is_some()
         });
         self.count -= before - pending.len();
         if pending.is_empty() {
@@ -134,6 +141,9 @@ impl PendingSettlements {
     }
 
     pub fn items(&self) -> impl Iterator<Item = &Item> {
-        self.by_key.values().flatten().map(|debt| &debt.item)
+        self.by_key
+            .values()
+            .flatten()
+            .map(|settlement| &settlement.item)
     }
 }

@@ -181,25 +181,25 @@ impl Snapshot {
         self.heading.appended.saturating_add(self.tail_length())
     }
 
-    /// Brings `book` up to this file's version, reading only the new rows if it can.
-    pub fn update(&self, book: &mut DayTotals) -> io::Result<()> {
+    /// Brings `totals` up to this file's version, reading only the new rows if it can.
+    pub fn update(&self, totals: &mut DayTotals) -> io::Result<()> {
         let (sorted, version) = (self.sorted(), self.version());
-        let is_in_tail = (self.heading.appended..=version).contains(&book.version);
-        let from = if book.source == self.heading.source && book.version > 0 && is_in_tail {
-            sorted.end + (book.version - self.heading.appended)
+        let is_in_tail = (self.heading.appended..=version).contains(&totals.version);
+        let from = if totals.source == self.heading.source && totals.version > 0 && is_in_tail {
+            sorted.end + (totals.version - self.heading.appended)
         } else {
-            *book = DayTotals {
+            *totals = DayTotals {
                 source: self.heading.source,
                 ..DayTotals::default()
             };
             sorted.start
         };
         // If reading fails half way, the next update starts again from nothing.
-        book.version = 0;
+        totals.version = 0;
         self.scan(from..self.length, b"", &mut |row| {
-            book.accounts.add(row, version)
+            totals.accounts.add(row, version)
         })?;
-        book.version = version;
+        totals.version = version;
         Ok(())
     }
 

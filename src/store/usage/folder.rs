@@ -52,9 +52,9 @@ impl Folder<'_> {
     /// Replaces a day's file with one in which the rows of `snapshot` are summed and sorted. What
     /// was appended after the snapshot becomes the new file's tail.
     pub fn compact(self, day: Day, snapshot: &Snapshot) -> io::Result<()> {
-        let mut book = DayTotals::default();
-        snapshot.update(&mut book)?;
-        let mut rows: Vec<Row<'_>> = book.accounts.rows().collect();
+        let mut totals = DayTotals::default();
+        snapshot.update(&mut totals)?;
+        let mut rows: Vec<Row<'_>> = totals.accounts.rows().collect();
         rows.sort_unstable_by_key(|row| (row.payer, row.name));
         let mut text = Vec::new();
         for row in rows {

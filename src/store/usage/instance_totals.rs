@@ -42,7 +42,7 @@ struct LocalState {
 #[derive(Serialize, Deserialize)]
 struct Diskless {
     day: Day,
-    book: DayTotals,
+    totals: DayTotals,
     /// The version that Redis was last known to have.
     in_redis: u64,
 }
@@ -103,14 +103,14 @@ impl Local {
             self.journal.read(day, selection, found);
             // The tail of a file that is being appended to is long, so its totals in memory are faster to
             // read.
-            if let Some(book) = state.files.get_mut(&day)
+            if let Some(totals) = state.files.get_mut(&day)
                 && let Some(file) = file.take()
             {
-                file.update(book)?;
-                book.accounts.read(selection, found);
+                file.update(totals)?;
+                totals.accounts.read(selection, found);
             }
         }
-        let diskless = state.diskless_of(day).map(|book| &book.accounts);
+        let diskless = state.diskless_of(day).map(|totals| &totals.accounts);
         for accounts in diskless.chain(state.unwritten.get(&day)) {
             accounts.read(selection, found);
         }
@@ -144,22 +144,22 @@ impl Local {
 
     /// The changes to a day's totals that Redis lacks, if it has `versions`.
     pub fn changes(&self, place: &UsageStorage, day: Day, versions: &Versions) -> Vec<Changes> {
-        let in_redis = |book: &DayTotals| versions.get(&book.source).copied().unwrap_or(0);
+        let in_redis = |totals: &DayTotals| versions.get(&totals.source).copied().unwrap_or(0);
         let state = &mut *self.state.lock();
         let mut changes = Vec::new();
-        if let Some(book) = state.files.get_mut(&day)
+        if let Some(totals) = state.files.get_mut(&day)
             && let Ok(Some(file)) = place.open(day, Format::V2)
-            && file.update(book).is_ok()
+            && file.update(totals).is_ok()
         {
-            changes.extend(book.changes(day, in_redis(book)));
+            changes.extend(totals.changes(day, in_redis(totals)));
         }
         for diskless in state
             .diskless
             .iter_mut()
             .filter(|diskless| diskless.day == day)
         {
-            diskless.in_redis = in_redis(&diskless.book);
-            changes.extend(diskless.book.changes(day, diskless.in_redis));
+            diskless.in_redis = in_redis(&diskless.totals);
+            changes.extend(diskless.totals.changes(day, diskless.in_redis));
         }
         changes
     }
@@ -171,7 +171,7 @@ impl Local {
         state.files.retain(|&day, _| day == today);
         for diskless in &mut state.diskless {
             diskless.in_redis = *confirmed
-                .get(&diskless.book.source)
+                .get(&diskless.totals.source)
                 .unwrap_or(&diskless.in_redis);
         }
         state
@@ -238,11 +238,11 @@ impl LocalState {
     }
 
     fn append(&mut self, folder: Folder<'_>, day: Day, accounts: &Accounts) -> io::Result<()> {
-        let book = self.files.entry(day).or_default();
+        let totals = self.files.entry(day).or_default();
         if let Some(file) = folder.open(day, Format::V2)? {
-            file.update(book)?;
+            file.update(totals)?;
         }
-        folder.append(day, &accounts.capped_for(&book.accounts))
+        folder.append(day, &accounts.capped_for(&totals.accounts))
     }
 
     fn add_diskless(&mut self, day: Day, accounts: &Accounts) {
@@ -251,21 +251,21 @@ impl LocalState {
             .iter()
             .position(|diskless| diskless.day == day)
             .unwrap_or_else(|| {
-                let book = DayTotals {
+                let totals = DayTotals {
                     source: new_source(),
                     ..DayTotals::default()
                 };
                 self.diskless.push(Diskless {
                     day,
-                    book,
+                    totals,
                     in_redis: 0,
                 });
                 self.diskless.len() - 1
             });
-        let book = &mut self.diskless[index].book;
-        book.version += 1;
-        for row in accounts.capped_for(&book.accounts).rows() {
-            book.accounts.add(row, book.version);
+        let totals = &mut self.diskless[index].totals;
+        totals.version += 1;
+        for row in accounts.capped_for(&totals.accounts).rows() {
+            totals.accounts.add(row, totals.version);
         }
     }
 
@@ -273,11 +273,11 @@ impl LocalState {
         self.diskless
             .iter()
             .filter(move |diskless| diskless.day == day)
-            .map(|diskless| &diskless.book)
+            .map(|diskless| &diskless.totals)
     }
 
     fn sources(&self, day: Day, file: Option<&Snapshot>) -> Vec<Source> {
-        let diskless = self.diskless_of(day).map(|book| book.source);
+        let diskless = self.diskless_of(day).map(|totals| totals.source);
         diskless
             .chain(file.map(|file| file.heading.source))
             .collect()
@@ -286,6 +286,6 @@ impl LocalState {
 
 impl Diskless {
     fn is_unsent(&self) -> bool {
-        self.in_redis < self.book.version
+        self.in_redis < self.totals.version
     }
 }

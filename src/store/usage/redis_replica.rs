@@ -113,11 +113,11 @@ impl Replica {
                 return Ok(None);
             };
             let since = versions.get(&file.heading.source).copied().unwrap_or(0);
-            let mut book = DayTotals::default();
+            let mut totals = DayTotals::default();
             if since < file.version() {
-                file.update(&mut book)?;
+                file.update(&mut totals)?;
             }
-            Ok(book.changes(day, since))
+            Ok(totals.changes(day, since))
         });
         // A file that cannot be read must not keep other days from being restored. Reports name it.
         match lacking.await {
