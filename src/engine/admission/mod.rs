@@ -4,25 +4,25 @@
 //! what it took, and the next starts again from the first stage. So a request that is slow, or that
 //! waits, keeps nothing from anyone else. The one exception is what its own address has paid.
 
+mod estimate;
+mod follow_ups;
+mod limit_charges;
 mod login_budgets;
 mod upstream_slot;
 
 use std::task::{Context, Poll};
 
 use super::billing::record_usage::payers;
-use super::charges::{Charges, LimitCharge, StagePosition};
-use super::fair::claims::{FairClaim, FairClaims, FairMode, FairPool};
-use super::fair::page_loads::PageLoads;
+use super::charges::{Charges, StagePosition};
+use super::fair::claims::FairClaims;
 use super::in_flight::{Slot, SlotWait};
 use super::login::client::LoginClient;
-use super::operator::blocks_and_grants::Names;
 use super::queue::wait_state::WaitState;
 use super::refusal::Stop;
 use super::{DecisionInfo, Engine, LoggedRequest, Permit, Refusal};
 use crate::cold_boxed::cold_boxed;
-use crate::fair_cap::ClientId;
-use crate::limit::{Ask, Time};
-use crate::policy::{Amounts, BodyNeed, Class, Limit, Match, Pipeline, Stage, Unit, UsageMeter};
+use crate::limit::Time;
+use crate::policy::{BodyNeed, Limit, Pipeline, Stage, UsageMeter};
 use crate::request::{Invalid, Request};
 
 /// A request that has a pipeline, and no decision yet.
@@ -268,187 +268,6 @@ impl<'e> Admission<'e> {
             return Ok(Pass::Wait(deadline));
         }
         Ok(Pass::Admit)
-    }
-
-    /// Adds a charge for each of `limits` that is wanted and covers the request. Returns the
-    /// further charges of those in which it counts for several subjects.
-    fn draw(
-        &mut self,
-        request: &Request<'_>,
-        found: Match,
-        limits: &[usize],
-        is_wanted: impl Fn(&Limit) -> bool,
-        now: Time,
-    ) -> Result<Vec<LimitCharge<'e>>, Invalid> {
-        let mut others = Vec::new();
-        let engine = self.engine;
-        let context = self.info.context(&engine.policy, request, found);
-        let is_estimate = self.meter.is_variable();
-        let account = self
-            .info
-            .attempt
-            .as_ref()
-            .map(|attempt| &attempt.spelling[..]);
-        let names = Names {
-            identity: context.identity,
-            account,
-            ip: Some(request.ip),
-        };
-        for &index in limits {
-            let limit = &engine.policy.limits[index];
-            if !is_wanted(limit) || self.log_lacks(index) || self.charges.has_paid(index) {
-                continue;
-            }
-            let Some(tier) = engine.tier_for(index, names, now) else {
-                self.is_unlimited = true;
-                continue;
-            };
-            let Ok(draw) = engine.policy.draw_limited(index, &context)? else {
-                continue;
-            };
-            let quota = &tier.numbers.quota;
-            let mut ask = Ask {
-                units: limit.unit.of(self.info.estimate),
-                patience: self.wait_state.left(limit, now),
-                lockout: limit.lockout,
-                ..Ask::default()
-            };
-            // An estimate is no reason to refuse a prompt for ever.
-            if self.info.is_llm && is_estimate {
-                ask.units = ask.units.min(quota.capacity);
-            }
-            if quota.is_fixed_window() {
-                ask.ends = engine.window_ends(limit, quota, &draw.subject, context.identity, now);
-            }
-            let subject = draw.subject.digest(&engine.secret);
-            if self
-                .charges
-                .judged()
-                .iter()
-                .any(|entry| entry.index == index && entry.charge.subject == subject)
-            {
-                continue;
-            }
-            let mut entry = LimitCharge::new(engine, index, tier, subject, ask);
-            let mut turns = None;
-            if let (Some(fair), Some(shares)) = (&limit.fair, &engine.bound[index].shares) {
-                let mut member = engine.limit_client((fair, shares), subject, &context, now);
-                if self.info.is_follow_up {
-                    let (pages, address) = self.page_loads(request);
-                    member.follow_ups = Some(pages.used(address));
-                }
-                let claim = FairClaim::new(
-                    FairPool::Limit(index),
-                    shares,
-                    member,
-                    entry.charge.numbers.quota,
-                    ask.units,
-                );
-                let terms = self.claims.claim(claim, FairMode::of(limit), now);
-                entry.charge.ask.reserve = terms.reserve;
-                entry.margin = terms.margin;
-                turns = terms.turns;
-            }
-            entry.charge.ask.ahead =
-                self.wait_state
-                    .ahead(&engine.state.queues, limit, entry.charge.cell(), turns, now);
-            entry.is_sold = entry.charge.is_long && limit.is_sold(quota, &draw.subject);
-            entry.awaits_bill = entry.is_sold || (is_estimate && limit.unit != Unit::Requests);
-            entry.awaits_response = limit.awaits_response() || entry.awaits_bill;
-            self.charges.add(entry);
-
-            for subject in &draw.others {
-                let mut other = entry;
-                other.charge.subject = subject.digest(&engine.secret);
-                other.charge.ask.ahead = self.wait_state.ahead(
-                    &engine.state.queues,
-                    limit,
-                    other.charge.cell(),
-                    None,
-                    now,
-                );
-                others.push(other);
-            }
-        }
-        Ok(others)
-    }
-
-    /// Whether the request is from a log that lacks the fields to judge the limit at `index`.
-    fn log_lacks(&self, index: usize) -> bool {
-        self.recorded
-            .as_ref()
-            .is_some_and(|recorded| recorded.skip.get(index) == Some(&true))
-    }
-
-    /// Works out what the request is taken to use.
-    fn estimate(&mut self, request: &Request<'_>) {
-        self.meter = match &self.recorded {
-            Some(recorded) => self.recorded_meter(recorded),
-            None => self.pipeline.meter(request, &self.info.identity),
-        };
-        self.info.estimate = self.meter.estimate();
-    }
-
-    /// The meter for a request from a log. Its tokens are priced anew, since the config that is being
-    /// tried may have other prices.
-    #[cold]
-    fn recorded_meter(&self, recorded: &LoggedRequest) -> UsageMeter {
-        let logged = recorded.cost.map(Amounts::costing);
-        let of_route = Amounts::costing(self.pipeline.cost());
-        let Some(llm) = self.pipeline.llm() else {
-            return match self.pipeline.cost_source() {
-                Some(_) => UsageMeter::of_log(of_route, logged),
-                None => UsageMeter::fixed(logged.unwrap_or(of_route)),
-            };
-        };
-        if !self.pipeline.has_prompt() {
-            return UsageMeter::fixed(Amounts::default());
-        }
-        let tokens = recorded.tokens.unwrap_or_default();
-        let price = llm
-            .prices
-            .find(recorded.model.as_deref().unwrap_or_default().as_bytes())
-            .price;
-        let priced = price.map(|price| price.of(&tokens));
-        // Without the model's name, the cost in the log is the better figure.
-        let cost = priced
-            .filter(|_| recorded.model.is_some())
-            .or(recorded.cost)
-            .or(priced);
-        let used = Amounts {
-            cost: cost.unwrap_or(of_route.cost),
-            input: tokens.input,
-            output: tokens.output,
-        };
-        UsageMeter::of_log(used, Some(used))
-    }
-
-    /// The pages that are loading, and the request's address among them.
-    fn page_loads(&self, request: &Request<'_>) -> (&'e PageLoads, ClientId) {
-        let engine = self.engine;
-        let address = engine.policy.client_ip.id(request.ip);
-        // A page that a stranger was given must not buy a place ahead of the returning visitors. So a request
-        // with an old cookie follows only a page that was asked for with the same cookie.
-        let has_old_cookie = (self.info.identity.visitor.as_ref())
-            .is_some_and(|visitor| matches!(visitor.class(), Class::Returning | Class::Known));
-        let with_cookie = self.with_cookie(address).filter(|_| has_old_cookie);
-        (&engine.state.page_loads, with_cookie.unwrap_or(address))
-    }
-
-    /// Combines `address` with the id of the request's visitor cookie, if it has one.
-    fn with_cookie(&self, address: ClientId) -> Option<ClientId> {
-        Some(!address ^ self.info.identity.visitor.as_ref()?.cookie?.id)
-    }
-
-    /// Notes an admitted page, so that its assets go first.
-    fn note_page(&self, request: &Request<'_>, now: Time) {
-        let (pages, key) = self.page_loads(request);
-        pages.note_page(key, now);
-        // A new cookie may become an old one before the assets are asked for.
-        let address = self.engine.policy.client_ip.id(request.ip);
-        if let Some(with_cookie) = self.with_cookie(address).filter(|_| key == address) {
-            pages.note_page(with_cookie, now);
-        }
     }
 
     /// Gives the time of the next pass.
