@@ -17,6 +17,7 @@ mod jwks;
 mod jwt;
 mod limit;
 mod limit_key;
+mod limit_subject;
 mod limit_text;
 mod llm;
 mod login;
@@ -61,7 +62,8 @@ pub use identity::Identity;
 pub use jwks::KeySet;
 pub use jwt::{Claims, Jwt, Rejection, Unverified};
 pub use limit::{Limit, OnStoreError, Statuses, StoreKind, Tier, Wait};
-pub use limit_key::{Key, Kind, Missing, Part, Subject, Value};
+pub use limit_key::{Key, Missing, Part};
+pub use limit_subject::{Kind, Subject, Value};
 pub use limit_text::{LimitText, describe_duration, describe_numbers};
 #[cfg(any(test, feature = "internals"))]
 pub use llm::{Api, TokenMeter};

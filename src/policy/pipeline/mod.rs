@@ -4,19 +4,20 @@
 //! and `check` print one, so they cannot disagree. A pipeline depends on no count. It is made from the
 //! request's head, and once more if the body could name another method.
 
+mod login_attempts;
+mod metering;
+
 use std::sync::Arc;
 
-use http::header::UPGRADE;
 use smallvec::{SmallVec, smallvec};
 
-use super::llm::{Api, TokenMeter, unmetered};
+use super::llm::unmetered;
 use super::route_alias::Aliases;
 use super::{
-    Amounts, BodyNeed, Challenge, ChallengeMode, Class, Identity, Limit, Llm, Login, LoginGuess,
-    Match, MatchContext, Operation, Policy, ResponseField, Route, RouteAlias, StoreKind,
-    UsageMeter,
+    BodyNeed, Challenge, ChallengeMode, Class, Identity, Limit, Login, Match, MatchContext,
+    Operation, Policy, Route, RouteAlias, StoreKind,
 };
-use crate::request::{Body, BodyScanner, Head, Invalid, Prompt, Request, Target, method_override};
+use crate::request::{Invalid, Request};
 
 /// In bytes, where there is no `max_body`.
 const MAX_PROMPT: u64 = 32 << 20;
@@ -253,94 +254,6 @@ impl<'p> Pipeline<'p> {
         }
     }
 
-    /// The path that the upstream gets.
-    fn upstream_path(
-        &self,
-        request: &Request<'_>,
-        identity: &Identity<'_>,
-    ) -> Result<Target, Invalid> {
-        let vars = self.policy.vars(request, identity, Some(self.found));
-        let head = Head {
-            target: &vars.upstream_target(self.route),
-            ..request.head
-        };
-        Target::parse(head.path())
-    }
-
-    /// The operation that the request calls, if it goes to a language model. Every reading of its
-    /// path must call the same one.
-    fn find_operation(
-        &self,
-        request: &Request<'_>,
-        identity: &Identity<'_>,
-    ) -> Result<Option<Operation>, Invalid> {
-        let Some((route, llm)) = self
-            .routes()
-            .find_map(|route| Some((route, route.llm.as_ref()?)))
-        else {
-            return Ok(None);
-        };
-        let head = &request.head;
-        if head
-            .headers
-            .get_all(UPGRADE)
-            .iter()
-            .any(|protocol| protocol != "h2c")
-        {
-            return Ok(Some(Operation::Refused("a WebSocket")));
-        }
-        // Google's servers obey an override, and some servers generate for a GET that has a body.
-        let may_be_post =
-            method_override::has_override(head) || (head.is_upload && head.method != "DELETE");
-        let method = if may_be_post { "POST" } else { head.method };
-        let target = self.upstream_path(request, identity)?;
-        let mut operations = target
-            .readings()
-            .iter()
-            .map(|path| llm.operation(method, path, route.has_exact_paths()));
-        let first = operations.next();
-        Ok(first.map(|first| {
-            if operations.all(|other| other == first) {
-                first
-            } else {
-                Operation::Unknown
-            }
-        }))
-    }
-
-    /// The route's `llm` and the kind of call, if the request is metered in tokens.
-    fn metered_call(&self) -> Option<(&'p Arc<Llm>, Api)> {
-        match self.operation? {
-            Operation::Metered(api) => Some((self.llm()?, api)),
-            Operation::Free | Operation::Refused(_) | Operation::Unknown => None,
-        }
-    }
-
-    /// Whether the body must be read as a prompt.
-    pub fn has_prompt(&self) -> bool {
-        self.metered_call().is_some()
-    }
-
-    /// Runs [`Stage::CheckPrompt`].
-    pub fn check_prompt(&self, request: &Request<'_>) -> Result<(), Invalid> {
-        let prompt = request.body.and_then(|body| body.prompt.as_deref());
-        let Some(((llm, api), prompt)) = self.metered_call().zip(prompt) else {
-            return Ok(());
-        };
-        Body::check_encoding(request.head.headers)?;
-        llm.check(api, prompt, &request.head)
-    }
-
-    /// Set if the request goes to a language model, in any alias.
-    pub fn llm(&self) -> Option<&'p Arc<Llm>> {
-        self.routes().find_map(|route| route.llm.as_ref())
-    }
-
-    /// Where the response states the request's cost, in any alias.
-    pub fn cost_source(&self) -> Option<&'p ResponseField> {
-        self.routes().find_map(|route| route.cost.from.as_ref())
-    }
-
     /// Whether the whole body is received before the request is admitted.
     pub fn is_buffered(&self) -> bool {
         self.route.options.buffer_body || self.has_prompt()
@@ -351,26 +264,6 @@ impl<'p> Pipeline<'p> {
             .options
             .max_body
             .or_else(|| self.has_prompt().then_some(MAX_PROMPT))
-    }
-
-    /// The meter that has the request's estimate, and that will work out its bill.
-    pub fn meter(&self, request: &Request<'_>, identity: &Identity<'_>) -> UsageMeter {
-        if let Some((llm, api)) = self
-            .metered_call()
-            .filter(|_| self.disposition == Disposition::Ordinary)
-            && let Ok(target) = self.upstream_path(request, identity)
-            && let Some(path) = target.readings().first()
-        {
-            let unread = Prompt::default();
-            let prompt = request.body.and_then(|body| body.prompt.as_deref());
-            let call = llm.call(api, path, prompt.unwrap_or(&unread), self.cost());
-            return UsageMeter::of_tokens(TokenMeter::new(llm.clone(), call));
-        }
-        match self.cost_source() {
-            _ if self.operation.is_some() => UsageMeter::fixed(Amounts::default()),
-            Some(place) => UsageMeter::of_cost(place, self.cost()),
-            None => UsageMeter::fixed(Amounts::costing(self.cost())),
-        }
     }
 
     /// The stages, cheapest first.
@@ -406,93 +299,6 @@ impl<'p> Pipeline<'p> {
             );
         }
         stages
-    }
-
-    fn login_aliases(&self) -> &[RouteAlias<'p>] {
-        self.logins.as_deref().unwrap_or_default()
-    }
-
-    /// The logins that the request may be an attempt at, once each, with the index of the route.
-    pub fn logins(&self) -> impl Iterator<Item = (usize, &'p Login)> {
-        let (policy, route_aliases) = (self.policy, self.login_aliases());
-        let routes = route_aliases
-            .iter()
-            .map(|alias| alias.found.route)
-            .enumerate();
-        routes
-            .filter(|&(at, route)| {
-                route_aliases[..at]
-                    .iter()
-                    .all(|other| other.found.route != route)
-            })
-            .filter_map(|(_, route)| Some((route, policy.routes[route].login.as_ref()?)))
-    }
-
-    /// The attempts that the request makes, each with its login and the index of that one's route.
-    pub fn guesses(
-        &self,
-        request: &Request<'_>,
-        identity: &Identity<'_>,
-    ) -> Result<Vec<(usize, &'p Login, LoginGuess)>, Invalid> {
-        let is_overridden = method_override::asked_for(request, &self.policy.methods) != Ok(None);
-        let (mut guesses, mut lacks_account) = (Vec::new(), false);
-        for (route, login) in self.logins() {
-            let route_aliases = self.login_aliases().iter();
-            let mut found = route_aliases
-                .filter(|alias| alias.found.route == route)
-                .map(|alias| {
-                    let request = self.view(*alias, request);
-                    login.guess(
-                        &self.policy.context(&request, identity, alias.found),
-                        is_overridden,
-                    )
-                });
-            match found.find_map(Result::transpose) {
-                Some(Ok(guess)) => guesses.push((route, login, guess)),
-                // A login that takes every request leaves those without its field to the others.
-                Some(Err(invalid)) if invalid == Login::no_account() && !login.picks_attempts() => {
-                    lacks_account = true;
-                }
-                Some(Err(invalid)) => return Err(invalid),
-                None => {}
-            }
-        }
-        // Basic credentials say nothing of the body, in which a name may be hidden from Weir.
-        if lacks_account && guesses.iter().all(|(_, login, _)| login.is_basic()) {
-            return Err(Login::no_account());
-        }
-        Ok(guesses)
-    }
-
-    /// What must watch the rest of a body of which only the start is read.
-    pub fn scanners(&self, request: &Request<'_>, identity: &Identity<'_>) -> Vec<BodyScanner> {
-        let mut scanners = Vec::new();
-        for alias in self.login_aliases() {
-            let login = self.policy.routes[alias.found.route].login.as_ref();
-            let context = self
-                .policy
-                .context(&self.view(*alias, request), identity, alias.found);
-            let login = login.filter(|login| !login.shadow);
-            scanners.extend(login.into_iter().flat_map(|login| login.scanners(&context)));
-        }
-        let headers = request.head.headers;
-        scanners.extend(self.awaits_method.then(|| BodyScanner::for_method(headers)));
-        scanners
-    }
-
-    /// The route's cost or estimate. A preflight does none of the route's work, so it costs as
-    /// little as any request.
-    pub fn cost(&self) -> u64 {
-        let units = self
-            .routes()
-            .map(|route| route.cost.units)
-            .max()
-            .unwrap_or(0);
-        if self.disposition == Disposition::Preflight {
-            units.min(1)
-        } else {
-            units
-        }
     }
 
     /// Whether a limit in one of the stages is charged under the pipeline's disposition.
