@@ -1,0 +1,209 @@
+//! The client's side of one request, the same over HTTP/1 and HTTP/2.
+
+mod read_body;
+mod write_response;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::{CONTENT_TYPE, HOST};
+use pingora::Result;
+use pingora::http::RequestHeader;
+
+use super::connection::registry::ConnectionPermit;
+use super::connection::request_guard::RequestGuard;
+use super::connection::timer::ConnectionTimer;
+use super::framing_checks;
+use super::request_body::Upload;
+use super::session::Session;
+use crate::request::{Head, Invalid, Scheme};
+
+/// The request line and all headers, in bytes.
+pub(super) const MAX_HEAD: usize = 64 * 1024;
+
+/// What an HTTP/2 client may send of one body before any of it is read.
+pub(super) const STREAM_WINDOW: usize = 256 << 10;
+/// What becomes of an HTTP/1 connection after a request.
+pub(super) enum WindDown {
+    /// It carries another request, unless either side has said `Connection: close`.
+    Reuse,
+    /// The client may still be sending, so it gets a [lingering close](super::http1::lingering_close).
+    Linger,
+    Close,
+}
+
+pub struct Downstream {
+    session: Session,
+    guard: RequestGuard,
+    /// The most that can wait behind each piece of the response, in the buffers of whatever it comes
+    /// from.
+    source_buffers: usize,
+    /// The connection's, lent for this request.
+    connection_timer: ConnectionTimer,
+    /// How long the client may be silent while its body is due.
+    timeout: Duration,
+    /// That of the client's own connection, which may be to a trusted proxy.
+    scheme: Scheme,
+    upload: Upload,
+    has_body: bool,
+    /// Of the response's body.
+    bytes_sent: u64,
+    /// Whether it has been sent `100 Continue`.
+    has_continued: bool,
+
+    /// Whether the response has been sent whole.
+    has_responded: bool,
+    pub(super) was_refused: bool,
+}
+
+impl Downstream {
+    pub(super) fn new(
+        mut session: Session,
+        permit: &Arc<ConnectionPermit>,
+        connection_timer: ConnectionTimer,
+        timeout: Duration,
+    ) -> Downstream {
+        Downstream {
+            has_body: !session.is_body_empty(),
+            session,
+            guard: RequestGuard::new(permit),
+            source_buffers: 0,
+            connection_timer,
+            timeout,
+            scheme: Scheme::Http,
+            upload: Upload::new(),
+            bytes_sent: 0,
+            has_continued: false,
+            has_responded: false,
+            was_refused: false,
+        }
+    }
+
+    pub fn guard(&self) -> &RequestGuard {
+        &self.guard
+    }
+
+    /// What has become of the request's body so far.
+    pub fn upload(&self) -> &Upload {
+        &self.upload
+    }
+
+    pub fn upload_mut(&mut self) -> &mut Upload {
+        &mut self.upload
+    }
+
+    pub fn body_timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    pub fn timer(&mut self) -> &mut ConnectionTimer {
+        &mut self.connection_timer
+    }
+
+    /// Sets the scheme that a trusted proxy has stated.
+    pub fn set_scheme(&mut self, scheme: Scheme) {
+        self.scheme = scheme;
+    }
+
+    pub fn set_source_buffers(&mut self, bytes: usize) {
+        self.source_buffers = bytes;
+    }
+
+    /// Has the next request from this peer read by the fast path for refusals.
+    pub fn note_refused(&mut self) {
+        self.was_refused = true;
+    }
+
+    pub fn request(&self) -> &RequestHeader {
+        self.session.request()
+    }
+
+    /// A target in absolute form is reduced to its path and query, and its host wins over the
+    /// `Host` header.
+    pub fn head(&self) -> Head<'_> {
+        let request = self.request();
+        // It nearly always comes first, so a search is quicker than a hash.
+        let host = || {
+            request
+                .headers
+                .iter()
+                .find(|(name, _)| *name == HOST)
+                .map(|(_, host)| host.as_bytes())
+        };
+        let (target, authority) = self.session.target();
+        Head {
+            method: request.method.as_str(),
+            target,
+            authority: authority.or_else(host).unwrap_or_default(),
+            headers: &request.headers,
+            scheme: self.scheme,
+            is_upload: self.has_body && !self.is_grpc(),
+        }
+    }
+
+    /// Refuses what servers disagree about.
+    pub fn check_framing(&mut self) -> Result<(), Invalid> {
+        let Some(fault) = framing_checks::fault(&self.head(), self.request().version) else {
+            return Ok(());
+        };
+        self.close_after();
+        Err(Invalid::new(400, fault))
+    }
+
+    pub fn is_http2(&self) -> bool {
+        matches!(self.session, Session::Http2(_))
+    }
+
+    pub fn is_grpc(&self) -> bool {
+        let rest = || {
+            self.request()
+                .headers
+                .get(CONTENT_TYPE)?
+                .as_bytes()
+                .strip_prefix(b"application/grpc")
+        };
+        self.is_http2()
+            && rest().is_some_and(|rest| matches!(rest.first(), None | Some(b'+' | b';')))
+    }
+
+    /// Closes an HTTP/1 connection after the response.
+    pub fn close_after(&mut self) {
+        match &mut self.session {
+            Session::Http1(session) => session.close_after(),
+            Session::FastRefusal(session) => session.close_after(),
+            Session::Http2(_) => {}
+        }
+    }
+
+    /// A handler that calls [`Downstream::note_refused`] must call this before it does anything but refuse.
+    pub fn leave_fast_path(&mut self) -> Result<(), Invalid> {
+        if let Session::FastRefusal(fast) = &mut self.session {
+            let session = fast.hand_over();
+            self.session = Session::Http1(
+                session.ok_or_else(|| Invalid::new(400, "the request is not valid HTTP"))?,
+            );
+        }
+        Ok(())
+    }
+
+    pub fn has_body(&mut self) -> bool {
+        self.upload.received() > 0 || !self.session.is_body_empty()
+    }
+
+    pub fn is_body_read(&mut self) -> bool {
+        self.session.is_body_done()
+    }
+
+    pub fn bytes_sent(&self) -> u64 {
+        self.bytes_sent
+    }
+
+    /// Whether the response has been sent whole.
+    pub(super) fn has_responded(&self) -> bool {
+        self.has_responded
+    }
+
+    pub(super) fn into_session(self) -> Session {
+        self.session
+    }
+}
