@@ -1,5 +1,7 @@
 //! `weir explain`: the pipeline for one request, with nothing charged.
 
+mod identity;
+mod limits;
 mod live;
 mod origin;
 mod report;
@@ -12,24 +14,21 @@ use clap::Args;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::check::{describe_route, limits_in_order};
-use super::{Failure, Outcome, block_on, load};
+use super::check::describe_route;
+use super::{Failure, Outcome, load};
 use crate::clock;
 use crate::config::Config;
 use crate::engine::{CrawlerAddresses, Refusal};
-use crate::gateway::{fetch_keys, key_service};
 use crate::policy::{
-    Action, Attempt, BodyNeed, Claims, Credential, Disposition, Identity, Jwt, Limit, Login,
-    LoginGuess, MatchContext, Pipeline, Policy, Reply, RouteAlias, Skip, Stage, TemplateVars,
-    Value,
+    Action, Attempt, BodyNeed, Identity, Login, LoginGuess, Pipeline, Policy, Reply, RouteAlias,
+    Stage, TemplateVars,
 };
 use crate::request::{
-    Body, Head, Invalid, MAX_BODY, Request, Scheme, Source, Target, Via, parse_address,
-    split_absolute, stated_scheme,
+    Body, Head, Invalid, MAX_BODY, Request, Scheme, Target, parse_address, split_absolute,
+    stated_scheme,
 };
 use crate::text::printable;
 use report::{Account, Explanation};
-use step::{Step, describe_skip};
 
 #[derive(Args)]
 #[group(skip)]
@@ -260,77 +259,6 @@ impl Explanation {
         end
     }
 
-    /// `logins` are those that the request is an attempt at, each with the accounts that it names.
-    fn note_limits(
-        &mut self,
-        policy: &Policy,
-        pipeline: &Pipeline<'_>,
-        context: &MatchContext<'_>,
-        logins: &[(&Login, Vec<Attempt>)],
-    ) -> Result<(), Invalid> {
-        let met = pipeline.limits();
-        let mut indexes: Vec<usize> = limits_in_order(policy, pipeline.found.route)
-            .map(|(index, _)| index)
-            .collect();
-        let of_aliases: Vec<usize> = met
-            .iter()
-            .copied()
-            .filter(|index| !indexes.contains(index))
-            .collect();
-        indexes.extend(of_aliases);
-        for index in indexes {
-            let limit = &policy.limits[index];
-            let login = logins
-                .iter()
-                .find(|(login, _)| login.budgets.contains(&index));
-            let attempts = login.map(|(_, attempts)| &attempts[..]);
-            if let Some(skip_reason) = skip_reason(pipeline, limit, met.contains(&index), attempts)
-            {
-                self.limits.push(Step::skipped(limit, skip_reason));
-                continue;
-            }
-            // It has a line for each allowance that some alias or account draws on.
-            let mut contexts = Vec::new();
-            for alias in pipeline.route_aliases() {
-                if policy.routes[alias.found.route]
-                    .limits()
-                    .any(|own| own == index)
-                    && alias.admits_rule(&limit.scope)
-                {
-                    contexts.push(policy.context(
-                        &pipeline.view(alias, &context.request),
-                        context.identity,
-                        alias.found,
-                    ));
-                }
-            }
-            contexts.extend(
-                attempts
-                    .iter()
-                    .copied()
-                    .flatten()
-                    .filter(|_| limit.budget.is_some())
-                    .map(|attempt| MatchContext {
-                        attempt: Some(attempt),
-                        ..*context
-                    }),
-            );
-            if contexts.is_empty() {
-                contexts.push(*context);
-            }
-            let mut steps = contexts
-                .iter()
-                .map(|context| Step::new(policy, pipeline, index, context))
-                .collect::<Result<Vec<_>, _>>()?;
-            if steps.iter().any(|step| step.applies) {
-                steps.retain(|step| step.applies);
-            }
-            steps.dedup_by(|one, other| one.key == other.key);
-            self.limits.extend(steps);
-        }
-        Ok(())
-    }
-
     fn note_accounts(&mut self, login: &Login, guess: LoginGuess) -> Vec<Attempt> {
         let mut attempts = Vec::new();
         for name in guess.names {
@@ -383,90 +311,6 @@ impl Explanation {
             self.location = Some(text(vars.location(to)));
         }
     }
-
-    fn find_client(&mut self, policy: &Policy, head: &Head<'_>, peer: IpAddr) -> IpAddr {
-        let (ip, via) = policy.client_ip.resolve(peer, head.headers);
-        let header = &policy.client_ip.header;
-        self.client = Value::Network(policy.client_ip.client(ip)).to_string();
-        self.client_reason = match via {
-            Via::Peer if head.headers.contains_key(header) => {
-                format!("the peer; {header} is ignored, since the peer is no trusted proxy")
-            }
-            Via::Peer => "the peer".to_owned(),
-            Via::TrustedPeer => {
-                format!("the peer, a trusted proxy that named no client in {header}")
-            }
-            Via::Header => format!("from {header}, since the peer {peer} is a trusted proxy"),
-        };
-        ip
-    }
-
-    fn identify<'p>(
-        &mut self,
-        policy: &'p Policy,
-        request: &Request<'_>,
-    ) -> Result<Identity<'p>, Invalid> {
-        let mut identity = Identity::default();
-        if let Some(keys) = &policy.api_keys {
-            let wall = clock::wall(clock::now());
-            let places = policy.key_places(keys, request);
-            identity.key = keys.find(places, request, wall)?;
-            for (verify, sha256) in keys
-                .verify
-                .iter()
-                .cycle()
-                .zip(keys.unlisted(places, request)?)
-            {
-                if identity.listed().is_none() {
-                    let verdict = block_on(key_service(verify, policy)(sha256)).unwrap_or(Ok(None));
-                    let key = verdict.map_err(|cause| {
-                        Invalid::new(503, format!("the API key cannot be checked: {cause}"))
-                    })?;
-                    identity.key = key
-                        .filter(|key| !key.has_expired(wall))
-                        .map(Credential::Verified)
-                        .unwrap_or_default();
-                }
-            }
-        }
-        if let Some(jwt) = &policy.jwt {
-            identity.claims = self.verify(jwt, request)?;
-        }
-        if identity.api_key().is_none() && identity.claims.is_none() {
-            let mut places = policy.api_keys.iter().flat_map(|keys| &keys.from);
-            let filled = places.find(|place| matches!(place.value(request), Ok(Some(_))));
-            self.unlisted_in = filled.map(ToString::to_string);
-        }
-        self.api_key = identity.api_key().map(str::to_owned);
-        self.user = identity.user().map(str::to_owned);
-        self.tenant = identity.tenant().map(str::to_owned);
-        self.plan = identity.plan().map(str::to_owned);
-        Ok(identity)
-    }
-
-    fn verify(
-        &mut self,
-        jwt: &Jwt,
-        request: &Request<'_>,
-    ) -> Result<Option<std::sync::Arc<Claims>>, Invalid> {
-        let Some(token) = Source::Bearer.value(request)? else {
-            return Ok(None);
-        };
-        let keys = jwt.url.as_ref().map_or(Some(jwt.keys.clone()), |url| {
-            block_on(fetch_keys(url)).ok().flatten()
-        });
-        let claims = keys
-            .ok_or_else(|| "the JWKS could not be fetched".to_owned())
-            .and_then(|keys| {
-                jwt.inspect(&token, &keys, clock::now())
-                    .and_then(|token| token.verify())
-                    .map_err(|rejection| rejection.to_string())
-            });
-        Ok(claims
-            .map_err(|cause| self.token_error = Some(cause))
-            .ok()
-            .map(Into::into))
-    }
 }
 
 /// `None` unless the pipeline reads it.
@@ -499,29 +343,4 @@ fn read_body(
         bytes.slice(..MAX_BODY),
         Some(Body::too_large()),
     )))
-}
-
-/// Why one of the route's limits is not asked at all. `is_met` says whether the pipeline has it.
-fn skip_reason(
-    pipeline: &Pipeline<'_>,
-    limit: &Limit,
-    is_met: bool,
-    attempts: Option<&[Attempt]>,
-) -> Option<&'static str> {
-    let is_known = false;
-    match (limit.budget, attempts) {
-        (Some(budget), Some(_)) if budget.is_for_known_clients() => {
-            Some("only for a client that has logged in before")
-        }
-        (Some(budget), Some(attempts)) if budget.applies(!attempts.is_empty(), is_known) => None,
-        (Some(_), _) => Some("not for this request"),
-        (None, _) if is_met => None,
-        (None, _) => Some(match pipeline.disposition {
-            Disposition::Preflight => "not for a preflight",
-            Disposition::Unauthenticated => "not for a request that gets 401",
-            Disposition::Unmetered(_) => "not for a request that gets 403",
-            Disposition::TooLarge(_) => "not for a request that gets 413",
-            Disposition::Ordinary | Disposition::Denied(_) => describe_skip(Skip::OutOfScope),
-        }),
-    }
 }
