@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use super::Account;
+use super::active_config::Job;
 use super::ca_client::Authority;
 use super::errors::{is_problem, other};
-use super::job::Job;
 use super::records::AccountRecord;
 use crate::clock;
 use crate::limit::Time;

@@ -22,9 +22,9 @@ use tokio::sync::Semaphore;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{debug, info, warn};
 
+use super::active_config::Job;
 use super::cert_storage::{Filled, LOCK_LASTS};
-use super::issuer::{Issuer, Request};
-use super::job::Job;
+use super::issuance::{Issuer, Request};
 use super::records::{CertificateRecord, PendingRecord, RetryAfter};
 use super::renewal_schedule::Schedule;
 use super::{CertStorage, CertStore, Settings, challenges, errors};

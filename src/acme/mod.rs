@@ -17,14 +17,14 @@
 //! one that is whole.
 
 mod accounts;
+mod active_config;
 mod ca_client;
 mod cert_manager;
+mod cert_resolver;
 mod cert_storage;
-mod cert_store;
 mod challenges;
 mod errors;
-mod issuer;
-mod job;
+mod issuance;
 mod order;
 mod records;
 mod renewal_schedule;
@@ -32,6 +32,6 @@ mod settings;
 mod transport;
 
 pub use cert_manager::CertManager;
+pub use cert_resolver::{CertStore, PROTOCOL};
 pub use cert_storage::CertStorage;
-pub use cert_store::{CertStore, PROTOCOL};
 pub use settings::{Account, ExternalAccount, LETS_ENCRYPT, LETS_ENCRYPT_STAGING, Settings};

@@ -2,7 +2,7 @@
 
 use super::arguments::{bad, from_body, from_query};
 use super::json_types::{Blocks, TopQuery};
-use super::{blocks_and_grants, status, usage, why};
+use super::{blocks_and_grants, status, usage, why_and_reset};
 use crate::clock;
 use crate::gateway::Gateway;
 use crate::request::{Invalid, query_pairs};
@@ -57,14 +57,14 @@ pub async fn run(
         }
         "blocks" => json(&Blocks {
             blocks: blocks_and_grants::blocks(engine, now),
-            lockouts: why::lockouts(engine, now).await,
+            lockouts: why_and_reset::lockouts(engine, now).await,
         }),
-        "why" => json(&why::why(engine, &from_query(client.head().query())?, now).await?),
+        "why" => json(&why_and_reset::why(engine, &from_query(client.head().query())?, now).await?),
         "reload" => json(&status::reloaded(
             &gateway.reload().await,
             &gateway.snapshot(),
         )),
-        "reset" => json(&why::reset(engine, &from_body(client).await?).await?),
+        "reset" => json(&why_and_reset::reset(engine, &from_body(client).await?).await?),
         "block" => json(&blocks_and_grants::block(engine, from_body(client).await?).await?),
         "unblock" => json(&blocks_and_grants::unblock(engine, &from_body(client).await?).await?),
         "grant" => json(&blocks_and_grants::grant(engine, from_body(client).await?).await?),

@@ -9,7 +9,7 @@ mod crawlers;
 pub mod json_types;
 mod status;
 mod usage;
-mod why;
+mod why_and_reset;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -4,7 +4,6 @@ mod admin_client;
 mod block;
 mod check;
 mod config_file;
-mod crawlers;
 mod demo;
 mod explain;
 mod grant;
@@ -13,8 +12,9 @@ mod output;
 mod replay;
 mod run;
 mod status;
+mod stored_crawler_lists;
 mod usage;
-mod why;
+mod why_and_reset;
 
 use std::process::ExitCode;
 
@@ -83,10 +83,10 @@ enum Command {
     #[command(
         after_help = "Examples:\n  weir why --ip 192.0.2.1\n  weir why --account pat@example.com\n  weir why --limit per-org --key acme"
     )]
-    Why(why::Question),
+    Why(why_and_reset::Question),
     /// Clear one client's counts and lockouts
     #[command(after_help = "Example:\n  weir reset --api-key acme-ci --limit per-key")]
-    Reset(why::Question),
+    Reset(why_and_reset::Question),
     /// Block a client for a time: its requests get 403
     #[command(after_help = "Example:\n  weir block --ip 203.0.113.0/24 --for 1h --reason scraping")]
     Block(block::Block),
@@ -130,8 +130,8 @@ pub fn main() -> ExitCode {
         Command::Status(options) => status::status(&options),
         Command::Top(options) => status::top(&options),
         Command::Reload(options) => status::reload(&options),
-        Command::Why(options) => why::why(options),
-        Command::Reset(options) => why::reset(options),
+        Command::Why(options) => why_and_reset::why(options),
+        Command::Reset(options) => why_and_reset::reset(options),
         Command::Block(options) => block::block(options),
         Command::Unblock(options) => block::unblock(options),
         Command::Blocks(options) => block::blocks(&options),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use clap::Args;
 
-use super::crawlers::restore_lists;
+use super::stored_crawler_lists::restore_lists;
 use super::{Failure, File, Outcome, complain, load, print, print_json};
 use crate::config::{self, Config};
 use crate::daemon::existing_state_dir;

@@ -7,7 +7,7 @@ use super::did_you_mean::suggest;
 use super::keywords::Mode;
 use super::limits::{self, DeclaredLimit};
 use super::yaml_entry::{Entry, Fields};
-use super::{limit_keys, response_tests, schema};
+use super::{limit_keys, response_matchers, schema};
 use crate::limit::{Algorithm, Lockout, Quota};
 use crate::policy::{
     Budget, EarlierStep, Limit, Login, MissingAccount, Part, ResponseTest, Route, Statuses,
@@ -82,16 +82,16 @@ pub fn read<'a>(
     };
     let ignore = fields
         .get("ignore")
-        .and_then(response_tests::read)
+        .and_then(response_matchers::read)
         .unwrap_or(gateway_errors);
     let scope = conditions::scope(&fields, Owner::Limit);
     let remember = fields.get("remember").and_then(Entry::flag);
-    let ticket = fields.get("ticket").and_then(response_tests::field);
+    let ticket = fields.get("ticket").and_then(response_matchers::field);
     let fold = fields
         .get("fold")
         .and_then(limit_keys::fold)
         .unwrap_or(Fold::Name);
-    let success = fields.get("success").and_then(response_tests::success)?;
+    let success = fields.get("success").and_then(response_matchers::success)?;
     let account = account?;
     Some(Login {
         name: name.to_owned(),
@@ -110,7 +110,7 @@ pub fn read<'a>(
         after: None,
         scope,
         remember,
-        confirm: fields.get("confirm").and_then(response_tests::field),
+        confirm: fields.get("confirm").and_then(response_matchers::field),
         shadow: fields.word("mode") == Some(Mode::Shadow),
         missing,
         budgets: Vec::new(),

@@ -5,7 +5,8 @@ mod addresses;
 mod api_keys;
 mod certificates;
 mod conditions;
-mod crawlers;
+mod crawler_and_geo_lints;
+mod crawlers_and_geo;
 mod diagnostic;
 mod did_you_mean;
 mod env_variables;
@@ -14,12 +15,11 @@ mod jwt;
 mod limit_keys;
 mod limits;
 mod lints;
-mod local_responses;
 mod login;
 mod metering;
 mod network;
-mod origin_lints;
-mod response_tests;
+mod response_matchers;
+mod route_actions;
 mod route_names;
 mod route_options;
 mod routes;
@@ -149,14 +149,14 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
     limits.sort_by(|a, b| a.limit.order().cmp(&b.limit.order()));
     let api_keys = api_keys::read(file, &mut limits, &routes, &settings.capacities());
     routes::attach_limits(&mut routes, &limits);
-    let (crawlers, geo) = (crawlers::read(file), crawlers::geo(file));
+    let (crawlers, geo) = (crawlers_and_geo::read(file), crawlers_and_geo::geo(file));
     lints::check(
         file,
         &limits,
         &routes,
         api_keys.as_deref(),
         jwt.as_ref(),
-        origin_lints::Origins::new(file, &crawlers, &geo),
+        crawler_and_geo_lints::Origins::new(file, &crawlers, &geo),
         &settings.capacities(),
     );
 
@@ -188,7 +188,7 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
     }
     settings::choose_default_state_dir(&mut settings, &policy);
     for (index, entry) in entries.into_iter().enumerate() {
-        local_responses::check_loop(&policy, index, entry);
+        route_actions::check_loop(&policy, index, entry);
     }
     Some((policy, settings))
 }

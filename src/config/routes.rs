@@ -8,8 +8,8 @@ use super::conditions::{self, Owner};
 use super::did_you_mean::suggest;
 use super::limits::DeclaredLimit;
 use super::yaml_entry::{Entry, Fields};
-use super::{local_responses, login, route_names, route_options, schema};
-use super::{metering, response_tests};
+use super::{login, route_actions, route_names, route_options, schema};
+use super::{metering, response_matchers};
 use crate::limit::MAX_COUNT;
 use crate::policy::{
     Action, Cost, DotDot, PathPattern, Prefix, Priority, ReplyBody, Route, RouteOptions, Scope,
@@ -215,10 +215,10 @@ fn route<'a>(
     let action = if let Some(redirect) = fields.get("redirect") {
         fields.forbid(&OF_FORWARDING, "with `redirect`");
         fields.forbid(&["respond"], "with `redirect`");
-        local_responses::redirect(redirect, &route).map(Action::Reply)
+        route_actions::redirect(redirect, &route).map(Action::Reply)
     } else if let Some(respond) = fields.get("respond") {
         fields.forbid(&OF_FORWARDING, "with `respond`");
-        local_responses::respond(respond, &route).map(Action::Reply)
+        route_actions::respond(respond, &route).map(Action::Reply)
     } else {
         upstream(fields, upstreams).map(Action::Forward)
     };
@@ -234,7 +234,7 @@ fn route<'a>(
     route.options = route_options::of_route(outer.unwrap_or(upstreams.otherwise), fields, &route);
     if let Some(rewrite) = fields.get("rewrite") {
         fields.forbid(&["strip_prefix", "dot_dot"], "with `rewrite`");
-        route.rewrite = local_responses::rewrite(rewrite, &route);
+        route.rewrite = route_actions::rewrite(rewrite, &route);
     }
     route.strip_prefix = fields
         .get("strip_prefix")
@@ -357,7 +357,7 @@ fn cost(entry: Entry<'_>) -> Option<Cost> {
     conditions::source(from, &from.text()?, &["header.NAME", "json.NAME"])?;
     Some(Cost {
         units: units?,
-        from: Some(response_tests::field(from)?),
+        from: Some(response_matchers::field(from)?),
     })
 }
 

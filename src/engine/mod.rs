@@ -28,7 +28,7 @@ use std::sync::Arc;
 pub use billing::record_usage::payers;
 pub use billing::settlement::Settlement;
 pub use decision_info::{DecisionInfo, LoggedRequest, LoginAttempt};
-pub use identity::origin::{CrawlerAddresses, CrawlerList};
+pub use identity::crawler_and_geo::{CrawlerAddresses, CrawlerList};
 pub use identity::reverse_dns::HostCheck;
 pub use identity::solutions::SolutionResult;
 pub use identity::verified_keys::{KeyService, Verdict as KeyVerdict};

@@ -19,22 +19,22 @@
 mod cell;
 mod dispatch;
 mod fixed_window;
-mod limiter;
 mod lockout;
 mod meter;
-mod quota;
+mod parameters;
 mod sliding_log;
 mod sliding_window;
+mod standalone_limiter;
 mod time;
 mod token_bucket;
 
-pub use limiter::{Limiter, Verdict};
-pub use quota::{Quota, QuotaError};
+pub use parameters::{Quota, QuotaError};
+pub use standalone_limiter::{Limiter, Verdict};
 pub use time::Time;
 
 pub(crate) use cell::{Ask, Cause, Cell, RESERVE_PARTS, Reading};
 pub(crate) use fixed_window::{Ends, provisional};
 pub(crate) use lockout::{Lock, Lockout};
 pub(crate) use meter::Meter;
-pub(crate) use quota::{Algorithm, MAX_COUNT};
+pub(crate) use parameters::{Algorithm, MAX_COUNT};
 pub(crate) use time::micros;

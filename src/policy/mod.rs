@@ -2,7 +2,7 @@
 //! takes and which allowances it draws on. Pure.
 
 mod api_key;
-mod api_key_lookup;
+mod api_key_sources;
 mod bill;
 mod body_need;
 mod calendar;
@@ -28,18 +28,18 @@ mod path_pattern;
 mod path_regex;
 mod pipeline;
 mod redirect_loop;
-mod response_test;
+mod response_matcher;
 mod route;
 mod route_alias;
 mod route_options;
 mod router;
-mod secret;
+mod secret_key;
 mod set_cookie;
 mod template;
 mod template_vars;
 mod usage_amounts;
 mod usage_meter;
-mod visitor;
+mod visitor_classes;
 mod visitor_cookie;
 
 use std::ops::Range;
@@ -48,7 +48,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 pub use api_key::{ApiKey, Numbers};
-pub use api_key_lookup::{ApiKeys, Credential, Verify};
+pub use api_key_sources::{ApiKeys, Credential, Verify};
 pub use bill::{Basis, Bill, ModelUsage, Tokens};
 pub use body_need::BodyNeed;
 pub use calendar::{BillingDay, Calendar};
@@ -75,17 +75,17 @@ pub use match_context::{Attempt, MatchContext, MatchedRoute};
 pub use path_pattern::{PathPattern, Prefix};
 pub use path_regex::PathRegex;
 pub use pipeline::{Disposition, Pipeline, Stage};
-pub use response_test::{GraphqlAlias, ResponseField, ResponseTest, UpstreamResponse};
+pub use response_matcher::{GraphqlAlias, ResponseField, ResponseTest, UpstreamResponse};
 pub use route::{Action, Cost, DotDot, Priority, Route};
 pub use route_alias::RouteAlias;
 pub use route_options::{HeaderEdit, Reply, ReplyBody, RouteOptions};
 pub use router::Router;
-pub use secret::Secret;
+pub use secret_key::Secret;
 pub use template::{OutputContext, Template, TemplateError, Variable};
 pub use template_vars::TemplateVars;
 pub use usage_amounts::{Amounts, Unit};
 pub use usage_meter::UsageMeter;
-pub use visitor::{ChallengeMode, Class, Visitor, VisitorCookie, VisitorSettings};
+pub use visitor_classes::{ChallengeMode, Class, Visitor, VisitorCookie, VisitorSettings};
 pub use visitor_cookie::{CHALLENGE_COOKIE, StoredCookie, is_visitor_cookie};
 
 use crate::limit::{Algorithm, Ends, Quota, Time, provisional};

@@ -2,7 +2,7 @@
 //! redirect to HTTPS.
 
 use super::context::Origin;
-use super::response::Response;
+use super::local_reply::Response;
 use crate::acme::CertStore;
 use crate::request::{Head, Scheme};
 use crate::server::Problem;

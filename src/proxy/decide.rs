@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::net::IpAddr;
 use std::pin::pin;
 
-use super::body_readers::BodyReaders;
+use super::body_read_limiter::BodyReaders;
 use super::buffer_body::Disk;
 use super::client_info::Caller;
 use crate::clock;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::context::{Decided, Origin};
-use super::response::Response;
+use super::local_reply::Response;
 use super::{grpc, llm_sdk_errors, rate_limit_headers};
 use crate::engine::{Refusal, Verdict};
 use crate::limit::micros;

@@ -10,7 +10,7 @@
 //! timeouts and retries.
 
 mod acme_and_https_redirect;
-mod body_readers;
+mod body_read_limiter;
 mod buffer_body;
 mod challenge;
 mod challenge_page;
@@ -19,6 +19,7 @@ mod compression;
 mod content_encoding;
 mod context;
 mod decide;
+mod direct_response;
 mod error_response;
 mod etags;
 mod forwarded_headers;
@@ -27,14 +28,13 @@ mod header_edits;
 mod hop_by_hop;
 mod llm_sdk_errors;
 mod llm_usage_edits;
-mod local_response;
+mod local_reply;
 mod login_probe;
 mod long_response;
 mod pinned_connections;
 mod rate_limit_headers;
 mod relay;
 mod request_head;
-mod response;
 mod response_body;
 mod response_head;
 mod retry_loop;
@@ -61,15 +61,15 @@ use crate::policy::Action;
 use crate::server::{Downstream, Peer};
 use crate::telemetry::{Outcome, Record, Recorder};
 use crate::upstream::Upstream;
-use body_readers::BodyReaders;
+use body_read_limiter::BodyReaders;
 use buffer_body::Disk;
 use client_info::{Caller, Callers};
 use compression::Encoders;
 use context::RequestContext;
 use decide::{BodyIntake, Decision};
+use local_reply::Response;
 use long_response::LongResponse;
 use relay::{Progress, Relay};
-use response::Response;
 use retry_loop::{Forwarded, Forwarder};
 use upstream_exchange::{LONG, watch_credentials};
 
@@ -235,7 +235,7 @@ impl Proxy {
         let upstream = match &permit.route().action {
             Action::Forward(index) => &self.upstreams[*index],
             Action::Reply(reply) => {
-                cold_boxed(|| local_response::send(context, client, permit, reply, decided)).await;
+                cold_boxed(|| direct_response::send(context, client, permit, reply, decided)).await;
                 self.record(
                     client,
                     caller,

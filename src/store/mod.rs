@@ -2,7 +2,7 @@
 //!
 //! Both take a stage's [`Charge`]s all or nothing, and later settle those that were holds.
 
-mod blocks;
+mod blocks_and_grants;
 mod charge;
 mod expiring_map;
 mod handover;
@@ -17,7 +17,7 @@ pub mod usage;
 mod usage_rows;
 
 pub use self::redis::{RedisBacklog, RedisSettings, RedisStore, Topology, Unavailable};
-pub use blocks::{Blocked, Blocks, ClientRule, Effect, Grant};
+pub use blocks_and_grants::{Blocked, Blocks, ClientRule, Effect, Grant};
 pub use charge::{CellId, Charge, Hold, Mode, Taken};
 pub use expiring_map::{Note, Notes};
 pub use known_addresses::KnownAddress;

@@ -13,7 +13,7 @@ use pingora::protocols::http::date::get_cached_date;
 use pingora::{Error, ErrorType, OrErr, Result};
 
 use super::Framing;
-use super::socket::{Lent, Socket};
+use super::stream_adapter::{Lent, Socket};
 
 /// The headers of an outgoing request or response, already serialized as HTTP/1 lines.
 pub struct HeaderBuf {

@@ -1,10 +1,11 @@
 //! What Pingora's sessions are given, toward clients and servers alike: a stream, and the fields of
 //! a head.
 
+mod body_chunk;
 mod certificate;
-mod chunk;
-mod chunk_check;
+mod chunked_encoding_check;
 mod coalesce;
+mod crypto_provider;
 pub mod descriptor_shortage;
 mod framing;
 mod header_buf;
@@ -12,19 +13,18 @@ pub mod pem;
 #[cfg(test)]
 mod pingora_assumptions;
 mod pingora_traits;
-mod socket;
-mod tls;
+mod stream_adapter;
 mod write_batching;
 
+pub use body_chunk::Chunk;
 pub use certificate::{Certificate, CertificateFiles};
-pub use chunk::Chunk;
-pub use chunk_check::ChunkCheck;
+pub use chunked_encoding_check::ChunkCheck;
 pub use coalesce::Coalescer;
+pub use crypto_provider::{cryptography, explain_tls};
 pub use framing::Framing;
 pub use header_buf::HeaderBuf;
-pub use socket::{
+pub use stream_adapter::{
     AHEAD, Backlog, JOIN_UP_TO, Transport, backlog, check_chunks, clear_backlog, expect_body, home,
     queue, send_ahead, this_thread, unwrap, wrap,
 };
-pub use tls::{cryptography, explain_tls};
 pub use write_batching::{is_thread_busy, thread_rests};

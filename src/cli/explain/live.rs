@@ -4,7 +4,7 @@ use super::report::Explanation;
 use crate::admin::json_types::{Order, Usage};
 use crate::cli::Failure;
 use crate::cli::admin_client::Options;
-use crate::cli::why::{state, unblock_command};
+use crate::cli::why_and_reset::{state, unblock_command};
 use crate::text::grouped;
 
 /// Adds each allowance's use to its step, and the response that they come to.

@@ -1,9 +1,9 @@
 //! `weir explain`: the pipeline for one request, with nothing charged.
 
+mod crawler_and_geo;
 mod identity;
 mod limits;
 mod live;
-mod origin;
 mod report;
 mod step;
 
@@ -60,7 +60,7 @@ pub fn run(options: &Options) -> Outcome {
     let config = load(&path)?;
     let crawlers = CrawlerAddresses::default();
     let state_dir = crate::daemon::existing_state_dir(&config.settings, &path);
-    super::crawlers::restore_lists(&crawlers, &config.policy, state_dir.as_deref());
+    super::stored_crawler_lists::restore_lists(&crawlers, &config.policy, state_dir.as_deref());
     let peer = parse_address(&options.ip)
         .ok_or_else(|| format!("--ip: `{}` is not an address", printable(&options.ip)))?;
     let body = match options
@@ -195,7 +195,7 @@ impl Explanation {
             body: None,
         };
         let mut identity = self.identify(policy, &request)?;
-        self.origin = origin::identify(policy, crawlers, &request, &mut identity);
+        self.origin = crawler_and_geo::identify(policy, crawlers, &request, &mut identity);
         // Only the gateway has a secret that it generated, so without `secret` every cookie counts as none.
         if let Some(secret) = &config.settings.secret {
             let wall = || clock::wall(clock::now());

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::origin::Origin;
+use super::crawler_and_geo::Origin;
 use super::step::Step;
 use crate::text::{row, table};
 

@@ -5,9 +5,9 @@ mod routes;
 
 use foldhash::{HashMap, HashSet};
 
+use super::crawler_and_geo_lints::Origins;
 use super::did_you_mean::suggest;
 use super::limits::DeclaredLimit;
-use super::origin_lints::Origins;
 use super::routes::DeclaredRoute;
 use super::yaml_entry::{Entry, Fields};
 use crate::engine::Capacity;

@@ -1,9 +1,9 @@
 //! Finds out who has sent a request: by its API key, a key service or a JWT.
 
+pub mod crawler_and_geo;
 pub mod current_keys;
 pub mod identify;
 pub mod jwt_cache;
-pub mod origin;
 pub mod reverse_dns;
 pub mod revocation;
 pub mod solutions;

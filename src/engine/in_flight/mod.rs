@@ -4,7 +4,7 @@
 //! has a [`RouteSlots`] to that pool. A request holds a [`Slot`] while the upstream works on it, and a
 //! [`SlotWait`] while it waits for one.
 
-mod heavy_clients;
+mod demoted_visitors;
 mod pool;
 mod report;
 mod settings;

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::heavy_clients::{HeavyClients, heavy_at};
+use super::demoted_visitors::{HeavyClients, heavy_at};
 use super::report::CapacityReport;
 use super::settings::MaxInFlight;
 use super::shortage::Shortage;

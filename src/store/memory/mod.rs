@@ -2,8 +2,8 @@
 
 mod handover_charges;
 mod hash_table;
+mod limit_changes;
 mod predecessor_server;
-mod quota_history;
 mod shard;
 mod successor_client;
 mod table;
@@ -15,8 +15,8 @@ use std::sync::atomic::{AtomicI64, AtomicIsize, Ordering};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+pub use limit_changes::BoundQuota;
 pub use predecessor_server::{News, PredecessorServer};
-pub use quota_history::BoundQuota;
 pub use shard::Extent;
 pub(super) use shard::cell_key;
 pub use successor_client::Unsaved;

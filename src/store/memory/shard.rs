@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use foldhash::{HashMap, HashSet};
 
 use super::hash_table::{Slot, Slots};
-use super::quota_history::Tiers;
+use super::limit_changes::Tiers;
 use crate::limit::{Cell, Lock, Meter, Quota, Time};
 
 /// How many keys are compared to choose one to evict. A smaller shard is searched whole.

@@ -15,13 +15,13 @@
 //! | `report`, `report_groups` | `weir usage` |
 //! | `billing_period` | `respond: usage` |
 
-mod billing_period;
 mod day_file;
 mod day_totals;
 mod folder;
 mod instance_totals;
 mod journal;
 mod maintenance;
+mod period_totals_cache;
 mod redis_replica;
 mod report;
 mod report_groups;
@@ -43,10 +43,10 @@ use super::redis::usage::Versions;
 pub use super::usage_rows::{Counts, Day, Payer, Totals, date_of, day_at, day_of};
 use super::{Memory, Unsaved};
 use crate::limit::Time;
-use billing_period::Periods;
 use instance_totals::Local;
 pub use journal::Entry;
 use maintenance::Maintenance;
+use period_totals_cache::Periods;
 use redis_replica::Replica;
 pub use report::{Report, ReportRow};
 pub use report_groups::{Column, Query};
@@ -245,7 +245,7 @@ impl Ledger {
             payer,
             name: Some(journal::stored_name(name).to_owned()),
         };
-        billing_period::sum(
+        period_totals_cache::sum(
             &self.local,
             &place,
             &selection,

@@ -3,7 +3,7 @@
 use http::HeaderMap;
 
 use super::context::{Decided, Origin, RequestContext};
-use super::response::Response;
+use super::local_reply::Response;
 use super::usage_response;
 use crate::engine::Permit;
 use crate::limit::Time;

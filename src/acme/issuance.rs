@@ -9,10 +9,10 @@ use tokio::time::{Instant, sleep_until};
 
 use super::CertStore;
 use super::accounts::Accounts;
+use super::active_config::Job;
 use super::ca_client::{Advice, Authority};
 use super::challenges::Challenges;
 use super::errors::{is_temporary, other};
-use super::job::Job;
 use super::order::{Order, generate_key};
 use super::records::{CertificateRecord, PendingRecord, UnfinishedOrder};
 use crate::clock;
