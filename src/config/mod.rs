@@ -11,6 +11,7 @@ mod diagnostic;
 mod did_you_mean;
 mod env_variables;
 mod file_reader;
+mod json_schema;
 mod jwt;
 mod limit_keys;
 mod limits;
@@ -40,8 +41,8 @@ pub use certificates::reload as reload_certificate;
 pub use conditions::describe as describe_test;
 pub use diagnostic::{Diagnostic, Diagnostics};
 pub use file_reader::Input;
+pub use json_schema::json_schema;
 pub use network::{Admin, parse_listen};
-pub use schema::json_schema;
 pub use settings::{Settings, StateChoice};
 
 use crate::policy::{Limit, Policy, Router};
