@@ -90,7 +90,7 @@ fn render<'a>(
     if let Some(seconds) = problem.own.retry_after {
         headers.add_number("Retry-After", seconds);
     }
-    headers.add("Cache-Control", "no-store");
+    headers.add_spelled("Cache-Control", b"no-store");
     let routes = &context.policy().routes;
     if info.is_llm || (info.route).is_some_and(|found| routes[found.route].llm.is_some()) {
         llm_sdk_errors::explain(&mut problem, wait, headers);
@@ -110,7 +110,7 @@ fn render<'a>(
     } else {
         (Problem::CONTENT_TYPE, problem.json())
     };
-    headers.add("Content-Type", content_type);
+    headers.add_spelled("Content-Type", content_type.as_bytes());
     response.body = body.into();
     response
 }

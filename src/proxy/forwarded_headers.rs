@@ -120,12 +120,12 @@ impl Forwarding<'_> {
             chain.extend_from_slice(b", ");
         }
         push_address(&mut chain, caller.peer.ip);
-        fields.add("X-Forwarded-For", chain);
+        fields.add_spelled("X-Forwarded-For", &chain);
 
         let scheme = trusted
             .and_then(|headers| headers.get(&X_FORWARDED_PROTO))
             .map(HeaderValue::as_bytes);
-        fields.add(
+        fields.add_spelled(
             "X-Forwarded-Proto",
             scheme.unwrap_or(caller.scheme.word().as_bytes()),
         );
@@ -134,7 +134,7 @@ impl Forwarding<'_> {
         let stated = |name| places?.get(name).map(HeaderValue::as_bytes);
         let host = stated(&X_FORWARDED_HOST).unwrap_or(authority);
         if !host.is_empty() {
-            fields.add("X-Forwarded-Host", host);
+            fields.add_spelled("X-Forwarded-Host", host);
         }
         let outer = stated(&X_FORWARDED_PREFIX).unwrap_or_default();
         if !prefix.is_empty() {
@@ -157,7 +157,7 @@ impl Forwarding<'_> {
                 fields.add("Forwarded", hops);
             }
         }
-        fields.add("X-Request-Id", caller.request_id());
+        fields.add_spelled("X-Request-Id", caller.request_id().as_bytes());
     }
 
     fn has_unbelieved_host(&self) -> bool {

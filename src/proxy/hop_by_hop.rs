@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use crate::request::connection_options;
 
 /// Tells the hop-by-hop headers of one message.
+#[derive(Default)]
 pub struct HopByHop<'a> {
     /// The names in its `Connection`.
     named: SmallVec<[&'a [u8]; 2]>,

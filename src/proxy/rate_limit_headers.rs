@@ -124,9 +124,9 @@ fn add_ietf(fields: &mut HeaderBuf, verdict: &Verdict<'_>, reset: u64) {
     let left = left.format(verdict.reading.remaining).as_bytes();
     let seconds = seconds.format(reset).as_bytes();
     let name = verdict.limit.name.as_bytes();
-    fields.add("RateLimit-Policy", &verdict.wording.field);
-    fields.add_chunks(
-        "RateLimit",
+    fields.add_spelled("RateLimit-Policy", verdict.wording.field.as_ref());
+    fields.line(
+        b"RateLimit",
         &[
             b"\"", name, b"\";r=", left, b";t=", seconds, b";a=", left, b";w=", seconds,
         ],

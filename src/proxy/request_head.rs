@@ -85,13 +85,19 @@ impl Outbound<'_> {
         };
 
         let mut fields = HeaderBuf::default();
-        fields.add("Host", self.host(head.authority));
-        let hop_by_hop = HopByHop::of(head.headers);
+        fields.add_spelled("Host", self.host(head.authority));
+        let hop_by_hop = match client.summary().has_connection {
+            true => HopByHop::of(head.headers),
+            false => HopByHop::default(),
+        };
         let spellings = original.case_header_iter().map(|(name, _)| name.as_slice());
         fields.copy(head.headers, spellings, |name| {
             let is_replaced = name == HOST || (client.is_http2() && name == COOKIE);
-            let has_responded = name == EXPECT && !signs_expect(&head);
-            !is_replaced && !has_responded && !hop_by_hop.contains(name) && forwarding.passes(name)
+            let is_handled_here = name == EXPECT && !signs_expect(&head);
+            !is_replaced
+                && !is_handled_here
+                && !hop_by_hop.contains(name)
+                && forwarding.passes(name)
         });
 
         if let Some(protocol) = upgrade(client, permit.route()) {
@@ -134,7 +140,7 @@ impl Outbound<'_> {
 /// one can pass: a tunnel that spoke HTTP, as `h2c` does, would carry requests past every limit.
 pub fn upgrade(client: &Downstream, route: &Route) -> Option<HeaderValue> {
     let request = client.request();
-    if request.version != Version::HTTP_11 {
+    if !client.summary().has_upgrade || request.version != Version::HTTP_11 {
         return None;
     }
     let passes = |protocol: &&[u8]| {

@@ -92,7 +92,8 @@ impl Forwarder<'_> {
         if let Some(fault) = client.upload().fault() {
             return Err(Failure::ClientBroken(fault));
         }
-        let binds = pinned_connections::binds_connection(&client.request().headers);
+        let binds = client.summary().has_authorization
+            && pinned_connections::binds_connection(&client.request().headers);
         let needs = if client.is_grpc() {
             Needs::Http2
         } else if binds || upgrade(client, permit.route()).is_some() {

@@ -5,8 +5,9 @@ use http::{HeaderName, Method, Version};
 
 use crate::request::Head;
 
-/// What is wrong with the head, if anything is.
-pub(super) fn fault(head: &Head<'_>, version: Version) -> Option<&'static str> {
+/// What is wrong with the head, if anything is. `has_framing` says whether it has a `Content-Length` or a
+/// `Transfer-Encoding`.
+pub(super) fn fault(head: &Head<'_>, version: Version, has_framing: bool) -> Option<&'static str> {
     let only = |name: HeaderName, test: &dyn Fn(&[u8]) -> bool| {
         let mut values = head.headers.get_all(name).iter();
         values.next().is_none_or(|value| test(value.as_bytes())) && values.next().is_none()
@@ -18,13 +19,17 @@ pub(super) fn fault(head: &Head<'_>, version: Version) -> Option<&'static str> {
 
     if head.method == Method::CONNECT {
         Some("CONNECT is not served")
-    } else if !only(TRANSFER_ENCODING, &|coding| {
-        coding.eq_ignore_ascii_case(b"chunked")
-    }) {
+    } else if has_framing
+        && !only(TRANSFER_ENCODING, &|coding| {
+            coding.eq_ignore_ascii_case(b"chunked")
+        })
+    {
         Some("the only transfer coding that is served is `chunked`")
-    } else if !only(CONTENT_LENGTH, &|length| {
-        !length.is_empty() && length.iter().all(u8::is_ascii_digit)
-    }) {
+    } else if has_framing
+        && !only(CONTENT_LENGTH, &|length| {
+            !length.is_empty() && length.iter().all(u8::is_ascii_digit)
+        })
+    {
         Some("the request must have one Content-Length")
     } else if !has_one_host || lacks_host || !head.has_valid_authority() {
         Some("the request must name one valid host")

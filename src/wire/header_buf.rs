@@ -71,6 +71,7 @@ impl HeaderBuf {
 
     /// Adds a header whose name is spelled exactly as given. `name` must be a valid header name, and `value`
     /// must hold no line break.
+    #[inline]
     pub fn add_spelled(&mut self, name: &str, value: &[u8]) {
         self.line(name.as_bytes(), &[value]);
     }
@@ -100,8 +101,9 @@ impl HeaderBuf {
         }
     }
 
+    /// Adds one header whose value is `chunks` joined together. They must hold no line break.
     #[inline(always)]
-    fn line(&mut self, name: &[u8], chunks: &[&[u8]]) {
+    pub fn line(&mut self, name: &[u8], chunks: &[&[u8]]) {
         self.lines.extend_from_slice(name);
         self.lines.extend_from_slice(b": ");
         for chunk in chunks {

@@ -1,12 +1,13 @@
 //! The client's side of one request, the same over HTTP/1 and HTTP/2.
 
+mod head_summary;
 mod read_body;
 mod write_response;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{CONTENT_TYPE, HOST};
+use http::header::CONTENT_TYPE;
 use pingora::Result;
 use pingora::http::RequestHeader;
 
@@ -17,6 +18,7 @@ use super::framing_checks;
 use super::request_body::Upload;
 use super::session::Session;
 use crate::request::{Head, Invalid, Scheme};
+use head_summary::HeadSummary;
 
 /// The request line and all headers, in bytes.
 pub(super) const MAX_HEAD: usize = 64 * 1024;
@@ -34,6 +36,7 @@ pub(super) enum WindDown {
 
 pub struct Downstream {
     session: Session,
+    summary: HeadSummary,
     guard: RequestGuard,
     /// The most that can wait behind each piece of the response, in the buffers of whatever it comes
     /// from.
@@ -65,6 +68,7 @@ impl Downstream {
     ) -> Downstream {
         Downstream {
             has_body: !session.is_body_empty(),
+            summary: HeadSummary::of(&session.request().headers),
             session,
             guard: RequestGuard::new(permit),
             source_buffers: 0,
@@ -114,6 +118,10 @@ impl Downstream {
         self.was_refused = true;
     }
 
+    pub fn summary(&self) -> &HeadSummary {
+        &self.summary
+    }
+
     pub fn request(&self) -> &RequestHeader {
         self.session.request()
     }
@@ -122,14 +130,7 @@ impl Downstream {
     /// `Host` header.
     pub fn head(&self) -> Head<'_> {
         let request = self.request();
-        // It nearly always comes first, so a search is quicker than a hash.
-        let host = || {
-            request
-                .headers
-                .iter()
-                .find(|(name, _)| *name == HOST)
-                .map(|(_, host)| host.as_bytes())
-        };
+        let host = || self.summary.host.as_ref().map(http::HeaderValue::as_bytes);
         let (target, authority) = self.session.target();
         Head {
             method: request.method.as_str(),
@@ -143,7 +144,11 @@ impl Downstream {
 
     /// Refuses what servers disagree about.
     pub fn check_framing(&mut self) -> Result<(), Invalid> {
-        let Some(fault) = framing_checks::fault(&self.head(), self.request().version) else {
+        let Some(fault) = framing_checks::fault(
+            &self.head(),
+            self.request().version,
+            self.summary.has_framing,
+        ) else {
             return Ok(());
         };
         self.close_after();
