@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::demoted_visitors::{HeavyClients, heavy_at};
+use super::demoted_visitors::{DemotedVisitors, heavy_at};
 use super::report::CapacityReport;
 use super::settings::MaxInFlight;
 use super::shortage::Shortage;
@@ -42,7 +42,7 @@ struct State {
     routes: Vec<String>,
     waiters: HashMap<WaiterId, Waiter>,
     shortage: Shortage,
-    heavy_clients: HeavyClients,
+    demoted: DemotedVisitors,
     /// The latest time that the pool has been given. It stands in for the clock when a slot is dropped.
     latest: Time,
 }
@@ -92,7 +92,7 @@ impl Default for SlotPool {
             routes: Vec::new(),
             waiters: HashMap::default(),
             shortage: Shortage::default(),
-            heavy_clients: HeavyClients::default(),
+            demoted: DemotedVisitors::default(),
             latest: Time::EPOCH,
         }))
     }
@@ -138,7 +138,7 @@ impl SlotPool {
             shortage_began: state.shortage.began(now),
         });
         let is_returning = request.class == Class::Returning as u8;
-        let was_heavy = is_returning && state.heavy_clients.contains(request.client, now);
+        let was_heavy = is_returning && state.demoted.note_queued(request.client, now);
         if was_heavy {
             request.group = LAST_BAND;
         }
@@ -166,7 +166,7 @@ impl SlotPool {
                 _ => state.scheduler.requests_like(&request) >= heavy_at(state.scheduler.limit()),
             };
             if is_heavy {
-                state.heavy_clients.add(request.client, now);
+                state.demoted.demote(request.client, now);
             }
         }
         (turn, request)
@@ -231,6 +231,7 @@ impl SlotPool {
         if is_stranger {
             state.shortage.note_stranger(false);
         }
+        state.demoted.note_served(now);
         Some(state.auto()?.started(route, now))
     }
 
