@@ -19,6 +19,12 @@ use world::{ASSETS, CAPACITY, SERVICE, Visit, World};
 const LIMIT: &str = "limits: { all: { key: global, rate: 200/s, fair: visitor } }";
 const AUTO: &str =
     "upstreams: { app: { servers: 'http://127.0.0.1:1', max_in_flight: auto, fair: visitor } }";
+/// Slots are counted by each instance, so Redis has only the limit beside them.
+const AUTO_WITH_REDIS: &str = "limits: { each: { key: ip, rate: 500/s } }
+upstreams: { app: { servers: 'http://127.0.0.1:1', max_in_flight: auto, fair: visitor } }";
+const GOOGLE: &str = "crawlers: [{ name: search, user_agent: '*Googlebot*', ranges: 2.0.0.0/8 }]";
+/// How many people a second have the page's assets in their cache. They make the figures less rough.
+const CACHED_VISITS: f64 = 3.0;
 /// The crawler's part of the capacity. Its share is a tenth.
 const CRAWLER: f64 = 0.08;
 /// How long people browse before the flood.
@@ -80,7 +86,7 @@ impl Scenario {
             .as_ref()
             .map(|server| format!("redis: {{ url: '{}' }}", server.url()));
         let config = format!(
-            "secret: {}\n{}\n{}",
+            "secret: {}\n{GOOGLE}\n{}\n{}",
             "s".repeat(32),
             section.unwrap_or_default(),
             self.policy
@@ -109,7 +115,8 @@ impl Scenario {
 
     async fn send_visits(&self, world: &mut World<'_>, began: Time, end: Time) {
         let mut random = Rng::with_seed(1);
-        let pages = CAPACITY / 5.0 / (1 + ASSETS) as f64;
+        let whole_pages = (CAPACITY / 5.0 - CACHED_VISITS) / (1 + ASSETS) as f64;
+        let pages = whole_pages + CACHED_VISITS;
         let mut now = START;
         while now < end {
             let is_flooded = now >= began && self.bots != Bots::None;
@@ -128,7 +135,12 @@ impl Scenario {
                 } else {
                     Kind::Newcomer
                 };
-                Sender::person(kind, START, &mut random)
+                Sender::person(
+                    kind,
+                    if choice < whole_pages { ASSETS } else { 0 },
+                    START,
+                    &mut random,
+                )
             } else if choice < rates[0] + rates[1] {
                 Sender::crawler()
             } else {
@@ -140,7 +152,7 @@ impl Scenario {
 
     /// A limit is never exceeded. Under `auto`, the backend's own queue stays short once the capacity is found.
     fn check_capacity(&self, world: &World<'_>, began: Time, end: Time) {
-        if self.policy == AUTO {
+        if self.policy != LIMIT {
             let settled = began + end.since(began) * 2 / 3;
             let waits = world
                 .backend_waits
@@ -186,7 +198,7 @@ impl Figures {
             crawler: part(visits, of_kind(Kind::Crawler), is_served),
             whole_pages: part(
                 visits,
-                |visit| is_served(visit) && visit.sender.assets() > 0,
+                |visit| is_served(visit) && visit.sender.assets == ASSETS,
                 |visit| visit.assets_served == ASSETS,
             ),
             challenged_people: visits.iter().filter(is_challenged).count(),
@@ -225,6 +237,8 @@ fn check_every_flood(scenario: impl Fn(Bots) -> Scenario) {
         (scenario(Bots::CopyOneCookie), 0.99, 0.95),
         (scenario(Bots::SolveForEachPage), 0.99, 0.0),
         (scenario(Bots::SolveAndKeepCookies), 0.95, 0.0),
+        (scenario(Bots::ClaimGooglebot), 0.99, 0.95),
+        (scenario(Bots::CopyOneCookieForAssets), 0.99, 0.95),
         (new_site, 1.0, 0.95),
     ];
     for (figures, regulars, newcomers) in
@@ -251,4 +265,13 @@ fn people_are_served_under_a_fair_limit_in_redis() {
 #[test]
 fn people_are_served_under_auto() {
     check_every_flood(|bots| Scenario::new(AUTO, bots));
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn people_are_served_under_auto_with_a_limit_in_redis() {
+    check_every_flood(|bots| Scenario {
+        has_redis: true,
+        ..Scenario::new(AUTO_WITH_REDIS, bots)
+    });
 }

@@ -21,20 +21,20 @@ pub enum Kind {
     /// A person with no cookie.
     Newcomer,
     Crawler,
-    /// A bot that asks only for pages.
-    Scraper,
-    /// A bot that also loads the assets of each page that it gets.
-    HeadlessBrowser,
+    Bot,
 }
 
-/// What the bots do about cookies. One that claims to be a crawler is a stranger like any other.
+/// What the bots do to be served.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Bots {
     None,
     KeepNoCookies,
     CopyOneCookie,
+    /// As [`Bots::CopyOneCookie`], but few of the requests are pages, so that the cookie looks like one visitor.
+    CopyOneCookieForAssets,
     SolveForEachPage,
     SolveAndKeepCookies,
+    ClaimGooglebot,
 }
 
 pub struct Sender {
@@ -43,6 +43,9 @@ pub struct Sender {
     pub cookie: Option<VisitorCookie>,
     /// `None` if it keeps no cookie, and so cannot pass the challenge.
     pub time_to_solve: Option<Duration>,
+    /// The assets that it asks for after its page.
+    pub assets: usize,
+    pub claims_googlebot: bool,
 }
 
 fn cookie(id: u64, issued: Time) -> VisitorCookie {
@@ -56,7 +59,7 @@ fn cookie(id: u64, issued: Time) -> VisitorCookie {
 
 impl Sender {
     /// `start` is when the simulation began.
-    pub fn person(kind: Kind, start: Time, random: &mut Rng) -> Sender {
+    pub fn person(kind: Kind, assets: usize, start: Time, random: &mut Rng) -> Sender {
         let id = random.u64(..);
         let age = HOUR.mul_f64(1.5 * 1_000f64.powf(random.f64()));
         let regular = VisitorCookie {
@@ -68,6 +71,8 @@ impl Sender {
             address: Ipv4Addr::from_bits(1 << 24 | random.u32(..1 << 24)).into(),
             cookie: (kind == Kind::Regular).then_some(regular),
             time_to_solve: Some(SECOND.mul_f64(1.0 + 2.0 * random.f64())),
+            assets,
+            claims_googlebot: false,
         }
     }
 
@@ -77,6 +82,8 @@ impl Sender {
             address: Ipv4Addr::from_bits(2 << 24).into(),
             cookie: None,
             time_to_solve: None,
+            assets: 0,
+            claims_googlebot: true,
         }
     }
 
@@ -86,27 +93,26 @@ impl Sender {
         // The fleet collects its cookies in the flood's first seconds.
         let collected = began + SECOND + RETURNING_AFTER * number / BOT_ADDRESSES;
         let cookie = match bots {
+            Bots::CopyOneCookieForAssets if number.is_multiple_of(4_000) => {
+                Some(cookie(1, Time::EPOCH))
+            }
             Bots::CopyOneCookie => Some(cookie(1, Time::EPOCH)),
             Bots::SolveAndKeepCookies if collected < now => Some(cookie(number.into(), collected)),
             _ => None,
         };
         let solves = matches!(bots, Bots::SolveForEachPage | Bots::SolveAndKeepCookies);
         Sender {
-            kind: if number.is_multiple_of(100) {
-                Kind::HeadlessBrowser
-            } else {
-                Kind::Scraper
+            kind: Kind::Bot,
+            // Some bots are headless browsers, which load the assets of each page that they get.
+            assets: match bots {
+                Bots::CopyOneCookieForAssets if cookie.is_some() => 2 * ASSETS,
+                _ if number.is_multiple_of(100) => ASSETS,
+                _ => 0,
             },
+            claims_googlebot: bots == Bots::ClaimGooglebot,
             address: Ipv4Addr::from_bits(3 << 24 | number).into(),
             cookie,
             time_to_solve: solves.then_some(SECOND / 50),
-        }
-    }
-
-    pub fn assets(&self) -> usize {
-        match self.kind {
-            Kind::Regular | Kind::Newcomer | Kind::HeadlessBrowser => ASSETS,
-            Kind::Crawler | Kind::Scraper => 0,
         }
     }
 
@@ -119,7 +125,6 @@ impl Sender {
             cookie: self.cookie,
             is_returning: (self.cookie)
                 .is_some_and(|cookie| cookie.issued + RETURNING_AFTER <= now),
-            crawler: (self.kind == Kind::Crawler).then(|| "google".into()),
             ..Visitor::default()
         };
         Identity {

@@ -68,8 +68,8 @@ pub struct World<'e> {
     woken: Arc<Mutex<Vec<usize>>>,
     busy_workers: usize,
     backlog: VecDeque<(Time, Ask, Box<Permit<'e>>)>,
-    /// The headers of a request for an asset, and for a page.
-    calls: [crate::engine::tests::Call; 2],
+    /// The headers of a request for an asset, for a page, and for a page with Googlebot's User-Agent.
+    calls: [crate::engine::tests::Call; 3],
     pub visits: Vec<Visit>,
     /// When each request was forwarded.
     pub forwarded: Vec<Time>,
@@ -79,6 +79,7 @@ pub struct World<'e> {
 
 impl<'e> World<'e> {
     pub fn new(engine: &'e Engine, now: Time) -> World<'e> {
+        let page = call("GET /").header("accept", "text/html");
         World {
             engine,
             random: Rng::with_seed(7),
@@ -89,7 +90,11 @@ impl<'e> World<'e> {
             woken: Arc::default(),
             busy_workers: 0,
             backlog: VecDeque::new(),
-            calls: [call("GET /"), call("GET /").header("accept", "text/html")],
+            calls: [
+                call("GET /"),
+                page.clone(),
+                page.header("user-agent", "Googlebot/2.1"),
+            ],
             visits: Vec::new(),
             forwarded: Vec::new(),
             backend_waits: Vec::new(),
@@ -153,7 +158,9 @@ impl<'e> World<'e> {
     async fn advance(&mut self, ask: Ask, waiting: Option<Waiting<'e>>) {
         let (sender, now) = (&self.visits[ask.visit].sender, self.now);
         let request = Request {
-            head: self.calls[usize::from(ask.is_page)].head(),
+            head: self.calls
+                [usize::from(ask.is_page) + usize::from(ask.is_page && sender.claims_googlebot)]
+            .head(),
             ip: sender.address,
             target: &Target::parse(b"/").unwrap(),
             body: None,
@@ -169,7 +176,9 @@ impl<'e> World<'e> {
                     model: None,
                     skip: Arc::default(),
                 };
-                let identity = sender.identity(now);
+                let mut identity = sender.identity(now);
+                let crawlers = &self.engine.state.crawlers;
+                crawlers.identify(&self.engine.policy, &request, &mut identity, now);
                 self.engine
                     .admit_recorded(&request, identity, logged, now)
                     .await
@@ -246,7 +255,7 @@ impl<'e> World<'e> {
             visit.sender.take_cookie(self.random.u64(..), self.now);
         }
         // A browser finds the assets as it parses the page.
-        for _ in 0..visit.sender.assets() {
+        for _ in 0..visit.sender.assets {
             let found = self.now + (SECOND / 5).mul_f64(self.random.f64());
             self.schedule(
                 found,

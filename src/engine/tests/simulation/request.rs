@@ -13,6 +13,7 @@ use super::setup::{Metering, Setup};
 use crate::engine::Who;
 use crate::engine::tests::{Call, call};
 use crate::limit::Time;
+use crate::policy::{Secret, StoredCookie, VisitorCookie};
 
 /// How many addresses there are, and as many organisations and users.
 pub const CLIENTS: u32 = 3;
@@ -112,6 +113,21 @@ impl Visit {
             .sign(request)
             .header("content-type", "application/json")
             .body(body);
+        // Client 0 is a returning visitor, and client 1 a new one.
+        if let Some(&issued) = [Time::EPOCH, self.arrived].get(self.client as usize) {
+            let contents = VisitorCookie {
+                id: self.client.into(),
+                issued,
+                account: None,
+                has_waited: false,
+            };
+            let cookie = StoredCookie {
+                contents,
+                renewed: self.arrived,
+            }
+            .encode(&Secret::new("test"));
+            request = request.header("cookie", &format!("weir_visitor={cookie}"));
+        }
         request.ip = address(self.client, random.u16(..));
         match self.org {
             Some(org) => request.header("x-org", &org.to_string()),

@@ -45,6 +45,8 @@ pub struct Setup {
     pub buffers_body: bool,
     pub max_in_flight: Option<u64>,
     pub is_upstream_fair: bool,
+    /// Whether a fair upstream with a `wait` is shared among classes of visitors, and not among addresses.
+    pub has_visitors: bool,
     /// The upstream's `wait`.
     pub slot_wait: Option<Duration>,
     /// Whether an upstream with a `wait` has `auto`, in a range of one value so that the model knows the limit.
@@ -97,6 +99,7 @@ impl Setup {
                 .bool()
                 .then(|| Duration::from_millis(random.u64(100..2_000))),
             is_auto: random.bool(),
+            has_visitors: random.bool(),
             reloads: 0,
         }
     }
@@ -130,7 +133,9 @@ impl Setup {
             .iter()
             .filter(|rule| rule.stage() != Stage::Login);
         let mut limits: String = limits.map(Rule::yaml).collect();
-        let fair = if self.is_upstream_fair {
+        let fair = if self.is_upstream_fair && self.has_visitors && self.slot_wait.is_some() {
+            ", fair: visitor"
+        } else if self.is_upstream_fair {
             ", fair: ip"
         } else {
             ""
