@@ -12,10 +12,10 @@ import random
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 
-from lib.challenge import solve
+from lib.challenge import Redemption, solve
 from lib.crowd import FAILURES, Streams
 from lib.rig import free_port, rig
 
@@ -93,9 +93,10 @@ class Site:
             client.cookie = cookie[0]
         return int(head[9:12]), head
 
-    async def page(self, client: Client, solves: bool) -> bool:
+    async def page(self, client: Client, solves: Callable[[str], Awaitable[Redemption | None]] | None) -> bool:
         status, head = await self.send(client, "GET /", {"Accept": "text/html"})
-        if status == 429 and solves and (redemption := await asyncio.to_thread(solve, head)):
+        if status == 429 and solves and (redemption := await solves(head)):
+            self.counts["solved"] += 1
             await self.send(client, f"{redemption.method} /", redemption.headers | {"Content-Length": "0"})
             status, _ = await self.send(client, "GET /", {"Accept": "text/html"})
         return status == 200
@@ -104,14 +105,14 @@ class Site:
         is_regular = random.random() < 0.5
         client = random.choice(regulars) if is_regular else Client(address(11, random.getrandbits(24)))
         started = time.monotonic()
-        is_served = await self.page(client, solves=True)
+        is_served = await self.page(client, lambda head: asyncio.to_thread(solve, head))
         self.count("regulars" if is_regular else "newcomers", is_served and time.monotonic() - started < 10)
         if is_served:
             assets = await asyncio.gather(*(self.send(client, "GET /asset", {}) for _ in range(ASSETS)))
             self.count("whole pages", all(status == 200 for status, _ in assets))
 
     async def crawler(self) -> None:
-        self.count("crawler", await self.page(Client(CRAWLER_ADDRESS, CRAWLER_AGENT), solves=False))
+        self.count("crawler", await self.page(Client(CRAWLER_ADDRESS, CRAWLER_AGENT), None))
 
     async def bot(self, kind: str, copied: str) -> None:
         if self.busy >= MAX_CONNECTIONS:
@@ -124,14 +125,15 @@ class Site:
             client.cookie = copied
         elif kind == "solve and keep" and self.bot_cookies and random.random() < 0.9:
             client.address, client.cookie = random.choice(list(self.bot_cookies.items()))
-        if not kind.startswith("solve") or client.cookie or self.solver.locked():
-            await self.page(client, solves=False)
-        else:
-            async with self.solver:
-                await self.page(client, solves=True)
-            self.counts["solved"] += 1
+        await self.page(client, self.solve_if_free if kind.startswith("solve") else None)
         if client.cookie and len(self.bot_cookies) < 1_000:
             self.bot_cookies[client.address] = client.cookie
+
+    async def solve_if_free(self, head: str) -> Redemption | None:
+        if self.solver.locked():
+            return None
+        async with self.solver:
+            return await asyncio.to_thread(solve, head)
 
     def count(self, name: str, is_good: bool) -> None:
         self.counts[name] += 1
@@ -156,7 +158,7 @@ async def scrape(port: int, backend: int, kind: str, seconds: float) -> str:
     async with await asyncio.start_server(site.serve, "127.0.0.1", backend, backlog=4096):
         regulars = [Client(address(10, number)) for number in range(REGULARS + 1)]
         for start in range(0, len(regulars), WORKERS // 2):
-            await asyncio.gather(*(site.page(client, False) for client in regulars[start:start + WORKERS // 2]))
+            await asyncio.gather(*(site.page(client, None) for client in regulars[start:start + WORKERS // 2]))
         copied = regulars.pop().cookie
         await asyncio.sleep(RETURNING_AFTER)
         site.counts.clear()
