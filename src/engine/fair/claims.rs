@@ -212,6 +212,20 @@ impl FairClaims {
         terms
     }
 
+    /// Whether every token bucket with `fair: visitor` that refuses the request lets it wait for a moment.
+    pub fn deserves_wait(&self, verdicts: &Verdicts<'_>, now: Time) -> bool {
+        verdicts.refusing().all(|verdict| {
+            let claim = self
+                .0
+                .iter()
+                .find(|claim| claim.pool == FairPool::Limit(verdict.index));
+            claim.is_some_and(|claim| {
+                !claim.quota.is_concurrency()
+                    && claim.shares.deserves_wait(&claim.member, &claim.quota, now)
+            })
+        })
+    }
+
     /// How the request takes turns in the queue of the limit at `index`, if that is fair.
     pub fn turns(&self, index: usize) -> Option<Turns> {
         self.0

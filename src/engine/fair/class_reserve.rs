@@ -22,7 +22,7 @@ const AT_SHARE: f64 = 0.55;
 const PER_E_FOLD: f64 = 0.1;
 const GROUP_TERM: (f64, f64) = (0.4, 0.8);
 /// The client's term, for each unit by which its load (0 to 1) exceeds the typical one, and its range.
-const PER_STANDING: f64 = 0.5;
+const PER_LOAD: f64 = 0.5;
 const CLIENT_TERM: (f64, f64) = (-0.25, 0.1);
 /// The part of the share of `new` that belongs to cookies which were earned by waiting.
 const PART_FOR_WAITERS: f64 = 0.25;
@@ -53,6 +53,12 @@ impl Group {
         }
     }
 
+    /// Whether a flood cannot have made its members: they are known, or crawlers, or have cookies from before it.
+    pub fn is_established(&self) -> bool {
+        matches!(self.class, Class::Known | Class::Returning | Class::Crawler)
+            && self.band < Class::BANDS - 1
+    }
+
     /// A number that no other group has.
     pub fn index(&self) -> usize {
         self.class as usize * Class::BANDS + self.band
@@ -74,7 +80,7 @@ impl Group {
     pub fn reserve(&self, asked: f64, used: f64, lead: f64) -> f64 {
         let flooding = (asked / self.share - 1.0).clamp(0.0, 1.0);
         let by_use = AT_SHARE + PER_E_FOLD * (used / self.share).ln();
-        let of_client = (PER_STANDING * lead).clamp(CLIENT_TERM.0, CLIENT_TERM.1);
+        let of_client = (PER_LOAD * lead).clamp(CLIENT_TERM.0, CLIENT_TERM.1);
         flooding * (by_use.clamp(GROUP_TERM.0, GROUP_TERM.1) + of_client)
     }
 }

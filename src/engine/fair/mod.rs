@@ -262,6 +262,17 @@ impl Shares {
         rate_reserve::load(self.had(member, scale, now), 0.0, scale, quota)
     }
 
+    /// Whether the client is an established visitor that asks for little, or one of a group that is near
+    /// its share. The assets of others' pages can empty the bucket for a moment, and such a client waits that out.
+    pub fn deserves_wait(&self, member: &FairClient, quota: &Quota, now: Time) -> bool {
+        let scale = Scale::of(quota);
+        member.group.is_some_and(|group| {
+            group.is_established()
+                && (member.demand <= scale.heavy
+                    || self.asked(member, group, &scale, now) <= 2.0 * group.share)
+        })
+    }
+
     /// The part of its group's recent requests that a client's allowance has refused, in percent.
     pub fn refused_percent(&self, member: &FairClient, quota: &Quota, now: Time) -> Option<u8> {
         let scale = Scale::of(quota);

@@ -188,15 +188,16 @@ impl WaitState {
     }
 
     /// The time of the next try, for a request that waits for fair limits in no queue. `None` if it may
-    /// not wait for each limit that refuses it, or has waited for long enough.
-    pub fn next_try(&self, info: &DecisionInfo<'_>, now: Time) -> Option<Time> {
+    /// not wait for each limit that refuses it, or has waited for long enough. With `is_favoured` it may wait as long as
+    /// a page's asset.
+    pub fn next_try(&self, info: &DecisionInfo<'_>, is_favoured: bool, now: Time) -> Option<Time> {
         let is_stranger = info.identity.class() == Class::Stranger;
         let time_for = |verdict: &Verdict<'_>| {
             let limit = verdict.limit;
             let fair = limit.fair.as_ref().filter(|_| !limit.has_queue())?;
             // A stranger is better served by a challenge at once.
             let by_wait = limit.wait.filter(|_| fair.is_by_visitor() && !is_stranger);
-            let for_assets = info.is_follow_up.then_some(FOLLOW_UP_WAIT);
+            let for_assets = (info.is_follow_up || is_favoured).then_some(FOLLOW_UP_WAIT);
             let deadline = self.arrived + by_wait.map(|wait| wait.up_to).max(for_assets)?;
             let after = match verdict.reading.refused? {
                 Cause::Locked | Cause::Never => return None,

@@ -20,7 +20,8 @@ const LIMIT: &str = "limits: { all: { key: global, rate: 200/s, fair: visitor } 
 const AUTO: &str =
     "upstreams: { app: { servers: 'http://127.0.0.1:1', max_in_flight: auto, fair: visitor } }";
 /// Slots are counted by each instance, so Redis has only the limit beside them.
-const AUTO_WITH_REDIS: &str = "limits: { each: { key: ip, rate: 500/s } }
+const AUTO_WITH_REDIS: &str =
+    "limits: { each: { key: ip, rate: 500/s, except: { ip: [3.0.128.0/17, 3.1.0.0/16] } } }
 upstreams: { app: { servers: 'http://127.0.0.1:1', max_in_flight: auto, fair: visitor } }";
 const GOOGLE: &str = "crawlers: [{ name: search, user_agent: '*Googlebot*', ranges: 2.0.0.0/8 }]";
 /// How many people a second have the page's assets in their cache. They make the figures less rough.
