@@ -1,0 +1,325 @@
+//! Opens the file for a request, without leaving the root. Every function here blocks.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open, openat};
+use nix::sys::stat::Mode;
+
+use crate::policy::Files;
+
+const INDEX: &str = "index.html";
+/// A file of up to this many bytes is read whole when it is opened.
+const SMALL: u64 = 64 << 10;
+/// Opens a folder that Weir may pass through, even if it may not list it.
+#[cfg(target_os = "linux")]
+const PASS_THROUGH: OFlag = OFlag::O_PATH;
+#[cfg(not(target_os = "linux"))]
+const PASS_THROUGH: OFlag = OFlag::O_RDONLY;
+
+/// A compressed copy that stands beside a file, such as `app.js.br`.
+#[derive(Clone, Copy, Debug, Hash, PartialEq)]
+pub struct Twin {
+    /// Its `Content-Encoding`.
+    pub coding: &'static str,
+    extension: &'static str,
+}
+
+impl Twin {
+    /// The smallest kind first.
+    pub const ALL: [Twin; 3] = [
+        Twin {
+            coding: "br",
+            extension: ".br",
+        },
+        Twin {
+            coding: "zstd",
+            extension: ".zst",
+        },
+        Twin {
+            coding: "gzip",
+            extension: ".gz",
+        },
+    ];
+
+    fn beside(self, path: &Path) -> PathBuf {
+        let mut name = path.as_os_str().to_owned();
+        name.push(self.extension);
+        name.into()
+    }
+}
+
+/// What a path leads to.
+pub enum Lookup {
+    File(Arc<OpenFile>),
+    /// A folder, which was requested without its final slash.
+    NeedsSlash,
+    /// A folder with no index page, or a file that Weir may not read.
+    Forbidden,
+    /// Nothing, or something that is never served.
+    Missing,
+    Failed(io::Error),
+}
+
+/// A file that is ready to be sent.
+pub struct OpenFile {
+    pub content: Content,
+    pub length: u64,
+    pub modified: SystemTime,
+    pub media_type: &'static str,
+    /// Set if the content is that of a twin.
+    pub twin: Option<Twin>,
+    /// Whether another client could get other bytes, by its `Accept-Encoding`.
+    pub has_twins: bool,
+}
+
+pub enum Content {
+    Memory(Bytes),
+    Disk(File),
+}
+
+/// Looks up `path`, which is relative to the root. `has_slash` says whether its URL ends in a slash.
+pub fn look_up(files: &Files, path: &Path, has_slash: bool, twins: &[Twin]) -> io::Result<Lookup> {
+    let found = files.root.canonicalize().and_then(|real| {
+        let root = Root { files, real };
+        match (
+            root.find(path, has_slash, twins).or_else(classify)?,
+            &files.fallback,
+        ) {
+            (Lookup::Missing | Lookup::Forbidden, Some(fallback)) => {
+                root.find(fallback, false, twins)
+            }
+            (found, _) => Ok(found),
+        }
+    });
+    found.or_else(classify)
+}
+
+/// Turns the errors that a request's own path can cause into results.
+fn classify(error: io::Error) -> io::Result<Lookup> {
+    match error.kind() {
+        ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::InvalidFilename => {
+            Ok(Lookup::Missing)
+        }
+        ErrorKind::PermissionDenied => Ok(Lookup::Forbidden),
+        _ if error.raw_os_error() == Some(Errno::ELOOP as i32) => Ok(Lookup::Missing),
+        _ => Err(error),
+    }
+}
+
+/// A route's root, with the folder that it leads to at this moment.
+struct Root<'a> {
+    files: &'a Files,
+    real: PathBuf,
+}
+
+impl Root<'_> {
+    fn find(&self, path: &Path, has_slash: bool, twins: &[Twin]) -> io::Result<Lookup> {
+        let resolved = self.resolve(path)?;
+        if !self.real.join(&resolved).is_dir() {
+            return if has_slash {
+                Ok(Lookup::Missing)
+            } else {
+                self.open_best(path, &resolved, twins)
+            };
+        }
+        let index = path.join(INDEX);
+        match self.resolve(&index) {
+            Ok(resolved) if has_slash => self.open_best(&index, &resolved, twins),
+            Ok(_) => Ok(Lookup::NeedsSlash),
+            // Only a folder's index page goes before an upstream or a fallback.
+            Err(_) if has_slash || self.files.has_upstream || self.files.fallback.is_some() => {
+                Ok(Lookup::Forbidden)
+            }
+            Err(_) => Ok(Lookup::NeedsSlash),
+        }
+    }
+
+    /// The same path without symlinks. It is not found if that is outside the root, or hidden.
+    fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        let real = self.real.join(path).canonicalize()?;
+        let inside = real
+            .strip_prefix(&self.real)
+            .ok()
+            .filter(|path| Files::is_visible(path));
+        Ok(inside.ok_or(ErrorKind::NotFound)?.to_owned())
+    }
+
+    /// Opens the file at `path`, or the best of its twins that the client accepts.
+    fn open_best(&self, path: &Path, resolved: &Path, twins: &[Twin]) -> io::Result<Lookup> {
+        if !self.files.serves_type_of(path) || !self.files.serves_type_of(resolved) {
+            return Ok(Lookup::Missing);
+        }
+        let mut file = self.open(resolved)?;
+        let is_there = |twin: &Twin| self.real.join(twin.beside(resolved)).exists();
+        let present: Vec<Twin> = Twin::ALL.into_iter().filter(is_there).collect();
+        let open_twin = |twin: &Twin| {
+            let copy = self
+                .open(&self.resolve(&twin.beside(resolved)).ok()?)
+                .ok()?;
+            // An older twin was made from an earlier version. Some tools round its time down to a second.
+            let is_current = copy.modified + Duration::from_secs(1) > file.modified;
+            is_current.then_some(OpenFile {
+                twin: Some(*twin),
+                ..copy
+            })
+        };
+        if let Some(twin) = twins
+            .iter()
+            .filter(|twin| present.contains(twin))
+            .find_map(open_twin)
+        {
+            file = twin;
+        }
+        file.has_twins = !present.is_empty();
+        file.media_type = mime_guess::from_path(path)
+            .first_raw()
+            .unwrap_or(file.media_type);
+        if file.length <= SMALL {
+            file.content = Content::Memory(file.read_from_disk(0, file.length as usize)?);
+        }
+        Ok(Lookup::File(Arc::new(file)))
+    }
+
+    /// Opens a resolved path one name at a time, and follows no symlink. So a symlink that was put in
+    /// since the path was resolved cannot lead out of the root.
+    fn open(&self, resolved: &Path) -> io::Result<OpenFile> {
+        let flags = OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW;
+        let of_folder = flags | PASS_THROUGH | OFlag::O_DIRECTORY;
+        let mut folder: OwnedFd = open(&self.real, of_folder, Mode::empty())?;
+        for name in resolved.parent().into_iter().flatten() {
+            folder = openat(folder, name, of_folder, Mode::empty())?;
+        }
+        let name = resolved.file_name().ok_or(ErrorKind::NotFound)?;
+        // Without `O_NONBLOCK`, opening a named pipe would wait for a writer.
+        let file = File::from(openat(
+            folder,
+            name,
+            flags | OFlag::O_NONBLOCK,
+            Mode::empty(),
+        )?);
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
+            return Err(ErrorKind::NotFound.into());
+        }
+        Ok(OpenFile {
+            content: Content::Disk(file),
+            length: metadata.len(),
+            modified: metadata.modified()?,
+            media_type: "application/octet-stream",
+            twin: None,
+            has_twins: false,
+        })
+    }
+}
+
+impl OpenFile {
+    /// Fails if the file has changed in any way but by growing, since the response would mix two versions.
+    pub(super) fn read_from_disk(&self, start: u64, length: usize) -> io::Result<Bytes> {
+        let Content::Disk(file) = &self.content else {
+            return Err(ErrorKind::Unsupported.into());
+        };
+        let mut bytes = vec![0; length];
+        file.read_exact_at(&mut bytes, start)?;
+        let now = file.metadata()?;
+        if now.modified()? != self.modified && now.len() <= self.length {
+            return Err(io::Error::other("the file has changed while it was read"));
+        }
+        Ok(bytes.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn no_spelling_of_a_path_leaves_the_root_or_reaches_a_hidden_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| folder.path().join(name);
+        for (name, text) in [
+            ("secret", "no"),
+            ("root2/a", "no"),
+            ("root/.env", "no"),
+            ("root/.git/a", "no"),
+            ("root/a", "yes"),
+            ("root/d/a", "yes"),
+            ("root/.well-known/a", "yes"),
+        ] {
+            std::fs::create_dir_all(at(name).parent().unwrap()).unwrap();
+            std::fs::write(at(name), text).unwrap();
+        }
+        for (link, target) in [
+            ("up", "..".into()),
+            ("out", at("secret")),
+            ("env", ".env".into()),
+            ("in", at("root/d")),
+            ("loop", "loop".into()),
+        ] {
+            symlink(target, at("root").join(link)).unwrap();
+        }
+        let files = Files {
+            root: at("root"),
+            fallback: None,
+            has_upstream: false,
+        };
+        let absolute = folder.path().to_str().unwrap();
+        let names = [
+            "..",
+            ".",
+            "%2e%2e",
+            ".%2E",
+            "%252e%252e",
+            "..;",
+            "%00",
+            "",
+            "a",
+            "d",
+            "up",
+            "out",
+            "env",
+            "in",
+            "loop",
+            "secret",
+            "root",
+            "root2",
+            ".env",
+            "%2eenv",
+            ".git",
+            ".well-known",
+            absolute,
+        ];
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut served = 0;
+        for _ in 0..20_000 {
+            let mut url = String::from("/");
+            for count in 0..random.usize(1..5) {
+                url.extend(
+                    random
+                        .choice(["/", "/", "/", "//", "%2f", "\\", "%5c"])
+                        .filter(|_| count > 0),
+                );
+                url.extend(random.choice(names));
+            }
+            let found = Files::relative_path(url.as_bytes())
+                .map(|path| look_up(&files, &path, url.ends_with('/'), &Twin::ALL).unwrap());
+            if let Some(Lookup::File(file)) = found {
+                assert!(
+                    matches!(&file.content, Content::Memory(text) if text == "yes"),
+                    "{url}"
+                );
+                served += 1;
+            }
+        }
+        assert!(served > 200, "{served}");
+    }
+}
