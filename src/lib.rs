@@ -25,6 +25,8 @@ mod policy;
 
 mod clock;
 
+mod static_files;
+
 mod store;
 
 mod engine;

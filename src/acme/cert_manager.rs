@@ -67,6 +67,27 @@ fn now() -> Time {
     clock::wall(clock::now())
 }
 
+/// The kind of challenge to try after so many failures. A firewall may pass only one kind, and a DNS hook may
+/// know only some domains, so the kinds take turns.
+fn challenge_type(settings: &Settings, host: &str, failures: usize) -> ChallengeType {
+    let is_exact = !host.starts_with('*');
+    let kinds = [
+        (ChallengeType::Dns01, settings.dns.is_some()),
+        (
+            ChallengeType::Http01,
+            is_exact && settings.has_plain_listener,
+        ),
+        (ChallengeType::TlsAlpn01, is_exact),
+    ];
+    let possible = kinds
+        .into_iter()
+        .filter_map(|(kind, is_possible)| is_possible.then_some(kind));
+    possible
+        .cycle()
+        .nth(failures)
+        .unwrap_or(ChallengeType::Dns01)
+}
+
 impl CertManager {
     pub fn new(cert_store: Arc<CertStore>) -> CertManager {
         CertManager {
@@ -78,7 +99,7 @@ impl CertManager {
         }
     }
 
-    /// Puts a config in force, and what is stored for it on the shelf. It contacts no authority.
+    /// Puts a config in force, and serves the certificates that are stored for it. It contacts no authority.
     pub async fn configure(&self, job: Option<(Settings, CertStorage)>) {
         let job = job.map(|(settings, storage)| Arc::new(Job { settings, storage }));
         let before = self.job.swap(job.clone());
@@ -96,7 +117,7 @@ impl CertManager {
                     .values_mut()
                     .for_each(|host| host.schedule.forgive());
             }
-            // The old authority's certificates stay on the shelf until there are new ones.
+            // The old authority's certificates stay in use until there are new ones.
             _ => self.hosts.lock().clear(),
         }
         for name in wanted {
@@ -309,15 +330,9 @@ impl CertManager {
         if let Some((record, _)) = &host.issued {
             host.pending.order.take_if(|order| order.key == record.key);
         }
-        // A firewall may pass only one kind, so they take turns.
-        let by_http = job.settings.has_plain_listener && host.schedule.failures.is_multiple_of(2);
         let request = Request {
             host: name,
-            kind: if by_http {
-                ChallengeType::Http01
-            } else {
-                ChallengeType::TlsAlpn01
-            },
+            kind: challenge_type(&job.settings, name, host.schedule.failures),
             replaces: host.issued.as_ref().map(|(_, certificate)| certificate),
         };
         let record = self.issuer.obtain(job, &request, &mut host.pending).await?;

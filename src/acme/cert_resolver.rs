@@ -46,8 +46,14 @@ impl CertStore {
         self.slots.read().clone()
     }
 
-    pub fn certificate_for(&self, host: &str) -> Option<Certificate> {
-        self.slots.read().get(host)?.certificate.clone()
+    /// The host's own certificate, and that of the wildcard which covers it.
+    pub fn certificates_for(&self, host: &str) -> impl Iterator<Item = Certificate> {
+        let slots = self.slots.read();
+        let find = |name: &str| slots.get(name)?.certificate.clone();
+        let wildcard = host
+            .split_once('.')
+            .and_then(|(_, parent)| find(&format!("*.{parent}")));
+        find(host).into_iter().chain(wildcard)
     }
 
     /// For a client that asks for no name that is known.

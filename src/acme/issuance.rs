@@ -12,6 +12,7 @@ use super::accounts::Accounts;
 use super::active_config::Job;
 use super::ca_client::{Advice, Authority};
 use super::challenges::Challenges;
+use super::dns_hook::DnsChallenges;
 use super::errors::{is_temporary, other};
 use super::order::{Order, generate_key};
 use super::records::{CertificateRecord, PendingRecord, UnfinishedOrder};
@@ -28,6 +29,7 @@ const UNFINISHED_LASTS: Duration = Duration::from_secs(86_400);
 pub struct Issuer {
     accounts: Accounts,
     pub challenges: Challenges,
+    dns: DnsChallenges,
     next_start: Mutex<Instant>,
 }
 
@@ -44,6 +46,7 @@ impl Issuer {
         Issuer {
             accounts: Accounts::default(),
             challenges: Challenges::new(cert_store),
+            dns: DnsChallenges::default(),
             next_start: Mutex::new(Instant::now()),
         }
     }
@@ -108,6 +111,12 @@ impl Issuer {
         request: &Request<'_>,
     ) -> Result<(), Error> {
         if let Some(challenge) = order.challenge(&request.kind).await? {
+            if let (ChallengeType::Dns01, Some(hook)) = (&request.kind, &job.settings.dns) {
+                return self
+                    .dns
+                    .with_record(hook, &challenge, order.validate(&request.kind))
+                    .await;
+            }
             self.challenges.publish(&job.storage, challenge).await;
         }
         let outcome = order.validate(&request.kind).await;

@@ -23,6 +23,8 @@ mod cert_manager;
 mod cert_resolver;
 mod cert_storage;
 mod challenges;
+mod dns_hook;
+mod dns_lookup;
 mod errors;
 mod issuance;
 mod order;
@@ -34,4 +36,6 @@ mod transport;
 pub use cert_manager::CertManager;
 pub use cert_resolver::{CertStore, PROTOCOL};
 pub use cert_storage::CertStorage;
-pub use settings::{Account, ExternalAccount, LETS_ENCRYPT, LETS_ENCRYPT_STAGING, Settings};
+pub use settings::{
+    Account, DnsHook, ExternalAccount, LETS_ENCRYPT, LETS_ENCRYPT_STAGING, Settings,
+};

@@ -1,6 +1,9 @@
 //! What a config says about `acme`.
 
 use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use rustls::pki_types::CertificateDer;
 use sha2::{Digest, Sha256};
@@ -15,6 +18,19 @@ pub struct Settings {
     pub account: Account,
     /// Whether any listener could answer an HTTP-01 challenge.
     pub has_plain_listener: bool,
+    pub dns: Option<DnsHook>,
+}
+
+/// `dns`: the operator's program that publishes the records of DNS challenges.
+#[derive(Clone, Debug)]
+pub struct DnsHook {
+    pub command: PathBuf,
+    /// How long one run of it may take.
+    pub timeout: Duration,
+    /// How long a record takes to appear. With `None`, the name's servers are asked.
+    pub wait: Option<Duration>,
+    /// The server that finds the name's servers. With `None`, the system's does.
+    pub resolver: Option<SocketAddr>,
 }
 
 /// Which authority is asked, and as whom.

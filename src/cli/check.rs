@@ -8,8 +8,8 @@ use crate::config::{self, Config, Diagnostics, describe_test};
 use crate::engine::MaxInFlight;
 use crate::limit::{Algorithm, Quota};
 use crate::policy::{
-    Action, ChallengeMode, DotDot, Limit, Login, Missing, OnStoreError, Policy, Priority, Reply,
-    Route, Scope, StoreKind, Test, Unit, describe_duration, describe_numbers,
+    Action, AuthKind, ChallengeMode, DotDot, Limit, Login, Missing, OnStoreError, Policy, Priority,
+    Reply, Route, Scope, StoreKind, Test, Unit, describe_duration, describe_numbers,
 };
 use crate::request::{Fold, Source};
 use crate::text::{counted, grouped, row, table};
@@ -172,6 +172,16 @@ pub(super) fn describe_route(route: &Route, config: &Config) -> String {
     if let Some(status) = route.deny() {
         words.push(format!("denied with {status}"));
     }
+    if let Some(auth) = route.auth.map(|index| &config.policy.auth[index]) {
+        words.push(match &auth.kind {
+            AuthKind::Basic(basic) => format!(
+                "after a password of {} ({})",
+                auth.name,
+                counted(basic.users.len() as u64, "user")
+            ),
+            AuthKind::Forward(_) => format!("after sign-on by {}", auth.name),
+        });
+    }
     if route.require_auth {
         words.push("needs a key or a token".to_owned());
     }
@@ -287,7 +297,21 @@ fn describe_options(route: &Route) -> Vec<String> {
             words.push("responds with the caller's own limits and usage".to_owned())
         }
         Action::Reply(reply) => words.push(format!("responds with {}", reply.status())),
-        Action::Forward(_) | Action::Deny(_) => {}
+        Action::Forward(_) | Action::ServeFiles | Action::Deny(_) => {}
+    }
+    if let Some(files) = &route.files {
+        let kind = if files.has_upstream {
+            "static files"
+        } else {
+            "files"
+        };
+        words.push(format!("serves {kind} from {}", files.root.display()));
+        words.extend(
+            files
+                .fallback
+                .iter()
+                .map(|file| format!("with /{} for missing ones", file.display())),
+        );
     }
     if let Some(template) = &route.rewrite {
         words.push(format!("rewritten as {}", template.text));
@@ -312,7 +336,7 @@ fn describe_options(route: &Route) -> Vec<String> {
     if options.cancel {
         words.push("cancelled when its client leaves".to_owned());
     }
-    if options.compress && route.upstream().is_some() {
+    if options.compress && (route.upstream().is_some() || route.files.is_some()) {
         words.push("compressed".to_owned());
     }
     for (side, edits) in [

@@ -1,13 +1,18 @@
 //! Reads `acme`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use foldhash::HashSet;
 
 use super::yaml_entry::{Entry, Fields};
 use super::{certificates, schema};
-use crate::acme::{Account, ExternalAccount, LETS_ENCRYPT, LETS_ENCRYPT_STAGING, Settings};
+use crate::acme::{
+    Account, DnsHook, ExternalAccount, LETS_ENCRYPT, LETS_ENCRYPT_STAGING, Settings,
+};
 use crate::server::Listener;
 use crate::upstream::{Scheme, parse_url};
 
@@ -51,9 +56,14 @@ pub fn read(file: &Fields<'_>, listeners: &[Listener]) -> Option<Settings> {
         );
     }
 
+    let has_dns = fields.mentions("dns");
     let mut hosts = match fields.get("hosts") {
-        Some(hosts) => hosts.each(|item| item.parse("a host that can be certified", host)),
-        None => hosts_of_routes(file, listeners),
+        Some(hosts) => hosts.each(|item| {
+            item.parse("a host that can be certified", |text| {
+                host_or_wildcard(text, has_dns)
+            })
+        }),
+        None => hosts_of_routes(file, listeners, has_dns),
     };
     hosts.sort();
     hosts.dedup();
@@ -82,18 +92,28 @@ pub fn read(file: &Fields<'_>, listeners: &[Listener]) -> Option<Settings> {
     Some(Settings {
         hosts,
         account,
+        dns: fields
+            .section("dns", &schema::DNS)
+            .and_then(|fields| dns(&fields)),
         has_plain_listener: listeners.iter().any(|listener| !listener.is_tls()),
     })
 }
 
-/// Those that can be certified, and for which no file has a certificate.
-fn hosts_of_routes(file: &Fields<'_>, listeners: &[Listener]) -> Vec<String> {
+/// Those that can be certified, and for which no file and no wildcard has a certificate.
+fn hosts_of_routes(file: &Fields<'_>, listeners: &[Listener], has_dns: bool) -> Vec<String> {
     let routes = file.get("routes").map(Entry::list).unwrap_or_default();
     let named = routes
         .into_iter()
         .filter_map(|route| route.member("host"))
         .flat_map(Entry::list);
-    let hosts = named.filter_map(|entry| host(&entry.text()?).ok());
+    let all: HashSet<String> = named
+        .filter_map(|entry| host_or_wildcard(&entry.text()?, has_dns).ok())
+        .collect();
+    let has_wildcard = |host: &str| {
+        host.split_once('.')
+            .is_some_and(|(label, parent)| label != "*" && all.contains(&format!("*.{parent}")))
+    };
+    let hosts = all.iter().filter(|host| !has_wildcard(host)).cloned();
     let lacks = |listener: &Listener, host: &str| {
         listener.acme
             && !listener
@@ -106,14 +126,45 @@ fn hosts_of_routes(file: &Fields<'_>, listeners: &[Listener]) -> Vec<String> {
         .collect()
 }
 
+fn host_or_wildcard(text: &str, has_dns: bool) -> Result<String, &'static str> {
+    match text.strip_prefix("*.") {
+        Some(parent) if has_dns => Ok(format!("*.{}", host(parent)?)),
+        Some(_) => Err("a wildcard needs a DNS challenge; add `dns: { command: PROGRAM }`"),
+        None => host(text),
+    }
+}
+
+fn dns(fields: &Fields<'_>) -> Option<DnsHook> {
+    let entry = fields.get("command")?;
+    let command = std::path::absolute(entry.path()?).ok()?;
+    if !command
+        .metadata()
+        .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    {
+        entry.reject(
+            format!("{} is not a program that can be run", command.display()),
+            "write the path of one executable file, with no arguments",
+        );
+    }
+    let resolver = |text: &str| {
+        let with_usual_port = || text.parse().map(|ip| SocketAddr::new(ip, 53));
+        text.parse()
+            .or_else(|_| with_usual_port())
+            .map_err(|_| "write it as `192.0.2.53` or `192.0.2.53:53`")
+    };
+    Some(DnsHook {
+        command,
+        timeout: fields.duration("timeout", Duration::from_secs(120)),
+        wait: fields.get("wait").and_then(Entry::duration),
+        resolver: fields
+            .get("resolver")
+            .and_then(|entry| entry.parse("an address", resolver)),
+    })
+}
+
 /// The name is also that of a file, so nothing but a plain host passes.
 fn host(text: &str) -> Result<String, &'static str> {
     let name = text.trim_end_matches('.').to_ascii_lowercase();
-    if name.contains('*') {
-        return Err(
-            "a wildcard needs a DNS challenge, which Weir does not do; list each name, or use a file",
-        );
-    }
     let is_label = |label: &str| {
         (1..=63).contains(&label.len())
             && label

@@ -178,6 +178,7 @@ pub fn describe(test: &Test) -> String {
         Test::Country(codes) => globs("country", codes),
         Test::Method(names) => globs("method", names),
         Test::Host(names) => globs("host", names),
+        Test::Port(ports) => any("port", ports.iter().map(u16::to_string).collect()),
         Test::Route(names) => globs("route", names),
         Test::Path(patterns) => any(
             "path",

@@ -1,6 +1,6 @@
 //! Opens the files of one config, and collects what is wrong with them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -10,7 +10,11 @@ use sha2::{Digest, Sha256};
 
 use super::diagnostic::{Diagnostic, Diagnostics, Location};
 use super::yaml::{self, Node, Span, Value};
+use crate::policy::Glob;
 use crate::request::AddressSet;
+
+/// The number of the config's own file, which is the first to be opened.
+pub const MAIN_FILE: u32 = 0;
 
 const MAX_FILE: u64 = 64 << 20;
 /// A database of cities is far larger than any other file that a config names.
@@ -24,23 +28,42 @@ const MAX_DIAGNOSTICS: usize = 100;
 /// The first bytes of a certificate or an RSA key in binary form.
 const DER_START: &[u8] = &[0x30, 0x82];
 
-/// A file that a config depends on, as it was when it was read.
+/// A file that a config depends on, or a folder that it includes files from, as it was when it was read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Input {
     pub path: PathBuf,
+    /// For a folder, the pattern of the names that are included.
+    pattern: Option<String>,
     /// `None` if it could not be read.
     digest: Option<[u8; 32]>,
 }
 
 impl Input {
-    /// The file as it is now.
-    pub fn read(path: &Path) -> Input {
-        Input::of(path, &read_capped(path))
+    pub fn has_changed(&self) -> bool {
+        *self
+            != match &self.pattern {
+                Some(pattern) => {
+                    Input::of_folder(&self.path, pattern, &list_folder(&self.path, pattern))
+                }
+                None => Input::of(&self.path, &read_capped(&self.path)),
+            }
+    }
+
+    fn of_folder(path: &Path, pattern: &str, files: &io::Result<Vec<PathBuf>>) -> Input {
+        Input {
+            path: path.to_owned(),
+            pattern: Some(pattern.to_owned()),
+            digest: files
+                .as_ref()
+                .ok()
+                .map(|files| Sha256::digest(format!("{files:?}")).into()),
+        }
     }
 
     fn of(path: &Path, content: &io::Result<Vec<u8>>) -> Input {
         Input {
             path: path.to_owned(),
+            pattern: None,
             digest: content
                 .as_ref()
                 .ok()
@@ -71,6 +94,22 @@ fn read_capped(path: &Path) -> io::Result<Vec<u8>> {
     }
 }
 
+/// The files in `folder` whose names match, in the order of their names. Those that start with a dot are left
+/// out, since editors keep their drafts under such names.
+fn list_folder(folder: &Path, pattern: &str) -> io::Result<Vec<PathBuf>> {
+    let pattern = Glob::exact_case(pattern);
+    let mut files = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        let name = entry?.file_name();
+        let bytes = name.as_encoded_bytes();
+        if !bytes.starts_with(b".") && pattern.matches(bytes) {
+            files.push(folder.join(name));
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
 /// UTF-8, or UTF-16 with a byte order mark, as Windows tools write it.
 fn decode(bytes: Vec<u8>) -> Result<String, String> {
     let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
@@ -95,8 +134,9 @@ fn decode(bytes: Vec<u8>) -> Result<String, String> {
 type AddressListId = (PathBuf, Vec<String>);
 
 pub struct Reader {
-    /// Where relative paths start.
+    /// Where the main file's relative paths start.
     folder: PathBuf,
+    pub has_includes: Cell<bool>,
     /// Each file's name and text. A span's `file` is an index.
     files: RefCell<Vec<(String, String)>>,
     inputs: RefCell<Vec<Input>>,
@@ -110,6 +150,7 @@ impl Reader {
     pub fn new(folder: &Path) -> Reader {
         Reader {
             folder: folder.into(),
+            has_includes: Cell::new(false),
             files: RefCell::default(),
             inputs: RefCell::default(),
             concealed: RefCell::default(),
@@ -118,8 +159,35 @@ impl Reader {
         }
     }
 
-    pub fn resolve(&self, path: &str) -> PathBuf {
-        self.folder.join(path)
+    /// A path that is written in `file`. A relative one starts in that file's folder.
+    pub fn resolve(&self, file: u32, path: &str) -> PathBuf {
+        if file == MAIN_FILE {
+            return self.folder.join(path);
+        }
+        Path::new(&self.files.borrow()[file as usize].0).with_file_name(path)
+    }
+
+    /// The path of the config's own file.
+    pub fn main_file(&self) -> PathBuf {
+        self.files.borrow()[MAIN_FILE as usize].0.clone().into()
+    }
+
+    /// A place as `file:line`.
+    pub fn describe(&self, span: Span) -> String {
+        let (name, text) = &self.files.borrow()[span.file as usize];
+        format!(
+            "{name}:{}",
+            Location::new(name, text, span.start as usize, 0).line
+        )
+    }
+
+    /// Lists the files to include, and notes the folder so that a new file causes a reload.
+    pub fn list_folder(&self, folder: &Path, pattern: &str) -> io::Result<Vec<PathBuf>> {
+        let files = list_folder(folder, pattern);
+        self.inputs
+            .borrow_mut()
+            .push(Input::of_folder(folder, pattern, &files));
+        files
     }
 
     /// Reads a text file. `named_at` is where the config names it.

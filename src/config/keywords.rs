@@ -31,3 +31,13 @@ words! {
     /// `log.format`.
     LogFormat { Text, Json }
 }
+
+/// A sign-on service whose paths and headers Weir knows.
+#[derive(Clone, Copy, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
+pub enum AuthPreset {
+    #[strum(serialize = "oauth2-proxy")]
+    Oauth2Proxy,
+    Authelia,
+    Authentik,
+}

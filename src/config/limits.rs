@@ -12,7 +12,7 @@ use crate::policy::{
 };
 use crate::units::{parse_count, parse_rate, parse_statuses};
 
-const MAX_LIMITS: usize = 1_000;
+const MAX_LIMITS: usize = 10_000;
 
 /// A limit, with the place that declares it.
 pub struct DeclaredLimit<'a> {

@@ -43,12 +43,6 @@ pub fn read<'a>(
 ) -> Option<Login> {
     let fields = route.section("login", &schema::LOGIN)?;
     let account = fields.get("account").map(|entry| account(entry, route));
-    if file.mentions("redis") && !file.mentions("secret") {
-        fields.entry.reject(
-            "a login with Redis needs `secret`",
-            "add `secret: \"${WEIR_SECRET}\"`, the same on every instance",
-        );
-    }
     let missing = fields.word("missing");
     add_budgets(&fields, name, missing, file, limits);
 
@@ -117,6 +111,42 @@ pub fn read<'a>(
     })
 }
 
+/// The login that counts the wrong passwords of a `basic` entry in `auth`. It adds the default budgets to
+/// `limits`, and they belong to no route.
+pub fn of_basic_auth<'a>(
+    entry: Entry<'a>,
+    name: &str,
+    file: &Fields<'a>,
+    limits: &mut Vec<DeclaredLimit<'a>>,
+) -> Login {
+    let (name, first) = (format!("auth.{name}"), limits.len());
+    add_budgets(&entry.as_section(&schema::LOGIN), &name, None, file, limits);
+    for budget in &mut limits[first..] {
+        budget.routes = Some(Vec::new());
+    }
+    let status = |status| ResponseTest {
+        status: Some(Statuses(vec![status..=status])),
+        ..ResponseTest::default()
+    };
+    Login {
+        realm: name.clone(),
+        name,
+        account: vec![Source::BasicAuth],
+        password: vec![Source::BasicAuth],
+        fold: Fold::Name,
+        success: status(200),
+        ignore: status(503),
+        ticket: None,
+        after: None,
+        scope: Default::default(),
+        remember: None,
+        confirm: None,
+        shadow: false,
+        missing: None,
+        budgets: Vec::new(),
+    }
+}
+
 fn account(entry: Entry<'_>, route: &Fields<'_>) -> Vec<Source> {
     let places = if entry.is_one_of(&["none"]) {
         Vec::new()
@@ -160,6 +190,12 @@ fn add_budgets<'a>(
     file: &Fields<'a>,
     limits: &mut Vec<DeclaredLimit<'a>>,
 ) {
+    if file.mentions("redis") && !file.mentions("secret") {
+        fields.entry.reject(
+            "a login with Redis needs `secret`",
+            "add `secret: \"${WEIR_SECRET}\"`, the same on every instance",
+        );
+    }
     let lockout = fields.get("lockout").map_or(Some(LOCKOUT), limits::lockout);
     for (budget, field, default) in Budget::ALL {
         let Some(quota) = budget_quota(fields.get(field), default) else {

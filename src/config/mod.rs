@@ -3,6 +3,7 @@
 mod acme;
 mod addresses;
 mod api_keys;
+mod auth;
 mod certificates;
 mod conditions;
 mod crawler_and_geo_lints;
@@ -11,6 +12,9 @@ mod diagnostic;
 mod did_you_mean;
 mod env_variables;
 mod file_reader;
+mod files;
+mod htpasswd;
+mod include;
 mod json_schema;
 mod jwt;
 mod limit_keys;
@@ -94,7 +98,10 @@ pub fn load_admin(path: &Path) -> Result<Option<Admin>, Diagnostics> {
 }
 
 fn finish(reader: Reader, file: Option<u32>) -> Loaded {
-    let root = file.and_then(|file| reader.yaml(file));
+    let mut root = file.and_then(|file| reader.yaml(file));
+    if let Some(root) = &mut root {
+        include::expand(&reader, root);
+    }
     let parts = root
         .as_ref()
         .and_then(|root| compile(&Entry::new(&reader, root).fields(&schema::FILE)?));
@@ -133,6 +140,9 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
             "Backends by name, as `app: http://127.0.0.1:3000`.",
         );
     }
+    let auth = auth::read(file, &mut limits);
+    auth::attach(&auth, &mut routes, &common, &mut settings.upstreams);
+    include::scope_limits(&mut limits, &routes);
     settings.response.headers = common.response_headers;
     settings.response.max_spilled = route_options::max_spilled(
         file,
@@ -150,6 +160,7 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
     limits.sort_by(|a, b| a.limit.order().cmp(&b.limit.order()));
     let api_keys = api_keys::read(file, &mut limits, &routes, &settings.capacities());
     routes::attach_limits(&mut routes, &limits);
+    let auth = auth::finish(auth, &limits);
     let (crawlers, geo) = (crawlers_and_geo::read(file), crawlers_and_geo::geo(file));
     lints::check(
         file,
@@ -176,6 +187,7 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
         client_ip,
         api_keys,
         jwt,
+        auth,
         crawlers,
         geo,
         router: Router::new(routes.iter().enumerate()),

@@ -187,6 +187,7 @@ pub fn check_loop(policy: &Policy, index: usize, entry: Entry<'_>) -> Option<()>
             authority,
             headers: &headers,
             scheme,
+            port: 0,
             is_upload: false,
         };
         let first = Request {

@@ -5,11 +5,12 @@
 
 use foldhash::HashMap;
 
+use super::file_reader::MAIN_FILE;
 use super::yaml_entry::Fields;
 use crate::policy::{Glob, Route, Test};
 
 /// Its first path or expression. A route that only redirects or responds for a host has that host
-/// before it.
+/// before it. So has a route in an included file, whose name must not change when another site is added.
 pub fn default_name(route: &Route, fields: &Fields<'_>) -> String {
     if let Some(regex) = route.regexes.first() {
         return regex.as_str().to_owned();
@@ -18,7 +19,7 @@ pub fn default_name(route: &Route, fields: &Fields<'_>) -> String {
     let is_reply = fields.get("redirect").or(fields.get("respond")).is_some();
     let host = fields
         .get("host")
-        .filter(|_| is_reply)
+        .filter(|_| is_reply || fields.entry.file() != MAIN_FILE)
         .and_then(|hosts| hosts.list().first()?.text());
     host.unwrap_or_default() + path
 }

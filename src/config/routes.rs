@@ -6,21 +6,23 @@ use foldhash::{HashMap, HashSet};
 
 use super::conditions::{self, Owner};
 use super::did_you_mean::suggest;
+use super::file_reader::MAIN_FILE;
 use super::limits::DeclaredLimit;
 use super::yaml_entry::{Entry, Fields};
+use super::{files, metering, response_matchers, templates};
 use super::{login, route_actions, route_names, route_options, schema};
-use super::{metering, response_matchers};
 use crate::limit::MAX_COUNT;
 use crate::policy::{
     Action, Cost, DotDot, PathPattern, Prefix, Priority, ReplyBody, Route, RouteOptions, Scope,
 };
-use crate::policy::{Reply, Unit};
+use crate::policy::{Reply, Test, Unit};
 use crate::upstream;
 
 const MAX_ROUTES: usize = 10_000;
 
 /// The fields that are about forwarding, and those that are about any request that is admitted.
-const OF_FORWARDING: [&str; 13] = [
+const OF_FORWARDING: [&str; 14] = [
+    "files",
     "llm",
     "upstream",
     "strip_prefix",
@@ -35,6 +37,7 @@ const OF_FORWARDING: [&str; 13] = [
     "compress",
     "timeouts",
 ];
+const ALSO_OF_FILES: [&str; 4] = ["files", "strip_prefix", "rewrite", "compress"];
 const OF_ADMITTING: [&str; 7] = [
     "redirect",
     "respond",
@@ -51,11 +54,15 @@ pub struct DeclaredRoute<'a> {
     pub entry: Entry<'a>,
     /// The default name that it could not have, since another route would have had it too.
     pub ambiguous_name: Option<String>,
+    /// Whether Weir has added it. `entry` is then the place that has caused it.
+    pub is_implicit: bool,
 }
 
 struct Upstreams<'u> {
     names: &'u [String],
     indexes: HashMap<&'u str, usize>,
+    /// The indexes of those that each file declares.
+    by_file: HashMap<u32, Vec<usize>>,
     /// What holds for the routes of each, and for those that have none.
     options: Vec<RouteOptions>,
     otherwise: &'u RouteOptions,
@@ -73,16 +80,14 @@ pub fn read<'a>(
         .iter()
         .map(|(name, _)| name.text().unwrap_or_default())
         .collect();
+    let mut settings: HashMap<String, &mut upstream::Settings> = settings
+        .iter_mut()
+        .map(|upstream| (upstream.name.clone(), upstream))
+        .collect();
     let options: Vec<RouteOptions> = declared
         .iter()
         .zip(&upstreams)
-        .map(|((_, entry), name)| {
-            route_options::of_upstream(
-                common,
-                *entry,
-                settings.iter_mut().find(|upstream| upstream.name == *name),
-            )
-        })
+        .map(|((_, entry), name)| route_options::of_upstream(common, *entry, settings.remove(name)))
         .collect();
     let Some(section) = file.get("routes") else {
         if let Some(several) = file
@@ -102,6 +107,7 @@ pub fn read<'a>(
             route,
             entry: file.entry,
             ambiguous_name: None,
+            is_implicit: true,
         }];
     };
     if section.list().len() > MAX_ROUTES {
@@ -109,13 +115,21 @@ pub fn read<'a>(
             .error(format!("there are more than {MAX_ROUTES} routes"), "")
             .unwrap_or_default();
     }
+    if section.list().is_empty() && section.reader().has_includes.get() {
+        return Vec::new();
+    }
+    let mut by_file = HashMap::<u32, Vec<usize>>::default();
+    for (index, (name, _)) in declared.iter().enumerate() {
+        by_file.entry(name.file()).or_default().push(index);
+    }
     let upstreams = Upstreams {
+        by_file,
         indexes: upstreams.iter().map(String::as_str).zip(0..).collect(),
         names: &upstreams,
         options,
         otherwise: common,
     };
-    let mut names = HashSet::default();
+    let mut places = HashMap::default();
     let mut routes = section.each(|entry| {
         let fields = entry.fields(&schema::ROUTE)?;
         Some((matching(&fields), fields))
@@ -125,17 +139,21 @@ pub fn read<'a>(
         let entry = fields.entry;
         let route = route(matching, &fields, &upstreams, file, limits);
         // A route with no name has a path that is wrong.
-        if !route.name.is_empty() && !names.insert(route.name.clone()) {
-            let place = entry.member("name").unwrap_or(entry);
-            place.reject(
-                format!("two routes are named `{}`", route.name),
-                "give each route its own `name`",
-            );
+        let place = entry.member("name").unwrap_or(entry);
+        if !route.name.is_empty()
+            && let Some(first) = places.insert(route.name.clone(), place)
+        {
+            let mut message = format!("two routes are named `{}`", route.name);
+            if first.file() != place.file() {
+                message += &format!(": here, and at {}", first.describe());
+            }
+            place.reject(message, "give each route its own `name`");
         }
         DeclaredRoute {
             route,
             entry,
             ambiguous_name,
+            is_implicit: false,
         }
     };
     routes
@@ -146,7 +164,7 @@ pub fn read<'a>(
 }
 
 /// A route that sends everything to the first upstream.
-fn plain(name: String) -> Route {
+pub fn plain(name: String) -> Route {
     Route {
         name,
         paths: vec![PathPattern::everything()],
@@ -154,6 +172,8 @@ fn plain(name: String) -> Route {
         scope: Scope::default(),
         regexes: Vec::new(),
         action: Action::Forward(0),
+        files: None,
+        auth: None,
         options: RouteOptions::default(),
         strip_prefix: None,
         rewrite: None,
@@ -192,6 +212,10 @@ fn matching(fields: &Fields<'_>) -> Route {
     route
         .tests
         .extend(fields.get("methods").map(conditions::methods));
+    if let Some(ports) = fields.get("port") {
+        let port = |item: Entry<'_>| Some(item.count(1, u16::MAX.into())? as u16);
+        route.tests.push(Test::Port(ports.each(port)));
+    }
     route.scope = conditions::scope(fields, Owner::Route);
     route
 }
@@ -204,7 +228,11 @@ fn route<'a>(
     file: &Fields<'a>,
     limits: &mut Vec<DeclaredLimit<'a>>,
 ) -> Route {
+    let response = fields.section("response", &schema::ROUTE_RESPONSE);
+    let pages = response.and_then(|response| response.get("pages"));
+    let pages = pages.map(templates::pages).unwrap_or_default();
     if let Some(deny) = fields.get("deny") {
+        route.options.pages = pages;
         fields.forbid(&OF_FORWARDING, "with `deny`");
         fields.forbid(&OF_ADMITTING, "with `deny`");
         return Route {
@@ -219,6 +247,15 @@ fn route<'a>(
     } else if let Some(respond) = fields.get("respond") {
         fields.forbid(&OF_FORWARDING, "with `respond`");
         route_actions::respond(respond, &route).map(Action::Reply)
+    } else if fields.get("files").is_some() && !fields.mentions("upstream") {
+        let of_upstreams = OF_FORWARDING
+            .into_iter()
+            .filter(|name| !ALSO_OF_FILES.contains(name));
+        fields.forbid(
+            &of_upstreams.collect::<Vec<_>>(),
+            "with `files` and no `upstream`",
+        );
+        Some(Action::ServeFiles)
     } else {
         upstream(fields, upstreams).map(Action::Forward)
     };
@@ -228,10 +265,16 @@ fn route<'a>(
         content_type: String::new(),
         body: ReplyBody::Fixed(Default::default()),
     }));
+    let has_upstream = route.upstream().is_some();
+    route.files = fields
+        .get("files")
+        .and_then(|entry| files::read(entry, has_upstream))
+        .map(Arc::new);
     let outer = route
         .upstream()
         .and_then(|index| upstreams.options.get(index));
     route.options = route_options::of_route(outer.unwrap_or(upstreams.otherwise), fields, &route);
+    route.options.pages = pages;
     if let Some(rewrite) = fields.get("rewrite") {
         fields.forbid(&["strip_prefix", "dot_dot"], "with `rewrite`");
         route.rewrite = route_actions::rewrite(rewrite, &route);
@@ -270,11 +313,16 @@ fn route<'a>(
 fn upstream(fields: &Fields<'_>, upstreams: &Upstreams<'_>) -> Option<usize> {
     let help = |given: &str| suggest(given, upstreams.names.iter().map(String::as_str));
     let Some(entry) = fields.get("upstream") else {
-        let chosen = upstreams.names.len() <= 1 || fields.mentions("upstream");
-        return if chosen {
-            Some(0)
-        } else {
-            fields.entry.error("this route needs `upstream`", help(""))
+        // A route uses the only upstream of its own file, or else of the main file.
+        let files = [fields.entry.file(), MAIN_FILE];
+        return match files
+            .iter()
+            .find_map(|file| upstreams.by_file.get(file))
+            .map(Vec::as_slice)
+        {
+            Some([only]) => Some(*only),
+            _ if upstreams.names.is_empty() || fields.mentions("upstream") => Some(0),
+            _ => fields.entry.error("this route needs `upstream`", help("")),
         };
     };
     let name = entry.text()?;

@@ -4,7 +4,8 @@
 use strum::VariantNames;
 
 use super::keywords::{
-    AlgorithmWord, BalanceWord, LogFormat, LogLevel, Mode, QuotaHeaders, StoreError, Weekday,
+    AlgorithmWord, AuthPreset, BalanceWord, LogFormat, LogLevel, Mode, QuotaHeaders, StoreError,
+    Weekday,
 };
 use crate::policy::{ChallengeMode, DotDot, Missing, MissingAccount, Priority, StoreKind, Unit};
 use crate::telemetry::Access;
@@ -71,13 +72,14 @@ section!(FILE, "the file", ["listen"],
     "listen": List(&Either(&Scalar, &Fields(&LISTENER))), "Where clients connect, as `127.0.0.1:8080`.";
     "upstreams": Named(&Either(&Scalar, &Fields(&UPSTREAM))), "Backends by name, as `app: http://127.0.0.1:3000`.";
     "limits": Named(&Fields(&LIMIT)), "Limits by name.";
-    "routes": List(&Fields(&ROUTE)), "Routes in order; the first that matches wins.";
+    "routes": List(&Either(&Fields(&ROUTE), &Fields(&INCLUDE))), "Routes in order; the first that matches wins.";
     "client_ip": Fields(&CLIENT_IP), "How to find the client's address behind proxies.";
     "api_keys": Fields(&API_KEYS), "The list of API keys, and where to find the key in a request.";
     "visitors": Fields(&VISITORS), "How `fair: visitor` treats the classes of visitors.";
     "crawlers": List(&Either(&Scalar, &Fields(&CRAWLER))), "The crawlers that Weir verifies: presets such as `google`, or your own entries.";
     "geo": SCALARS, "Files in mmdb format that give the `country` and `asn` of an address.";
     "jwt": Fields(&JWT), "How to verify bearer tokens.";
+    "auth": Named(&Fields(&AUTH)), "Ways to sign in, by name. A route asks for one with `auth`.";
     "acme": Fields(&ACME), "How certificates are obtained, for listeners with `tls: acme`.";
     "max_body": Scalar, "The largest body of a request, as `10MiB`. Default: no limit.";
     "buffer_body": Flag, "Receive a whole body before it is forwarded. Needs `max_body`.";
@@ -99,6 +101,17 @@ section!(FILE, "the file", ["listen"],
     "log": Fields(&LOG), "Weir's own log and the access log.";
 );
 
+section!(INCLUDE, "an `include`", ["include"],
+    "include": SCALARS, "Files whose routes stand here, as `sites/*.yaml`. Each may also have `upstreams`, `limits` and `auth`.";
+);
+
+section!(INCLUDED_FILE, "an included file", [],
+    "routes": List(&Fields(&ROUTE)), "Routes in order.";
+    "upstreams": Named(&Either(&Scalar, &Fields(&UPSTREAM))), "Backends by name.";
+    "limits": Named(&Fields(&LIMIT)), "Limits by name, which cover only this file's routes.";
+    "auth": Named(&Fields(&AUTH)), "Ways to sign in, by name.";
+);
+
 section!(LISTENER, "a listener", ["address"],
     "address": Scalar, "An address and port, as `0.0.0.0:8443`.";
     "tls": List(&Either(&Word(&["acme"]), &Fields(&CERTIFICATE))), "`acme`, or certificates in files. Weir picks the certificate by the host name that the client asks for.";
@@ -107,12 +120,20 @@ section!(LISTENER, "a listener", ["address"],
 );
 
 section!(ACME, "`acme`", ["agree_to_terms"],
-    "hosts": SCALARS, "The names to obtain certificates for. Default: each route's `host` that has no wildcard.";
+    "hosts": SCALARS, "The names to obtain certificates for. Default: each route's `host`, and wildcards only with `dns`.";
     "email": Scalar, "The email address at which the certificate authority can reach you.";
     "agree_to_terms": Flag, "`true` says that you agree to the authority's terms of service.";
     "directory": Scalar, "The authority's directory URL, or `staging`. Default: Let's Encrypt.";
     "ca": Scalar, "A PEM file with the authority that signed a private directory's certificate.";
     "eab": Fields(&EAB), "An external account, for authorities that ask for one.";
+    "dns": Fields(&DNS), "A program that publishes DNS records, for wildcards and for hosts that the authority cannot reach.";
+);
+
+section!(DNS, "`dns`", ["command"],
+    "command": Scalar, "The program. It gets `present` or `cleanup`, the record's name, and its value.";
+    "timeout": Scalar, "How long one run of the program may take. Default 2min.";
+    "wait": Scalar, "A fixed time to wait for the record. Default: until the name's servers show it.";
+    "resolver": Scalar, "The DNS server through which Weir finds the name's servers, as `192.0.2.53:53`. Default: the system's.";
 );
 
 section!(EAB, "`eab`", ["key_id", "hmac_key"],
@@ -279,6 +300,7 @@ section!(LOCKOUT, "`lockout`", ["for"],
 section!(ROUTE, "a route", [],
     "name": Scalar, "The name in limits, logs and metrics. Default: the path.";
     "host": SCALARS, "Hosts, as `*.example.com`.";
+    "port": SCALARS, "Match only requests to the listeners on these ports.";
     "path": SCALARS, "Paths, as `/users/{id}` or `/static/*`.";
     "path_regex": SCALARS, "Regular expressions over the cleaned path. Named groups are parameters.";
     "methods": SCALARS, "Methods. `GET` also matches `HEAD`.";
@@ -289,6 +311,8 @@ section!(ROUTE, "a route", [],
     "rewrite": Scalar, "A template for the path to forward, as `/api/{{rest}}`.";
     "redirect": Either(&Scalar, &Fields(&REDIRECT)), "A template for the URL to send clients to.";
     "respond": Either(&Scalar, &Fields(&RESPOND)), "A response to send instead of forwarding, or `usage` to show callers their own limits and usage.";
+    "files": Either(&Scalar, &Fields(&FILES)), "A folder to serve files from. With `upstream`, requests for which there is no file are forwarded.";
+    "auth": Scalar, "The name of the entry in `auth` by which clients must sign in.";
     "llm": Either(&Flag, &Fields(&LLM)), "Counts the tokens of a language model's responses.";
     "request_headers": Fields(&HEADERS), "Header changes for requests, applied after the top-level and upstream changes.";
     "response_headers": List(&Fields(&RESPONSE_HEADERS)), "Header changes for responses, applied after the top-level and upstream changes.";
@@ -296,6 +320,7 @@ section!(ROUTE, "a route", [],
     "buffer_body": Flag, "Receive a whole body before it is forwarded. Default: the top-level setting.";
     "compress": Flag, "Compress text. Default: the top-level setting.";
     "timeouts": Fields(&ROUTE_TIMEOUTS), "Timeouts for this route, which replace the upstream's timeouts.";
+    "response": Fields(&ROUTE_RESPONSE), "What Weir's own errors look like on this route.";
     "upgrades": SCALARS, "Protocols other than WebSocket to which a connection may upgrade, such as `tcp`.";
     "dot_dot": Word(DotDot::VARIANTS), "`allow` accepts a path with `..` if it matches this route however the `..` is interpreted.";
     "cost": Either(&Scalar, &Fields(&COST)), "The cost of one request, for limits with `unit: cost`. Default 1.";
@@ -306,6 +331,15 @@ section!(ROUTE, "a route", [],
     "priority": Word(Priority::VARIANTS), "Under overload, Weir refuses routes of lower priority first. Default `normal`.";
     "cancel": Flag, "Close the request to the backend as soon as its client leaves, even if it holds a slot. For long polling.";
     "login": Fields(&LOGIN), "Protects a login by address and account.";
+);
+
+section!(ROUTE_RESPONSE, "a route's `response`", [],
+    "pages": Named(&Scalar), "Templates of Weir's own errors for browsers, by status. They go before the top-level pages.";
+);
+
+section!(FILES, "`files`", ["root"],
+    "root": Scalar, "The folder to serve files from.";
+    "fallback": Scalar, "The file to serve in place of a missing one, as `/index.html`.";
 );
 
 section!(REDIRECT, "`redirect`", ["to"],
@@ -430,6 +464,15 @@ section!(JWT, "`jwt`", [],
     "claims": Fields(&CLAIMS), "Which claims give the identity.";
 );
 
+section!(AUTH, "an entry of `auth`", [],
+    "basic": Scalar, "An `htpasswd` file, for Basic authentication.";
+    "forward": Scalar, "The URL of a sign-on service that is asked about each request.";
+    "preset": Word(AuthPreset::VARIANTS), "The kind of service, which gives the other fields their defaults.";
+    "path": Scalar, "The path at which the service is asked.";
+    "copy_headers": SCALARS, "The headers of the service's response that go to the upstream.";
+    "user_header": Scalar, "The header of the service's response that names the user.";
+);
+
 section!(CLAIMS, "`claims`", [],
     "user": Scalar, "Default `sub`.";
     "tenant": Scalar, "The claim that names the tenant.";
@@ -482,9 +525,13 @@ section!(LOG, "`log`", [],
 impl Section {
     /// Any key may start with this. In the file, `x-` keys are ignored, as a home for anchors.
     pub fn open_prefix(&self) -> Option<&'static str> {
-        [(FILE.title, "x-"), (RESPONSE_TEST.title, "json.")]
-            .into_iter()
-            .find(|(title, _)| *title == self.title)
-            .map(|(_, prefix)| prefix)
+        [
+            (FILE.title, "x-"),
+            (INCLUDED_FILE.title, "x-"),
+            (RESPONSE_TEST.title, "json."),
+        ]
+        .into_iter()
+        .find(|(title, _)| *title == self.title)
+        .map(|(_, prefix)| prefix)
     }
 }

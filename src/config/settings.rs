@@ -1,6 +1,5 @@
 //! Everything in the file that is not policy.
 
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,13 +10,13 @@ use super::network::{self, Admin};
 use super::yaml_entry::{Entry, Fields};
 use super::{acme, schema, templates, upstreams, visitors};
 use crate::engine::Capacity;
-use crate::policy::{Glob, OutputContext, Policy, Secret, Template};
+use crate::policy::{Glob, Policy, Secret};
 use crate::proxy::{self, Dialect};
 use crate::request::ClientIp;
 use crate::server::{self, Timeouts};
 use crate::store::RedisSettings;
 use crate::telemetry::{self, Access};
-use crate::units::{parse_size, parse_statuses};
+use crate::units::parse_size;
 use crate::upstream;
 
 /// Each module's own settings, and those of the process.
@@ -160,7 +159,8 @@ pub fn choose_default_state_dir(settings: &mut Settings, policy: &Policy) {
     let has_long_limit = tiers
         .filter_map(|tier| tier.quota)
         .any(|quota| quota.period >= DAY_IN_MICROS);
-    let has_login = policy.routes.iter().any(|route| route.login.is_some());
+    let has_login = policy.limits.iter().any(|limit| limit.budget.is_some())
+        || policy.routes.iter().any(|route| route.login.is_some());
     let has_crawler_list = policy
         .crawlers
         .iter()
@@ -216,31 +216,12 @@ fn response(file: &Fields<'_>) -> proxy::Settings {
             .filter(|jitter| !jitter.is_one_of(&["0", "0s"]))
             .and_then(Entry::duration)
             .unwrap_or_default(),
-        pages: get("pages").map(pages).unwrap_or_default(),
+        pages: get("pages").map(templates::pages).unwrap_or_default(),
         challenge_page: visitors::challenge_page(file),
         // These two depend on the routes.
         headers: Vec::new(),
         max_spilled: 0,
     }
-}
-
-fn pages(entry: Entry<'_>) -> Vec<(RangeInclusive<u16>, Template)> {
-    let page = |(key, file): (Entry<'_>, Entry<'_>)| {
-        let statuses = key.parse("a status", parse_statuses)?;
-        if *statuses.start() < 400 {
-            return key.error(
-                "Weir's own errors have a status from 400 to 599",
-                "write `502`, `5xx` or `500-504`",
-            );
-        }
-        Some((
-            statuses,
-            templates::read(file, &file.file_text()?, OutputContext::Html, None)?,
-        ))
-    };
-    let mut pages: Vec<_> = entry.pairs().into_iter().filter_map(page).collect();
-    pages.sort_by_key(|(statuses, _)| statuses.len());
-    pages
 }
 
 pub fn cors_origins(file: &Fields<'_>) -> Vec<Glob> {

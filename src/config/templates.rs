@@ -1,10 +1,13 @@
 //! Reads a field that is a template.
 
+use std::ops::RangeInclusive;
+
 use strum::VariantNames;
 
 use super::did_you_mean::suggest;
 use super::yaml_entry::Entry;
 use crate::policy::{OutputContext, Route, Template, TemplateError, Variable};
+use crate::units::parse_statuses;
 
 /// nginx's variables, and what to write for each. A name that starts another comes after it.
 const FROM_NGINX: [(&str, &str); 19] = [
@@ -79,4 +82,24 @@ pub fn read(
         }
     }
     Some(template)
+}
+
+/// Reads `pages`, with the narrowest range of statuses first.
+pub fn pages(entry: Entry<'_>) -> Vec<(RangeInclusive<u16>, Template)> {
+    let page = |(key, file): (Entry<'_>, Entry<'_>)| {
+        let statuses = key.parse("a status", parse_statuses)?;
+        if *statuses.start() < 400 {
+            return key.error(
+                "Weir's own errors have a status from 400 to 599",
+                "write `502`, `5xx` or `500-504`",
+            );
+        }
+        Some((
+            statuses,
+            read(file, &file.file_text()?, OutputContext::Html, None)?,
+        ))
+    };
+    let mut pages: Vec<_> = entry.pairs().into_iter().filter_map(page).collect();
+    pages.sort_by_key(|(statuses, _)| statuses.len());
+    pages
 }

@@ -34,7 +34,7 @@ pub fn read(entry: Entry<'_>) -> Vec<Settings> {
         .collect()
 }
 
-fn upstream(name: Option<String>, entry: Entry<'_>) -> Option<Settings> {
+pub fn upstream(name: Option<String>, entry: Entry<'_>) -> Option<Settings> {
     let fields = if entry.is_map() {
         entry.fields(&schema::UPSTREAM)
     } else {

@@ -63,6 +63,24 @@ impl<'a> Entry<'a> {
         self.reader
     }
 
+    /// The number of the file in which it is written.
+    pub fn file(self) -> u32 {
+        self.node.span.file
+    }
+
+    /// Its place, as `file:line`.
+    pub fn describe(self) -> String {
+        self.reader.describe(self.node.span)
+    }
+
+    /// Reads it as `section` without checking its keys, so that the section's fields take their defaults.
+    pub fn as_section(self, section: &'static Section) -> Fields<'a> {
+        Fields {
+            entry: self,
+            section,
+        }
+    }
+
     /// Reports an error here. An empty `help` is left out.
     pub fn error<T>(self, message: impl Into<String>, help: impl Into<String>) -> Option<T> {
         self.report(true, message.into(), help.into());
@@ -244,9 +262,9 @@ impl<'a> Entry<'a> {
         Some(self.resolve(&self.text()?))
     }
 
-    /// A relative path starts at the config's folder.
+    /// A relative path starts in the folder of the file in which it is written.
     pub fn resolve(self, path: &str) -> PathBuf {
-        self.reader.resolve(path)
+        self.reader.resolve(self.file(), path)
     }
 
     /// The text of the file that this entry names.

@@ -38,6 +38,8 @@ pub struct DecisionInfo<'e> {
     pub estimate: Amounts,
     /// What an admitted request is charged, once that is final.
     pub bill: Option<Bill>,
+    /// Whether it was admitted without a slot at its upstream, because its route has a file for it.
+    pub has_file: bool,
     /// Whether the request goes to a language model.
     pub is_llm: bool,
 }

@@ -25,6 +25,7 @@ mod verdict;
 
 use std::sync::Arc;
 
+pub use admission::AuthService;
 pub use billing::record_usage::payers;
 pub use billing::settlement::Settlement;
 pub use decision_info::{DecisionInfo, LoggedRequest, LoginAttempt};
@@ -56,6 +57,8 @@ use fair::{FairClient, Shares};
 pub struct EngineState {
     pub memory: Memory,
     pub usage: Ledger,
+    pub files: crate::static_files::StaticFiles,
+    passwords: identity::password_checks::PasswordChecks,
     pub redis_backlog: Arc<RedisBacklog>,
     pub verified: Arc<identity::verified_keys::VerifiedKeys>,
     pub crawlers: CrawlerAddresses,
@@ -89,6 +92,8 @@ pub struct Engine {
     pub tokens: identity::jwt_cache::JwtCache,
     /// The client of the key service. Without one, no API key is verified.
     pub key_service: Option<KeyService>,
+    /// The client of the services in `auth`. Without one, their routes respond with 503.
+    pub auth_service: Option<AuthService>,
     /// Whether any limit or upstream has `fair`.
     has_fair: bool,
     /// The table and tiers of each of the policy's limits, by index.
@@ -140,6 +145,7 @@ impl Engine {
             has_fair: policy.limits.iter().any(|limit| limit.fair.is_some())
                 || upstreams.iter().any(|upstream| upstream.fair.is_some()),
             key_service: None,
+            auth_service: None,
             policy,
             secret,
             state,

@@ -90,6 +90,11 @@ impl<'e> Permit<'e> {
         !self.route.options.cancel && (self.slot.is_some() || self.charges.holds_slot())
     }
 
+    /// Whether the request has a slot under `max_in_flight`.
+    pub fn has_slot(&self) -> bool {
+        self.slot.is_some()
+    }
+
     /// Whether the request has a slot under `max_in_flight: auto`.
     pub fn has_adaptive_slot(&self) -> bool {
         self.slot.as_ref().is_some_and(|slot| slot.is_adaptive())

@@ -53,8 +53,8 @@ pub struct Refused<'e> {
 }
 
 impl Engine {
-    /// Takes a request that has just arrived as far as it can go. It waits only for Redis, and for a
-    /// key to be verified.
+    /// Takes a request that has just arrived as far as it can go. It waits only for Redis, for
+    /// credentials to be checked, and for a file to be found.
     pub async fn admit(&self, request: &Request<'_>, now: Time) -> Phase<'_> {
         let mut info = DecisionInfo::default();
         let mut known = identify::check_address(self, request.ip, now);
@@ -104,13 +104,19 @@ impl Engine {
 async fn advance<'e>(
     mut admission: Box<Admission<'e>>,
     request: &Request<'_>,
-    now: Time,
+    mut now: Time,
 ) -> Phase<'e> {
-    match admission.pass(request, now).await {
-        Pass::Admit => Phase::Admitted(admission.into_permit(now)),
-        Pass::Wait(until) => Phase::Waiting(Waiting { admission, until }),
-        Pass::ReadBody(need) => Phase::NeedsBody(NeedsBody { admission, need }),
-        Pass::Refuse(refusal) => Phase::Refused(refuse(admission, refusal, now).await),
+    loop {
+        return match admission.pass(request, now).await {
+            Pass::Admit => Phase::Admitted(admission.into_permit(now)),
+            Pass::Wait(until) => Phase::Waiting(Waiting { admission, until }),
+            Pass::ReadBody(need) => Phase::NeedsBody(NeedsBody { admission, need }),
+            Pass::Refuse(refusal) => Phase::Refused(refuse(admission, refusal, now).await),
+            Pass::Again(later) => {
+                now = later;
+                continue;
+            }
+        };
     }
 }
 

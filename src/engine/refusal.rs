@@ -1,9 +1,11 @@
 //! The reasons for which a request is not forwarded.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::fair_cap::Cap;
+use crate::policy::AuthResponse;
 use crate::request::Invalid;
 
 /// The reason for which a request is refused. It decides the status of the response.
@@ -19,6 +21,10 @@ pub enum Refusal {
     Denied(u16),
     Blocked,
     Unauthenticated,
+    /// The route has `auth`, and the client gets this response in order to sign in.
+    NotSignedIn(Arc<AuthResponse>),
+    /// The sign-on service has failed, or too many passwords are waiting to be checked.
+    SignInDown,
     /// The route has `challenge: always`, and the request is a stranger's. A page gets the challenge.
     Stranger,
     /// The upstream is at `max_in_flight`.
@@ -69,6 +75,11 @@ impl Refusal {
             Refusal::Denied(_) => "the request is not allowed".into(),
             Refusal::Blocked => "the client is blocked".into(),
             Refusal::Unauthenticated => "the request needs a valid API key or token".into(),
+            Refusal::NotSignedIn(response) if response.status == 403 => {
+                "this user may not open this".into()
+            }
+            Refusal::NotSignedIn(_) => "the client must sign in".into(),
+            Refusal::SignInDown => "sign-in cannot be checked at the moment".into(),
             Refusal::Stranger => {
                 "the request needs the cookie that a browser gets by opening a page of this site"
                     .into()
@@ -89,7 +100,12 @@ impl Refusal {
             Refusal::Denied(status) => *status,
             Refusal::Blocked | Refusal::Stranger => 403,
             Refusal::Unauthenticated => 401,
-            Refusal::Shed | Refusal::StoreDown | Refusal::Unverified | Refusal::Full(_) => 503,
+            Refusal::NotSignedIn(response) => response.status,
+            Refusal::Shed
+            | Refusal::SignInDown
+            | Refusal::StoreDown
+            | Refusal::Unverified
+            | Refusal::Full(_) => 503,
         }
     }
 }

@@ -90,7 +90,13 @@ fn track(writers: &Writers, event: &Event) -> bool {
     let ours = event
         .paths
         .iter()
-        .filter_map(|path| writers.get_mut(path).map(|since| *since = writing))
+        .filter_map(|path| {
+            // A new file in an included folder is not an input yet, so the folder stands for it.
+            let folder = path.parent().filter(|_| !writers.contains_key(path));
+            writers
+                .get_mut(folder.unwrap_or(path))
+                .map(|since| *since = writing)
+        })
         .count()
         > 0;
     ours || matches!(event.kind, EventKind::Modify(ModifyKind::Name(_)))
@@ -146,10 +152,7 @@ impl Watch {
             }
             self.follow(&paths);
             let inputs = self.gateway.inputs.lock().clone();
-            if inputs
-                .iter()
-                .any(|input| Input::read(&input.path) != *input)
-            {
+            if inputs.iter().any(Input::has_changed) {
                 runtime.block_on(self.gateway.reload());
             }
             compared = latest;
@@ -200,7 +203,14 @@ impl Watch {
         drop(writers);
         let folders: HashSet<PathBuf> = real
             .iter()
-            .filter_map(|path| path.parent().map(Path::to_owned))
+            .filter_map(|path| {
+                if path.is_dir() {
+                    Some(path.as_path())
+                } else {
+                    path.parent()
+                }
+            })
+            .map(Path::to_owned)
             .collect();
         if let Some(watcher) = &mut self.watcher {
             self.folders

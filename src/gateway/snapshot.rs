@@ -13,7 +13,7 @@ use crate::config::{Config, Settings};
 use crate::engine::Engine;
 use crate::limit::Time;
 use crate::policy::{KeySet, Policy, Secret};
-use crate::proxy::Proxy;
+use crate::proxy::{Proxy, auth_service};
 use crate::server::Listener;
 use crate::store::RedisStore;
 use crate::store::usage::UsageStorage;
@@ -108,6 +108,7 @@ impl Snapshot {
         let keys = engine.policy.api_keys.as_ref();
         let verify = keys.and_then(|keys| keys.verify.as_ref());
         engine.key_service = verify.map(|verify| key_service::key_service(verify, &engine.policy));
+        engine.auth_service = Some(auth_service(&engine.policy));
         if let Some(keys) = token_keys {
             engine.tokens.set_keys(keys);
         }

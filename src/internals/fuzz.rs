@@ -173,6 +173,7 @@ fn with_request(input: &[u8], check: impl FnOnce(Request<'_>)) {
         authority: b"a",
         headers: &headers,
         scheme: crate::request::Scheme::Http,
+        port: 0,
         is_upload: true,
     };
     check(Request {

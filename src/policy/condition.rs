@@ -19,6 +19,8 @@ pub enum Test {
     Country(Vec<Glob>),
     Method(Vec<Glob>),
     Host(Vec<Glob>),
+    /// The listener's port, which a client cannot choose as it can the one in `Host`.
+    Port(Vec<u16>),
     Path(Vec<PathPattern>),
     PathRegex(Vec<PathRegex>),
     Scheme(Vec<Scheme>),
@@ -203,6 +205,7 @@ impl Test {
                     .iter()
                     .any(|regex| regex.matches(path, request.head.path()))
             }),
+            Test::Port(ports) => ports.contains(&request.head.port),
             Test::Scheme(schemes) => schemes.contains(&request.head.scheme),
             Test::Field(source, globs) => {
                 // The backend may not look in the query, so there a body field can defeat an

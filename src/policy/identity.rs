@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ApiKey, ApiKeys, Claims, Class, Credential, Visitor};
+use super::{ApiKey, ApiKeys, Claims, Class, Credential, SignIn, Visitor};
 
 /// All that is known of a request's sender, apart from its address.
 #[derive(Clone, Debug, Default)]
@@ -10,6 +10,8 @@ pub struct Identity<'p> {
     pub key: Credential<'p>,
     /// From a verified token.
     pub claims: Option<Arc<Claims>>,
+    /// Set once the client has signed in by its route's `auth`.
+    pub sign_in: Option<Arc<SignIn>>,
     /// `None` if nothing is known of the sender as a visitor, or the config does not ask.
     pub visitor: Option<Box<Visitor>>,
 }
@@ -20,6 +22,7 @@ enum IdentitySource<'a> {
     /// A key that the file lists, or that the key service has vouched for.
     Key(&'a ApiKey),
     Token(&'a Claims),
+    SignIn(&'a SignIn),
     /// The id of a key that was presented where there is no list.
     UnlistedKey(&'a str),
 }
@@ -39,13 +42,14 @@ struct Names<'a> {
     api_key: Option<&'a str>,
     tenant: Option<&'a str>,
     user: Option<&'a str>,
-    plan: Option<&'a str>,
 }
 
 impl<'a> IdentitySource<'a> {
     fn trust(self) -> Trust {
         match self {
-            IdentitySource::Key(_) | IdentitySource::Token(_) => Trust::Authenticated,
+            IdentitySource::Key(_) | IdentitySource::Token(_) | IdentitySource::SignIn(_) => {
+                Trust::Authenticated
+            }
             IdentitySource::UnlistedKey(_) => Trust::Claimed,
         }
     }
@@ -56,13 +60,15 @@ impl<'a> IdentitySource<'a> {
                 api_key: Some(&key.id),
                 tenant: Some(&key.tenant),
                 user: None,
-                plan: key.plan.as_deref(),
             },
             IdentitySource::Token(claims) => Names {
                 api_key: None,
                 tenant: claims.tenant.as_deref(),
                 user: claims.user.as_deref(),
-                plan: claims.plan.as_deref(),
+            },
+            IdentitySource::SignIn(sign_in) => Names {
+                user: sign_in.user.as_deref(),
+                ..Names::default()
             },
             IdentitySource::UnlistedKey(id) => Names {
                 api_key: Some(id),
@@ -81,7 +87,8 @@ impl Identity<'_> {
             _ => self.listed().map(IdentitySource::Key),
         };
         let token = self.claims.as_deref().map(IdentitySource::Token);
-        key.into_iter().chain(token)
+        let sign_in = self.sign_in.as_deref().map(IdentitySource::SignIn);
+        [sign_in, key, token].into_iter().flatten()
     }
 
     /// The request's key, if the file lists it or the key service has vouched for it.
@@ -98,7 +105,7 @@ impl Identity<'_> {
             .any(|source| source.trust() == Trust::Authenticated)
     }
 
-    /// Whether the request has a key, listed or not, or a verified token.
+    /// Whether the request has a key, listed or not, or a verified token, or has signed in.
     pub fn is_anyone(&self) -> bool {
         self.sources().next().is_some()
     }
@@ -136,12 +143,12 @@ impl Identity<'_> {
         std::str::from_utf8(self.visitor.as_ref()?.country.as_ref()?).ok()
     }
 
-    /// The plan of the first authenticated source, so that a token cannot raise a key's plan.
+    /// The plan of the key if there is one, so that a token cannot raise a key's plan.
     pub fn plan(&self) -> Option<&str> {
-        let first = self
-            .sources()
-            .find(|source| source.trust() == Trust::Authenticated);
-        first?.names().plan
+        match self.listed() {
+            Some(key) => key.plan.as_deref(),
+            None => self.claims.as_ref()?.plan.as_deref(),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod api_key;
 mod api_key_sources;
+mod auth;
 mod bill;
 mod body_need;
 mod calendar;
@@ -10,6 +11,7 @@ mod challenge;
 mod condition;
 mod crawler;
 mod fair;
+mod files;
 mod geo;
 mod glob;
 mod identity;
@@ -24,6 +26,7 @@ mod login;
 mod login_budget;
 mod login_proof;
 mod match_context;
+mod password_hash;
 mod path_pattern;
 mod path_regex;
 mod pipeline;
@@ -49,6 +52,7 @@ use smallvec::SmallVec;
 
 pub use api_key::{ApiKey, Numbers};
 pub use api_key_sources::{ApiKeys, Credential, Verify};
+pub use auth::{Auth, AuthKind, AuthResponse, BasicAuth, ForwardAuth, SignIn};
 pub use bill::{Basis, Bill, ModelUsage, Tokens};
 pub use body_need::BodyNeed;
 pub use calendar::{BillingDay, Calendar};
@@ -56,6 +60,7 @@ pub use challenge::{Challenge, Solution};
 pub use condition::{Condition, Scope, Test};
 pub use crawler::Crawler;
 pub use fair::Fair;
+pub use files::Files;
 pub use geo::{Geo, GeoFile, parse_asn, parse_country};
 pub use glob::Glob;
 pub use identity::Identity;
@@ -72,6 +77,7 @@ pub use login::{EVERYONE, EarlierStep, Login, LoginGuess, LoginResult, MissingAc
 pub use login_budget::Budget;
 pub use login_proof::{DEVICE_COOKIE, Proof};
 pub use match_context::{Attempt, MatchContext, MatchedRoute};
+pub use password_hash::PasswordHash;
 pub use path_pattern::{PathPattern, Prefix};
 pub use path_regex::PathRegex;
 pub use pipeline::{Disposition, Pipeline, Stage};
@@ -97,6 +103,7 @@ pub struct Policy {
     /// `None` if nothing depends on API keys.
     pub api_keys: Option<Arc<ApiKeys>>,
     pub jwt: Option<Jwt>,
+    pub auth: Vec<Auth>,
     /// `None` if nothing depends on the `weir_visitor` cookie.
     pub visitors: Option<VisitorSettings>,
     pub crawlers: Vec<Crawler>,
@@ -220,8 +227,9 @@ impl Policy {
         let mut candidates = SmallVec::<[(usize, usize); 8]>::new();
         for reading in readings {
             let path = &request.target.readings()[reading];
-            self.router
-                .candidates(path, |route| candidates.push((route, reading)));
+            self.router.candidates(&request.head, path, |route| {
+                candidates.push((route, reading))
+            });
         }
         candidates.sort_unstable();
         let context = MatchContext {
@@ -389,14 +397,12 @@ impl Policy {
             .flat_map(|list| &list.keys)
             .filter_map(|key| {
                 let before = Identity {
-                    visitor: None,
                     key: old.api_keys.as_ref()?.by_id(&key.id),
-                    claims: None,
+                    ..Identity::default()
                 };
                 let now = Identity {
-                    visitor: None,
                     key: Credential::Listed(key),
-                    claims: None,
+                    ..Identity::default()
                 };
                 before
                     .listed()
@@ -414,8 +420,9 @@ impl Policy {
         let mut is_llm = false;
         if keys.from_on_llm.iter().skip(keys.from.len()).any(has_value) {
             for path in request.target.resolved() {
-                self.router
-                    .candidates(path, |route| is_llm |= self.routes[route].llm.is_some());
+                self.router.candidates(&request.head, path, |route| {
+                    is_llm |= self.routes[route].llm.is_some()
+                });
             }
         }
         if is_llm {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    ChallengeMode, Llm, Login, MatchContext, MatchedRoute, PathPattern, PathRegex, Prefix, Reply,
-    ResponseField, RouteOptions, Scope, Template, Test,
+    ChallengeMode, Files, Llm, Login, MatchContext, MatchedRoute, PathPattern, PathRegex, Prefix,
+    Reply, ResponseField, RouteOptions, Scope, Template, Test,
 };
 use crate::request::{CleanPath, Invalid};
 
@@ -19,6 +19,10 @@ pub struct Route {
     pub tests: Vec<Test>,
     pub scope: Scope,
     pub action: Action,
+    /// A route that forwards may have these too, and then looks among them first.
+    pub files: Option<Arc<Files>>,
+    /// The index of the policy's [`Auth`](super::Auth) by which its clients must sign in.
+    pub auth: Option<usize>,
     pub options: RouteOptions,
     pub strip_prefix: Option<Prefix>,
     pub rewrite: Option<Template>,
@@ -46,6 +50,8 @@ pub enum Action {
     Forward(usize),
     /// Responds itself to those that are admitted.
     Reply(Reply),
+    /// Responds to those that are admitted with one of its [`Route::files`].
+    ServeFiles,
     /// Refuses all of them with this status, before any limit.
     Deny(u16),
 }
@@ -80,7 +86,16 @@ impl Route {
     pub fn upstream(&self) -> Option<usize> {
         match self.action {
             Action::Forward(index) => Some(index),
-            Action::Reply(_) | Action::Deny(_) => None,
+            Action::Reply(_) | Action::ServeFiles | Action::Deny(_) => None,
+        }
+    }
+
+    /// Whether both routes lead to the same upstream, or to the same folder of files.
+    pub fn has_same_backend(&self, other: &Route) -> bool {
+        match (&self.files, &other.files) {
+            (Some(own), Some(other)) if own.root == other.root => true,
+            (None, None) => self.upstream() == other.upstream(),
+            _ => self.upstream().is_some() && self.upstream() == other.upstream(),
         }
     }
 
@@ -88,7 +103,7 @@ impl Route {
     pub fn deny(&self) -> Option<u16> {
         match self.action {
             Action::Deny(status) => Some(status),
-            Action::Forward(_) | Action::Reply(_) => None,
+            Action::Forward(_) | Action::Reply(_) | Action::ServeFiles => None,
         }
     }
 
@@ -97,7 +112,7 @@ impl Route {
         match &self.action {
             Action::Deny(status) => Some(*status),
             Action::Reply(reply) => Some(reply.status()).filter(|status| *status >= 400),
-            Action::Forward(_) => None,
+            Action::Forward(_) | Action::ServeFiles => None,
         }
     }
 

@@ -333,7 +333,7 @@ impl Policy {
         let (as_sent, mut owners) = (as_sent?, forwarded?);
         owners.retain(|found| {
             let route = &self.routes[found.route];
-            route.error_status().is_some() || route.upstream() == self.routes[own.route].upstream()
+            route.error_status().is_some() || route.has_same_backend(&self.routes[own.route])
         });
         let other = owners.iter().find(|found| found.route != own.route);
         Ok(other.or(owners.first()).map(|&found| {
@@ -373,7 +373,8 @@ impl Policy {
         let mut matching = SmallVec::<[Match; 8]>::new();
         for (reading, path) in request.target.resolved().iter().enumerate() {
             let mut candidates = SmallVec::<[usize; 8]>::new();
-            self.router.candidates(path, |route| candidates.push(route));
+            self.router
+                .candidates(&request.head, path, |route| candidates.push(route));
             for route in candidates {
                 if self.routes[route].accepts(&context, path)? {
                     matching.push(Match { route, reading });

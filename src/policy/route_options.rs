@@ -1,9 +1,11 @@
 //! What is done with a route's requests once they are admitted.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::HeaderName;
 
 use super::{Statuses, Template};
 
@@ -19,6 +21,10 @@ pub struct RouteOptions {
     /// In the order in which they apply.
     pub request_headers: Vec<Arc<HeaderEdit>>,
     pub response_headers: Vec<Arc<HeaderEdit>>,
+    /// The route's own pages for browsers by status, the narrowest range first.
+    pub pages: Vec<(RangeInclusive<u16>, Template)>,
+    /// The headers that a sign-on service sets for this route's upstream. A client's own are removed.
+    pub auth_headers: Vec<HeaderName>,
     /// In place of the upstream's.
     pub response_timeout: Option<Duration>,
     pub idle_timeout: Option<Duration>,

@@ -1,14 +1,19 @@
+//! Finds the routes whose host and path may match a request.
+
 use foldhash::HashMap;
 
 use super::path_pattern::Segment;
-use super::{PathPattern, Route};
-use crate::request::CleanPath;
+use super::{PathPattern, Route, Test};
+use crate::request::{CleanPath, Head};
 
 /// The routes' paths as a tree of segments, so that finding a route does not slow with their
 /// number.
 #[derive(Debug, Default)]
 pub struct Router {
+    /// The routes that are not in `by_host`.
     all: Node,
+    /// The routes whose `host` has no wildcard, under each of their hosts in lower case.
+    by_host: HashMap<Vec<u8>, Node>,
     /// Login routes again, which also match with a format suffix.
     logins: Option<Node>,
 }
@@ -26,7 +31,12 @@ impl Router {
     pub fn new<'r>(routes: impl Iterator<Item = (usize, &'r Route)>) -> Router {
         let mut router = Router::default();
         for (index, route) in routes {
-            router.all.add(index, route);
+            match exact_hosts(route) {
+                Some(hosts) => {
+                    hosts.for_each(|host| router.by_host.entry(host).or_default().add(index, route))
+                }
+                None => router.all.add(index, route),
+            }
             if route.login.is_some() {
                 router.logins.get_or_insert_default().add(index, route);
             }
@@ -34,7 +44,7 @@ impl Router {
         router
     }
 
-    /// Reports at least each route that has a path which [includes](PathPattern::includes)
+    /// Reports at least each route without `host` that has a path which [includes](PathPattern::includes)
     /// `pattern`.
     pub fn around(&self, pattern: &PathPattern, mut found: impl FnMut(usize)) {
         // No literal is empty.
@@ -48,8 +58,18 @@ impl Router {
         self.all.walk(segments, &mut found);
     }
 
-    /// Reports the index of each route whose path matches, in no particular order.
-    pub(super) fn candidates(&self, path: &CleanPath, mut found: impl FnMut(usize)) {
+    /// Reports the index of each route whose path matches and whose host may, in no particular order.
+    pub(super) fn candidates(
+        &self,
+        head: &Head<'_>,
+        path: &CleanPath,
+        mut found: impl FnMut(usize),
+    ) {
+        if !self.by_host.is_empty()
+            && let Some(node) = self.by_host.get(&head.host().to_ascii_lowercase())
+        {
+            node.walk(path.segments(), &mut found);
+        }
         self.all.walk(path.segments(), &mut found);
         if let Some(logins) = &self.logins
             && let Some(bare) = path.without_suffix()
@@ -57,6 +77,16 @@ impl Router {
             logins.walk(bare.segments(), &mut found);
         }
     }
+}
+
+/// `None` if the route takes any host, or has one with a wildcard.
+fn exact_hosts(route: &Route) -> Option<impl Iterator<Item = Vec<u8>>> {
+    let hosts = route.tests.iter().find_map(|test| match test {
+        Test::Host(hosts) => Some(hosts.iter().map(|host| host.as_str())),
+        _ => None,
+    })?;
+    let is_exact = hosts.clone().all(|host| !host.contains('*'));
+    is_exact.then(|| hosts.map(|host| host.to_ascii_lowercase().into_bytes()))
 }
 
 impl Node {

@@ -5,6 +5,7 @@ use http::{HeaderMap, StatusCode, Version};
 use pingora::http::RequestHeader;
 
 use crate::request::list_items;
+use crate::static_files::Twin;
 use crate::wire::{Framing, HeaderBuf};
 
 /// A smaller body is not worth compressing, in bytes.
@@ -52,6 +53,21 @@ impl Coding {
             _ => Framing::default(),
         };
     }
+}
+
+/// The compressed twins of a file that a request accepts, the best first.
+pub fn accepted_twins(headers: &HeaderMap) -> Vec<Twin> {
+    let weight_of = |twin: &Twin| {
+        weight(headers, twin.coding)
+            .or_else(|| weight(headers, "*"))
+            .unwrap_or(0.0)
+    };
+    let mut twins: Vec<Twin> = Twin::ALL
+        .into_iter()
+        .filter(|twin| weight_of(twin) > 0.0)
+        .collect();
+    twins.sort_by(|one, other| weight_of(other).total_cmp(&weight_of(one)));
+    twins
 }
 
 /// The `q` that `Accept-Encoding` gives `name`, if it names it.

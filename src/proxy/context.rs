@@ -90,6 +90,17 @@ impl<'a> Decided<'a> {
             };
             header_edits::apply(edits, &vars, headers);
         }
+        if let Some(sign_in) = &self.info.identity.sign_in
+            && !sign_in.cookies.is_empty()
+        {
+            sign_in
+                .cookies
+                .iter()
+                .for_each(|cookie| headers.add("Set-Cookie", cookie));
+            // A shared cache must not give a renewed session to another client.
+            headers.remove(&header_edits::CACHE_CONTROLS);
+            headers.add("Cache-Control", "private, no-store");
+        }
         if engine.policy.visitors.is_some() && matches!(origin, Origin::Route(_)) {
             visitor_cookie::add_to_response(
                 engine,

@@ -10,7 +10,7 @@ use super::local_reply::Response;
 use super::{grpc, llm_sdk_errors, rate_limit_headers};
 use crate::engine::{Refusal, Verdict};
 use crate::limit::micros;
-use crate::policy::TemplateVars;
+use crate::policy::{AuthResponse, TemplateVars};
 use crate::server::Problem;
 use crate::text::escape_html;
 
@@ -30,8 +30,29 @@ pub fn of_refusal(request: &Decided<'_>, refusal: &Refusal) -> Response {
             problem.fair_share = true;
             render(request, problem, Some(UNAVAILABLE_FOR), Origin::Gateway)
         }
+        Refusal::NotSignedIn(given) => of_sign_in(request, given, &detail),
         _ => of_status(request, refusal.status(), &detail),
     }
+}
+
+/// The response that asks a client to sign in.
+fn of_sign_in(request: &Decided<'_>, given: &AuthResponse, detail: &str) -> Response {
+    let mut response = Response::new(given.status, Origin::Gateway);
+    if given.status >= 400 && given.body.is_empty() {
+        response = render(
+            request,
+            Problem::new(given.status, detail),
+            None,
+            Origin::Gateway,
+        );
+    } else {
+        response.headers.add("Cache-Control", "no-store");
+        response.body = given.body.clone();
+    }
+    for (name, value) in &given.headers {
+        response.headers.add_named(name, value.as_bytes());
+    }
+    response
 }
 
 /// An error that no limit has caused. `detail` says what is wrong.
@@ -115,9 +136,15 @@ fn render<'a>(
     response
 }
 
-/// The operator's page for the narrowest range of statuses, or else Weir's own.
+/// The route's page for the status, or else the file's, or else Weir's own.
 fn page(request: &Decided<'_>, problem: &Problem<'_>) -> Vec<u8> {
-    let mut pages = request.context.settings.pages.iter();
+    let routes = &request.context.policy().routes;
+    let of_route = request
+        .info
+        .route
+        .iter()
+        .flat_map(|found| &routes[found.route].options.pages);
+    let mut pages = of_route.chain(&request.context.settings.pages);
     let Some((_, page)) = pages.find(|(statuses, _)| statuses.contains(&problem.status)) else {
         return own_page(problem).into_bytes();
     };

@@ -73,6 +73,11 @@ fn meaning(name: &str) -> Option<Meaning> {
     })
 }
 
+/// Whether a header, in any spelling, tells of a client's address, scheme, host or path.
+pub fn is_forwarding_header(name: &HeaderName) -> bool {
+    meaning(&name.as_str().replace(['_', '.'], "-")).is_some()
+}
+
 /// One request's forwarding headers.
 pub struct Forwarding<'a> {
     pub caller: &'a Caller,

@@ -6,23 +6,44 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::file_body::FileBody;
 use super::relay::{Relay, Reporter};
 use super::upstream_failure::Failure;
 use crate::clock;
-use crate::engine;
+use crate::engine::{self, Settlement};
 use crate::server::Downstream;
 use crate::telemetry::OpenRecord;
 use crate::upstream::Upstream;
 
-pub struct LongResponse {
+/// What is left to do of a response when the snapshot is released.
+pub enum LongResponse {
+    Relay(Box<LongRelay>),
+    Download(Box<LongDownload>),
+}
+
+/// The rest of a file.
+pub struct LongDownload {
+    pub(super) body: FileBody,
+    pub(super) settlement: Settlement,
+    pub(super) record: OpenRecord,
+    pub(super) block: BlockWatch,
+}
+
+/// Ends a request when its client is blocked. A client's own connection is closed instead, so this is only
+/// for one behind a trusted proxy.
+pub struct BlockWatch {
+    pub(super) state: Arc<engine::EngineState>,
+    pub(super) proxied: Option<IpAddr>,
+}
+
+/// The rest of an upstream's response.
+pub struct LongRelay {
     pub(super) relay: Relay,
     /// Set if the response has failed already. Its client may have left, and its usage still be due.
     pub(super) failure: Option<Failure>,
     pub(super) upstream: Arc<Upstream>,
     pub(super) record: OpenRecord,
-    pub(super) state: Arc<engine::EngineState>,
-    /// The client's address, if it is behind a trusted proxy.
-    pub(super) proxied: Option<IpAddr>,
+    pub(super) block: BlockWatch,
 }
 
 /// Records the request when it is dropped. A request that is cut off, as at the end of a drain, is
@@ -34,24 +55,50 @@ struct Unrecorded {
 }
 
 impl LongResponse {
-    pub async fn run(self: Box<Self>, client: &mut Downstream) {
+    pub async fn run(self, client: &mut Downstream) {
+        match self {
+            LongResponse::Relay(relay) => relay.run(client).await,
+            LongResponse::Download(download) => Box::pin(download.run(client)).await,
+        }
+    }
+}
+
+impl BlockWatch {
+    async fn until_blocked(&self) {
+        match self.proxied {
+            Some(ip) => self.state.memory.blocks.until_blocked(ip, clock::now).await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+impl LongDownload {
+    async fn run(mut self: Box<Self>, client: &mut Downstream) {
+        tokio::select! {
+            biased;
+            () = self.block.until_blocked() => client.abort(),
+            () = self.body.send(client) => {}
+        }
+        let now = clock::now();
+        self.settlement.finish(now).await;
+        self.record
+            .close(client.bytes_sent(), self.settlement.bill.as_ref(), now);
+    }
+}
+
+impl LongRelay {
+    async fn run(self: Box<Self>, client: &mut Downstream) {
         let mut request = Unrecorded {
             relay: None,
             record: self.record,
             bytes_sent: client.bytes_sent(),
         };
         let relay = request.relay.insert(self.relay);
-        let blocked = async {
-            match self.proxied {
-                Some(ip) => self.state.memory.blocks.until_blocked(ip, clock::now).await,
-                None => std::future::pending().await,
-            }
-        };
         let outcome = match self.failure {
             Some(failure) => Err(failure),
             None => tokio::select! {
                 biased;
-                () = blocked => Err(Failure::ClientGone),
+                () = self.block.until_blocked() => Err(Failure::ClientGone),
                 outcome = relay.run_to_end(client) => outcome,
             },
         };

@@ -22,6 +22,10 @@ mod decide;
 mod direct_response;
 mod error_response;
 mod etags;
+mod file_body;
+mod file_conditions;
+mod file_response;
+mod forward_auth;
 mod forwarded_headers;
 mod grpc;
 mod header_edits;
@@ -50,6 +54,7 @@ mod visitor_cookie;
 use std::sync::{Arc, OnceLock};
 
 pub use challenge_page::{ChallengePage, ChallengeText};
+pub use forward_auth::auth_service;
 pub use settings::{Dialect, Settings};
 
 use crate::acme::CertStore;
@@ -57,7 +62,7 @@ use crate::clock;
 use crate::cold_boxed::cold_boxed;
 use crate::engine::{DecisionInfo, Engine, Permit, Refusal, Refused};
 use crate::limit::Time;
-use crate::policy::Action;
+use crate::policy::{Action, Files};
 use crate::server::{Downstream, Peer};
 use crate::telemetry::{Outcome, Record, Recorder};
 use crate::upstream::Upstream;
@@ -67,8 +72,9 @@ use client_info::{Caller, Callers};
 use compression::Encoders;
 use context::RequestContext;
 use decide::{BodyIntake, Decision};
+use file_response::{Begun, FileResponder};
 use local_reply::Response;
-use long_response::LongResponse;
+use long_response::{BlockWatch, LongDownload, LongRelay, LongResponse};
 use relay::{Progress, Relay};
 use retry_loop::{Forwarded, Forwarder};
 use upstream_exchange::{LONG, watch_credentials};
@@ -94,6 +100,9 @@ pub struct ProxyState {
     /// That of the first listener with TLS, once it is bound.
     pub https_port: OnceLock<u16>,
 }
+
+/// A route with both `files` and `upstream` has no file for the request.
+struct NoFile;
 
 /// How a request has ended.
 struct End<'a> {
@@ -125,12 +134,12 @@ impl<'a> End<'a> {
 impl Proxy {
     /// Responds to the request whose head `client` has read. If that takes long, the caller must run
     /// the rest.
-    pub async fn handle(&self, client: &mut Downstream, peer: Peer) -> Option<Box<LongResponse>> {
+    pub async fn handle(&self, client: &mut Downstream, peer: Peer) -> Option<LongResponse> {
         let caller = self
             .state
             .callers
             .identify(&self.engine.policy.client_ip, client, peer);
-        client.set_scheme(caller.scheme);
+        client.set_scheme_and_port(caller.scheme, peer.port);
         if let Some(early) = self.early_response(client, &caller)
             && client.leave_fast_path().is_ok()
         {
@@ -230,8 +239,14 @@ impl Proxy {
         caller: &Caller,
         permit: &mut Permit<'_>,
         decided: Time,
-    ) -> Option<Box<LongResponse>> {
+    ) -> Option<LongResponse> {
         let context = self.context(caller);
+        if let Some(files) = &permit.route().files
+            && let Ok(rest) =
+                cold_boxed(|| self.serve_file(client, caller, permit, files, decided)).await
+        {
+            return rest;
+        }
         let upstream = match &permit.route().action {
             Action::Forward(index) => &self.upstreams[*index],
             Action::Reply(reply) => {
@@ -243,6 +258,7 @@ impl Proxy {
                 );
                 return None;
             }
+            Action::ServeFiles => unreachable!("a route with only files has responded"),
             Action::Deny(_) => unreachable!("a route that denies admits nothing"),
         };
         let forwarder = Forwarder {
@@ -287,17 +303,66 @@ impl Proxy {
             server: Some(relay.server.name()),
             ..self.describe(client, caller, End::admitted(permit, status, decided))
         });
-        Some(Box::new(LongResponse {
+        Some(LongResponse::Relay(Box::new(LongRelay {
             relay,
             failure: outcome.err(),
             upstream: upstream.clone(),
             record,
-            state: self.engine.state.clone(),
-            proxied: caller.is_peer_trusted().then_some(caller.ip),
-        }))
+            block: self.block_watch(caller),
+        })))
     }
 
-    async fn serve(&self, client: &mut Downstream, caller: &Caller) -> Option<Box<LongResponse>> {
+    /// Responds to an admitted request with a file. The error says that the request is for the route's upstream.
+    async fn serve_file(
+        &self,
+        client: &mut Downstream,
+        caller: &Caller,
+        permit: &mut Permit<'_>,
+        files: &Arc<Files>,
+        now: Time,
+    ) -> Result<Option<LongResponse>, NoFile> {
+        let responder = FileResponder {
+            context: self.context(caller),
+            encoders: &self.state.encoders,
+            client,
+            permit,
+            now,
+        };
+        let Begun { status, body } = responder.begin(files).await.ok_or(NoFile)?;
+        match body {
+            Some(body) if body.is_in_memory() => body.send(client).await,
+            Some(body) => {
+                let record =
+                    self.describe(client, caller, End::admitted(permit, Some(status), now));
+                return Ok(Some(LongResponse::Download(Box::new(LongDownload {
+                    body,
+                    record: self.recorder.open(&Record {
+                        upstream: None,
+                        ..record
+                    }),
+                    settlement: permit.detach(now),
+                    block: self.block_watch(caller),
+                }))));
+            }
+            None => {}
+        }
+        permit.finish(now).await;
+        let record = self.describe(client, caller, End::admitted(permit, Some(status), now));
+        self.recorder.record(&Record {
+            upstream: None,
+            ..record
+        });
+        Ok(None)
+    }
+
+    fn block_watch(&self, caller: &Caller) -> BlockWatch {
+        BlockWatch {
+            state: self.engine.state.clone(),
+            proxied: caller.is_peer_trusted().then_some(caller.ip),
+        }
+    }
+
+    async fn serve(&self, client: &mut Downstream, caller: &Caller) -> Option<LongResponse> {
         let intake = BodyIntake {
             readers: &self.state.body_readers,
             disk: &self.state.disk,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::header::{AUTHORIZATION, COOKIE, EXPECT, HOST, TE, UPGRADE};
-use http::{HeaderValue, Method, Version};
+use http::{HeaderName, HeaderValue, Method, Version};
 use pingora::http::RequestHeader;
 use smallvec::SmallVec;
 
@@ -13,7 +13,7 @@ use super::forwarded_headers::Forwarding;
 use super::hop_by_hop::HopByHop;
 use super::{header_edits, strip_api_key, visitor_cookie};
 use crate::engine::Permit;
-use crate::policy::Route;
+use crate::policy::{AuthKind, Route};
 use crate::request::{Head, list_items, query_pairs};
 use crate::server::Downstream;
 use crate::upstream::{Connection, HostHeader, Server, Upstream};
@@ -48,6 +48,9 @@ impl Outbound<'_> {
             fields.remove(dropped);
         }
         let route = permit.route();
+        if !self.context.policy().auth.is_empty() {
+            add_sign_in(&mut fields, permit);
+        }
         let vars = self.context.decided(client, permit.info()).vars();
         let etags = &self.encoders.etags;
         etags.restore_if_match(&vars.head, route.options.compress, &mut fields);
@@ -166,6 +169,25 @@ fn signs_expect(head: &Head<'_>) -> bool {
         || query_pairs(head.query()).any(|(name, value)| {
             name.to_ascii_lowercase().ends_with("signedheaders") && names_it(value.as_bytes())
         })
+}
+
+/// Replaces the client's own values of the headers that a sign-on service sets, and removes a password that
+/// Weir has checked.
+fn add_sign_in(fields: &mut HeaderBuf, permit: &Permit<'_>) {
+    let names = permit.route().options.auth_headers.iter();
+    fields.remove(&names.map(HeaderName::as_str).collect::<Vec<_>>());
+    let Some(sign_in) = &permit.info().identity.sign_in else {
+        return;
+    };
+    if let AuthKind::Basic(_) = permit.engine().policy.auth[sign_in.auth].kind {
+        fields.remove(&["authorization"]);
+    }
+    for (name, _) in &sign_in.headers {
+        fields.remove(&[name.as_str()]);
+    }
+    for (name, value) in &sign_in.headers {
+        fields.add_named(name, value.as_bytes());
+    }
 }
 
 fn add_key(fields: &mut HeaderBuf, permit: &Permit<'_>) {

@@ -186,6 +186,7 @@ impl<'e> Gaps<'e> {
                 Test::Visitor(_) => Part::Visitor,
                 Test::Class(_) => Part::Class,
                 Test::Crawler(_) => Part::Crawler,
+                Test::Port(_) => return Some("port".to_owned()),
                 Test::Scheme(_) => return Some("scheme".to_owned()),
                 Test::Path(_) | Test::PathRegex(_) => {
                     return self

@@ -112,6 +112,7 @@ impl Record {
             authority: self.host.as_deref().unwrap_or_default().as_bytes(),
             headers: &self.headers,
             scheme: Scheme::Https,
+            port: 0,
             is_upload: false,
         }
     }

@@ -184,6 +184,7 @@ impl<'e> Simulation<'e> {
             });
         let claims = record.claims.as_deref().cloned().map(Arc::new);
         let mut identity = Identity {
+            sign_in: None,
             visitor: None,
             key: key.unwrap_or_default(),
             claims,

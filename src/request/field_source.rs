@@ -231,6 +231,17 @@ fn credentials<'a>(
         })
 }
 
+/// The user name and the password of a request with exactly one `Authorization: Basic` that is well formed.
+pub fn basic_credentials(headers: &HeaderMap) -> Option<(Vec<u8>, Vec<u8>)> {
+    let mut all = credentials(headers, b"basic");
+    let pair = BASE64
+        .decode(all.next()?)
+        .ok()
+        .filter(|_| all.next().is_none())?;
+    let colon = memchr::memchr(b':', &pair)?;
+    Some((pair[..colon].to_vec(), pair[colon + 1..].to_vec()))
+}
+
 fn basic_user(encoded: &[u8]) -> Result<Cow<'_, [u8]>, Invalid> {
     let mut pair = BASE64
         .decode(encoded)

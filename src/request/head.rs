@@ -17,6 +17,8 @@ pub struct Head<'a> {
     pub headers: &'a HeaderMap,
     /// That of the client's own connection.
     pub scheme: Scheme,
+    /// The port of the listener that has received it, or 0 if that is not known.
+    pub port: u16,
     /// Whether a body follows that has an end worth waiting for, as a gRPC stream has not.
     pub is_upload: bool,
 }

@@ -35,6 +35,8 @@ pub struct Peer {
     pub scheme: Scheme,
     /// Whether its listener has `redirect_to_https`.
     pub is_sent_to_https: bool,
+    /// The port of its listener, as the config has it.
+    pub port: u16,
 }
 
 impl Peer {
@@ -43,6 +45,7 @@ impl Peer {
             ip,
             scheme,
             is_sent_to_https: false,
+            port: 0,
         }
     }
 }

@@ -104,9 +104,11 @@ impl Outcome {
             Refusal::NoRoute => Outcome::NoRoute,
             Refusal::Denied(_) | Refusal::Stranger => Outcome::Denied,
             Refusal::Blocked => Outcome::Blocked,
-            Refusal::Unauthenticated => Outcome::Unauthenticated,
+            Refusal::Unauthenticated | Refusal::NotSignedIn(_) => Outcome::Unauthenticated,
             Refusal::Shed => Outcome::Shed,
-            Refusal::StoreDown | Refusal::Unverified | Refusal::Full(_) => Outcome::Unavailable,
+            Refusal::StoreDown | Refusal::SignInDown | Refusal::Unverified | Refusal::Full(_) => {
+                Outcome::Unavailable
+            }
         }
     }
 }

@@ -19,7 +19,7 @@ use futures_util::future::join_all;
 
 pub use balancer::{Choice, Upstream};
 pub use connection::{Connection, Event, Sending, describe, is_declined};
-pub use http_call::{Download, HttpCall};
+pub use http_call::{Download, HttpCall, HttpResponse};
 pub use idle_pool::Idle;
 pub use passive_health::{Fault, Repeatable};
 pub use pooled_client::Service;

@@ -4,7 +4,9 @@ use super::report::Explanation;
 use crate::cli::block_on;
 use crate::clock;
 use crate::gateway::{fetch_keys, key_service};
+use crate::policy::SignIn;
 use crate::policy::{Claims, Credential, Identity, Jwt, Policy, Value};
+use crate::request::basic_credentials;
 use crate::request::{Head, Invalid, Request, Source, Via};
 use std::net::IpAddr;
 
@@ -67,6 +69,28 @@ impl Explanation {
         self.tenant = identity.tenant().map(str::to_owned);
         self.plan = identity.plan().map(str::to_owned);
         Ok(identity)
+    }
+
+    /// Goes on as if the client had signed in. No service is asked, and no password is checked.
+    pub(super) fn assume_sign_in(
+        &mut self,
+        policy: &Policy,
+        auth: usize,
+        request: &Request<'_>,
+        identity: &mut Identity<'_>,
+    ) {
+        let user = basic_credentials(request.head.headers)
+            .map(|(name, _)| String::from_utf8_lossy(&name).into_owned());
+        identity.sign_in = Some(
+            SignIn {
+                auth,
+                user,
+                ..SignIn::default()
+            }
+            .into(),
+        );
+        self.user = identity.user().map(str::to_owned);
+        self.auth = Some(policy.auth[auth].name.clone());
     }
 
     fn verify(

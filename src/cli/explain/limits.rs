@@ -23,7 +23,9 @@ fn skip_reason(
         (None, _) if is_met => None,
         (None, _) => Some(match pipeline.disposition {
             Disposition::Preflight => "not for a preflight",
-            Disposition::Unauthenticated => "not for a request that gets 401",
+            Disposition::Unauthenticated | Disposition::NeedsSignIn(_) => {
+                "not for a request that gets 401"
+            }
             Disposition::Unmetered(_) => "not for a request that gets 403",
             Disposition::TooLarge(_) => "not for a request that gets 413",
             Disposition::Ordinary | Disposition::Denied(_) => describe_skip(Skip::OutOfScope),

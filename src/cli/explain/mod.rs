@@ -19,6 +19,7 @@ use super::{Failure, Outcome, load};
 use crate::clock;
 use crate::config::Config;
 use crate::engine::{CrawlerAddresses, Refusal};
+use crate::policy::Disposition;
 use crate::policy::{
     Action, Attempt, BodyNeed, Identity, Login, LoginGuess, Pipeline, Policy, Reply, RouteAlias,
     Stage, TemplateVars,
@@ -111,6 +112,7 @@ pub fn run(options: &Options) -> Outcome {
         } else {
             Scheme::Http
         },
+        port: port_of(&url),
         is_upload: !body.is_empty(),
     };
 
@@ -132,6 +134,14 @@ pub fn run(options: &Options) -> Outcome {
         live::add_counts(&mut explanation, &options.gateway)?;
     }
     options.gateway.show(&explanation, Explanation::render)
+}
+
+/// The port that a URL names, or else that of its scheme.
+fn port_of(url: &str) -> u16 {
+    let port = url::Url::parse(url)
+        .ok()
+        .and_then(|url| url.port_or_known_default());
+    port.unwrap_or(0)
 }
 
 /// Whether each listener that could take a plain request would redirect it.
@@ -204,6 +214,12 @@ impl Explanation {
         let mut pipeline = policy
             .pipeline(&request, &identity)?
             .ok_or(Refusal::NoRoute)?;
+        if let Disposition::NeedsSignIn(auth) = pipeline.disposition {
+            self.assume_sign_in(policy, auth, &request, &mut identity);
+            pipeline = policy
+                .pipeline(&request, &identity)?
+                .ok_or(Refusal::NoRoute)?;
+        }
         self.route = Some(pipeline.route.name.clone());
         self.route_words = describe_route(pipeline.route, config);
         if pipeline.refuses_stranger(&request, &identity) {
@@ -234,7 +250,7 @@ impl Explanation {
         let mut end = Ok(());
         for stage in pipeline.stages() {
             match stage {
-                Stage::Limits(..) => {}
+                Stage::Limits(..) | Stage::SignIn(_) | Stage::FindFile => {}
                 Stage::CheckPrompt => pipeline.check_prompt(&request)?,
                 Stage::RefuseCall(kind) => end = Err(Stage::call_refusal(kind).into()),
                 Stage::RefuseBody(most) => end = Err(Invalid::too_large(most).into()),

@@ -21,6 +21,9 @@ pub struct Explanation {
     pub unlisted_in: Option<String>,
     /// Why a bearer token gave no identity.
     pub token_error: Option<String>,
+    /// The entry of `auth` by which the client must sign in first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auth: Option<String>,
     pub route: Option<String>,
     #[serde(skip)]
     pub route_words: String,
@@ -98,6 +101,12 @@ impl Explanation {
                 .as_ref()
                 .map(|cause| row!["token", format!("not accepted: {cause}")]),
         );
+        rows.extend(self.auth.as_ref().map(|name| {
+            row![
+                "sign-in",
+                format!("needed, by {name}; the rest assumes that it succeeds")
+            ]
+        }));
         rows.extend(
             self.route
                 .as_ref()

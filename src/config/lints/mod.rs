@@ -22,6 +22,8 @@ struct Lints<'w, 'a> {
     limits: &'w [DeclaredLimit<'a>],
     routes: &'w [DeclaredRoute<'a>],
     by_name: HashMap<&'w str, &'w Route>,
+    /// For each limit, the routes that it covers.
+    covered: Vec<Vec<&'w Route>>,
     /// The default names that several routes would have had.
     ambiguous_names: HashSet<&'w str>,
     /// The routes that take every request for their paths.
@@ -33,6 +35,7 @@ struct Lints<'w, 'a> {
     jwt: Option<&'w Jwt>,
     origins: Origins<'w>,
     has_jwt: bool,
+    has_auth: bool,
     has_secret: bool,
     has_usage: bool,
 }
@@ -56,7 +59,12 @@ pub fn check<'a>(
             && !is_conditional(&route.scope)
             && !may_match_own_target(route)
     };
+    let mut covered = vec![Vec::new(); limits.len()];
+    for route in all.clone() {
+        route.limits().for_each(|index| covered[index].push(route));
+    }
     let lints = Lints {
+        covered,
         limits,
         routes,
         by_name: all
@@ -76,6 +84,7 @@ pub fn check<'a>(
         keys,
         jwt,
         origins,
+        has_auth: file.mentions("auth"),
         has_jwt: file.mentions("jwt"),
         has_secret: file.mentions("secret"),
         has_usage: file.mentions("usage"),
@@ -90,7 +99,7 @@ pub fn check<'a>(
         if let Some(unit) = declared
             .fields
             .get("unit")
-            .filter(|_| declared.limit.unit.is_tokens() && lints.covered_by(index).next().is_none())
+            .filter(|_| declared.limit.unit.is_tokens() && lints.covered[index].is_empty())
         {
             unit.reject(
                 "this limit counts tokens, but no route that it covers counts tokens",
@@ -107,6 +116,9 @@ pub fn check<'a>(
         .map(Entry::pairs)
         .unwrap_or_default();
     for (name, entry) in declared_upstreams {
+        if entry.member("fair").or(entry.member("balance")).is_none() {
+            continue;
+        }
         let upstream = upstreams
             .iter()
             .position(|upstream| name.is_one_of(&[&upstream.upstream]));
@@ -131,7 +143,11 @@ pub fn check<'a>(
             lints.parts(entry, &Key::of(&parts), &own_routes);
         }
     }
-    for (index, declared) in routes.iter().enumerate() {
+    for (index, declared) in routes
+        .iter()
+        .enumerate()
+        .filter(|(_, declared)| !declared.is_implicit)
+    {
         lints.scope(&declared.route.scope, declared.entry);
         lints.cost(declared);
         lints.reachable(index, declared);
@@ -142,6 +158,7 @@ pub fn check<'a>(
             .filter(|_| declared.route.require_auth)
             && lints.keys.is_none()
             && !lints.has_jwt
+            && declared.route.auth.is_none()
         {
             entry.reject(
                 "no request could be authenticated",
@@ -199,13 +216,6 @@ impl Lints<'_, '_> {
             .map(|declared| declared.route.name.as_str())
     }
 
-    fn covered_by(&self, limit: usize) -> impl Iterator<Item = &Route> {
-        self.routes
-            .iter()
-            .map(|declared| &declared.route)
-            .filter(move |route| route.limits().any(|index| index == limit))
-    }
-
     fn route_names(&self, declared: &DeclaredLimit<'_>) {
         for entry in declared
             .fields
@@ -249,7 +259,7 @@ impl Lints<'_, '_> {
         for part in key.leaves() {
             self.origins.check_part(part, entry);
             match part {
-                Part::User if !self.has_jwt => entry.reject("`user` comes from a token", "add `jwt`"),
+                Part::User if !self.has_jwt && !self.has_auth => entry.reject("`user` comes from a token", "add `jwt`"),
                 Part::Tenant if !has_tenants => {
                     entry.reject(
                         "no request could have a tenant",
@@ -272,7 +282,7 @@ impl Lints<'_, '_> {
         let (Some(entry), Some(fair)) = (fields.get("fair"), &limit.fair) else {
             return;
         };
-        self.parts(entry, &fair.by, &self.covered_by(index).collect::<Vec<_>>());
+        self.parts(entry, &fair.by, &self.covered[index]);
         self.plans(entry.member("weights"));
         fields.forbid(&["lockout"], "with `fair`");
 
@@ -312,11 +322,7 @@ impl Lints<'_, '_> {
         let Some(entry) = declared.fields.get("key") else {
             return;
         };
-        self.parts(
-            entry,
-            &declared.limit.key,
-            &self.covered_by(index).collect::<Vec<_>>(),
-        );
+        self.parts(entry, &declared.limit.key, &self.covered[index]);
         if declared.limit.placement != StoreKind::Local
             && declared.limit.key.is_private()
             && !self.has_secret
@@ -408,7 +414,7 @@ impl Lints<'_, '_> {
                 Test::ApiKey(ids) if !ids.iter().all(listed) => {
                     place("api_key").warn("no listed API key has this id", "")
                 }
-                Test::User(_) if !self.has_jwt => {
+                Test::User(_) if !self.has_jwt && !self.has_auth => {
                     place("user").reject("`user` comes from a token", "add `jwt`")
                 }
                 _ => {}

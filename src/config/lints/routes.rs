@@ -68,7 +68,8 @@ impl Lints<'_, '_> {
         let (earlier, hidden) = (&self.routes[first].route, &declared.route);
         let message = format!("the route `{}` takes these requests first", earlier.name);
         // An exempt route takes only its exact spelling, and leaves the others to later routes.
-        let forwards_all = earlier.upstream().is_some() && !earlier.exempt;
+        let forwards_all =
+            (earlier.upstream().is_some() || earlier.files.is_some()) && !earlier.exempt;
         let shares_url = earlier.shares_login_url(hidden);
         let lost_guards = [
             ("deny", hidden.deny().is_some()),
@@ -76,6 +77,7 @@ impl Lints<'_, '_> {
                 "require_auth",
                 hidden.upstream().is_some() && hidden.require_auth && !earlier.require_auth,
             ),
+            ("auth", hidden.auth.is_some() && earlier.auth != hidden.auth),
             ("login", hidden.login.is_some() && !shares_url),
         ];
         match lost_guards

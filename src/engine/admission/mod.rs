@@ -8,7 +8,10 @@ mod estimate;
 mod follow_ups;
 mod limit_charges;
 mod login_budgets;
+mod sign_in;
 mod upstream_slot;
+
+pub use sign_in::AuthService;
 
 use std::task::{Context, Poll};
 
@@ -54,6 +57,8 @@ pub(super) enum Pass {
     /// The next pass is due at this time, or when the waiter is woken.
     Wait(Time),
     ReadBody(BodyNeed),
+    /// The client has signed in, so the request has a new pipeline. The next pass is due at once, at this time.
+    Again(Time),
     Refuse(Refusal),
 }
 
@@ -251,6 +256,15 @@ impl<'e> Admission<'e> {
                 Stage::Login(route, _) => {
                     cold_boxed(|| self.take_budgets(request, route, now)).await?
                 }
+                Stage::SignIn(auth) => {
+                    return cold_boxed(|| self.sign_in(request, auth, now)).await;
+                }
+                Stage::FindFile => {
+                    self.info.has_file = cold_boxed(|| self.has_file(request, now)).await;
+                    if self.info.has_file {
+                        return Ok(Pass::Admit);
+                    }
+                }
                 Stage::AskForCredentials => {
                     self.charges.commit_address(now);
                     return Err(Refusal::Unauthenticated.into());
@@ -273,7 +287,11 @@ impl<'e> Admission<'e> {
     /// Gives the time of the next pass.
     async fn wait_if_it_can(&mut self, request: &Request<'_>, now: Time) -> Result<Time, Refusal> {
         if self.engine.has_fair
-            && let Some(next_try) = self.wait_state.next_try(&self.info, now)
+            && let Some(next_try) = self.wait_state.next_try(
+                &self.info,
+                self.claims.deserves_wait(&self.info.verdicts, now),
+                now,
+            )
         {
             let address = self.engine.policy.client_ip.id(request.ip);
             let waiter = self.wait_state.wait_unqueued(self.engine, address, now)?;

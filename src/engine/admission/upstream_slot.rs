@@ -13,7 +13,8 @@ use crate::engine::fair::claims::{FairClaim, FairMode, FairPool};
 use crate::engine::in_flight::{Conditions, Entry, RouteSlots, Sharing, SlotWait};
 use crate::limit::{RESERVE_PARTS, Time};
 use crate::policy::{Class, Fair, Identity, Priority};
-use crate::request::Request;
+use crate::request::{Head, Request};
+use crate::static_files::Lookup;
 
 /// How much longer than other requests an asset of an admitted page may wait. A late image is better than a
 /// broken one.
@@ -28,6 +29,30 @@ const NEW_WEIGHTS: [u32; 2] = [3, 1];
 impl<'e> Admission<'e> {
     fn slots(&self) -> Option<&'e RouteSlots> {
         self.engine.route_slots[self.pipeline.found.route].as_ref()
+    }
+
+    /// Whether the request needs no slot, because its route has a file for it. The disk is not asked where
+    /// the upstream has no `max_in_flight`.
+    pub(super) async fn has_file(&self, request: &Request<'_>, now: Time) -> bool {
+        let route = self.pipeline.route;
+        let is_first_try =
+            self.slots().is_some() && self.slot_wait.is_none() && self.recorded.is_none();
+        let is_read = matches!(request.head.method, "GET" | "HEAD");
+        let Some(files) = route.files.as_ref().filter(|_| is_first_try && is_read) else {
+            return false;
+        };
+        let vars = self
+            .engine
+            .policy
+            .vars(request, &self.info.identity, Some(self.pipeline.found));
+        let target = vars.upstream_target(route);
+        let path = Head {
+            target: &target,
+            ..request.head
+        }
+        .path();
+        let found = self.engine.state.files.find(files, path, &[], now).await;
+        matches!(found, Lookup::File(_) | Lookup::NeedsSlash)
     }
 
     /// Takes a slot if the request needs one and can have it now. Returns whether it may go on.

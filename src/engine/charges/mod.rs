@@ -341,6 +341,15 @@ impl<'e> Charges<'e> {
         self.entries.split_off(start)
     }
 
+    /// Spends the charges from `start` on or gives them back, and takes them off the request.
+    pub async fn settle_from(&mut self, start: usize, is_spent: bool, now: Time) {
+        let spent = |entry: &LimitCharge<'_>| Some(entry.charge.ask.units * u64::from(is_spent));
+        let in_redis = self.end_holds(start, spent, now);
+        self.end_in_redis(&in_redis, now).await;
+        self.judged = start;
+        self.entries.truncate(start);
+    }
+
     /// Puts back charges that were withdrawn, so that their verdicts are reported.
     pub fn restore(&mut self, withdrawn: Vec<LimitCharge<'e>>) {
         self.entries.extend(withdrawn);

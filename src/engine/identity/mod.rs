@@ -4,6 +4,7 @@ pub mod crawler_and_geo;
 pub mod current_keys;
 pub mod identify;
 pub mod jwt_cache;
+pub mod password_checks;
 pub mod reverse_dns;
 pub mod revocation;
 pub mod solutions;

@@ -100,6 +100,7 @@ impl Engine {
             Who::Ip(_) | Who::User(_) | Who::Account(_) => None,
         });
         Identity {
+            sign_in: None,
             visitor: None,
             key: key.unwrap_or_default(),
             claims: self.token_of(who).map(Into::into),

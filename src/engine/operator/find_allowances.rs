@@ -286,6 +286,7 @@ impl Engine {
             expires: Time::NEVER,
         };
         let with_names = Identity {
+            sign_in: None,
             visitor: None,
             key: identity.key.clone(),
             claims: Some(Arc::new(claims)),

@@ -184,6 +184,7 @@ impl Call {
             authority,
             headers: &self.headers,
             scheme: Scheme::Http,
+            port: 0,
             is_upload: !self.body.is_empty(),
         }
     }

@@ -49,6 +49,8 @@ pub enum Disposition {
     Preflight,
     /// The route has `require_auth`, and the request no identity.
     Unauthenticated,
+    /// The route has the `auth` at this index, and the client has not signed in yet.
+    NeedsSignIn(usize),
     /// The route has `deny`, with this status.
     Denied(u16),
     /// The body's stated length is over this `max_body`.
@@ -69,6 +71,11 @@ pub enum Stage<'p> {
     CheckPrompt,
     /// Charge the budgets of the login of the route at this index.
     Login(usize, &'p Login),
+    /// Have the client sign in by the policy's [`Auth`](super::Auth) at this index, and then make the
+    /// pipeline again. The limits by address stay charged.
+    SignIn(usize),
+    /// Look for a file, which would spare the request a slot at its upstream.
+    FindFile,
     /// Respond with 401. The limits by address stay charged.
     AskForCredentials,
     /// Respond with this status.
@@ -231,15 +238,35 @@ impl<'p> Pipeline<'p> {
             && !Challenge::spares(request.target)
     }
 
+    /// `None` if the client has signed in as all the request's routes ask. It can do so in only one way.
+    fn sign_in_disposition(&self, identity: &Identity<'_>) -> Option<Disposition> {
+        let mut wanted = self.routes().filter_map(|route| route.auth);
+        match &identity.sign_in {
+            None => wanted.next().map(Disposition::NeedsSignIn),
+            Some(done) => wanted
+                .any(|auth| auth != done.auth)
+                .then_some(Disposition::Denied(403)),
+        }
+    }
+
     fn find_disposition(&self, request: &Request<'_>, identity: &Identity<'_>) -> Disposition {
         let is_exceeded = |most: &u64| request.head.declared_length() > Some(*most);
-        if let Some(status) = self.denial() {
+        let is_preflight = || {
+            self.policy.is_preflight(&request.head)
+                && self.route_aliases().all(|alias| alias.method.is_none())
+        };
+        // Only an upstream knows to give a preflight nothing but permission.
+        let may_need_sign_in = || self.route.upstream().is_none() || !is_preflight();
+        if !self.policy.auth.is_empty()
+            && may_need_sign_in()
+            && let Some(disposition) = self.sign_in_disposition(identity)
+        {
+            disposition
+        } else if let Some(status) = self.denial() {
             Disposition::Denied(status)
         } else if let Some(most) = self.max_body().filter(is_exceeded) {
             Disposition::TooLarge(most)
-        } else if self.policy.is_preflight(&request.head)
-            && self.route_aliases().all(|alias| alias.method.is_none())
-        {
+        } else if is_preflight() {
             Disposition::Preflight
         } else if self.routes().any(|route| route.require_auth) && !identity.is_authenticated() {
             Disposition::Unauthenticated
@@ -272,7 +299,10 @@ impl<'p> Pipeline<'p> {
             Disposition::Denied(status) => return smallvec![Stage::Deny(status)],
             Disposition::TooLarge(most) => return smallvec![Stage::RefuseBody(most)],
             Disposition::Unmetered(kind) => return smallvec![Stage::RefuseCall(kind)],
-            Disposition::Unauthenticated | Disposition::Preflight | Disposition::Ordinary => {}
+            Disposition::Unauthenticated
+            | Disposition::NeedsSignIn(_)
+            | Disposition::Preflight
+            | Disposition::Ordinary => {}
         }
         let routes = &self.policy.routes;
         let mut stages = SmallVec::new();
@@ -281,6 +311,10 @@ impl<'p> Pipeline<'p> {
         }
         if self.disposition == Disposition::Unauthenticated {
             stages.push(Stage::AskForCredentials);
+        }
+        if let Disposition::NeedsSignIn(auth) = self.disposition {
+            stages.push(Stage::SignIn(auth));
+            return stages;
         }
         if let Some(need) = self.body {
             stages.push(Stage::ReadBody(need));
@@ -298,6 +332,9 @@ impl<'p> Pipeline<'p> {
                     .map(|(route, login)| Stage::Login(route, login)),
             );
         }
+        if self.route.files.is_some() && self.route.upstream().is_some() {
+            stages.push(Stage::FindFile);
+        }
         stages
     }
 
@@ -306,7 +343,7 @@ impl<'p> Pipeline<'p> {
         match self.disposition {
             Disposition::Ordinary => true,
             Disposition::Preflight => limit.is_global() || limit.is_per_address(),
-            Disposition::Unauthenticated => limit.is_per_address(),
+            Disposition::Unauthenticated | Disposition::NeedsSignIn(_) => limit.is_per_address(),
             Disposition::Denied(_) | Disposition::TooLarge(_) | Disposition::Unmetered(_) => false,
         }
     }
@@ -324,6 +361,8 @@ impl<'p> Pipeline<'p> {
                 }
                 Stage::Login(_, login) => login.budgets.clone(),
                 Stage::ReadBody(_)
+                | Stage::SignIn(_)
+                | Stage::FindFile
                 | Stage::AskForCredentials
                 | Stage::Deny(_)
                 | Stage::CheckPrompt

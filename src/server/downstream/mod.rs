@@ -47,6 +47,8 @@ pub struct Downstream {
     timeout: Duration,
     /// That of the client's own connection, which may be to a trusted proxy.
     scheme: Scheme,
+    /// The port of its listener.
+    port: u16,
     upload: Upload,
     has_body: bool,
     /// Of the response's body.
@@ -75,6 +77,7 @@ impl Downstream {
             connection_timer,
             timeout,
             scheme: Scheme::Http,
+            port: 0,
             upload: Upload::new(),
             bytes_sent: 0,
             has_continued: false,
@@ -104,9 +107,9 @@ impl Downstream {
         &mut self.connection_timer
     }
 
-    /// Sets the scheme that a trusted proxy has stated.
-    pub fn set_scheme(&mut self, scheme: Scheme) {
-        self.scheme = scheme;
+    /// Sets the listener's port, and the scheme, which a trusted proxy may have stated.
+    pub fn set_scheme_and_port(&mut self, scheme: Scheme, port: u16) {
+        (self.scheme, self.port) = (scheme, port);
     }
 
     pub fn set_source_buffers(&mut self, bytes: usize) {
@@ -138,6 +141,7 @@ impl Downstream {
             authority: authority.or_else(host).unwrap_or_default(),
             headers: &request.headers,
             scheme: self.scheme,
+            port: self.port,
             is_upload: self.has_body && !self.is_grpc(),
         }
     }

@@ -19,6 +19,7 @@ pub struct Acceptor {
     pub tls: Option<TlsAcceptor>,
     pub proxy_protocol: bool,
     pub redirect_to_https: bool,
+    pub port: u16,
 }
 
 impl Acceptor {
@@ -29,6 +30,7 @@ impl Acceptor {
         };
         Acceptor {
             tls: listener.is_tls().then(|| tls(certificates)),
+            port: listener.address.port(),
             proxy_protocol: listener.proxy_protocol,
             redirect_to_https: listener.redirect_to_https,
         }
@@ -69,7 +71,9 @@ impl ResolvesServerCert for ByName {
             return cert_store.proof_by_handshake(name);
         }
         let files = || self.files.iter().map(|files| files.current());
-        let obtained = cert_store.and_then(|cert_store| cert_store.certificate_for(name));
+        let obtained = cert_store
+            .into_iter()
+            .flat_map(|cert_store| cert_store.certificates_for(name));
         let fitting = files().filter(|certificate| certificate.covers(name));
         best(fitting.chain(obtained.map(Arc::new)), &hello).or_else(|| {
             let obtained = cert_store.and_then(CertStore::first_certificate);
