@@ -7,6 +7,7 @@
 )]
 
 mod acme;
+mod acme_dns;
 mod acme_faults;
 mod address_lists;
 mod admin;
@@ -20,6 +21,7 @@ mod challenge_browser;
 mod clocks;
 mod commands;
 mod compression;
+mod conda_peers;
 mod config;
 mod connection_caps;
 mod crawlers;
@@ -28,11 +30,13 @@ mod differential;
 mod edge;
 mod fair;
 mod fast_refusals;
+mod files;
 mod forwarding;
 mod geo;
 mod graphql;
 mod guards;
 mod half_working;
+mod includes;
 mod keys;
 mod layout;
 mod lifecycle;
@@ -57,6 +61,7 @@ mod replay;
 mod responses;
 mod rewriting;
 mod shipped;
+mod sign_in;
 mod sites;
 mod state_dir;
 mod stored;

@@ -20,6 +20,7 @@ pub struct Pebble {
     port: u16,
     management_port: u16,
     resolver_port: u16,
+    control_port: u16,
     files: Scratch,
     processes: Vec<Process>,
 }
@@ -57,6 +58,7 @@ impl Pebble {
             port,
             management_port,
             resolver_port,
+            control_port: free_port(),
             files,
             processes: Vec::new(),
         }
@@ -80,6 +82,15 @@ impl Pebble {
         loopback(self.port)
     }
 
+    pub fn resolver(&self) -> SocketAddr {
+        loopback(self.resolver_port)
+    }
+
+    /// The HTTP API of its DNS server.
+    pub fn dns_control(&self) -> SocketAddr {
+        loopback(self.control_port)
+    }
+
     pub fn started(seconds: u64) -> Pebble {
         let mut pebble = Pebble::prepare(seconds);
         pebble.start();
@@ -87,7 +98,7 @@ impl Pebble {
     }
 
     pub fn start(&mut self) {
-        let (resolver, control) = (loopback(self.resolver_port), loopback(free_port()));
+        let (resolver, control) = (self.resolver(), self.dns_control());
         let lines = [
             format!(
                 "exec pebble-challtestsrv -dns01 {resolver} -management {control} -defaultIPv6 '' -http01 '' -https01 '' -tlsalpn01 ''"
