@@ -74,7 +74,7 @@ impl Memory {
         self.tables.lock().values().cloned().collect()
     }
 
-    fn table_by_id(&self, id: u64) -> Option<Arc<Table>> {
+    pub fn table_by_id(&self, id: u64) -> Option<Arc<Table>> {
         self.tables
             .lock()
             .values()
@@ -90,6 +90,18 @@ impl Memory {
     /// Sends data to the process that has taken over. Returns whether that process received it.
     pub fn hand_over(&self, unsaved: Unsaved) -> bool {
         self.is_handed_over() && self.successor.ask::<()>(&Call::Adopt(unsaved)).is_some()
+    }
+
+    /// Tells the process that has taken over that this one will not settle a hold, so that it lasts when this one
+    /// exits. `home` is the key of its allowance.
+    pub fn disown(&self, table: &Table, home: u64, key: u64, held: u64) {
+        let table = table.id();
+        self.successor.ask::<()>(&Call::Disown {
+            table,
+            home,
+            key,
+            held,
+        });
     }
 
     /// Notes that an account has logged in from an address.

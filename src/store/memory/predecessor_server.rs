@@ -94,6 +94,17 @@ impl PredecessorServer {
                     key: home,
                 }));
             }
+            Call::Disown {
+                table: id,
+                home,
+                key,
+                held,
+            } => {
+                let (table, units) = self.holds.remove(&(id, home, key))?;
+                if units > held {
+                    self.add_hold(&table, home, key, units - held);
+                }
+            }
             Call::Ticket {
                 key,
                 client,

@@ -36,6 +36,13 @@ pub enum Call {
         held: u64,
         spent: u64,
     },
+    /// Makes a hold the successor's own.
+    Disown {
+        table: u64,
+        home: u64,
+        key: u64,
+        held: u64,
+    },
     Reset {
         table: u64,
         key: u64,
@@ -62,6 +69,10 @@ pub enum Unsaved {
     RedisBacklog(String),
     /// What has been learned about the upstreams.
     Capacity(String),
+    /// One hold of the decision API, or its settlement.
+    ApiHold(String),
+    /// Replies that the decision API remembers.
+    ApiReplies(String),
 }
 
 /// One charge, as it is sent to the successor. Durations are in microseconds.

@@ -29,7 +29,7 @@ pub struct RedisBacklog {
 
 /// One pending settlement or balance, as it is stored.
 #[derive(Serialize, Deserialize)]
-struct Line {
+pub(super) struct Line {
     version: u32,
     key: String,
     quota: [u64; 4],
@@ -65,7 +65,7 @@ impl Line {
         }
     }
 
-    fn of_debt(item: &Item) -> Line {
+    pub(super) fn of_settlement(item: &Item) -> Line {
         let debt = StoredSettlement {
             id: item.id,
             units: item.amount,
@@ -79,7 +79,7 @@ impl Line {
         }
     }
 
-    fn into_item(self) -> Option<Item> {
+    pub(super) fn into_item(self) -> Option<Item> {
         let debt = self.debt.as_ref();
         Some(Item {
             key: self.key,
@@ -102,7 +102,7 @@ impl Line {
         })
     }
 
-    fn to_json(&self) -> String {
+    pub(super) fn to_json(&self) -> String {
         serde_json::to_string(self).unwrap_or_default()
     }
 }
@@ -136,7 +136,7 @@ impl RedisBacklog {
         if !self.has_changed.swap(false, Relaxed) {
             return None;
         }
-        let mut lines: Vec<Line> = self.pending().items().map(Line::of_debt).collect();
+        let mut lines: Vec<Line> = self.pending().items().map(Line::of_settlement).collect();
         lines.extend(self.balances().items().map(Line::of_balance));
         Some(lines.iter().map(|line| line.to_json() + "\n").collect())
     }
@@ -172,7 +172,10 @@ impl RedisBacklog {
         let pending = std::mem::take(&mut *self.pending());
         let items: Vec<&Item> = pending.items().collect();
         for message in items.chunks(LINES_PER_MESSAGE) {
-            let lines: Vec<Line> = message.iter().map(|item| Line::of_debt(item)).collect();
+            let lines: Vec<Line> = message
+                .iter()
+                .map(|item| Line::of_settlement(item))
+                .collect();
             if !send(&lines, memory) {
                 message
                     .iter()

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::backlog::Line;
 use super::script::{Item, Operation};
 use super::{RedisStore, script};
 use crate::clock;
@@ -132,5 +133,33 @@ impl RedisStore {
                 return;
             }
         }
+    }
+}
+
+impl RedisStore {
+    /// An open hold as text, by which another process can [adopt](Self::adopt_hold) it.
+    pub fn describe_hold(&self, id: u64) -> Option<String> {
+        let item = self.holds.lock().get(&id)?.clone();
+        Some(
+            Line::of_settlement(&Item {
+                amount: item.ask.units,
+                ..item
+            })
+            .to_json(),
+        )
+    }
+
+    /// Renews another process's hold from now on, so that this one can settle it. Returns its id.
+    pub fn adopt_hold(&self, text: &str) -> Option<u64> {
+        let mut item = serde_json::from_str::<Line>(text).ok()?.into_item()?;
+        item.ask.units = std::mem::take(&mut item.amount);
+        let id = item.id;
+        self.holds.lock().insert(id, item);
+        Some(id)
+    }
+
+    /// Stops renewing a hold that another process has adopted.
+    pub fn forget_hold(&self, id: u64) {
+        self.holds.lock().remove(&id);
     }
 }
