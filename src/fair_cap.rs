@@ -25,6 +25,7 @@ pub enum Cap {
     RedisCalls,
     LogEntries,
     KeyChecks,
+    ApiHolds,
 }
 
 /// Names one place in a [`FairCap`].
@@ -67,6 +68,7 @@ impl Cap {
             Cap::Spilled => "uploads kept on disk",
             Cap::Waiters => "waiting requests",
             Cap::RedisCalls => "calls in flight to Redis",
+            Cap::ApiHolds => "holds of the decision API",
             Cap::KeyChecks => "keys being verified",
             Cap::LogEntries => "sliding-log entries",
         }

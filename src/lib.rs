@@ -15,6 +15,8 @@ mod atomic_file;
 
 mod bounded_map;
 
+mod keyed_lock;
+
 mod fair_cap;
 
 mod capacity;

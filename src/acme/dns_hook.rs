@@ -5,17 +5,15 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use foldhash::HashMap;
 use instant_acme::Error;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
-use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
+use siphasher::sip128::SipHasher13;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
@@ -23,6 +21,7 @@ use super::dns_lookup::Resolver;
 use super::errors::other;
 use super::records::Challenge;
 use super::settings::DnsHook;
+use crate::keyed_lock::KeyedLock;
 use crate::policy::describe_duration;
 
 const POLL_PROGRAM: Duration = Duration::from_millis(20);
@@ -33,7 +32,7 @@ const MAX_PROPAGATION: Duration = Duration::from_secs(300);
 /// A lock for each record's name. A domain and its wildcard use the same name, and a simple hook would replace
 /// the one's value with the other's.
 #[derive(Default)]
-pub struct DnsChallenges(Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>);
+pub struct DnsChallenges(KeyedLock);
 
 impl DnsChallenges {
     /// Publishes the record, runs `validate` once it can be seen, and then removes it.
@@ -50,8 +49,10 @@ impl DnsChallenges {
         );
         let name = resolver.follow_aliases(name).await;
         let value = BASE64_URL_SAFE_NO_PAD.encode(Sha256::digest(&challenge.proof));
-        let lock = self.0.lock().entry(name.clone()).or_default().clone();
-        let _only_one = lock.lock().await;
+        let _only_one = self
+            .0
+            .lock(SipHasher13::new().hash(name.as_bytes()).as_u128())
+            .await;
         let outcome = async {
             run(hook, "present", &name, &value)
                 .await

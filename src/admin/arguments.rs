@@ -120,6 +120,8 @@ pub fn must_exist(engine: &Engine, who: &Who) -> Result<(), Invalid> {
     };
     let missing = match who {
         Who::ApiKey(_) | Who::Tenant(_) if has_service => return Ok(()),
+        // A program can give the decision API any tenant or user.
+        Who::Tenant(_) | Who::User(_) if engine.policy.api_route.is_some() => return Ok(()),
         Who::ApiKey(id) if !is_key(id) => {
             "no API key has this id; give the id from the config, or without a list the `sha256:…` from the access log, not the key"
         }

@@ -2,7 +2,6 @@
 
 mod api;
 mod arguments;
-mod auth;
 mod blocks_and_grants;
 mod certificates;
 mod crawlers;
@@ -101,7 +100,7 @@ impl Admin {
                 .admin
                 .as_ref()
                 .and_then(|admin| admin.token.clone());
-            auth::check(&client.head(), token.as_deref())?;
+            crate::server::api_access::check(&client.head(), token.as_deref(), "admin")?;
             let body = match api::run(&self.gateway, command, client).await? {
                 api::Json::Whole(text) => text.into(),
                 api::Json::Streamed(rows) => Body::Usage(rows),

@@ -70,6 +70,15 @@ pub fn run(options: &Options) -> Outcome {
     {
         text += &format!("\n{} redirects to HTTPS\n", listener.address);
     }
+    for listener in &config.settings.server.listeners {
+        if let Some(asker) = listener.decide {
+            text += &format!(
+                "\n{} gives decisions to: {}\n",
+                listener.address,
+                <&str>::from(asker)
+            );
+        }
+    }
     if let Some(verify) = policy
         .api_keys
         .as_ref()
@@ -110,6 +119,15 @@ pub fn run(options: &Options) -> Outcome {
         );
     }
     for (index, route) in policy.routes.iter().enumerate() {
+        if policy.api_route == Some(index) {
+            text += "\nthe decision API can take from these limits:\n";
+            let limits = policy.limits.iter().filter(|limit| limit.budget.is_none());
+            text += &table(
+                "  ",
+                limits.map(|limit| row![limit.name, describe_limit(limit, limit.quota(), route)]),
+            );
+            continue;
+        }
         text += &format!("\n{}: {}\n", route.name, describe_route(route, &config));
         let rows = limits_in_order(policy, index)
             .enumerate()
@@ -297,6 +315,7 @@ fn describe_options(route: &Route) -> Vec<String> {
             words.push("responds with the caller's own limits and usage".to_owned())
         }
         Action::Reply(reply) => words.push(format!("responds with {}", reply.status())),
+        Action::Allow => words.push("admitted, and not forwarded".to_owned()),
         Action::Forward(_) | Action::ServeFiles | Action::Deny(_) => {}
     }
     if let Some(files) = &route.files {

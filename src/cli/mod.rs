@@ -13,6 +13,7 @@ mod replay;
 mod run;
 mod status;
 mod stored_crawler_lists;
+mod take;
 mod usage;
 mod why_and_reset;
 
@@ -108,6 +109,11 @@ enum Command {
         after_help = "Examples:\n  weir usage\n  weir usage --from 2027-01 --to 2027-01 --csv\n  weir usage --tenant acme --daily"
     )]
     Usage(usage::Options),
+    /// Take units from a limit, and exit with 75 if it refuses
+    #[command(
+        after_help = "Examples:\n  weir take exports acme --units 5\n  weir take vendor --wait 30s -- ./sync-orders"
+    )]
+    Take(take::Options),
     /// Print the config's JSON Schema, for editors
     Schema,
     /// Print a shell completion script
@@ -139,6 +145,7 @@ pub fn main() -> ExitCode {
         Command::Ungrant(options) => grant::ungrant(options),
         Command::Grants(options) => grant::grants(&options),
         Command::Usage(options) => usage::run(&options),
+        Command::Take(options) => take::run(options),
         Command::Schema => print_json(&config::json_schema()),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -151,6 +158,7 @@ pub fn main() -> ExitCode {
         Err(Failure::Message(message)) => complain(&format!("error: {message}")),
         Err(Failure::Config(diagnostics)) => show(&diagnostics),
         Err(Failure::Reported) => {}
+        Err(Failure::Status(status)) => return status.into(),
     }
     ExitCode::FAILURE
 }

@@ -7,12 +7,14 @@ use serde::Serialize;
 use crate::config::Diagnostics;
 use crate::telemetry::log::has_colour;
 
-/// Why a command exits with 1.
+/// Why a command fails.
 pub enum Failure {
     Message(String),
     Config(Diagnostics),
     /// The command has said all that there is to say.
     Reported,
+    /// The same, with this exit status in place of 1.
+    Status(u8),
 }
 
 impl From<String> for Failure {

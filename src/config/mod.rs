@@ -8,6 +8,7 @@ mod certificates;
 mod conditions;
 mod crawler_and_geo_lints;
 mod crawlers_and_geo;
+mod decide;
 mod diagnostic;
 mod did_you_mean;
 mod env_variables;
@@ -130,6 +131,11 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
     let jwt = file.get("jwt").and_then(jwt::read);
     let mut limits = limits::read(file);
     let mut routes = routes::read(file, &common, &mut settings.upstreams, &mut limits);
+    let listeners = settings.server.listeners.clone();
+    if !file.mentions("upstreams") && decide::only_decides(&listeners) {
+        decide::forward_nothing(&mut routes);
+    }
+    decide::read_routes_none(&mut limits, &routes, &listeners);
     if !file.mentions("upstreams")
         && routes
             .iter()
@@ -182,7 +188,8 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
     let fair_upstreams = capacities
         .iter()
         .filter_map(|upstream| upstream.fair.as_ref());
-    let policy = Policy {
+    let mut policy = Policy {
+        api_route: None,
         visitors: visitors::read(file, &routes, &limits, fair_upstreams),
         client_ip,
         api_keys,
@@ -200,6 +207,8 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
         visitors::require_secret(file);
     }
     settings::choose_default_state_dir(&mut settings, &policy);
+    decide::check_rules(&policy, &entries, &listeners, &settings.upstreams);
+    decide::add_api_route(&mut policy, &listeners);
     for (index, entry) in entries.into_iter().enumerate() {
         route_actions::check_loop(&policy, index, entry);
     }

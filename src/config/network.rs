@@ -78,12 +78,17 @@ pub fn listeners(entry: Entry<'_>, client_ip: &ClientIp) -> Vec<Listener> {
             return place.error("this address is listed twice", "");
         }
         taken.push(address);
+        let (decide, token) = fields
+            .map(|fields| super::decide::of_listener(&fields, address, taken.len()))
+            .unwrap_or_default();
         Some(Listener {
             address,
             certificates,
             acme,
             redirect_to_https: redirect.is_some(),
             proxy_protocol,
+            decide,
+            token,
         })
     })
 }

@@ -8,6 +8,7 @@ use super::keywords::{
     Weekday,
 };
 use crate::policy::{ChallengeMode, DotDot, Missing, MissingAccount, Priority, StoreKind, Unit};
+use crate::server::Asker;
 use crate::telemetry::Access;
 use Shape::{Either, Fields, Flag, List, Named, Scalar, Word};
 
@@ -117,6 +118,8 @@ section!(LISTENER, "a listener", ["address"],
     "tls": List(&Either(&Word(&["acme"]), &Fields(&CERTIFICATE))), "`acme`, or certificates in files. Weir picks the certificate by the host name that the client asks for.";
     "redirect_to_https": Flag, "Redirect every request (308) to the first listener with `tls`.";
     "proxy_protocol": Flag, "Expect a PROXY header, from trusted proxies only.";
+    "decide": Word(Asker::VARIANTS), "Only give decisions, to this kind of proxy or through the `api`, and forward nothing.";
+    "token": Scalar, "The bearer token for `decide: api`. Required unless the address is loopback.";
 );
 
 section!(ACME, "`acme`", ["agree_to_terms"],
@@ -221,7 +224,7 @@ section!(LIMIT, "a limit", ["key"],
     "burst": Scalar, "The token bucket's whole capacity. Default: the rate's count.";
     "unit": Word(Unit::VARIANTS), "`cost` charges the route's cost. Tokens are counted on routes with `llm`.";
     "calendar": Either(&Scalar, &Fields(&CALENDAR)), "Starts each day, week or month by the calendar of a time zone.";
-    "routes": SCALARS, "The routes that this limit covers. Default: all.";
+    "routes": SCALARS, "The routes that this limit covers, or `none` for a limit that only the decision API uses. Default: all.";
     "when": CONDITION, "Cover only these requests.";
     "except": CONDITION, "Do not cover these requests.";
     "plans": PLANS, "A different rate or concurrency for each plan, or `unlimited`.";

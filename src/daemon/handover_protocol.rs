@@ -117,6 +117,8 @@ impl Predecessor {
                 News::Unsaved(Unsaved::Capacity(text)) => {
                     state.in_flight.import(&text, clock::now())
                 }
+                News::Unsaved(Unsaved::ApiHold(text)) => state.api_holds.import(&text),
+                News::Unsaved(Unsaved::ApiReplies(text)) => state.api_replies.import(&text),
                 News::Unsaved(Unsaved::Usage(text)) => state.usage.adopt(&text),
                 News::Unsaved(Unsaved::RedisBacklog(text)) => {
                     state.redis_backlog.import(&text, clock::now())

@@ -299,6 +299,14 @@ impl Daemon {
         let _ = self.gateway.process.engine.shutdown.set(());
         self.proxy.disconnect_all();
         let _ = tokio::time::timeout(LAST_CHARGES, self.proxy.idle()).await;
+        let snapshot = self.gateway.snapshot();
+        let engine = &snapshot.proxy.engine;
+        engine.take_in_holds(clock::now()).await;
+        engine.state.hand_over_api_holds(clock::now());
+        engine
+            .state
+            .expire_api_holds(Time::NEVER, clock::now())
+            .await;
         if let Some(redis) = &self.gateway.snapshot().proxy.engine.redis {
             let _ = tokio::time::timeout(LAST_CHARGES, redis.quiet()).await;
             redis.return_leases(Time::NEVER, clock::now()).await;

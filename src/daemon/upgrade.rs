@@ -74,6 +74,8 @@ async fn hand_over(daemon: &Daemon, successor: &Successor) -> io::Result<()> {
     state.queues.wake_all();
     let state = state.clone();
     let hand_over = move || {
+        state.hand_over_api_holds(crate::clock::now());
+        state.hand_over_replies();
         if let Some(learned) = state.in_flight.export() {
             state.memory.hand_over(Unsaved::Capacity(learned));
         }

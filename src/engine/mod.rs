@@ -5,6 +5,7 @@
 //! no exit can leak it.
 
 mod admission;
+mod api;
 mod billing;
 mod bound_limit;
 mod charges;
@@ -26,6 +27,9 @@ mod verdict;
 use std::sync::Arc;
 
 pub use admission::AuthService;
+pub use api::hold_table::HoldId;
+pub use api::holds::SettleError;
+pub use api::order::{Take, TakeOrder};
 pub use billing::record_usage::payers;
 pub use billing::settlement::Settlement;
 pub use decision_info::{DecisionInfo, LoggedRequest, LoginAttempt};
@@ -39,7 +43,7 @@ pub use operator::allowance_usage::Usage;
 pub use operator::client_name::Who;
 pub use operator::find_allowances::AllowanceQuery;
 pub use permit::Permit;
-pub use phase::{NeedsBody, Phase, Refused, Waiting};
+pub use phase::{NeedsBody, Phase, Refused, Visibility, Waiting};
 pub use refusal::Refusal;
 pub use verdict::{Verdict, Verdicts};
 
@@ -57,6 +61,8 @@ use fair::{FairClient, Shares};
 pub struct EngineState {
     pub memory: Memory,
     pub usage: Ledger,
+    pub api_holds: api::hold_table::ApiHolds,
+    pub api_replies: api::reply_table::ApiReplies,
     pub files: crate::static_files::StaticFiles,
     passwords: identity::password_checks::PasswordChecks,
     pub redis_backlog: Arc<RedisBacklog>,

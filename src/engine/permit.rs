@@ -15,6 +15,7 @@ use super::billing::record_usage::payers;
 use super::billing::settlement::{Metering, Open};
 use super::charges::{Charges, Ending};
 use super::fair::claims::FairClaims;
+use super::holds::OpenHold;
 use super::in_flight::Slot;
 use super::login::client::LoginClient;
 use super::{DecisionInfo, Engine, Settlement};
@@ -229,6 +230,14 @@ impl<'e> Permit<'e> {
             open: has_more.then(|| self.take_open(is_metering)),
             bill: self.info.bill.take(),
         }
+    }
+
+    /// Takes out what a call of the decision API holds, so that it outlasts the call.
+    pub(super) fn take_holds(&mut self) -> (Vec<OpenHold>, FairClaims) {
+        (
+            self.charges.take_holds(&self.ending()),
+            std::mem::take(&mut self.claims),
+        )
     }
 
     /// Ends the request, and leaves its bill in the decision info.

@@ -18,11 +18,21 @@
 use std::task::{Context, Poll};
 
 use super::admission::{Admission, Pass};
+use super::api::order::TakeOrder;
 use super::identity::identify;
 use super::{DecisionInfo, Engine, LoggedRequest, Permit, Refusal};
+use crate::cold_boxed::cold_boxed;
 use crate::limit::Time;
 use crate::policy::{BodyNeed, Identity, Pipeline};
 use crate::request::Request;
+
+/// How much of a request its driver will see.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Visibility {
+    WholeExchange,
+    /// Another proxy has the body, and forwards the request.
+    HeadOnly,
+}
 
 /// The state that a request is in after a pass of its pipeline.
 pub enum Phase<'e> {
@@ -55,13 +65,23 @@ pub struct Refused<'e> {
 impl Engine {
     /// Takes a request that has just arrived as far as it can go. It waits only for Redis, for
     /// credentials to be checked, and for a file to be found.
-    pub async fn admit(&self, request: &Request<'_>, now: Time) -> Phase<'_> {
+    pub async fn admit(
+        &self,
+        request: &Request<'_>,
+        visibility: Visibility,
+        now: Time,
+    ) -> Phase<'_> {
         let mut info = DecisionInfo::default();
         let mut known = identify::check_address(self, request.ip, now);
         if known.is_ok() {
             known = identify::read_credentials(self, request, &mut info, now).await;
         }
         match known.and_then(|()| identify::pipeline(self, request, &mut info, now)) {
+            Ok(pipeline) if visibility == Visibility::HeadOnly => {
+                let admission =
+                    Box::new(Admission::new(self, pipeline, info, None, now).for_head_only());
+                cold_boxed(|| advance(admission, request, now)).await
+            }
             Ok(pipeline) if pipeline.refuses_stranger(request, &info.identity) => {
                 let refusal = Refusal::Stranger;
                 Phase::Refused(Refused { refusal, info })
@@ -76,6 +96,24 @@ impl Engine {
             }
             Err(refusal) => Phase::Refused(Refused { refusal, info }),
         }
+    }
+
+    /// Takes units from named limits for the decision API, all or nothing. `request` is the API's own call, and
+    /// `api_route` the policy's route for it.
+    pub async fn take<'e>(
+        &'e self,
+        request: &Request<'_>,
+        api_route: usize,
+        order: TakeOrder<'e>,
+        now: Time,
+    ) -> Phase<'e> {
+        let pipeline = self.policy.longest_pipeline(api_route);
+        let info = DecisionInfo {
+            route: Some(pipeline.found),
+            ..DecisionInfo::default()
+        };
+        let admission = Admission::new(self, pipeline, info, None, now).for_order(order);
+        advance(Box::new(admission), request, now).await
     }
 
     /// As [`Engine::admit`], for a request from a log. It is never asked for its body.

@@ -20,6 +20,7 @@ pub async fn start(gateway: &Arc<Gateway>) -> std::io::Result<()> {
     tokio::spawn(refresh_keys(gateway.clone()));
     tokio::spawn(store_usage(gateway.clone()));
     tokio::spawn(share_key_index(gateway.clone()));
+    tokio::spawn(maintain_api_holds(gateway.clone()));
     let sweeping = gateway.clone();
     std::thread::Builder::new()
         .name("sweep".into())
@@ -96,6 +97,18 @@ async fn share_key_index(gateway: Arc<Gateway>) {
             .proxy
             .engine
             .share_key_index(clock::now())
+            .await;
+    }
+}
+
+async fn maintain_api_holds(gateway: Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        gateway
+            .snapshot()
+            .proxy
+            .engine
+            .maintain_api_holds(clock::now())
             .await;
     }
 }

@@ -117,6 +117,7 @@ impl Snapshot {
             upstreams,
             recorder,
             settings: settings.response.clone(),
+            listeners: settings.server.listeners.clone(),
             state: process.proxy.clone(),
         };
         Ok(Snapshot {
@@ -288,7 +289,14 @@ fn keep_fixed(new: &mut Settings, running: &Settings) -> Vec<&'static str> {
 /// Makes `new` the running listeners, with the certificates that it has for them. Says whether it
 /// differed otherwise.
 fn keep_listeners(new: &mut Vec<Listener>, running: &[Listener]) -> bool {
-    let kind = |listener: &Listener| (listener.address, listener.is_tls(), listener.proxy_protocol);
+    let kind = |listener: &Listener| {
+        (
+            listener.address,
+            listener.is_tls(),
+            listener.proxy_protocol,
+            listener.decide,
+        )
+    };
     let mut wanted = std::mem::take(new);
     let mut has_changed = wanted.len() != running.len();
     for listener in running {

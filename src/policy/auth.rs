@@ -39,18 +39,6 @@ pub struct ForwardAuth {
     pub sign_in_url: Option<&'static str>,
 }
 
-/// What is known of a client that has signed in.
-#[derive(Debug, Default)]
-pub struct SignIn {
-    /// The index of the [`Auth`] in the policy.
-    pub auth: usize,
-    pub user: Option<String>,
-    /// The headers that the upstream gets.
-    pub headers: Vec<(HeaderName, HeaderValue)>,
-    /// The service's `Set-Cookie` values, which the client gets. They may renew its session.
-    pub cookies: Vec<HeaderValue>,
-}
-
 /// The response to a client that has not signed in.
 #[derive(Debug, PartialEq, Eq)]
 pub struct AuthResponse {

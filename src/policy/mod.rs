@@ -38,6 +38,7 @@ mod route_options;
 mod router;
 mod secret_key;
 mod set_cookie;
+mod sign_in;
 mod template;
 mod template_vars;
 mod usage_amounts;
@@ -52,7 +53,7 @@ use smallvec::SmallVec;
 
 pub use api_key::{ApiKey, Numbers};
 pub use api_key_sources::{ApiKeys, Credential, Verify};
-pub use auth::{Auth, AuthKind, AuthResponse, BasicAuth, ForwardAuth, SignIn};
+pub use auth::{Auth, AuthKind, AuthResponse, BasicAuth, ForwardAuth};
 pub use bill::{Basis, Bill, ModelUsage, Tokens};
 pub use body_need::BodyNeed;
 pub use calendar::{BillingDay, Calendar};
@@ -70,7 +71,6 @@ pub use limit::{Limit, OnStoreError, Statuses, StoreKind, Tier, Wait};
 pub use limit_key::{Key, Missing, Part};
 pub use limit_subject::{Kind, Subject, Value};
 pub use limit_text::{LimitText, describe_duration, describe_numbers};
-#[cfg(any(test, feature = "internals"))]
 pub use llm::{Api, TokenMeter};
 pub use llm::{Llm, Operation, Price, Prices};
 pub use login::{EVERYONE, EarlierStep, Login, LoginGuess, LoginResult, MissingAccount};
@@ -87,6 +87,8 @@ pub use route_alias::RouteAlias;
 pub use route_options::{HeaderEdit, Reply, ReplyBody, RouteOptions};
 pub use router::Router;
 pub use secret_key::Secret;
+#[cfg(any(test, feature = "internals"))]
+pub use sign_in::SignIn;
 pub use template::{OutputContext, Template, TemplateError, Variable};
 pub use template_vars::TemplateVars;
 pub use usage_amounts::{Amounts, Unit};
@@ -110,6 +112,8 @@ pub struct Policy {
     pub geo: Geo,
     pub routes: Vec<Route>,
     pub router: Router,
+    /// The index of the route that stands for the decision API, if a listener has that.
+    pub api_route: Option<usize>,
     /// In the order of [`Limit::order`]. Login budgets are among them.
     pub limits: Vec<Limit>,
     /// Origins whose scripts may read a refusal.

@@ -52,6 +52,8 @@ pub enum Action {
     Reply(Reply),
     /// Responds to those that are admitted with one of its [`Route::files`].
     ServeFiles,
+    /// Only admits them. The config has no upstream, since another proxy forwards the requests.
+    Allow,
     /// Refuses all of them with this status, before any limit.
     Deny(u16),
 }
@@ -86,8 +88,13 @@ impl Route {
     pub fn upstream(&self) -> Option<usize> {
         match self.action {
             Action::Forward(index) => Some(index),
-            Action::Reply(_) | Action::ServeFiles | Action::Deny(_) => None,
+            Action::Reply(_) | Action::ServeFiles | Action::Allow | Action::Deny(_) => None,
         }
+    }
+
+    /// Whether its requests go on to a backend, through Weir or through the proxy that has asked.
+    pub fn forwards(&self) -> bool {
+        matches!(self.action, Action::Forward(_) | Action::Allow)
     }
 
     /// Whether both routes lead to the same upstream, or to the same folder of files.
@@ -103,7 +110,7 @@ impl Route {
     pub fn deny(&self) -> Option<u16> {
         match self.action {
             Action::Deny(status) => Some(status),
-            Action::Forward(_) | Action::Reply(_) | Action::ServeFiles => None,
+            Action::Forward(_) | Action::Reply(_) | Action::ServeFiles | Action::Allow => None,
         }
     }
 
@@ -112,7 +119,7 @@ impl Route {
         match &self.action {
             Action::Deny(status) => Some(*status),
             Action::Reply(reply) => Some(reply.status()).filter(|status| *status >= 400),
-            Action::Forward(_) | Action::ServeFiles => None,
+            Action::Forward(_) | Action::ServeFiles | Action::Allow => None,
         }
     }
 

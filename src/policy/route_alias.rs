@@ -135,10 +135,8 @@ impl Policy {
         own: Match,
     ) -> Result<Option<Aliases<'_>>, Invalid> {
         let route = &self.routes[own.route];
-        let method = match route.upstream() {
-            Some(_) if !self.methods.is_empty() => {
-                method_override::asked_for(request, &self.methods)?
-            }
+        let method = match route.forwards() {
+            true if !self.methods.is_empty() => method_override::asked_for(request, &self.methods)?,
             _ => None,
         };
         if method.is_none() && route.rewrite.is_none() && route.strip_prefix.is_none() {
@@ -209,7 +207,7 @@ impl Policy {
         own: Match,
     ) -> bool {
         if self.methods.is_empty()
-            || self.routes[own.route].upstream().is_none()
+            || !self.routes[own.route].forwards()
             || !method_override::may_be_in_body(request)
         {
             return false;

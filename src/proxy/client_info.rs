@@ -105,6 +105,18 @@ impl Callers {
         }
     }
 
+    /// The visitor whom the proxy at `peer` asks about, or for the decision API the peer itself.
+    pub fn of_decision(&self, peer: Peer, ip: IpAddr, scheme: Scheme) -> Caller {
+        Caller {
+            peer,
+            ip,
+            scheme,
+            via: Via::Header,
+            arrived: clock::now(),
+            request_id: self.new_id().into(),
+        }
+    }
+
     fn new_id(&self) -> [u8; 32] {
         let bits = [fastrand::u64(..) ^ self.id_salt, fastrand::u64(..)].map(u64::to_le_bytes);
         let mut id = [0; 32];

@@ -9,7 +9,9 @@ use super::body_read_limiter::BodyReaders;
 use super::buffer_body::Disk;
 use super::client_info::Caller;
 use crate::clock;
-use crate::engine::{DecisionInfo, Engine, NeedsBody, Permit, Phase, Refusal, Refused, Waiting};
+use crate::engine::{
+    DecisionInfo, Engine, NeedsBody, Permit, Phase, Refusal, Refused, Visibility, Waiting,
+};
 use crate::fair_cap::ClientId;
 use crate::limit::Time;
 
@@ -60,7 +62,11 @@ pub async fn decide<'e>(
         target: &target,
         body: None,
     };
-    let phase = engine.admit(&request, now).await;
+    let visibility = match caller.peer.decide {
+        Some(_) => Visibility::HeadOnly,
+        None => Visibility::WholeExchange,
+    };
+    let phase = engine.admit(&request, visibility, now).await;
     if !matches!(phase, Phase::Refused(_))
         && let Err(invalid) = client.leave_fast_path()
     {
@@ -82,7 +88,7 @@ pub async fn decide<'e>(
 }
 
 /// Waits and reads, as often as the engine asks.
-async fn wait_and_read<'e>(
+pub async fn wait_and_read<'e>(
     mut phase: Phase<'e>,
     intake: BodyIntake<'_>,
     client: &mut Downstream,

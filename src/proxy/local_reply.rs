@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::context::{Decided, Origin, RequestContext};
 use crate::engine::DecisionInfo;
 use crate::limit::Time;
-use crate::server::Downstream;
+use crate::server::{Asker, Downstream};
 use crate::wire::HeaderBuf;
 
 pub struct Response {
@@ -65,6 +65,14 @@ impl<'a> RequestContext<'a> {
                 retry_after,
             } = make(&request);
             request.add_headers(&mut headers, origin, (status, retry_after), now);
+            // nginx turns every status but 2xx, 401 and 403 into 500. It also drops a body, and with it the connection.
+            let (status, body) = match self.caller.peer.decide {
+                Some((Asker::Nginx, _)) if status >= 300 => {
+                    headers.add_number("X-Weir-Status", status.into());
+                    (403, Bytes::new())
+                }
+                _ => (status, body),
+            };
             // gRPC has the status of an error in a header, under an HTTP status of 200.
             let is_grpc_error = request.is_grpc && headers.values("grpc-status").next().is_some();
             (if is_grpc_error { 200 } else { status }, headers, body)

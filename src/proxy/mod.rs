@@ -10,6 +10,7 @@
 //! timeouts and retries.
 
 mod acme_and_https_redirect;
+mod admitted;
 mod body_read_limiter;
 mod buffer_body;
 mod challenge;
@@ -19,6 +20,9 @@ mod compression;
 mod content_encoding;
 mod context;
 mod decide;
+mod decision_api;
+mod decision_api_calls;
+mod decision_listener;
 mod direct_response;
 mod error_response;
 mod etags;
@@ -35,9 +39,11 @@ mod llm_usage_edits;
 mod local_reply;
 mod login_probe;
 mod long_response;
+mod original_request;
 mod pinned_connections;
 mod rate_limit_headers;
 mod relay;
+mod repeated_asks;
 mod request_head;
 mod response_body;
 mod response_head;
@@ -54,6 +60,7 @@ mod visitor_cookie;
 use std::sync::{Arc, OnceLock};
 
 pub use challenge_page::{ChallengePage, ChallengeText};
+pub use decision_api_calls::{TakeEntry, TakeReply};
 pub use forward_auth::auth_service;
 pub use settings::{Dialect, Settings};
 
@@ -62,8 +69,7 @@ use crate::clock;
 use crate::cold_boxed::cold_boxed;
 use crate::engine::{DecisionInfo, Engine, Permit, Refusal, Refused};
 use crate::limit::Time;
-use crate::policy::{Action, Files};
-use crate::server::{Downstream, Peer};
+use crate::server::{Downstream, Listener, Peer};
 use crate::telemetry::{Outcome, Record, Recorder};
 use crate::upstream::Upstream;
 use body_read_limiter::BodyReaders;
@@ -72,12 +78,8 @@ use client_info::{Caller, Callers};
 use compression::Encoders;
 use context::RequestContext;
 use decide::{BodyIntake, Decision};
-use file_response::{Begun, FileResponder};
 use local_reply::Response;
-use long_response::{BlockWatch, LongDownload, LongRelay, LongResponse};
-use relay::{Progress, Relay};
-use retry_loop::{Forwarded, Forwarder};
-use upstream_exchange::{LONG, watch_credentials};
+use long_response::LongResponse;
 
 /// All that serves requests under one config.
 pub struct Proxy {
@@ -86,6 +88,8 @@ pub struct Proxy {
     pub upstreams: Vec<Arc<Upstream>>,
     pub recorder: Recorder,
     pub settings: Settings,
+    /// The listeners that are running.
+    pub listeners: Vec<Listener>,
     pub state: Arc<ProxyState>,
 }
 
@@ -95,14 +99,13 @@ pub struct ProxyState {
     callers: Callers,
     body_readers: BodyReaders,
     disk: Disk,
+    repeats: repeated_asks::RepeatedAsks,
+    setup_warnings: crate::telemetry::log::Throttle,
     encoders: Arc<Encoders>,
     pub certificates: Arc<CertStore>,
     /// That of the first listener with TLS, once it is bound.
     pub https_port: OnceLock<u16>,
 }
-
-/// A route with both `files` and `upstream` has no file for the request.
-struct NoFile;
 
 /// How a request has ended.
 struct End<'a> {
@@ -135,18 +138,20 @@ impl Proxy {
     /// Responds to the request whose head `client` has read. If that takes long, the caller must run
     /// the rest.
     pub async fn handle(&self, client: &mut Downstream, peer: Peer) -> Option<LongResponse> {
-        let caller = self
-            .state
-            .callers
-            .identify(&self.engine.policy.client_ip, client, peer);
+        let caller = match peer.decide {
+            None => (self.state.callers).identify(&self.engine.policy.client_ip, client, peer),
+            Some(decide) => cold_boxed(|| self.prepare_decision(client, peer, decide)).await?,
+        };
         client.set_scheme_and_port(caller.scheme, peer.port);
-        if let Some(early) = self.early_response(client, &caller)
+        if peer.decide.is_none()
+            && let Some(early) = self.early_response(client, &caller)
             && client.leave_fast_path().is_ok()
         {
             cold_boxed(|| self.respond_early(client, &caller, early)).await;
             return None;
         }
-        if challenge::has_solution(&self.engine.policy, client)
+        if peer.decide.is_none()
+            && challenge::has_solution(&self.engine.policy, client)
             && !self.is_blocked(&caller)
             && client.leave_fast_path().is_ok()
         {
@@ -232,143 +237,9 @@ impl Proxy {
         }
     }
 
-    /// Replies to an admitted request, or forwards it.
-    async fn admit(
-        &self,
-        client: &mut Downstream,
-        caller: &Caller,
-        permit: &mut Permit<'_>,
-        decided: Time,
-    ) -> Option<LongResponse> {
-        let context = self.context(caller);
-        if let Some(files) = &permit.route().files
-            && let Ok(rest) =
-                cold_boxed(|| self.serve_file(client, caller, permit, files, decided)).await
-        {
-            return rest;
-        }
-        let upstream = match &permit.route().action {
-            Action::Forward(index) => &self.upstreams[*index],
-            Action::Reply(reply) => {
-                cold_boxed(|| direct_response::send(context, client, permit, reply, decided)).await;
-                self.record(
-                    client,
-                    caller,
-                    End::admitted(permit, Some(reply.status()), decided),
-                );
-                return None;
-            }
-            Action::ServeFiles => unreachable!("a route with only files has responded"),
-            Action::Deny(_) => unreachable!("a route that denies admits nothing"),
-        };
-        let forwarder = Forwarder {
-            upstream,
-            telemetry: self.recorder.telemetry(),
-            context,
-            encoders: &self.state.encoders,
-        };
-        let mut last_failed = None;
-        let Forwarded { pipe, server, head } = match forwarder
-            .forward(client, permit, &mut last_failed, decided)
-            .await
-        {
-            Ok(forwarded) => forwarded,
-            Err(failure) => {
-                let status = cold_boxed(|| forwarder.fail(client, permit, failure)).await;
-                self.recorder.record(&Record {
-                    is_gateway_error: status >= Some(502),
-                    server: last_failed.as_ref().map(|server| server.name()),
-                    ..self.describe(client, caller, End::admitted(permit, status, decided))
-                });
-                return None;
-            }
-        };
-
-        let status = head.as_ref().map(|head| head.status.as_u16());
-        let now = permit.info().responded.unwrap_or(decided);
-        let settlement = permit.detach(now);
-        let mut relay = Relay::new(pipe, server, settlement, now);
-        let outcome = relay.start(client, head, now + LONG, now).await;
-        if matches!(outcome, Ok(Progress::Complete)) {
-            permit.note_end(&mut relay.settlement);
-            let server = relay.release(client, now).await;
-            self.recorder.record(&Record {
-                server: Some(server.name()),
-                ..self.describe(client, caller, End::admitted(permit, status, decided))
-            });
-            return None;
-        }
-        watch_credentials(&mut relay.pipe, client, caller, permit);
-        let record = self.recorder.open(&Record {
-            server: Some(relay.server.name()),
-            ..self.describe(client, caller, End::admitted(permit, status, decided))
-        });
-        Some(LongResponse::Relay(Box::new(LongRelay {
-            relay,
-            failure: outcome.err(),
-            upstream: upstream.clone(),
-            record,
-            block: self.block_watch(caller),
-        })))
-    }
-
-    /// Responds to an admitted request with a file. The error says that the request is for the route's upstream.
-    async fn serve_file(
-        &self,
-        client: &mut Downstream,
-        caller: &Caller,
-        permit: &mut Permit<'_>,
-        files: &Arc<Files>,
-        now: Time,
-    ) -> Result<Option<LongResponse>, NoFile> {
-        let responder = FileResponder {
-            context: self.context(caller),
-            encoders: &self.state.encoders,
-            client,
-            permit,
-            now,
-        };
-        let Begun { status, body } = responder.begin(files).await.ok_or(NoFile)?;
-        match body {
-            Some(body) if body.is_in_memory() => body.send(client).await,
-            Some(body) => {
-                let record =
-                    self.describe(client, caller, End::admitted(permit, Some(status), now));
-                return Ok(Some(LongResponse::Download(Box::new(LongDownload {
-                    body,
-                    record: self.recorder.open(&Record {
-                        upstream: None,
-                        ..record
-                    }),
-                    settlement: permit.detach(now),
-                    block: self.block_watch(caller),
-                }))));
-            }
-            None => {}
-        }
-        permit.finish(now).await;
-        let record = self.describe(client, caller, End::admitted(permit, Some(status), now));
-        self.recorder.record(&Record {
-            upstream: None,
-            ..record
-        });
-        Ok(None)
-    }
-
-    fn block_watch(&self, caller: &Caller) -> BlockWatch {
-        BlockWatch {
-            state: self.engine.state.clone(),
-            proxied: caller.is_peer_trusted().then_some(caller.ip),
-        }
-    }
-
     async fn serve(&self, client: &mut Downstream, caller: &Caller) -> Option<LongResponse> {
-        let intake = BodyIntake {
-            readers: &self.state.body_readers,
-            disk: &self.state.disk,
-            max_spilled: self.settings.max_spilled,
-        };
-        let (decision, decided) = decide::decide(&self.engine, intake, client, caller).await;
+        let (decision, decided) =
+            decide::decide(&self.engine, self.body_intake(), client, caller).await;
         match decision {
             Decision::Admitted(mut permit) => {
                 return self.admit(client, caller, &mut permit, decided).await;
@@ -380,6 +251,7 @@ impl Proxy {
                     client.close_after();
                     client.guard().dismiss();
                 }
+                self.warn_of_wrong_setup(refusal, decided);
                 let outcome = Outcome::of(refusal);
                 let mut end = End {
                     info,
@@ -416,6 +288,14 @@ impl Proxy {
             }
         }
         None
+    }
+
+    fn body_intake(&self) -> BodyIntake<'_> {
+        BodyIntake {
+            readers: &self.state.body_readers,
+            disk: &self.state.disk,
+            max_spilled: self.settings.max_spilled,
+        }
     }
 
     fn is_peer_blocked(&self, caller: &Caller) -> bool {

@@ -95,6 +95,22 @@ impl ClientIp {
         (carried(ip), via)
     }
 
+    /// The client in the list of addresses that a proxy has put in `header`: the last one that is no trusted
+    /// proxy. `None` if the list is missing, or its last entry is no address.
+    pub fn listed_client(&self, header: &HeaderName, headers: &HeaderMap) -> Option<IpAddr> {
+        let lines = headers.get_all(header).iter().rev();
+        let entries = lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','));
+        let mut client = None;
+        for address in entries.map_while(|entry| parse_address(str::from_utf8(entry).ok()?.trim()))
+        {
+            client = Some(carried(address));
+            if !self.trusted.contains(address) {
+                break;
+            }
+        }
+        client
+    }
+
     /// Walks the forwarding header from the right, since only trusted proxies wrote that end of it.
     fn first_untrusted(&self, peer: IpAddr, headers: &HeaderMap) -> (IpAddr, Via) {
         let peer = peer.to_canonical();

@@ -1,4 +1,4 @@
-//! Who may use the API.
+//! Who may use the admin API and the decision API.
 
 use http::header::{AUTHORIZATION, ORIGIN};
 use sha2::{Digest, Sha256};
@@ -8,8 +8,8 @@ use crate::request::{Head, Invalid, parse_address};
 
 /// With a token, it alone decides. Without one the listener is on loopback, where the danger is a
 /// web page in the operator's browser: such a page gives itself away by its `Origin`, or after DNS
-/// rebinding by its `Host`.
-pub fn check(head: &Head<'_>, token: Option<&str>) -> Result<(), Invalid> {
+/// rebinding by its `Host`. `section` names the part of the config that has the token.
+pub fn check(head: &Head<'_>, token: Option<&str>, section: &str) -> Result<(), Invalid> {
     if let Some(token) = token {
         let line = head
             .headers
@@ -26,7 +26,10 @@ pub fn check(head: &Head<'_>, token: Option<&str>) -> Result<(), Invalid> {
         return if is_right.into() {
             Ok(())
         } else {
-            Err(Invalid::new(401, "the admin token is missing or wrong"))
+            Err(Invalid::new(
+                401,
+                format!("the {section} token is missing or wrong"),
+            ))
         };
     }
     let host = String::from_utf8_lossy(head.host());
@@ -42,7 +45,9 @@ pub fn check(head: &Head<'_>, token: Option<&str>) -> Result<(), Invalid> {
     } else {
         Err(Invalid::new(
             403,
-            "without `admin.token`, the API serves only its own page and programs that call it on loopback",
+            format!(
+                "without `{section}.token`, the API serves only its own page and programs that call it on loopback"
+            ),
         ))
     }
 }

@@ -45,7 +45,8 @@ impl Configured {
         let acceptors = settings
             .listeners
             .iter()
-            .map(|listener| Acceptor::new(listener, cert_store))
+            .enumerate()
+            .map(|(index, listener)| Acceptor::new(index, listener, cert_store))
             .collect();
         Arc::new(Configured {
             settings: settings.clone(),

@@ -4,6 +4,7 @@
 //! gets a [`Downstream`] for each. This module knows nothing of limits. The proxy, the admin listener and the
 //! demo's backend all use it.
 
+pub mod api_access;
 mod body_temp_files;
 mod connection;
 mod downstream;
@@ -22,6 +23,7 @@ pub use body_temp_files::{Spill, SpillError, Spills};
 pub use connection::registry::{Buffered, Role};
 pub use connection::request_guard::RequestGuard;
 pub use downstream::Downstream;
+pub use downstream::OriginalRequest;
 pub use error_body::{Problem, SdkError};
 #[cfg(any(test, feature = "internals"))]
 pub use http1::fast_refusal::agrees_with_pingora;
@@ -32,4 +34,4 @@ pub use listener::workers::Workers;
 pub use live_settings::LiveSettings;
 pub use request_body::{BodyFault, Keep};
 pub use service::{Handler, Peer, Service};
-pub use settings::{Listener, Settings, Timeouts};
+pub use settings::{Asker, Listener, Settings, Timeouts, Token};

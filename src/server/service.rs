@@ -37,6 +37,8 @@ pub struct Peer {
     pub is_sent_to_https: bool,
     /// The port of its listener, as the config has it.
     pub port: u16,
+    /// Set if its listener has `decide`, with that listener's index in the config.
+    pub decide: Option<(super::Asker, u8)>,
 }
 
 impl Peer {
@@ -46,6 +48,7 @@ impl Peer {
             scheme,
             is_sent_to_https: false,
             port: 0,
+            decide: None,
         }
     }
 }

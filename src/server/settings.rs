@@ -31,6 +31,34 @@ pub struct Listener {
     pub acme: bool,
     pub redirect_to_https: bool,
     pub proxy_protocol: bool,
+    /// Set if it only gives decisions, and forwards nothing.
+    pub decide: Option<Asker>,
+    /// The bearer token of a listener for [`Asker::Api`].
+    pub token: Option<Token>,
+}
+
+/// Who asks a `decide` listener for decisions.
+#[derive(
+    Clone, Copy, Debug, PartialEq, strum::EnumString, strum::VariantNames, strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
+pub enum Asker {
+    Nginx,
+    Traefik,
+    Caddy,
+    Envoy,
+    /// Programs, through the decision API.
+    Api,
+}
+
+/// A bearer token, which debug output does not show.
+#[derive(Clone)]
+pub struct Token(pub String);
+
+impl std::fmt::Debug for Token {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("(a token)")
+    }
 }
 
 /// The timeouts for client connections.

@@ -4,7 +4,7 @@ use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderValue};
 
 /// A message's `Content-Length` and `Transfer-Encoding`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Framing {
     /// `Content-Length`.
     pub length: Option<u64>,

@@ -16,6 +16,7 @@ use super::Framing;
 use super::stream_adapter::{Lent, Socket};
 
 /// The headers of an outgoing request or response, already serialized as HTTP/1 lines.
+#[derive(Clone)]
 pub struct HeaderBuf {
     pub framing: Framing,
     /// A request's `Upgrade`, which Pingora must see too.

@@ -1,17 +1,14 @@
 //! Wildcard certificates by DNS challenges, from Pebble and its DNS server.
 
-use std::os::unix::fs::PermissionsExt;
-
 use crate::assert_has;
 use crate::support::*;
 
 /// `script` is the hook, and `more` are further fields of `dns`.
 fn start(pebble: &Pebble, script: &str, more: &str) -> Weir {
-    let files = Scratch::new().file("ca.pem", pebble.own.pem()).file(
-        "hook",
-        format!("#!/bin/sh\necho \"$1 $2\" >>calls\n{script}\n"),
-    );
-    std::fs::set_permissions(files.path("hook"), PermissionsExt::from_mode(0o700)).unwrap();
+    let hook = format!("echo \"$1 $2\" >>calls\n{script}");
+    let files = Scratch::new()
+        .file("ca.pem", pebble.own.pem())
+        .program("hook", &hook);
     let policy = format!("listen: {{ address: '127.0.0.1:0', tls: acme }}\nstate_dir: state
 routes: [{{ host: [www.a.test, '*.a.test', a.test] }}]
 acme: {{ agree_to_terms: true, directory: '{}', ca: ca.pem, dns: {{ command: hook, resolver: '{}', {more} }} }}", pebble.directory(), pebble.resolver());

@@ -90,3 +90,17 @@ routes: [{{ auth: sso, request_headers: {{ set: {{ X-User: '{{{{user}}}}' }} }},
         503
     );
 }
+
+#[test]
+#[ignore = "needs Traefik"]
+fn traefik_gets_the_same_decisions_whatever_a_visitor_sends() {
+    let decider = crate::decisions::Decider::start("traefik");
+    decider.weir.files.write("site.yml", decider.recipe("yml"));
+    let flags = format!(
+        "--entrypoints.web.address={} --providers.file.filename=site.yml --global.checknewversion=false",
+        decider.front
+    );
+    let _traefik = decider.run(&format!("{} {flags}", program("traefik")));
+    decider.compare_with_weir_itself(false);
+    assert_eq!(decider.status_when_down(), 500);
+}

@@ -168,11 +168,11 @@ fn input_past_a_size_limit_is_refused_within_a_cap_on_memory_and_time() {
         (
             format!(
                 "limits: {{ {} }}",
-                many(1_001, |number| format!(
+                many(10_001, |number| format!(
                     "l{number}: {{ key: ip, rate: 1/s }}"
                 ))
             ),
-            "more than 1000 limits",
+            "more than 10000 limits",
         ),
     ] {
         let output = Scratch::output(

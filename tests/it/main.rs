@@ -25,6 +25,8 @@ mod conda_peers;
 mod config;
 mod connection_caps;
 mod crawlers;
+mod decision_api;
+mod decisions;
 mod deferral;
 mod differential;
 mod edge;

@@ -94,6 +94,10 @@ pub fn check<'a>(
         .enumerate()
         .filter(|(_, declared)| declared.limit.budget.is_none())
     {
+        // The decision API's callers supply the keys and plans of a limit that covers no route.
+        if declared.routes.as_ref().is_some_and(Vec::is_empty) {
+            continue;
+        }
         lints.route_names(declared);
         lints.key(index, declared);
         if let Some(unit) = declared

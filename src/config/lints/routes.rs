@@ -68,14 +68,13 @@ impl Lints<'_, '_> {
         let (earlier, hidden) = (&self.routes[first].route, &declared.route);
         let message = format!("the route `{}` takes these requests first", earlier.name);
         // An exempt route takes only its exact spelling, and leaves the others to later routes.
-        let forwards_all =
-            (earlier.upstream().is_some() || earlier.files.is_some()) && !earlier.exempt;
+        let forwards_all = (earlier.forwards() || earlier.files.is_some()) && !earlier.exempt;
         let shares_url = earlier.shares_login_url(hidden);
         let lost_guards = [
             ("deny", hidden.deny().is_some()),
             (
                 "require_auth",
-                hidden.upstream().is_some() && hidden.require_auth && !earlier.require_auth,
+                hidden.forwards() && hidden.require_auth && !earlier.require_auth,
             ),
             ("auth", hidden.auth.is_some() && earlier.auth != hidden.auth),
             ("login", hidden.login.is_some() && !shares_url),

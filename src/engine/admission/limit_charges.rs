@@ -1,27 +1,38 @@
 //! Makes the charge that each limit asks of a request.
 
 use super::Admission;
+use crate::engine::api::order::Take;
 use crate::engine::charges::LimitCharge;
 use crate::engine::fair::claims::{FairClaim, FairMode, FairPool};
 use crate::engine::operator::blocks_and_grants::Names;
 use crate::limit::{Ask, Time};
+use crate::policy::{Draw, Subject};
 use crate::policy::{Limit, Match, Unit};
 use crate::request::{Invalid, Request};
+use crate::store::Mode;
 
 impl<'e> Admission<'e> {
     /// Adds a charge for each of `limits` that is wanted and covers the request. Returns the
     /// further charges of those in which it counts for several subjects.
+    ///
+    /// For the decision API, `given` has the client and the units in place of the request, and says whether
+    /// they are held.
     pub(super) fn draw(
         &mut self,
         request: &Request<'_>,
         found: Match,
         limits: &[usize],
         is_wanted: impl Fn(&Limit) -> bool,
+        given: Option<(&Take<'e>, bool)>,
         now: Time,
     ) -> Result<Vec<LimitCharge<'e>>, Invalid> {
         let mut others = Vec::new();
         let engine = self.engine;
-        let context = self.info.context(&engine.policy, request, found);
+        let mut context = self.info.context(&engine.policy, request, found);
+        let mut ip = Some(request.ip);
+        if let Some((take, _)) = given {
+            (context.identity, ip) = (&take.identity, take.ip);
+        }
         let is_estimate = self.meter.is_variable();
         let account = self
             .info
@@ -31,7 +42,7 @@ impl<'e> Admission<'e> {
         let names = Names {
             identity: context.identity,
             account,
-            ip: Some(request.ip),
+            ip,
         };
         for &index in limits {
             let limit = &engine.policy.limits[index];
@@ -42,12 +53,21 @@ impl<'e> Admission<'e> {
                 self.is_unlimited = true;
                 continue;
             };
-            let Ok(draw) = engine.policy.draw_limited(index, &context)? else {
-                continue;
+            let draw = match given {
+                Some((take, _)) => Ok(Draw {
+                    subject: Subject(take.subject.0.iter().cloned().collect()),
+                    others: Vec::new(),
+                    lacks_key: false,
+                }),
+                None => engine.policy.draw_limited(index, &context)?,
             };
+            let Ok(draw) = draw else { continue };
             let quota = &tier.numbers.quota;
             let mut ask = Ask {
-                units: limit.unit.of(self.info.estimate),
+                units: given.map_or_else(
+                    || limit.unit.of(self.info.estimate),
+                    |(take, _)| take.units.max(1),
+                ),
                 patience: self.wait_state.left(limit, now),
                 lockout: limit.lockout,
                 ..Ask::default()
@@ -69,6 +89,11 @@ impl<'e> Admission<'e> {
                 continue;
             }
             let mut entry = LimitCharge::new(engine, index, tier, subject, ask);
+            if given.is_some_and(|(take, _)| take.units == 0) {
+                (entry.charge.mode, entry.charge.ask.lockout) = (Mode::Peek, None);
+                self.charges.add(entry);
+                continue;
+            }
             let mut turns = None;
             if let (Some(fair), Some(shares)) = (&limit.fair, &engine.bound[index].shares) {
                 let mut member = engine.limit_client((fair, shares), subject, &context, now);
@@ -94,6 +119,9 @@ impl<'e> Admission<'e> {
             entry.is_sold = entry.charge.is_long && limit.is_sold(quota, &draw.subject);
             entry.awaits_bill = entry.is_sold || (is_estimate && limit.unit != Unit::Requests);
             entry.awaits_response = limit.awaits_response() || entry.awaits_bill;
+            if let Some((_, holds)) = given {
+                (entry.awaits_bill, entry.awaits_response) = (false, holds);
+            }
             self.charges.add(entry);
 
             for subject in &draw.others {

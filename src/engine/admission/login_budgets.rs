@@ -127,7 +127,14 @@ impl<'e> Admission<'e> {
                     .filter(|budget| !recognition.is_protected() || *budget == Budget::KnownClient)
                     .is_some_and(|budget| budget.applies(is_named, is_known))
             };
-            self.draw(request, self.pipeline.found, &login.budgets, applies, now)?;
+            self.draw(
+                request,
+                self.pipeline.found,
+                &login.budgets,
+                applies,
+                None,
+                now,
+            )?;
             if let Err(Stop::Refused(refusal)) = self
                 .charges
                 .take(StagePosition::NotLast, request.ip, now)

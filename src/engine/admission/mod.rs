@@ -8,6 +8,7 @@ mod estimate;
 mod follow_ups;
 mod limit_charges;
 mod login_budgets;
+mod other_drivers;
 mod sign_in;
 mod upstream_slot;
 
@@ -15,6 +16,7 @@ pub use sign_in::AuthService;
 
 use std::task::{Context, Poll};
 
+use super::api::order::TakeOrder;
 use super::billing::record_usage::payers;
 use super::charges::{Charges, StagePosition};
 use super::fair::claims::FairClaims;
@@ -49,6 +51,10 @@ pub(super) struct Admission<'e> {
     is_unlimited: bool,
     /// Whether a pass has begun. Only set where the config has `fair`.
     has_begun: bool,
+    /// Whether Weir will see neither its body nor its response.
+    is_head_only: bool,
+    /// Set for a call of the decision API, which names its limits itself.
+    order: Option<Box<TakeOrder<'e>>>,
 }
 
 /// How a pass ends.
@@ -85,6 +91,8 @@ impl<'e> Admission<'e> {
             meter: UsageMeter::default(),
             is_unlimited: false,
             has_begun: false,
+            is_head_only: false,
+            order: None,
         }
     }
 
@@ -209,6 +217,12 @@ impl<'e> Admission<'e> {
     }
 
     async fn run_stages(&mut self, request: &Request<'_>, now: Time) -> Result<Pass, Stop> {
+        if self.order.is_some() {
+            return cold_boxed(|| self.take_ordered(request, now)).await;
+        }
+        if self.is_head_only {
+            self.check_head_only(request)?;
+        }
         if self.pipeline.awaits_method && request.body.is_some() {
             self.pipeline = self
                 .engine
@@ -228,7 +242,7 @@ impl<'e> Admission<'e> {
                     let is_met =
                         |limit: &Limit| pipeline.meets(limit) && alias.admits_rule(&limit.scope);
                     let seen = pipeline.view(alias, request);
-                    let others = self.draw(&seen, alias.found, limits, is_met, now)?;
+                    let others = self.draw(&seen, alias.found, limits, is_met, None, now)?;
                     let stage_position = if is_last && others.is_empty() {
                         StagePosition::Last
                     } else {
@@ -324,7 +338,7 @@ impl<'e> Admission<'e> {
         Ok(until)
     }
 
-    /// `None` for a line of a log, after which nobody asks.
+    /// `None` for a line of a log, after which nobody asks, and for the decision API, whose keys are in no request.
     fn index_writer<'a>(
         &'a self,
         request: &'a Request<'a>,
@@ -336,6 +350,6 @@ impl<'e> Admission<'e> {
             request,
             now,
         };
-        self.recorded.is_none().then_some(index_writer)
+        (self.recorded.is_none() && self.order.is_none()).then_some(index_writer)
     }
 }

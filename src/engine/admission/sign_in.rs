@@ -98,7 +98,8 @@ impl<'e> Admission<'e> {
         let _turn = engine
             .state
             .passwords
-            .take_turn(digest ^ u128::from(address))
+            .turns
+            .lock(digest ^ u128::from(address))
             .await;
 
         let client =

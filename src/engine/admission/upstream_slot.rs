@@ -27,7 +27,7 @@ const LONGEST_STRANGER_WAIT: Duration = Duration::from_secs(1);
 const NEW_WEIGHTS: [u32; 2] = [3, 1];
 
 impl<'e> Admission<'e> {
-    fn slots(&self) -> Option<&'e RouteSlots> {
+    pub(super) fn slots(&self) -> Option<&'e RouteSlots> {
         self.engine.route_slots[self.pipeline.found.route].as_ref()
     }
 

@@ -147,7 +147,11 @@ impl<'e> LimitCharge<'e> {
         // If the call to Redis timed out, the units would be counted twice: by that call, and as use during
         // an outage.
         let is_shared_quota = self.charge.is_long && self.limit.placement == StoreKind::Shared;
-        if self.awaits_response || must_be_revocable || is_shared_quota {
+        if self.awaits_response
+            || must_be_revocable
+            || is_shared_quota
+            || self.charge.mode == Mode::Peek
+        {
             return;
         }
         self.charge.mode = match self.limit.placement {

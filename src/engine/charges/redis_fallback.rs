@@ -41,10 +41,9 @@ impl<'e> Charges<'e> {
             }
         }
         self.entries.extend(local);
-        for mut entry in open
-            .into_iter()
-            .filter(|entry| entry.charge.is_long && taken == Taken::All)
-        {
+        for mut entry in open.into_iter().filter(|entry| {
+            entry.charge.is_long && entry.charge.mode != Mode::Peek && taken == Taken::All
+        }) {
             entry.is_unchecked = true;
             entry.charge.hold = Some(redis.defer(&entry.charge, None, now));
             self.entries.push(entry);
@@ -58,7 +57,7 @@ impl<'e> Charges<'e> {
     fn move_to_memory(&self, entry: &mut LimitCharge<'e>, redis: &RedisStore, now: Time) -> bool {
         let charge = &mut entry.charge;
         charge.reading = Reading::default();
-        if charge.is_long {
+        if charge.is_long && charge.mode != Mode::Peek {
             charge.mode = Mode::Hold;
         }
         let Some(fallback) = &self.engine.bound[entry.index].fallback else {

@@ -159,7 +159,7 @@ pub fn pipeline<'e>(
     Ok(pipeline)
 }
 
-fn is_blocked(engine: &Engine, identity: &Identity<'_>, now: Time) -> bool {
+pub fn is_blocked(engine: &Engine, identity: &Identity<'_>, now: Time) -> bool {
     if engine.state.memory.blocks.is_empty() {
         return false;
     }

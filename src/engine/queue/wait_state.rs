@@ -38,6 +38,8 @@ pub struct WaitState {
     /// leaves the queues.
     number: Option<u64>,
     waiter: Option<Waiter>,
+    /// The wait that a call of the decision API has asked for. It replaces each limit's own.
+    pub own_wait: Option<Duration>,
 }
 
 impl WaitState {
@@ -46,6 +48,7 @@ impl WaitState {
             arrived,
             number: None,
             waiter: None,
+            own_wait: None,
         }
     }
 
@@ -71,9 +74,8 @@ impl WaitState {
 
     /// How much longer the request may wait for `limit`.
     pub fn left(&self, limit: &Limit, now: Time) -> Duration {
-        limit.wait.map_or(Duration::ZERO, |wait| {
-            (self.arrived + wait.up_to).since(now)
-        })
+        let wait = self.own_wait.or(limit.wait.map(|wait| wait.up_to));
+        wait.map_or(Duration::ZERO, |wait| (self.arrived + wait).since(now))
     }
 
     /// The units that others wait for in `cell`, and that this request must not overtake.
@@ -85,7 +87,7 @@ impl WaitState {
         turns: Option<Turns>,
         now: Time,
     ) -> u64 {
-        if !limit.has_queue() {
+        if !limit.has_queue() && self.own_wait.is_none() {
             return 0;
         }
         queues.ahead(cell, self.arrival(), turns, self.waiter())
@@ -99,11 +101,15 @@ impl WaitState {
             .limit
             .wait
             .filter(|_| verdict.limit.shadow || verdict.limit.has_queue());
-        let by_wait = wait.map(|wait| self.arrived + wait.up_to);
+        let wait = self.own_wait.or(wait.map(|wait| wait.up_to));
+        let by_wait = wait
+            .filter(|wait| !wait.is_zero())
+            .map(|wait| self.arrived + wait);
         let deadline = match verdict.reading.refused? {
             Cause::Held | Cause::Queued | Cause::Share if verdict.quota.is_concurrency() => {
                 by_wait?
             }
+            Cause::Held if self.own_wait.is_some() => by_wait?,
             Cause::Held => {
                 let for_holds = self.waiter().map_or(now, Waiter::since) + HOLD_WAIT;
                 for_holds.max(by_wait.unwrap_or_default())
@@ -120,6 +126,7 @@ impl WaitState {
                 }
                 with_slack
             }
+            Cause::Share if self.own_wait.is_some() => by_wait?,
             Cause::Locked | Cause::Never | Cause::Share => return None,
         };
         (now < deadline).then_some(deadline)

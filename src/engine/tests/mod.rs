@@ -24,7 +24,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::{DecisionInfo, Engine, EngineState, Phase, Refusal, Verdict};
+use super::{DecisionInfo, Engine, EngineState, Phase, Refusal, Verdict, Visibility};
 use crate::limit::Time;
 use crate::policy::{Attempt, BodyNeed, Route, Secret, UpstreamResponse};
 use crate::request::{Body, Head, Request, Scheme, Target};
@@ -199,7 +199,12 @@ impl Call {
             body: None,
         };
         let phase = match flight.phase.take() {
-            None => flight.engine.admit(&request, now).await,
+            None => {
+                flight
+                    .engine
+                    .admit(&request, Visibility::WholeExchange, now)
+                    .await
+            }
             Some(Phase::Waiting(waiting)) => {
                 waiting
                     .retry(

@@ -4,6 +4,7 @@
 //! and `check` print one, so they cannot disagree. A pipeline depends on no count. It is made from the
 //! request's head, and once more if the body could name another method.
 
+mod head_only;
 mod login_attempts;
 mod metering;
 
@@ -256,7 +257,7 @@ impl<'p> Pipeline<'p> {
                 && self.route_aliases().all(|alias| alias.method.is_none())
         };
         // Only an upstream knows to give a preflight nothing but permission.
-        let may_need_sign_in = || self.route.upstream().is_none() || !is_preflight();
+        let may_need_sign_in = || !self.route.forwards() || !is_preflight();
         if !self.policy.auth.is_empty()
             && may_need_sign_in()
             && let Some(disposition) = self.sign_in_disposition(identity)

@@ -34,6 +34,14 @@ pub(super) enum WindDown {
     Close,
 }
 
+/// A request as its visitor sent it to another proxy. That proxy passes its headers on unchanged.
+pub struct OriginalRequest {
+    pub method: http::Method,
+    pub target: Vec<u8>,
+    pub authority: Vec<u8>,
+}
+
+/// One request from a client, and the way to respond to it.
 pub struct Downstream {
     session: Session,
     summary: HeadSummary,
@@ -49,6 +57,8 @@ pub struct Downstream {
     scheme: Scheme,
     /// The port of its listener.
     port: u16,
+    /// On a `decide` listener, the request that the other proxy asks about.
+    original: Option<Box<OriginalRequest>>,
     upload: Upload,
     has_body: bool,
     /// Of the response's body.
@@ -78,6 +88,7 @@ impl Downstream {
             timeout,
             scheme: Scheme::Http,
             port: 0,
+            original: None,
             upload: Upload::new(),
             bytes_sent: 0,
             has_continued: false,
@@ -112,6 +123,11 @@ impl Downstream {
         (self.scheme, self.port) = (scheme, port);
     }
 
+    /// Has [`Downstream::head`] describe `original` from now on.
+    pub fn set_original(&mut self, original: OriginalRequest) {
+        self.original = Some(Box::new(original));
+    }
+
     pub fn set_source_buffers(&mut self, bytes: usize) {
         self.source_buffers = bytes;
     }
@@ -133,6 +149,17 @@ impl Downstream {
     /// `Host` header.
     pub fn head(&self) -> Head<'_> {
         let request = self.request();
+        if let Some(original) = &self.original {
+            return Head {
+                method: original.method.as_str(),
+                target: &original.target,
+                authority: &original.authority,
+                headers: &request.headers,
+                scheme: self.scheme,
+                port: self.port,
+                is_upload: false,
+            };
+        }
         let host = || self.summary.host.as_ref().map(http::HeaderValue::as_bytes);
         let (target, authority) = self.session.target();
         Head {

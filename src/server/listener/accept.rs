@@ -278,7 +278,7 @@ async fn handshake<H: Handler>(
             }
         }
     }
-    peer.port = acceptor.port;
+    (peer.port, peer.decide) = (acceptor.port, acceptor.decide);
     peer.is_sent_to_https = acceptor.redirect_to_https;
     let timeout = Some(service.timeouts().body);
     let Some(tls) = &acceptor.tls else {

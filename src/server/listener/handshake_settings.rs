@@ -10,7 +10,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::acme::{self, CertStore};
 use crate::clock;
-use crate::server::Listener;
+use crate::server::{Asker, Listener};
 use crate::wire::{Certificate, CertificateFiles, cryptography};
 
 /// One listener's settings for the handshake of a new connection.
@@ -20,16 +20,18 @@ pub struct Acceptor {
     pub proxy_protocol: bool,
     pub redirect_to_https: bool,
     pub port: u16,
+    pub decide: Option<(Asker, u8)>,
 }
 
 impl Acceptor {
-    pub fn new(listener: &Listener, cert_store: &Arc<CertStore>) -> Acceptor {
+    pub fn new(index: usize, listener: &Listener, cert_store: &Arc<CertStore>) -> Acceptor {
         let certificates = ByName {
             files: listener.certificates.clone(),
             cert_store: listener.acme.then(|| cert_store.clone()),
         };
         Acceptor {
             tls: listener.is_tls().then(|| tls(certificates)),
+            decide: listener.decide.map(|asker| (asker, index as u8)),
             port: listener.address.port(),
             proxy_protocol: listener.proxy_protocol,
             redirect_to_https: listener.redirect_to_https,

@@ -79,6 +79,17 @@ impl Scratch {
         self
     }
 
+    /// Adds a shell script that can be run.
+    pub fn program(self, name: &str, script: &str) -> Scratch {
+        self.write(name, format!("#!/bin/sh\n{script}\n"));
+        fs::set_permissions(
+            self.path(name),
+            std::os::unix::fs::PermissionsExt::from_mode(0o700),
+        )
+        .unwrap();
+        self
+    }
+
     /// Adds `NAME.pem` and `NAME.key`.
     pub fn certificate(self, name: &str, identity: &Identity) -> Scratch {
         self.file(&format!("{name}.pem"), &identity.cert)

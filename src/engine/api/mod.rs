@@ -1,0 +1,7 @@
+//! The engine's side of the decision API, through which programs take units from limits by name.
+
+pub mod hold_table;
+pub mod holds;
+pub mod order;
+mod replies;
+pub mod reply_table;
