@@ -1,5 +1,5 @@
 # A Rails site on Puma, with only Weir in front. It has automatic certificates, Action Cable and large uploads.
-# Use your own host names, and let Rails serve `public/`. Remove `acme.directory` after a successful test.
+# Use your own host names, and the path of your application's `public` folder. Remove `acme.directory` after a successful test.
 listen:
   - { address: 0.0.0.0:443, tls: acme }
   - { address: 0.0.0.0:80, redirect_to_https: true }
@@ -40,6 +40,7 @@ routes:
     timeouts: { response: 5min }
   - name: assets
     path: /assets/*
+    files: public
     response_headers:
       # Cache an asset only if it was found. During a deploy, an asset may be missing for a moment.
       - { status: [2xx, 304], set: { Cache-Control: "public, max-age=31536000, immutable" } }
@@ -48,4 +49,4 @@ routes:
     path: /session
     methods: POST
     login: { account: form.email_address, success: { cookie: session_id }, missing: ip }
-  - { name: site, path: /* }
+  - { name: site, files: public, upstream: puma }

@@ -1,4 +1,4 @@
-# A single-page app and its API on one origin. Serve the app's built files on port 3001, with any file server.
+# A single-page app and its API on one origin. The app's built files are in `dist`.
 # Use your own host name. Remove `acme.directory` after a successful test.
 listen:
   - { address: 0.0.0.0:443, tls: acme }
@@ -12,7 +12,6 @@ state_dir: state
 
 upstreams:
   api: http://127.0.0.1:3000
-  files: http://127.0.0.1:3001
 
 max_body: 1MiB
 compress: true
@@ -24,16 +23,13 @@ limits:
   api: { key: ip, rate: 20/s, burst: 60, routes: api }
 
 routes:
-  - { name: api, path: /api/*, strip_prefix: true, upstream: api }
-  # These files have a hash in their names, so they never change.
+  - { name: api, path: /api/*, strip_prefix: true }
+  # These files have a hash in their names, so they never change. A missing one gets 404, and not the app's page.
   - name: assets
     path: /assets/*
-    upstream: files
+    files: dist
     response_headers: { set: { Cache-Control: "public, max-age=31536000, immutable" } }
-  - { name: files, path_regex: '^/[^/]+\.[a-z0-9]+$', upstream: files }
-  # Every other path is a page of the app.
+  # Every path that is no file is a page of the app.
   - name: pages
-    path: /*
-    rewrite: /index.html?
-    upstream: files
+    files: { root: dist, fallback: /index.html }
     response_headers: { set: { Cache-Control: no-cache } }

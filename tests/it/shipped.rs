@@ -47,6 +47,18 @@ fn furnished() -> Scratch {
             mmdb(&[("192.0.2.0/24", serde_json::json!({ "country": "DE" }))]),
         )
         .file("proxies.txt", "192.0.2.0/24")
+        .file("public/index.html", "")
+        .file("handbook/index.html", "")
+        .file("dist/index.html", "")
+        .file(
+            "staff.htpasswd",
+            format!("pat:$apr1$salt${}", "a".repeat(22)),
+        )
+        .file(
+            "sites/a.yaml",
+            "routes: [{ host: a.example.com, respond: 200 }]",
+        )
+        .program("dns-hook", "")
         .file("429.html", "Wait.")
         .file("error.html", "{{status}}")
 }

@@ -5,14 +5,10 @@ use crate::support::*;
 /// Returns when the example serves `example.com` over HTTPS. `backends` stand for ports 3000 and up.
 fn run(example: &str, pebble: &Pebble, backends: &[&Backend]) -> Weir {
     let mut files = Scratch::new().file("ca.pem", pebble.own.pem());
-    for entry in std::fs::read_dir(format!("{ROOT}/examples/{example}"))
-        .unwrap()
-        .flatten()
-    {
-        files = files.file(
-            entry.file_name().to_str().unwrap(),
-            std::fs::read(entry.path()).unwrap_or_default(),
-        );
+    let folder = std::path::Path::new(ROOT).join("examples").join(example);
+    for file in crate::layout::files_under(&folder) {
+        let name = file.strip_prefix(&folder).unwrap().to_str().unwrap();
+        files = files.file(name, std::fs::read(&file).unwrap());
     }
     let mut config = files
         .read("weir.yaml")
@@ -82,33 +78,27 @@ fn the_rails_site_takes_websockets_and_large_uploads() {
 
 #[test]
 fn the_single_page_app_gets_its_shell_for_every_page_and_its_api_beside_it() {
-    let (pebble, api, assets) = (Pebble::started(3_600), Backend::start(), Backend::start());
-    let weir = run("single-page-app", &pebble, &[&api, &assets]);
+    let (pebble, api) = (Pebble::started(3_600), Backend::start());
+    let weir = run("single-page-app", &pebble, &[&api]);
+    weir.files.write("dist/assets/app-1a2b.js", "script");
     let mut connection = pebble
         .client()
         .connect(weir.address, "example.com")
         .unwrap()
         .0;
-    for (target, backend, forwarded, caching) in [
-        ("/api/users?page=2", &api, "/users?page=2", None),
+    for (target, text, caching) in [
+        ("/api/users?page=2", "ok", None),
         (
             "/assets/app-1a2b.js",
-            &assets,
-            "/assets/app-1a2b.js",
+            "script",
             Some("public, max-age=31536000, immutable"),
         ),
-        ("/favicon.ico", &assets, "/favicon.ico", None),
-        (
-            "/users/7/settings?tab=1",
-            &assets,
-            "/index.html",
-            Some("no-cache"),
-        ),
+        ("/assets/gone.js", "no such file", Some("no-store")),
+        ("/users/7/settings?tab=1", "Your app", Some("no-cache")),
     ] {
-        let answer = connection.send(&get(target).header("Host", "example.com"));
-        assert_eq!(
-            (backend.last().target(), answer.header("cache-control")),
-            (forwarded, caching)
-        );
+        let response = connection.send(&get(target).header("Host", "example.com"));
+        crate::assert_has!(response.text(), text);
+        assert_eq!(response.header("cache-control"), caching);
     }
+    assert_eq!((api.count(), api.last().target()), (1, "/users?page=2"));
 }
