@@ -10,10 +10,10 @@ use super::stored_crawler_lists::restore_lists;
 use super::{Failure, File, Outcome, complain, load, print, print_json};
 use crate::config::{self, Config};
 use crate::daemon::existing_state_dir;
-use crate::engine::Engine;
+use crate::engine::{Engine, MaxInFlight};
 use crate::limit::Time;
 use crate::policy::Secret;
-use crate::replay::{self, Error, Input, LogFormat, Suggestion};
+use crate::replay::{self, Error, Gap, Input, LogFormat, Suggestion};
 use crate::text::counted;
 
 #[derive(Args)]
@@ -123,15 +123,21 @@ pub fn run(options: &Options) -> Outcome {
         restore_lists(&engine.state.crawlers, &engine.policy, state_dir.as_deref());
         engine
     };
+    let gaps = auto_gaps(&config);
+    let other_gaps = against.as_ref().map(auto_gaps).unwrap_or_default();
     let mut out = BufWriter::new(std::io::stdout());
     let decisions = options.decisions.then_some(&mut out as &mut dyn Write);
-    let report = replay::run(
+    let mut report = replay::run(
         with_lists(config),
         against.map(with_lists),
         &options.logs.input(),
         decisions,
     )?;
     out.flush()?;
+    report.not_judged.extend(gaps);
+    if let Some(other) = &mut report.against {
+        other.report.not_judged.extend(other_gaps);
+    }
     if !options.decisions {
         let against = options
             .against
@@ -151,6 +157,12 @@ pub fn run(options: &Options) -> Outcome {
             gap.name
         ))
     });
+    for gap in report.not_judged.iter().filter(|gap| gap.is_challenge()) {
+        complain(&format!(
+            "warning: the log does not show who had a visitor cookie, so it cannot judge `challenge: always` on `{}`",
+            gap.name
+        ));
+    }
     if report.reading.skipped > 0 {
         complain(&format!(
             "warning: skipped {}",
@@ -160,13 +172,28 @@ pub fn run(options: &Options) -> Outcome {
     Ok(())
 }
 
+/// The upstreams with `max_in_flight: auto`, which a log cannot judge.
+fn auto_gaps(config: &Config) -> Vec<Gap> {
+    let upstreams = config.settings.capacities().into_iter();
+    upstreams
+        .filter(|upstream| matches!(upstream.max_in_flight, Some(MaxInFlight::Auto { .. })))
+        .map(|upstream| Gap::of_auto(upstream.upstream))
+        .collect()
+}
+
 /// All in memory, whatever the config's stores.
 fn engine(
     Config {
         policy, settings, ..
     }: Config,
 ) -> Engine {
-    let upstreams = settings.capacities();
+    let mut upstreams = settings.capacities();
+    // A log's durations do not respond to a limit, so `auto` would take slow requests for an overload.
+    for upstream in &mut upstreams {
+        if let Some(MaxInFlight::Auto { min, max }) = &mut upstream.max_in_flight {
+            *min = *max;
+        }
+    }
     let secret = settings.secret.unwrap_or_else(|| Secret::new(""));
     Engine::new(
         policy,

@@ -1,26 +1,27 @@
 //! Reads logs as one stream of requests in order of time.
+//!
+//! A load balancer writes a small file every few minutes, so there may be thousands. Weir first finds the
+//! time at which each file starts. It then opens a file only when the stream reaches that time, and
+//! closes it at its end.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
-use flate2::bufread::MultiGzDecoder;
 use indicatif::{ProgressBar, ProgressStyle};
-use serde::Serialize;
 
-use super::formats::{LogFormat, Parser};
-use super::record::{LinePosition, Record};
+use super::formats::LogFormat;
+use super::log_file::{DISORDER, LogFile, Reading, Unreadable, regular_size, source};
+use super::record::Record;
 use crate::limit::Time;
 
-/// How far out of order a line may be and still be put back.
-const DISORDER: Duration = Duration::from_secs(120);
-/// Lines of one file that are held to be put in order. In a denser log, less disorder is mended.
+/// Lines that are held to be put in order, divided among the open files. In a denser log, less disorder
+/// is mended.
 const MAX_HELD: usize = 250_000;
-const MAX_LINE: u64 = 1 << 20;
-const EXAMPLES: usize = 5;
+/// Open files that keep a descriptor. Any others are opened anew for each read.
+const MAX_DESCRIPTORS: usize = 32;
 
 /// The logs that a command was given.
 pub struct Input {
@@ -28,56 +29,62 @@ pub struct Input {
     pub format: Option<Arc<LogFormat>>,
 }
 
-pub struct Logs {
-    files: Vec<Log>,
+pub struct Logs<'i> {
+    input: &'i Input,
+    /// The start and the index of each file that has not been opened yet. The earliest is last.
+    waiting: Vec<(Time, usize)>,
+    /// By the time of its next request, and then by its index.
+    open: BTreeMap<(Time, usize), Box<LogFile>>,
+    /// The first file that turned out to have no request, and to be in no known format.
+    unreadable: Option<Unreadable>,
+    has_request: bool,
     progress: ProgressBar,
     reading: Reading,
     clock: Time,
 }
 
-/// What was found besides requests.
-#[derive(Clone, Default, Serialize)]
-pub struct Reading {
-    pub skipped: u64,
-    /// The first few lines that were skipped.
-    pub unreadable: Vec<Unreadable>,
-    /// Requests that were too far out of order, and were replayed at the time of those around them.
-    pub late: u64,
-    /// Compressed files that end early.
-    pub truncated: Vec<String>,
+fn cannot_read(name: impl std::fmt::Display, error: io::Error) -> String {
+    format!("cannot read {name}: {error}")
 }
 
-#[derive(Clone, Serialize)]
-pub struct Unreadable {
-    pub file: String,
-    pub line: u64,
-    pub reason: &'static str,
-    pub text: String,
+impl Input {
+    fn open(
+        &self,
+        file: usize,
+        may_hold_descriptor: bool,
+        progress: &ProgressBar,
+    ) -> Result<LogFile, String> {
+        let path = &self.paths[file];
+        source(path, may_hold_descriptor)
+            .and_then(|source| {
+                LogFile::new(
+                    path.display().to_string(),
+                    file,
+                    source,
+                    self.format.clone(),
+                    progress,
+                )
+            })
+            .map_err(|error| cannot_read(path.display(), error))
+    }
+
+    /// The time of a file's earliest request. A pipe cannot be read twice, and a single file need not be, so
+    /// these count as starting at once.
+    fn start_of(&self, file: usize) -> Result<Time, String> {
+        if self.paths.len() == 1 || regular_size(&self.paths[file]).is_none() {
+            return Ok(Time::EPOCH);
+        }
+        let mut log = self.open(file, true, &ProgressBar::hidden())?;
+        log.fill(MAX_HELD, &mut Reading::default())
+            .map_err(|error| cannot_read(&log.name, error))?;
+        Ok(log.earliest().unwrap_or(Time::EPOCH))
+    }
 }
 
-struct Log {
-    name: String,
-    /// `None` at its end.
-    input: Option<Box<dyn BufRead>>,
-    /// Of the next line.
-    place: LinePosition,
-    held: BTreeMap<(Time, u64), Box<Record>>,
-    /// The time of the line that was read last.
-    latest: Time,
-    line: Vec<u8>,
-    parser: Parser,
-    first_bad: Option<Unreadable>,
-}
-
-impl Logs {
-    pub fn open(Input { paths, format }: &Input) -> Result<Logs, String> {
-        let sizes = paths.iter().map(|path| {
-            path.metadata()
-                .ok()
-                .filter(|file| file.is_file())
-                .map(|file| file.len())
-        });
-        let total: Option<u64> = sizes.sum();
+impl<'i> Logs<'i> {
+    pub fn open(input: &'i Input) -> Result<Logs<'i>, String> {
+        let paths = &input.paths;
+        let total: Option<u64> = paths.iter().map(|path| regular_size(path)).sum();
         let template = if total.is_some() {
             "{wide_bar} {bytes} of {total_bytes}, {eta} left"
         } else {
@@ -89,35 +96,15 @@ impl Logs {
         if paths.iter().filter(|path| *path == Path::new("-")).count() > 1 {
             return Err("standard input can be read only once".into());
         }
-        let open = |(file, path): (usize, &PathBuf)| {
-            let input = open(path, &progress)
-                .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-            let (name, place) = (
-                path.display().to_string(),
-                LinePosition {
-                    file,
-                    line: 1,
-                    ordinal: 0,
-                },
-            );
-            Ok(Log {
-                name,
-                input: Some(input),
-                place,
-                held: BTreeMap::new(),
-                latest: Time::EPOCH,
-                line: Vec::new(),
-                parser: Parser::new(format.clone()),
-                first_bad: None,
-            })
-        };
-        let files = paths
-            .iter()
-            .enumerate()
-            .map(open)
-            .collect::<Result<_, String>>()?;
+        let starts = (0..paths.len()).map(|file| Ok((input.start_of(file)?, file)));
+        let mut waiting: Vec<(Time, usize)> = starts.collect::<Result<_, String>>()?;
+        waiting.sort_by_key(|start| Reverse(*start));
         Ok(Logs {
-            files,
+            input,
+            waiting,
+            open: BTreeMap::new(),
+            unreadable: None,
+            has_request: false,
             progress,
             reading: Reading::default(),
             clock: Time::EPOCH,
@@ -126,22 +113,55 @@ impl Logs {
 
     /// The earliest request of any file, so files may overlap or be given in any order.
     pub fn next(&mut self) -> Result<Option<Record>, String> {
-        for log in &mut self.files {
-            log.fill(&mut self.reading)
-                .map_err(|error| format!("cannot read {}: {error}", log.name))?;
-        }
-        let earliest = self
-            .files
-            .iter_mut()
-            .filter_map(|log| log.held.first_entry())
-            .min_by_key(|entry| entry.key().0);
-        let Some(mut record) = earliest.map(|entry| *entry.remove()) else {
+        self.open_due_files()?;
+        let Some((_, mut log)) = self.open.pop_first() else {
             return Ok(None);
         };
-        self.reading.late += u64::from(record.time < self.clock);
-        self.clock = self.clock.max(record.time);
-        record.time = self.clock;
-        Ok(Some(record))
+        let record = log.take();
+        self.refill(log, self.open.len() + 1)?;
+        Ok(record.map(|mut record| {
+            self.has_request = true;
+            self.reading.late += u64::from(record.time < self.clock);
+            self.clock = self.clock.max(record.time);
+            record.time = self.clock;
+            record
+        }))
+    }
+
+    /// Opens every file that could have the next request.
+    fn open_due_files(&mut self) -> Result<(), String> {
+        while let Some(&(start, file)) = self.waiting.last()
+            && self
+                .open
+                .first_key_value()
+                .is_none_or(|((next, _), _)| start <= *next)
+        {
+            // The files that are about to be opened get their part of `MAX_HELD` too.
+            let later = self
+                .waiting
+                .partition_point(|(other, _)| *other > start + DISORDER);
+            let sharers = self.open.len() + self.waiting.len() - later;
+            self.waiting.pop();
+            let log = self
+                .input
+                .open(file, self.open.len() < MAX_DESCRIPTORS, &self.progress)?;
+            self.refill(Box::new(log), sharers)?;
+        }
+        Ok(())
+    }
+
+    /// Reads on in a file, as one of `sharers` open files. Drops the file if it has no further request.
+    fn refill(&mut self, mut log: Box<LogFile>, sharers: usize) -> Result<(), String> {
+        log.fill(MAX_HELD.div_ceil(sharers), &mut self.reading)
+            .map_err(|error| cannot_read(&log.name, error))?;
+        match log.earliest() {
+            Some(time) => drop(self.open.insert((time, log.place.file), log)),
+            None if log.place.ordinal == 0 && self.unreadable.is_none() => {
+                self.unreadable = log.first_bad
+            }
+            None => {}
+        }
+        Ok(())
     }
 
     /// Shows `visit` every request.
@@ -155,130 +175,36 @@ impl Logs {
 
     pub fn finish(self) -> Result<Reading, String> {
         self.progress.finish_and_clear();
-        // An empty file among others is only a log that has just been rotated.
-        let any_request = self.files.iter().any(|log| log.place.ordinal > 0);
-        let unreadable =
-            |log: &&Log| log.place.ordinal == 0 && (log.place.line > 1 || !any_request);
-        let Some(log) = self.files.iter().find(unreadable) else {
+        // Among other files, one may be empty after a rotation, or have only its heading.
+        if self.has_request && self.unreadable.is_none() {
             return Ok(self.reading);
-        };
-        let why = match &log.first_bad {
-            Some(bad) => format!(
-                " (line {}: {})\n  {}",
-                bad.line,
-                bad.reason,
-                crate::text::printable(&bad.text)
+        }
+        let (name, why) = match self.unreadable.as_ref().or(self.reading.unreadable.first()) {
+            Some(bad) => (
+                bad.file.clone(),
+                format!(
+                    " (line {}: {})\n  {}",
+                    bad.line,
+                    bad.reason,
+                    crate::text::printable(&bad.text)
+                ),
             ),
-            None => String::new(),
+            None => {
+                let first = self.input.paths.first();
+                (
+                    first
+                        .map(|path| path.display().to_string())
+                        .unwrap_or_default(),
+                    String::new(),
+                )
+            }
         };
         Err(format!(
-            "{} has no line that is a request{why}\nhelp: give its format as --log-format \
+            "{name} has no line that is a request{why}\nhelp: give its format as --log-format \
              '$remote_addr [$time_local] \"$request\" $status', in the notation of nginx's log_format. Without that, Weir \
              reads JSON lines with `time` and `ip`, such as its own access log; the Common and Combined formats; the JSON \
-             of Caddy, nginx, Traefik and Cloudflare; the logs of HAProxy and AWS ALB; and the W3C extended format",
-            log.name,
+             of Caddy, nginx, Traefik, Cloudflare and CloudFront; the logs of HAProxy, Envoy and AWS ALB; and the W3C \
+             extended format",
         ))
-    }
-}
-
-/// Gzip and a byte order mark are known by their first bytes, whatever the file is called.
-fn open(path: &Path, progress: &ProgressBar) -> io::Result<Box<dyn BufRead>> {
-    let raw: Box<dyn Read> = if path == Path::new("-") {
-        Box::new(io::stdin())
-    } else {
-        Box::new(File::open(path)?)
-    };
-    let mut input: Box<dyn BufRead> =
-        Box::new(BufReader::with_capacity(1 << 16, progress.wrap_read(raw)));
-    if input.fill_buf()?.starts_with(b"\x1f\x8b") {
-        input = Box::new(BufReader::with_capacity(
-            1 << 16,
-            MultiGzDecoder::new(input),
-        ));
-    }
-    match input.fill_buf()? {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-            Err(io::Error::other("it is UTF-16; save it as UTF-8"))
-        }
-        _ => Ok(input),
-    }
-}
-
-impl Log {
-    /// Reads until the earliest request that is held can no longer be overtaken.
-    fn fill(&mut self, reading: &mut Reading) -> io::Result<()> {
-        while self.held.len() < MAX_HELD
-            && self
-                .held
-                .first_key_value()
-                .is_none_or(|((time, _), _)| *time + DISORDER >= self.latest)
-        {
-            let is_whole = match self.read_line() {
-                Ok(Some(is_whole)) => is_whole,
-                Ok(None) => break,
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                    reading.truncated.push(self.name.clone());
-                    self.input = None;
-                    break;
-                }
-                Err(error) => return Err(error),
-            };
-            let line = self
-                .line
-                .strip_prefix(b"\xef\xbb\xbf")
-                .unwrap_or(&self.line)
-                .trim_ascii();
-            let parsed = match memchr::memchr(b'\r', line) {
-                Some(_) => Err("it holds a carriage return; lines must end in LF or CRLF"),
-                None if !is_whole => Err("it is over 1 MiB long"),
-                None => self.parser.read(line),
-            };
-            match parsed {
-                Ok(record) => {
-                    self.latest = record.time;
-                    self.held.insert(
-                        (record.time, self.place.line),
-                        Box::new(Record {
-                            place: self.place,
-                            ..record
-                        }),
-                    );
-                    self.place.ordinal += 1;
-                }
-                Err(reason) => {
-                    reading.skipped += 1;
-                    let is_example = reading.unreadable.len() < EXAMPLES;
-                    if !line.is_empty() && (is_example || self.first_bad.is_none()) {
-                        let bad = Unreadable {
-                            file: self.name.clone(),
-                            line: self.place.line,
-                            reason,
-                            text: String::from_utf8_lossy(&line[..line.len().min(100)])
-                                .into_owned(),
-                        };
-                        reading.unreadable.extend(is_example.then(|| bad.clone()));
-                        self.first_bad.get_or_insert(bad);
-                    }
-                }
-            }
-            self.place.line += 1;
-        }
-        Ok(())
-    }
-
-    /// Whether the line fitted, or `None` at the end.
-    fn read_line(&mut self) -> io::Result<Option<bool>> {
-        let Some(input) = &mut self.input else {
-            return Ok(None);
-        };
-        self.line.clear();
-        match input.take(MAX_LINE).read_until(b'\n', &mut self.line)? as u64 {
-            0 => {
-                self.input = None;
-                Ok(None)
-            }
-            MAX_LINE if !self.line.ends_with(b"\n") => input.skip_until(b'\n').map(|_| Some(false)),
-            _ => Ok(Some(true)),
-        }
     }
 }

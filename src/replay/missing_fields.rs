@@ -8,8 +8,11 @@ use http::header::{AUTHORIZATION, COOKIE, REFERER, USER_AGENT};
 use serde::Serialize;
 
 use super::record::{Format, Record};
-use crate::policy::{Key, Limit, Part, Policy, Test};
+use crate::policy::{ChallengeMode, Key, Limit, Part, Policy, Test};
 use crate::request::Source;
+
+/// What a route with `challenge: always` lacks, in a log that does not show who had a cookie.
+const COOKIES_FOR_CHALLENGE: &str = "visitor cookies (for `challenge: always`)";
 
 /// Which fields a line has. Most logs have only one or two such shapes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -25,15 +28,32 @@ struct Shape {
     duration: bool,
 }
 
-/// A limit or route that the log could not judge, or could judge only in part.
+/// A limit, route or upstream that the log could not judge, or could judge only in part.
 #[derive(Clone, Serialize)]
 pub struct Gap {
-    /// `limit` or `route`.
+    /// `limit`, `route` or `upstream`.
     pub kind: &'static str,
     pub name: String,
     pub missing: BTreeSet<String>,
     /// Whether it was left out of every request, rather than run without the fields.
     pub left_out: bool,
+}
+
+impl Gap {
+    /// For an upstream with `max_in_flight: auto`, which is replayed at its maximum.
+    pub fn of_auto(upstream: String) -> Gap {
+        Gap {
+            kind: "upstream",
+            name: upstream,
+            missing: ["response times under a limit (for `max_in_flight: auto`)".to_owned()].into(),
+            left_out: false,
+        }
+    }
+
+    /// Whether it is a route whose `challenge: always` the log cannot judge.
+    pub fn is_challenge(&self) -> bool {
+        self.missing.contains(COOKIES_FOR_CHALLENGE)
+    }
 }
 
 pub struct Gaps<'e> {
@@ -47,6 +67,9 @@ pub struct Gaps<'e> {
     saw_result: bool,
     saw_tokens: bool,
     saw_visitor: bool,
+    saw_cookie: bool,
+    /// Whether any line has lacked `class`.
+    saw_no_class: bool,
 }
 
 impl<'e> Gaps<'e> {
@@ -60,6 +83,8 @@ impl<'e> Gaps<'e> {
             saw_result: false,
             saw_tokens: false,
             saw_visitor: false,
+            saw_cookie: false,
+            saw_no_class: false,
         }
     }
 
@@ -71,6 +96,11 @@ impl<'e> Gaps<'e> {
         self.saw_result |= record.login.is_some();
         self.saw_tokens |= record.tokens.is_some();
         self.saw_visitor |= record.visitor.is_some();
+        self.saw_cookie |= record
+            .visitor
+            .as_ref()
+            .is_some_and(|visitor| visitor.cookie.is_some());
+        self.saw_no_class |= !record.has_class;
         let is_weirs = record.format == Format::Weir;
         let shape = Shape {
             format: record.format,
@@ -139,6 +169,12 @@ impl<'e> Gaps<'e> {
                 !route.regexes.is_empty() || route.paths.iter().any(|path| path.text != "/*");
             if needs_path && shapes().any(|shape| !shape.path) {
                 missing.insert("path".into());
+            }
+            // A Weir that set no cookies has logged nearly everyone as a stranger.
+            if self.policy.challenge_mode(route) == ChallengeMode::Always
+                && (self.saw_no_class || !self.saw_cookie)
+            {
+                missing.insert(COOKIES_FOR_CHALLENGE.into());
             }
             if route.require_auth && !self.saw_key && !self.saw_token {
                 missing.insert("credentials".into());

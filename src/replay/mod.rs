@@ -3,7 +3,7 @@
 mod comparison;
 mod decisions;
 mod formats;
-mod login_detection;
+mod log_file;
 mod logs;
 mod missing_fields;
 mod proxy_detection;
@@ -23,6 +23,7 @@ pub use formats::LogFormat;
 #[cfg(any(test, feature = "internals"))]
 pub use formats::Parser;
 pub use logs::Input;
+pub use missing_fields::Gap;
 pub use render::render;
 pub use report::Report;
 pub use suggest::Suggestion;

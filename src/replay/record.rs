@@ -29,6 +29,10 @@ pub struct Record {
     pub claims: Option<Box<Claims>>,
     /// What Weir's log says about its sender's cookie, crawler, network and country.
     pub visitor: Option<Box<Visitor>>,
+    /// Whether the line has Weir's `class`, which tells a stranger from a visitor with a cookie.
+    pub has_class: bool,
+    /// The user name that the client sent for Basic authentication, whether or not it was accepted.
+    pub basic_user: Option<String>,
     pub account: Option<String>,
     pub login: Option<LoginResult>,
     /// Whether Weir's log says that it went to a login's route, and was no attempt.
@@ -78,6 +82,8 @@ impl Record {
             api_key: None,
             claims: None,
             visitor: None,
+            has_class: false,
+            basic_user: None,
             account: None,
             login: None,
             was_no_attempt: false,

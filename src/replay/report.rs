@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::logs::Reading;
+use super::log_file::Reading;
 use super::missing_fields::Gap;
 
 #[derive(Serialize)]

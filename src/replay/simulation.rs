@@ -211,6 +211,26 @@ impl<'e> Simulation<'e> {
             skip: self.gaps.skips(record, has_key),
         };
         let now = record.time;
+        // Without a class in the log, everyone would pass for a stranger. The report then names the route.
+        if record.has_class
+            && let Ok(Some(pipeline)) = engine.policy.pipeline(&line.request(), &identity)
+            && pipeline.refuses_stranger(&line.request(), &identity)
+        {
+            let info = DecisionInfo {
+                identity,
+                route: Some(pipeline.found),
+                ..DecisionInfo::default()
+            };
+            return report(Decided {
+                policy: &engine.policy,
+                record,
+                request: Some(line.request()),
+                info: &info,
+                refusal: Some(&Refusal::Stranger),
+                delay: Duration::ZERO,
+                waited_for: None,
+            });
+        }
         let phase = at_once(engine.admit_recorded(&line.request(), identity, recorded, now));
         self.enter(line, phase, now, report);
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use super::logs::Reading;
+use super::log_file::Reading;
 use super::missing_fields::Gaps;
 use super::report::{ClientReport, LimitReport, Report, Timeline};
 use super::simulation::Decided;
@@ -90,6 +90,7 @@ impl<'e> Tally<'e> {
             }
             Some(Refusal::Limited { .. }) => {}
             Some(Refusal::OverShare) => *self.turned_away.entry("over_share").or_default() += 1,
+            Some(Refusal::Stranger) => *self.turned_away.entry("stranger").or_default() += 1,
             Some(other) => {
                 *self
                     .turned_away

@@ -10,7 +10,8 @@ use foldhash::fast::FixedState;
 use ipnet::IpNet;
 use serde::Serialize;
 
-use super::logs::{Input, Logs, Reading};
+use super::log_file::Reading;
+use super::logs::{Input, Logs};
 use super::proxy_detection::{Sender, SuspectedProxy};
 use super::record::Record;
 use super::totals::{MAX_CLIENTS, keep_heavier_half};

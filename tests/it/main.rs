@@ -68,6 +68,7 @@ mod sites;
 mod state_dir;
 mod stored;
 mod streams;
+mod suggest;
 mod support;
 mod surroundings;
 mod tokens;

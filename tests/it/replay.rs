@@ -227,3 +227,57 @@ routes: [{{ path: /dear, cost: 3 }}, {{ path: /* }}]",
     );
     assert!(logged.iter().any(|line| line["outcome"] == "refused"));
 }
+
+#[test]
+fn challenge_always_is_judged_only_by_a_log_that_has_classes() {
+    let policy = "routes: [{ name: search, path: /search, challenge: always }, { name: rest }]";
+    let with_classes = log([
+        json!({ "time": 0, "path": "/search", "class": "stranger" }),
+        json!({ "time": 1, "path": "/search", "class": "new", "visitor": "00000000000000ab" }),
+        json!({ "time": 2, "path": "/", "class": "stranger" }),
+    ]);
+    assert_eq!(
+        column(&decisions(policy, &with_classes), "outcome"),
+        json!(["refused", "allowed", "allowed"])
+    );
+    let files = Scratch::with(policy)
+        .file("classes", with_classes)
+        .file("plain", log([json!({ "time": 0, "path": "/search" })]));
+    let report = files.run("replay --json classes").ok().json();
+    assert_eq!(
+        (&report["turned_away"], &report["not_judged"]),
+        (&json!({ "stranger": 1 }), &json!([]))
+    );
+
+    assert_eq!(files.run("replay --json plain").ok().json()["refused"], 0);
+    assert_has!(
+        files.run("replay plain").ok().out,
+        "route search",
+        "`challenge: always`"
+    );
+    assert_has!(
+        files.run("replay --decisions plain").ok().err,
+        "cannot judge `challenge: always` on `search`"
+    );
+}
+
+#[test]
+fn slow_requests_in_a_log_are_not_taken_for_an_overload() {
+    let lines = (0..3_000).map(|number| {
+        let duration_ms = if number < 1_000 {
+            10
+        } else {
+            [10, 300, 30_000][number % 3]
+        };
+        json!({ "time": number as f64 / 4.0, "status": 200, "duration_ms": duration_ms })
+    });
+    let files = Scratch::with("upstreams: { app: { servers: BACKEND, max_in_flight: auto } }")
+        .file("log", log(lines));
+    let report = files.run("replay --json log").ok().json();
+    assert_eq!([&report["refused"], &report["delayed"]], [0, 0]);
+    assert_has!(
+        files.run("replay log").ok().out,
+        "upstream app",
+        "`max_in_flight: auto`"
+    );
+}

@@ -10,7 +10,7 @@ use http::header::{REFERER, USER_AGENT};
 use http::{HeaderName, HeaderValue};
 use serde_json::{Map, Value};
 
-use super::values::{Reading, address, any_time};
+use super::values::{NO_REQUEST, Reading, address, any_time};
 use crate::limit::micros;
 use crate::replay::record::{FORWARDED_FOR, Format, Record};
 use crate::request::split_absolute;
@@ -32,12 +32,15 @@ pub const CLIENT: &[&str] = &[
     "http_cf_connecting_ip",
     "http_x_real_ip",
     "http_x_forwarded_for",
+    "x_forwarded_for",
+    "x-forwarded-for",
 ];
 /// When the request arrived.
 const START: &[&str] = &["start_time", "startutc", "startlocal", "edgestarttimestamp"];
 /// When the line was written, which is when the request ended.
 pub const END: &[&str] = &[
     "msec",
+    "timestamp(ms)",
     "time_iso8601",
     "time_local",
     "time",
@@ -102,6 +105,7 @@ const REFERRER: &[&str] = &[
     "referer",
     "referrer",
 ];
+const BASIC_USER: &[&str] = &["remote_user", "clientusername", "cs-username"];
 const FORWARDED: &[&str] = &[
     "http_x_forwarded_for",
     "request_x-forwarded-for",
@@ -127,6 +131,12 @@ impl Entry {
                 _ => {}
             }
         }
+        // Envoy's, in milliseconds.
+        if entry.0.contains_key("response_flags")
+            && let Some(millis) = entry.get(&["duration"])
+        {
+            entry.set("request_time", format!("{millis}e-3"));
+        }
         entry
     }
 
@@ -142,7 +152,7 @@ impl Entry {
             .filter(|value| !matches!(*value, "" | "-"))
     }
 
-    fn get<'a>(&'a self, names: &'a [&str]) -> Option<&'a str> {
+    pub fn get<'a>(&'a self, names: &'a [&str]) -> Option<&'a str> {
         self.all(names).next()
     }
 
@@ -175,6 +185,7 @@ impl Entry {
             .and_then(|status| status.parse().ok())
             .filter(|status| (100..1_000).contains(status));
         record.host = self.get(HOST).map(str::to_owned);
+        record.basic_user = self.get(BASIC_USER).map(str::to_owned);
         record.has_agent_field = AGENT.iter().any(|name| self.0.contains_key(*name));
         for (name, names) in [
             (USER_AGENT, AGENT),
@@ -209,7 +220,6 @@ impl Entry {
     }
 
     fn method_and_target(&self) -> Reading<(Option<&str>, Option<String>)> {
-        const NO_REQUEST: &str = "it holds no HTTP request";
         let (mut method, mut target) = (self.get(METHOD), self.get(TARGET).map(str::to_owned));
         match self.get(&["request"]) {
             Some(path) if path.starts_with('/') => target = target.or(Some(path.to_owned())),

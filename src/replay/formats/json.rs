@@ -1,13 +1,12 @@
 //! The JSON logs of Weir and of Caddy.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use http::header::{AUTHORIZATION, COOKIE, REFERER, USER_AGENT};
-use http::{HeaderName, HeaderValue};
+use http::header::{REFERER, USER_AGENT};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::caddy;
 use super::values::{LAST_SECOND, Reading, address, from_stamp};
 use crate::limit::{MAX_COUNT, Time};
 use crate::policy::{
@@ -51,21 +50,10 @@ struct JsonLine {
     delay_ms: Option<Value>,
 
     ts: Option<Value>,
+    timestamp: Option<Value>,
     logger: Option<Value>,
     request: Option<Value>,
     duration: Option<Value>,
-}
-
-#[derive(Deserialize)]
-struct CaddyRequest {
-    client_ip: Option<String>,
-    #[serde(alias = "remote_addr")]
-    remote_ip: Option<String>,
-    method: Option<String>,
-    host: Option<String>,
-    uri: Option<String>,
-    #[serde(default)]
-    headers: HashMap<String, Vec<String>>,
 }
 
 pub fn read(line: &[u8]) -> Reading<Record> {
@@ -80,22 +68,16 @@ pub fn read(line: &[u8]) -> Reading<Record> {
     let status = number(&line.status)?
         .map(|status| status as u16)
         .filter(|status| *status > 0);
-    if let (Some(stamp), Some(request)) = (&line.ts, line.request.take()) {
-        // A request that fails gets a line from the error logger, beside its access line.
+    // Caddy's `time_key` can give the time another name than `ts`.
+    let renamed = line
+        .time
+        .as_ref()
+        .or(line.timestamp.as_ref())
+        .filter(|_| line.logger.is_some());
+    if let (Some(stamp), Some(request)) = (line.ts.as_ref().or(renamed), line.request.take()) {
         let logger = line.logger.as_ref().and_then(Value::as_str);
-        if logger.is_some_and(|name| !name.starts_with("http.log.access")) {
-            return Err("it is one of Caddy's error lines");
-        }
-        let request =
-            serde_json::from_value(request).map_err(|_| "its `request` is not Caddy's")?;
-        return Ok(Record {
-            status,
-            ..caddy(
-                time(stamp)?,
-                request,
-                span(&line.duration, 1.0).ok().flatten(),
-            )?
-        });
+        let record = caddy::read(logger, stamp, request, line.duration.as_ref())?;
+        return Ok(Record { status, ..record });
     }
     let text = |value: Option<Value>| match value? {
         Value::String(text) => Some(text).filter(|text| !text.is_empty() && text != "-"),
@@ -149,6 +131,7 @@ pub fn read(line: &[u8]) -> Reading<Record> {
         model: text(line.model),
         key_terms,
         visitor: has_visitor.then(|| Box::new(visitor)),
+        has_class: class.is_some(),
         headers: headers.collect(),
         has_agent_field: line.protocol.is_some(),
         claims: has_token.then(|| {
@@ -185,50 +168,6 @@ fn cookie(class: Class, visitor: &str) -> Option<VisitorCookie> {
         issued: Time::EPOCH,
         account: (class == Class::Known).then_some(id),
         has_waited: false,
-    })
-}
-
-/// Caddy stamps a line when the request ends.
-fn caddy(ended: Time, request: CaddyRequest, duration: Option<Duration>) -> Reading<Record> {
-    let arrived = Time::from_micros(
-        ended
-            .as_micros()
-            .saturating_sub(crate::limit::micros(duration.unwrap_or_default())),
-    );
-    let ip = address(
-        request
-            .client_ip
-            .or(request.remote_ip)
-            .as_deref()
-            .ok_or("it has no client address")?,
-    )?;
-    let lines = request
-        .headers
-        .iter()
-        .flat_map(|(name, values)| values.iter().map(move |value| (name, value)));
-    let headers = lines.filter_map(|(name, value)| {
-        Some((
-            name.parse::<HeaderName>().ok()?,
-            value.parse::<HeaderValue>().ok()?,
-        ))
-    });
-    // Caddy replaces their values.
-    let headers = headers
-        .filter(|(name, _)| ![AUTHORIZATION, COOKIE].contains(name))
-        .take(256)
-        .collect();
-    let (method, host, target) = (
-        request.method,
-        request.host,
-        request.uri.map(String::into_bytes),
-    );
-    Ok(Record {
-        method,
-        host,
-        target,
-        headers,
-        duration,
-        ..Record::new(Format::Caddy, arrived, ip)
     })
 }
 

@@ -1,6 +1,7 @@
 //! Reads one line of an access log, in whichever format it is.
 
 mod balancers;
+mod caddy;
 mod common;
 mod entry;
 mod json;
@@ -16,7 +17,7 @@ pub use nginx::LogFormat;
 
 use super::record::Record;
 use entry::Entry;
-use values::Reading;
+use values::{CADDY_ERROR, DIRECTIVE, NO_REQUEST, Reading, any_time};
 
 /// The members under which Docker, journald and collectors keep the line that they were given.
 const WRAPPED_IN: [&str; 5] = ["log", "message", "MESSAGE", "textPayload", "line"];
@@ -66,7 +67,7 @@ impl Parser {
         if line.starts_with(b"{") {
             return any_json(line);
         }
-        let reason = match common::read(line) {
+        let reason = match common::read(line, common::usual_time) {
             Ok(record) => return Ok(record),
             Err(reason) => reason,
         };
@@ -74,14 +75,29 @@ impl Parser {
         if let Some(entry) = balancers::haproxy(&text).or_else(|| balancers::alb(&text)) {
             return entry.into_record();
         }
-        if let Some(entry) = self.columns.read(&text) {
+        if let Some(entry) = balancers::envoy(&text).or_else(|| self.columns.read(&text)) {
             return entry?.into_record();
+        }
+        if balancers::is_alb_test(&text) {
+            return Err(NO_REQUEST);
+        }
+        if let Some(json) = caddy::console_as_json(&text) {
+            return any_json(json.as_bytes());
+        }
+        // This comes after Envoy's format, whose time is also in brackets before a quoted request.
+        if let Ok(record) = common::read(line, |time| any_time(std::str::from_utf8(time).ok()?)) {
+            return Ok(record);
         }
         match json_in(line) {
             Some(json) => any_json(json),
             None => Err(reason),
         }
     }
+}
+
+/// Whether a line that was skipped for this reason is a usual part of a log in a known format.
+pub fn is_usual_reason(reason: &str) -> bool {
+    [NO_REQUEST, DIRECTIVE, CADDY_ERROR].contains(&reason)
 }
 
 /// The object that a line ends with, after any prefix.
@@ -108,7 +124,10 @@ fn any_json(line: &[u8]) -> Reading<Record> {
         .all(|name| members.contains_key(*name));
     let is_caddys =
         members.contains_key("ts") && members.get("request").is_some_and(Value::is_object);
-    let entry = Entry::of_json(members);
+    let mut entry = Entry::of_json(members);
+    if entry.get(&["c-ip"]).is_some() {
+        w3c::normalize(&mut entry);
+    }
     if is_weirs || is_caddys || !entry.has_request() {
         return own;
     }

@@ -14,10 +14,15 @@ pub type Reading<T> = Result<T, &'static str>;
 
 pub const UNKNOWN: &str = "it is in no known format";
 
+/// Why a line of a known format is no request. A file may well have only such lines.
+pub const NO_REQUEST: &str = "it holds no HTTP request";
+pub const DIRECTIVE: &str = "it is a directive";
+pub const CADDY_ERROR: &str = "it is one of Caddy's error lines";
+
 /// The start of the year 5000, in seconds. A larger number is in milliseconds or finer.
 pub const LAST_SECOND: f64 = 95_617_584_000.0;
 
-/// RFC 3339, Apache's notation, or a count since 1970 in any unit from seconds to nanoseconds. A
+/// RFC 3339, Apache's notation, Go's `2026/01/05 10:00:00`, or a count since 1970 in any unit from seconds to nanoseconds. A
 /// time without a zone is in UTC.
 pub fn any_time(text: &str) -> Option<Time> {
     let text = text.trim().trim_matches(['[', ']']);
@@ -30,8 +35,9 @@ pub fn any_time(text: &str) -> Option<Time> {
         .parse::<Timestamp>()
         .or_else(|_| Timestamp::strptime("%d/%b/%Y:%H:%M:%S%.f %z", text))
         .or_else(|_| {
-            let civil =
-                DateTime::strptime("%d/%b/%Y:%H:%M:%S%.f", text).or_else(|_| text.parse())?;
+            let civil = DateTime::strptime("%d/%b/%Y:%H:%M:%S%.f", text)
+                .or_else(|_| DateTime::strptime("%Y/%m/%d %H:%M:%S%.f", text))
+                .or_else(|_| text.parse())?;
             Offset::UTC.to_timestamp(civil)
         });
     from_stamp(stamp.ok()?)

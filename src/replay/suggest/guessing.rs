@@ -1,0 +1,295 @@
+//! Decides at which URLs someone is guessing passwords, and how sure that is.
+//!
+//! A log has no bodies, and much ordinary traffic repeats one request without end: polling, telemetry,
+//! webhooks, an app whose token has expired. So repetition alone is never guessing. There must also be
+//! evidence that the tries fail, or a path that is plainly a login.
+
+use std::cmp::Reverse;
+
+use foldhash::{HashMap, HashSet};
+use ipnet::IpNet;
+
+use super::clients::{Client, Clients};
+use super::path_names::{Location, Name};
+use super::tries::{Caller, Counts, MIN_TRIES, Tries};
+
+/// A client is persistent from this many tries in a quarter of an hour, or from `PERSISTENT_TOTAL` in all.
+const PERSISTENT: u64 = 20;
+const PERSISTENT_TOTAL: u64 = 100;
+/// Tries in a quarter of an hour that are too many for a monitor that logs in, or for a program that
+/// retries with an old password.
+const FASTER_THAN_A_MONITOR: u64 = 100;
+const FASTER_THAN_A_RETRY: u64 = 500;
+/// A person who has forgotten a password gives up after about this many tries.
+const CASUAL: u64 = 5;
+/// Guessing from many addresses has at least this many.
+const MANY_ADDRESSES: usize = 10;
+const MAX_FOUND: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Certainty {
+    Unsure,
+    Sure,
+}
+
+/// A URL at which someone is guessing, or may be.
+pub struct Finding {
+    pub location: Location,
+    /// Whether the tries are POSTs. If not, they are other requests that got 401.
+    pub is_post: bool,
+    pub certainty: Certainty,
+    /// The persistent clients. It is empty if many addresses each try a little.
+    pub guessers: HashSet<IpNet>,
+    /// The number of clients that are suspected, and their tries.
+    pub suspects: usize,
+    pub counts: Counts,
+    /// Whether 200 means that a try has failed.
+    pub ok_is_failure: bool,
+    /// Whether failures have a 4xx status, so that a limit can count only those.
+    pub fails_with_error: bool,
+    /// The highest peak in a quarter of an hour of the other clients: of those that got in, and of the rest.
+    pub accepted_peak: u64,
+    pub other_peak: u64,
+}
+
+/// The POSTs at one URL, or the other requests there.
+struct Endpoint<'t> {
+    location: &'t Location,
+    name: Name,
+    is_post: bool,
+    callers: Vec<&'t Caller>,
+    /// How often each client fetched the URL as a page. It is empty unless `is_post`.
+    views: HashMap<IpNet, u64>,
+    total: Counts,
+    ok_is_failure: bool,
+    /// Whether most of the clients that succeed here do so often, as at an API and not at a login.
+    is_polled: bool,
+}
+
+/// The surest first, and then the most tried. `clients` are those of the whole log.
+pub fn find(tries: &Tries, clients: &Clients) -> Vec<Finding> {
+    let rank = |finding: &Finding| (Reverse(finding.certainty), Reverse(finding.counts.tries));
+    let at_each = tries.by_location().filter_map(|(location, callers)| {
+        let both = [true, false]
+            .into_iter()
+            .map(|is_post| Endpoint::new(location, is_post, &callers));
+        both.filter_map(|endpoint| endpoint.finding(clients))
+            .min_by_key(rank)
+    });
+    let mut found: Vec<Finding> = at_each.collect();
+    found.sort_by_key(|finding| (rank(finding), finding.location.clone()));
+    found.truncate(MAX_FOUND);
+    found
+}
+
+fn sure_if(condition: bool) -> Certainty {
+    if condition {
+        Certainty::Sure
+    } else {
+        Certainty::Unsure
+    }
+}
+
+impl<'t> Endpoint<'t> {
+    fn new(location: &'t Location, is_post: bool, all: &[&'t Caller]) -> Endpoint<'t> {
+        let (callers, others): (Vec<&Caller>, Vec<&Caller>) =
+            all.iter().partition(|caller| caller.is_post == is_post);
+        let viewers = others.iter().filter(|caller| is_post && caller.served > 0);
+        let views: HashMap<IpNet, u64> = viewers
+            .map(|caller| (caller.address, caller.served))
+            .collect();
+        let (name, total) = (location.name(), Counts::total(&callers));
+
+        // A form redirects the people who get it right, and shows itself again to the others.
+        let casual = || {
+            callers
+                .iter()
+                .filter(|caller| caller.counts.tries <= CASUAL)
+        };
+        let led_on = casual()
+            .filter(|caller| caller.counts.redirected > 0)
+            .count();
+        let is_redirecting_form =
+            !views.is_empty() && led_on >= 3 && (name.is_login() || 2 * led_on >= casual().count());
+        let mut endpoint = Endpoint {
+            location,
+            name,
+            is_post,
+            callers,
+            views,
+            total,
+            ok_is_failure: name == Name::WordPress || is_redirecting_form,
+            is_polled: false,
+        };
+        let successes = endpoint
+            .callers
+            .iter()
+            .map(|caller| endpoint.successes(caller));
+        let (often, seldom): (Vec<u64>, Vec<u64>) = successes
+            .filter(|count| *count > 0)
+            .partition(|count| *count > CASUAL);
+        endpoint.is_polled = often.len() > seldom.len();
+        endpoint
+    }
+
+    /// At a path with no telling name, 400 and 403 have too many other causes to count.
+    fn failures(&self, counts: &Counts) -> u64 {
+        let rejected = if self.name == Name::Other {
+            0
+        } else {
+            counts.rejected
+        };
+        counts.unauthorized + rejected + if self.ok_is_failure { counts.ok } else { 0 }
+    }
+
+    /// A redirect counts, although some applications redirect after a failure too.
+    fn successes(&self, caller: &Caller) -> u64 {
+        let counts = &caller.counts;
+        caller.served
+            + counts.accepted
+            + counts.redirected
+            + if self.ok_is_failure { 0 } else { counts.ok }
+    }
+
+    /// Git and WebDAV clients get 401 before each success, so their tries do not fail in this sense.
+    fn is_failing(&self, caller: &Caller) -> bool {
+        let counts = &caller.counts;
+        let is_app = self.name == Name::WordPress && counts.is_most(counts.by_wordpress_app);
+        counts.tries > 0
+            && !is_app
+            && 10 * self.failures(counts) >= 9 * (counts.tries + caller.served)
+    }
+
+    fn finding(&self, clients: &Clients) -> Option<Finding> {
+        let judged = self.callers.iter().filter_map(|caller| {
+            Some((self.judge(caller, clients.get(caller.address)?)?, *caller))
+        });
+        let judged: Vec<(Certainty, &Caller)> = judged.collect();
+        let surest = judged.iter().map(|(certainty, _)| *certainty).max();
+        let guessers: HashSet<IpNet> = judged.iter().map(|(_, caller)| caller.address).collect();
+        let (certainty, suspects) = match surest {
+            Some(certainty) => (
+                certainty,
+                judged.iter().map(|(_, caller)| *caller).collect(),
+            ),
+            None => self.judge_many_addresses()?,
+        };
+
+        let counts = Counts::total(&suspects);
+        let fails_with_error = 10 * (counts.unauthorized + counts.rejected) >= 9 * counts.tries;
+        let peak = |got_in: bool| {
+            let others = self
+                .callers
+                .iter()
+                .filter(|caller| !guessers.contains(&caller.address));
+            let peaks = others
+                .filter(|caller| self.is_failing(caller) != got_in)
+                .map(|caller| match fails_with_error {
+                    true => caller.error_quarter.most,
+                    false => caller.quarter.most,
+                });
+            peaks.max().unwrap_or_default()
+        };
+        Some(Finding {
+            location: self.location.clone(),
+            is_post: self.is_post,
+            certainty,
+            suspects: suspects.len(),
+            counts,
+            ok_is_failure: self.ok_is_failure,
+            fails_with_error,
+            accepted_peak: peak(true),
+            other_peak: peak(false),
+            guessers,
+        })
+    }
+
+    /// Whether one client is guessing here. `client` is all that it did in the log.
+    fn judge(&self, caller: &Caller, client: &Client) -> Option<Certainty> {
+        let counts = &caller.counts;
+        if caller.quarter.most < PERSISTENT && counts.tries < PERSISTENT_TOTAL {
+            return None;
+        }
+        // Some programs fetch the form before each try, for its token.
+        let here = counts.tries + caller.served + self.views.get(&caller.address).unwrap_or(&0);
+        let does_little_else = 3 * here >= 2 * client.requests;
+        let is_login = self.is_post && self.name.is_login();
+
+        if !self.is_failing(caller) {
+            // The status does not say whether the tries fail, so only the path's name is left.
+            let has_succeeded = counts.is_most(counts.accepted)
+                || (counts.is_most(counts.ok) && self.total.unauthorized > 0)
+                || (self.name == Name::WordPress
+                    && counts.is_most(counts.redirected + counts.by_wordpress_app));
+            let gets_form_again = !self.views.is_empty() && counts.is_most(counts.ok);
+            let is_fast = caller.quarter.most >= FASTER_THAN_A_MONITOR;
+            return (is_login && does_little_else && !has_succeeded)
+                .then(|| sure_if(client.assets == 0 && (is_fast || gets_form_again)));
+        }
+        if is_login || caller.users.count() >= 3 {
+            return Some(Certainty::Sure);
+        }
+        if self.successes(caller) > 0 {
+            return None;
+        }
+        if counts.is_most(counts.with_user) && counts.is_most(counts.unauthorized) {
+            return Some(sure_if(
+                client.served == 0 && caller.quarter.most >= FASTER_THAN_A_RETRY,
+            ));
+        }
+        // An app whose token has expired gets 401 at several paths, or at a path that others poll. A query
+        // usually selects one of many actions at a path.
+        let is_stuck_app = client.unauthorized_paths.count() >= 3
+            || self.is_polled
+            || (self.name == Name::Other && counts.is_most(counts.with_query));
+        if is_stuck_app || !does_little_else || client.assets > 0 {
+            return None;
+        }
+        Some(sure_if(self.stands_out_from_people(caller)))
+    }
+
+    /// Whether people use this URL as they use a login, and a failing client differs from them by more than
+    /// its number of tries.
+    fn stands_out_from_people(&self, caller: &Caller) -> bool {
+        let got_in = |other: &&Caller| (1..=CASUAL).contains(&self.successes(other));
+        let people: Vec<&Caller> = self.callers.iter().copied().filter(got_in).collect();
+        if !self.is_post || people.len() < 3 {
+            return false;
+        }
+        let (theirs, own) = (Counts::total(&people), &caller.counts);
+        if own.is_most(own.ok) {
+            return own.is_most(own.false_browser) && !theirs.is_most(theirs.false_browser);
+        }
+        // Apps renew their tokens seldom too, and one whose renewal fails may retry without a pause.
+        let takes_passwords = match self.name {
+            Name::Credentials => !self.location.path.contains("token"),
+            _ => !self.views.is_empty(),
+        };
+        takes_passwords && caller.quarter.most >= FASTER_THAN_A_MONITOR
+    }
+
+    /// Whether many addresses each try a little at a login, and fail. Returns those callers.
+    fn judge_many_addresses(&self) -> Option<(Certainty, Vec<&'t Caller>)> {
+        if !self.is_post || self.name == Name::Other || self.is_polled {
+            return None;
+        }
+        let is_many = |suspects: &[&Caller]| {
+            let tries = Counts::total(suspects).tries;
+            suspects.len() >= MANY_ADDRESSES
+                && tries >= MIN_TRIES
+                && 3 * tries >= 2 * self.total.tries
+        };
+        let callers = || self.callers.iter().copied();
+        let failing: Vec<&Caller> = callers().filter(|caller| self.is_failing(caller)).collect();
+        if is_many(&failing) {
+            return Some((sure_if(self.name.is_login()), failing));
+        }
+        let is_false_browser = |caller: &&Caller| {
+            let counts = &caller.counts;
+            counts.is_most(counts.ok) && counts.is_most(counts.false_browser)
+        };
+        let false_browsers: Vec<&Caller> = callers().filter(is_false_browser).collect();
+        let is_form = self.name == Name::Login && !self.views.is_empty();
+        (is_form && is_many(&false_browsers)).then_some((Certainty::Unsure, false_browsers))
+    }
+}
