@@ -12,8 +12,9 @@ use crate::replay::record::Record;
 use crate::replay::totals::{MAX_CLIENTS, keep_heavier_half};
 use crate::replay::traffic_profile::{Peak, clean_path, id};
 
-/// A scanner gets 404 at this many different paths, or at `PROBED_PATHS` that scanners are known to ask for.
-const SCANNED_PATHS: u32 = 10;
+/// A client that is never served is a scanner from this many 404s, if they are at `PROBED_PATHS` paths or more.
+const SCANNED: u64 = 10;
+/// A scanner gets 404 at this many different paths or more.
 const PROBED_PATHS: u32 = 3;
 /// No client is far busier than the rest unless it makes more requests than this in a minute.
 const LEAST_BUSY: u64 = 300;
@@ -45,6 +46,8 @@ pub struct Client {
     pub asset_minute: Peak<60>,
     /// Requests that got 2xx or 304, or whose status the log does not have.
     pub served: u64,
+    /// Those of them that are for `/` or `/robots.txt`, which every site serves to scanners too.
+    served_at_root: u64,
     /// Served requests that look like the use of an application: they have credentials or a `Referer`, or
     /// another method than GET and HEAD.
     interactive: u64,
@@ -119,6 +122,8 @@ impl Clients {
                     || record.basic_user.is_some()
                     || record.headers.contains_key(REFERER);
                 client.served += 1;
+                client.served_at_root +=
+                    u64::from(matches!(record.head().path(), b"/" | b"/robots.txt"));
                 client.interactive += u64::from(is_interactive);
             }
             _ => {}
@@ -134,8 +139,10 @@ impl Client {
     /// A package manager or a crawler also gets many 404s, but it is served too, and its paths are ordinary.
     fn is_scanner(&self) -> bool {
         let is_probing = self.probed_paths.count() >= PROBED_PATHS && self.missing > self.served;
-        let is_never_served = 50 * self.served <= self.missing;
-        is_probing || (is_never_served && self.missing_paths.count() >= SCANNED_PATHS)
+        let is_never_served =
+            50 * (self.served - self.served_at_root + self.assets) <= self.missing;
+        let is_searching = self.missing >= SCANNED && self.missing_paths.count() >= PROBED_PATHS;
+        is_probing || (is_never_served && is_searching)
     }
 
     /// Whether a client that is far busier than the rest could have a good reason.
