@@ -8,6 +8,7 @@ use http::HeaderValue;
 use super::{Key, Limit, Part, Unit};
 use crate::limit::{Algorithm, Quota};
 use crate::request::Source;
+use crate::text::grouped;
 
 /// Microseconds, symbol and name, largest first.
 const UNITS: [(u128, &str, &str); 6] = [
@@ -58,6 +59,8 @@ pub fn describe_numbers(quota: &Quota) -> String {
 pub struct LimitText {
     /// The `detail` of a refusal. The numbers of limits that are not advertised stay out of it.
     pub detail: String,
+    /// The same for a person who reads the refusal in a browser, as a sentence with no name from the config.
+    pub for_visitor: String,
     /// The `RateLimit-Policy` field.
     pub field: HeaderValue,
     /// How the problem document starts when only this limit refuses. The first refusal sets it.
@@ -86,13 +89,40 @@ impl Limit {
             .unwrap_or(HeaderValue::from_static(""));
         LimitText {
             detail,
+            for_visitor: self.tell_visitor(quota),
             field,
             problem: OnceLock::new(),
         }
     }
 
+    fn tell_visitor(&self, quota: &Quota) -> String {
+        if self.budget.is_some() {
+            return "There have been too many failed attempts to log in.".to_owned();
+        }
+        if self.is_global() {
+            return "This site is very busy at the moment.".to_owned();
+        }
+        let limit = match self.unit {
+            // What a unit of cost is worth is known only to the operator.
+            Unit::Cost => "The usage limit".to_owned(),
+            _ => format!("The limit of {}", self.amount(quota, &grouped(quota.count))),
+        };
+        match self.key.parts[..] {
+            [Part::Ip | Part::Network | Part::Asn] => {
+                format!("{limit} has been reached for your network.")
+            }
+            _ => format!("{limit} has been reached."),
+        }
+    }
+
     /// For a client: `5 requests per minute per API key`.
     pub fn describe(&self, quota: &Quota) -> String {
+        let amount = self.amount(quota, &quota.count.to_string());
+        format!("{amount} {}", whose(&self.key))
+    }
+
+    /// `5 requests per minute`. `count` is the quota's count, as it is to be written.
+    fn amount(&self, quota: &Quota, count: &str) -> String {
         let thing = if self.budget.is_some() {
             "failed login"
         } else {
@@ -104,12 +134,8 @@ impl Limit {
             (_, (1, _, name)) => format!("per {name}"),
             (_, (count, _, name)) => format!("per {count} {name}s"),
         };
-        format!(
-            "{} {thing}{} {span} {}",
-            quota.count,
-            if quota.count == 1 { "" } else { "s" },
-            whose(&self.key)
-        )
+        let plural = if quota.count == 1 { "" } else { "s" };
+        format!("{count} {thing}{plural} {span}")
     }
 }
 

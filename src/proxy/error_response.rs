@@ -7,12 +7,11 @@ use smallvec::SmallVec;
 
 use super::context::{Decided, Origin};
 use super::local_reply::Response;
-use super::{grpc, llm_sdk_errors, rate_limit_headers};
+use super::{error_page, grpc, llm_sdk_errors, rate_limit_headers};
 use crate::engine::{Refusal, Verdict};
 use crate::limit::micros;
-use crate::policy::{AuthResponse, TemplateVars};
+use crate::policy::AuthResponse;
 use crate::server::Problem;
-use crate::text::escape_html;
 
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
 const EXPOSED: &str = "Retry-After, RateLimit, RateLimit-Policy, RateLimit-Limit, \
@@ -127,48 +126,14 @@ fn render<'a>(
         grpc::add_status(headers, &problem, wait);
         ("application/grpc", Vec::new())
     } else if request.head.accepts_html() {
-        ("text/html; charset=utf-8", page(request, &problem))
+        (
+            "text/html; charset=utf-8",
+            error_page::render(request, &problem, wait),
+        )
     } else {
         (Problem::CONTENT_TYPE, problem.json())
     };
     headers.add_spelled("Content-Type", content_type.as_bytes());
     response.body = body.into();
     response
-}
-
-/// The route's page for the status, or else the file's, or else Weir's own.
-fn page(request: &Decided<'_>, problem: &Problem<'_>) -> Vec<u8> {
-    let routes = &request.context.policy().routes;
-    let of_route = request
-        .info
-        .route
-        .iter()
-        .flat_map(|found| &routes[found.route].options.pages);
-    let mut pages = of_route.chain(&request.context.settings.pages);
-    let Some((_, page)) = pages.find(|(statuses, _)| statuses.contains(&problem.status)) else {
-        return own_page(problem).into_bytes();
-    };
-    let vars = TemplateVars {
-        status: Some(problem.status),
-        retry_after: problem.own.retry_after,
-        ..request.vars()
-    };
-    vars.fill(page)
-}
-
-fn own_page(problem: &Problem<'_>) -> String {
-    let advice = match problem.own.retry_after {
-        Some(1) => "Please try again in a second.".to_owned(),
-        Some(seconds @ ..120) => format!("Please try again in {seconds} seconds."),
-        Some(seconds @ ..7_200) => format!("Please try again in {} minutes.", seconds.div_ceil(60)),
-        Some(seconds) => format!("Please try again in {} hours.", seconds.div_ceil(3_600)),
-        None => String::new(),
-    };
-    format!(
-        include_str!("error_page.html"),
-        title = Problem::reason(problem.status),
-        detail = escape_html(problem.detail),
-        advice = advice,
-        request_id = escape_html(problem.own.request_id),
-    )
 }

@@ -103,6 +103,7 @@ impl LongRelay {
             },
         };
         request.bytes_sent = client.bytes_sent();
+        request.record.set_grpc_status(client.grpc_status());
         if let Err(failure) = outcome {
             let reporter = Reporter {
                 upstream: &self.upstream,
@@ -110,6 +111,7 @@ impl LongRelay {
                 request_id: request.record.request_id(),
             };
             relay.fail(client, failure, reporter).await;
+            request.record.set_grpc_status(client.grpc_status());
         } else if let Some(relay) = request.record_now() {
             relay.release(client, clock::now()).await;
         }

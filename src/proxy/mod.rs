@@ -24,6 +24,7 @@ mod decision_api;
 mod decision_api_calls;
 mod decision_listener;
 mod direct_response;
+mod error_page;
 mod error_response;
 mod etags;
 mod file_body;
@@ -336,6 +337,7 @@ impl Proxy {
             outcome: end.outcome,
             refusal: end.refusal,
             status: end.status,
+            grpc_status: client.grpc_status(),
             is_gateway_error: false,
             started: caller.arrived,
             delay: end.decided.since(caller.arrived),

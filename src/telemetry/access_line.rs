@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use http::header::{REFERER, USER_AGENT};
-use http::{HeaderValue, Version};
+use http::{HeaderMap, HeaderValue, Version};
 use serde::Serialize;
 
 use super::Record;
@@ -21,6 +21,8 @@ const MAX_FIELD: usize = 2_048;
 pub(super) struct Line<'a> {
     time: String,
     request_id: Text<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace_id: Option<Text<'a>>,
     ip: IpAddr,
     method: Text<'a>,
     host: Text<'a>,
@@ -59,6 +61,8 @@ pub(super) struct Line<'a> {
     #[serde(skip)]
     has_cost_limit: bool,
     status: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grpc_status: Option<u8>,
     bytes: u64,
     duration_ms: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -150,6 +154,7 @@ impl Line<'_> {
         let own_name = |name: Option<Option<Text<'_>>>| name.map(|name| name.map(own));
         Line {
             request_id: own(self.request_id),
+            trace_id: self.trace_id.map(own),
             method: own(self.method),
             host: own(self.host),
             path: own(self.path),
@@ -178,6 +183,7 @@ impl Line<'_> {
             bill: self.bill,
             has_cost_limit: self.has_cost_limit,
             status: self.status,
+            grpc_status: self.grpc_status,
             bytes: self.bytes,
             duration_ms: self.duration_ms,
             upstream_ms: self.upstream_ms,
@@ -198,6 +204,25 @@ impl Line<'_> {
 
 fn millis(span: Duration) -> f64 {
     span.as_micros() as f64 / 1_000.0
+}
+
+/// The trace id in a request's `traceparent`. Returns `None` unless there is exactly one such header, and W3C
+/// Trace Context calls it valid, since a tracer starts a new trace in any other case.
+fn trace_id(headers: &HeaderMap) -> Option<&str> {
+    let mut values = headers.get_all("traceparent").iter();
+    let value = values.next().filter(|_| values.next().is_none())?;
+    let mut fields = value.to_str().ok()?.split('-');
+    let mut hex = |digits: usize| {
+        let is_digit = |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+        fields
+            .next()
+            .filter(|field| field.len() == digits && field.bytes().all(is_digit))
+    };
+    let (version, trace, parent, _flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
+    let is_zero = |id: &str| id.bytes().all(|digit| digit == b'0');
+    // Only a later version may have more fields.
+    let is_known_form = version != "ff" && (version != "00" || fields.next().is_none());
+    (is_known_form && !is_zero(trace) && !is_zero(parent)).then_some(trace)
 }
 
 pub(super) fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a> {
@@ -225,6 +250,7 @@ pub(super) fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a>
     Line {
         time: clock::format(clock::wall(request.started), 6),
         request_id: request.id.into(),
+        trace_id: trace_id(head.headers).map(Cow::Borrowed),
         ip: request.ip,
         method: text(head.method.as_bytes()),
         host: text(head.host()),
@@ -258,6 +284,7 @@ pub(super) fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a>
         bill: BillFields::new(info.bill.as_ref(), has_cost_limit),
         has_cost_limit,
         status: request.status,
+        grpc_status: request.grpc_status,
         bytes: request.bytes,
         upstream: request.upstream.map(Cow::Borrowed),
         server: request.server.map(Cow::Borrowed),

@@ -29,6 +29,8 @@ pub struct Record<'a> {
     pub refusal: Option<&'a Refusal>,
     /// `None` if the client left before any response.
     pub status: Option<u16>,
+    /// The status with which a gRPC call has ended.
+    pub grpc_status: Option<u8>,
     /// Whether Weir itself has sent a 502, 503 or 504, since no server responded.
     pub is_gateway_error: bool,
     pub started: Time,

@@ -306,6 +306,13 @@ impl OpenRecord {
         &self.request_id
     }
 
+    /// Notes the status of a gRPC call, which comes only at its end.
+    pub fn set_grpc_status(&mut self, status: Option<u8>) {
+        if let Some(line) = &mut self.line {
+            line.grpc_status = status;
+        }
+    }
+
     /// Records the end of the response, whose body had so many `bytes`. Call it once.
     pub fn close(&mut self, bytes: u64, bill: Option<&Bill>, now: Time) {
         if let Some((counters, bill)) = self.model.as_ref().zip(bill) {

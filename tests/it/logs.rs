@@ -85,3 +85,65 @@ fn a_full_or_stalled_disk_drops_lines_and_not_requests() {
     assert!((0..8_000).all(|_| connection.send(&get(&format!("/{:x<2000}", ""))).status == 403));
     assert!(weir.metric(dropped) > 0);
 }
+
+#[test]
+fn a_valid_traceparent_gives_the_trace_id() {
+    const TRACE: &str = "7d1c0e5a9b3f4c2d8e6a1b0c9d8e7f60";
+    const PARENT: &str = "1a2b3c4d5e6f7081";
+    let valid = format!("00-{TRACE}-{PARENT}-01");
+    let cases = [
+        (vec![valid.clone()], true),
+        (vec![format!("01-{TRACE}-{PARENT}-00-later")], true),
+        (vec![], false),
+        (vec![valid.clone(), valid.clone()], false),
+        (vec![valid.to_uppercase()], false),
+        (vec![format!("{valid}-more")], false),
+        (vec![format!("ff-{TRACE}-{PARENT}-01")], false),
+        (vec![format!("00-{:032}-{PARENT}-01", 0)], false),
+        (vec![format!("00-{TRACE}-{:016}-01", 0)], false),
+        (vec![format!("00-{TRACE}0-{PARENT}-01")], false),
+        (vec![format!("00-{TRACE}-{PARENT}")], false),
+    ];
+    // Each case is sent once to be forwarded, and once to be refused.
+    let (weir, _backend) = serve(&format!(
+        "log: {{ access: all }}\nlimits: {{ l: {{ key: ip, rate: {}/h }} }}",
+        cases.len()
+    ));
+    for (number, (values, _)) in cases.iter().chain(&cases).enumerate() {
+        let add = |request: Request, value| request.header("traceparent", value);
+        weir.send(&values.iter().fold(get(&format!("/{number}")), add));
+    }
+    let lines = lines(&weir.stop(Signal::SIGTERM).read("stdout"));
+    assert_eq!(lines.len(), 2 * cases.len());
+    for line in lines {
+        let number: usize = line["path"].as_str().unwrap()[1..].parse().unwrap();
+        let (values, is_valid) = &cases[number % cases.len()];
+        assert_eq!(
+            line["trace_id"].as_str(),
+            is_valid.then_some(TRACE),
+            "{values:?}"
+        );
+    }
+}
+
+#[test]
+fn a_grpc_calls_status_is_logged_whether_it_is_the_servers_or_weirs() {
+    let (server, _running) = Http2::echo_server();
+    let (weir, _) = serve(&format!(
+        "log: {{ access: all }}\nupstreams: {{ app: 'h2c://{server}' }}\nlimits: {{ l: {{ key: ip, rate: 2/h }} }}"
+    ));
+    let client = Http2::open(weir.address, None);
+    let call = |path| post(path, "message").header("content-type", "application/grpc");
+    client.send(&post("/plain", "no call"));
+    client.send(&call("/served"));
+    client.send(&call("/refused"));
+    let lines = eventually("all are logged", || {
+        let text = weir.files.read("stdout");
+        (text.matches('\n').count() == 3).then(|| lines(&text))
+    });
+    let statuses = ["/plain", "/served", "/refused"].map(|path| {
+        let line = lines.iter().find(|line| line["path"] == path).unwrap();
+        line["grpc_status"].as_u64()
+    });
+    assert_eq!(statuses, [None, Some(0), Some(8)]);
+}

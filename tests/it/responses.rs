@@ -157,6 +157,29 @@ fn a_browser_gets_a_page() {
 }
 
 #[test]
+fn a_visitors_page_has_a_date_and_no_words_from_the_config() {
+    let (weir, _backend) = serve("limits: { searches: { key: query.q, rate: 1/month } }");
+    let browser = get("/?q=shoes").header("Accept", "text/html");
+    weir.send(&browser);
+    let page = weir.send(&browser);
+    let refused_at = jiff::fmt::rfc2822::parse(page.header("date").unwrap()).unwrap();
+    let next_month = refused_at.date().last_of_month().tomorrow().unwrap();
+    assert_has!(
+        page.text(),
+        "The limit of 1 request per month has been reached.",
+        &format!(">1 {} at 00:00 UTC</time>", next_month.strftime("%B %Y"))
+    );
+    assert!(!page.text().contains("query.q") && !page.text().contains("hours"));
+    assert_has!(weir.send(&get("/?q=shoes")).text(), "per query.q");
+
+    weir.reload("routes: [{ deny: 403 }]");
+    assert_has!(
+        weir.send(&browser).text(),
+        "You do not have access to this page."
+    );
+}
+
+#[test]
 fn a_preflight_meets_only_the_global_and_per_ip_limits() {
     let (weir, _) = serve(&format!(
         "response: {{ cors_origins: 'https://*.example.test' }}

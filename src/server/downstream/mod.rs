@@ -63,6 +63,8 @@ pub struct Downstream {
     has_body: bool,
     /// Of the response's body.
     bytes_sent: u64,
+    /// The `grpc-status` that a gRPC call has been sent, in its head or its trailers.
+    grpc_status: Option<u8>,
     /// Whether it has been sent `100 Continue`.
     has_continued: bool,
 
@@ -91,6 +93,7 @@ impl Downstream {
             original: None,
             upload: Upload::new(),
             bytes_sent: 0,
+            grpc_status: None,
             has_continued: false,
             has_responded: false,
             was_refused: false,
@@ -232,6 +235,10 @@ impl Downstream {
 
     pub fn bytes_sent(&self) -> u64 {
         self.bytes_sent
+    }
+
+    pub fn grpc_status(&self) -> Option<u8> {
+        self.grpc_status
     }
 
     /// Whether the response has been sent whole.

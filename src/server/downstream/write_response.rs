@@ -23,6 +23,9 @@ impl Downstream {
         fields: HeaderBuf,
         is_last: bool,
     ) -> Result<()> {
+        if self.is_grpc() {
+            self.grpc_status = fields.values("grpc-status").next().and_then(grpc_status);
+        }
         self.session
             .write_head(status, reason, fields, is_last)
             .await?;
@@ -52,6 +55,9 @@ impl Downstream {
 
     /// Over HTTP/1 they only end the body.
     pub async fn write_trailers(&mut self, trailers: HeaderMap) -> Result<()> {
+        if let Some(status) = trailers.get("grpc-status").filter(|_| self.is_grpc()) {
+            self.grpc_status = grpc_status(status.as_bytes());
+        }
         self.session.write_trailers(trailers).await?;
         self.has_responded = true;
         Ok(())
@@ -142,4 +148,8 @@ impl Downstream {
             WindDown::Close
         }
     }
+}
+
+fn grpc_status(value: &[u8]) -> Option<u8> {
+    std::str::from_utf8(value).ok()?.parse().ok()
 }
