@@ -271,12 +271,26 @@ pub struct Usage {
     /// Set if `numbers` are those of a grant.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub granted_until: Option<String>,
-    /// Names the allowance as a `key` of its limit.
+    /// Names the allowance as a `key` of its limit. With `fair_share`, it names only this client's share.
     #[serde(default)]
     pub id: String,
     /// If it refuses: the command that ends that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lift: Option<String>,
+    /// Set if `lift` is a grant. A reset would then not help, or would give away a quota that was sold.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grant: Option<AdvisedGrant>,
+}
+
+/// The grant that would end a refusal.
+#[derive(Serialize, Deserialize)]
+pub struct AdvisedGrant {
+    /// A kind of client, a space and a name, as in the list of grants.
+    pub who: String,
+    /// A rate, or `unlimited`.
+    pub rate: String,
+    #[serde(rename = "for")]
+    pub span: String,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -6,6 +6,7 @@ mod blocks_and_grants;
 mod certificates;
 mod crawlers;
 pub mod json_types;
+mod lift_advice;
 mod status;
 mod usage;
 mod why_and_reset;

@@ -9,13 +9,13 @@ use super::arguments::bad;
 use super::blocks_and_grants::show_block;
 use super::json_types;
 use super::json_types::Order;
+use super::lift_advice;
 use crate::clock;
 use crate::engine::{AllowanceQuery, Engine, Usage, Who};
 use crate::limit::{Cause, Time, micros};
 use crate::policy::{Kind, Limit, Part, Subject, Value, describe_numbers};
 use crate::request::Invalid;
 use crate::store::Unavailable;
-use crate::text::shell_word;
 
 const LOCKOUT_ROWS: usize = 200;
 
@@ -112,9 +112,14 @@ fn question(engine: &Engine, order: &Order, takes: &[&str]) -> Result<AllowanceQ
 
     let limit = limit.ok_or_else(|| bad("`key` needs `limit`"))?;
     if let [id] = &order.key[..]
-        && let Some(digest) = Who::digest_in(id)
+        && let Some((digest, share)) = parse_id(id)
     {
-        question.subjects = Some(vec![(digest, id.clone())]);
+        let label = match share {
+            Some(_) => "one client's share".to_owned(),
+            None => id.clone(),
+        };
+        question.subjects = Some(vec![(digest, label)]);
+        question.share = share;
         return Ok(question);
     }
     let subjects = subjects(engine, limit, &order.key)?;
@@ -129,6 +134,24 @@ fn question(engine: &Engine, order: &Order, takes: &[&str]) -> Result<AllowanceQ
     });
     question.subjects = Some(named.collect());
     Ok(question)
+}
+
+/// A row's `id`: the allowance's digest, and then that of the client if it is over its fair share. So a reset
+/// by the `id` clears what the row is about, and no more.
+fn id_of(usage: &Usage<'_>) -> String {
+    match usage.over_share {
+        Some(client) => format!("#{:016x}/#{client:016x}", usage.subject),
+        None => format!("#{:016x}", usage.subject),
+    }
+}
+
+fn parse_id(id: &str) -> Option<(u64, Option<u64>)> {
+    match id.split_once('/') {
+        Some((allowance, client)) => {
+            Some((Who::digest_in(allowance)?, Some(Who::digest_in(client)?)))
+        }
+        None => Some((Who::digest_in(id)?, None)),
+    }
 }
 
 /// The allowances that `values` can mean. There are several if the key has an `any`.
@@ -209,7 +232,9 @@ fn show(usage: &Usage<'_>, order: &Order, now: Time) -> json_types::Usage {
             reading.after
         }
     };
-    let id = format!("#{:016x}", usage.subject);
+    let id = id_of(usage);
+    let cause = reading.refused.filter(|_| !limit.shadow);
+    let grant = cause.and_then(|cause| lift_advice::grant(usage, cause, order));
     json_types::Usage {
         limit: limit.name.clone(),
         key: usage.key.clone(),
@@ -224,35 +249,14 @@ fn show(usage: &Usage<'_>, order: &Order, now: Time) -> json_types::Usage {
         shadow: limit.shadow,
         used: usage.used,
         left: reading.remaining,
-        fair_share: usage.is_over_share,
+        fair_share: usage.over_share.is_some(),
         retry_after_ms: reading
             .refused
             .map(|cause| micros(wait(cause)).div_ceil(1_000)),
         locked_until: (reading.refused == Some(Cause::Locked))
             .then(|| clock::format(clock::wall(now + reading.after), 0)),
-        lift: reading
-            .refused
-            .filter(|_| !limit.shadow)
-            .map(|cause| lift(usage, cause, order, &id)),
+        lift: cause.map(|_| lift_advice::command(usage, grant.as_ref(), order, &id)),
+        grant,
         id,
-    }
-}
-
-/// A reset gives back what was spent. It cannot free what running requests hold, nor make an
-/// allowance larger.
-fn lift(usage: &Usage<'_>, cause: Cause, order: &Order, id: &str) -> String {
-    let limit = shell_word(&usage.limit.name);
-    let needs_room = usage.quota.is_concurrency() || matches!(cause, Cause::Held | Cause::Never);
-    match order.flag() {
-        Some(who) if needs_room => format!("weir grant {who} --limit {limit} --unlimited --for 1h"),
-        Some(who) if order.key.is_empty() => format!("weir reset {who} --limit {limit}"),
-        // A value that starts with a dash would be taken for a flag.
-        _ if order.key.is_empty() || order.key.iter().any(|value| value.starts_with('-')) => {
-            format!("weir reset --limit {limit} --key {}", shell_word(id))
-        }
-        _ => {
-            let values: Vec<_> = order.key.iter().map(|value| shell_word(value)).collect();
-            format!("weir reset --limit {limit} --key {}", values.join(" "))
-        }
     }
 }

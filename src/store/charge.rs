@@ -48,6 +48,9 @@ pub struct Charge<'a> {
     /// Whether its limit is a long one, whose count in Redis is kept right through outages.
     pub is_long: bool,
     pub reading: Reading,
+    /// Set by a [peek](Mode::Peek): the units that are spent or held. Unlike what is left, this also shows
+    /// use beyond the capacity, and use under a lockout.
+    pub used: u64,
     pub hold: Option<Hold>,
 }
 
@@ -93,6 +96,7 @@ impl<'a> Charge<'a> {
             shadow: false,
             is_long: false,
             reading: Reading::default(),
+            used: 0,
             hold: None,
         }
     }

@@ -241,3 +241,175 @@ limits: {{ own: {{ key: user, rate: 2/h }}, org: {{ key: tenant, rate: 2/h }} }}
     );
     assert_eq!(why["block"]["who"], "tenant big");
 }
+
+/// Runs `test` with the config line for each store.
+fn in_both_stores(test: impl Fn(&str)) {
+    test("");
+    let redis = Redis::start("save ''", &[]);
+    test(&format!(
+        "redis: {{ url: '{}', timeout: 10s }}",
+        redis.url()
+    ));
+}
+
+#[test]
+fn use_stays_true_when_the_numbers_change() {
+    in_both_stores(|store| {
+        let policy = |count: u64| {
+            let limits = [
+                "token_bucket",
+                "fixed_window",
+                "sliding_window",
+                "sliding_log",
+            ]
+            .map(|name| format!("{name}: {{ key: ip, rate: {count}/300d, algorithm: {name} }}"));
+            format!(
+                "{store}\nlimits: {{ all: {{ key: global, rate: {count}/300d }}, {} }}",
+                limits.join(", ")
+            )
+        };
+        let (weir, _backend) = serve(&policy(5));
+        assert_eq!(weir.admitted(&get("/"), 6), 5);
+        for count in [2, 9, 1] {
+            weir.reload(&policy(count));
+            let why = weir.api("why?ip=127.0.0.1");
+            let rows = why["limits"].as_array().unwrap();
+            let used: Vec<_> = rows.iter().map(|row| &row["used"]).collect();
+            assert_eq!(used, [5; 5], "{why}");
+        }
+    });
+}
+
+#[test]
+fn use_stays_true_through_grants_and_a_lockout() {
+    in_both_stores(|store| {
+        let (weir, _backend) = serve(&format!(
+            "{store}\nlimits: {{ l: {{ key: ip, rate: 2/d, lockout: 1h }} }}"
+        ));
+        let used = || row(&weir.api("why?ip=127.0.0.1"), "l")["used"].clone();
+        let grant = |numbers| {
+            weir.ctl(&format!(
+                "grant --ip 127.0.0.1 --limit l {numbers} --for 1h"
+            ))
+            .ok()
+        };
+        grant("--rate 5/d");
+        assert_eq!(weir.admitted(&get("/"), 5), 5);
+        grant("--unlimited");
+        assert_eq!(weir.admitted(&get("/"), 3), 3);
+        assert_eq!(used(), 8);
+        weir.ctl("ungrant --ip 127.0.0.1").ok();
+        assert_eq!(used(), 5);
+        assert_eq!(weir.status(&get("/")), 429);
+        assert_has!(weir.ctl("why --ip 127.0.0.1").ok().out, "locked until");
+        assert_eq!(used(), 5);
+    });
+}
+
+#[test]
+fn a_key_with_no_list_is_shown_the_per_ip_limit_that_refuses_it() {
+    let (weir, _backend) = serve(
+        "api_keys: {}\nlimits: { per-ip: { key: ip, rate: 2/h }, per-key: { key: api_key, rate: 9/h } }",
+    );
+    let request = get("/").key("raw");
+    assert_eq!(weir.admitted(&request, 3), 2);
+    let id = eventually("the refusal is logged", || {
+        let line: Value = weir.files.read("stdout").parse().ok()?;
+        line["api_key"].as_str().map(str::to_owned)
+    });
+    let why = weir.api(&format!("why?api_key={id}"));
+    assert_eq!(why["last_refusal"]["limit"], "per-ip");
+    let reset = weir.ctl(&format!("reset --api-key {id}")).ok();
+    assert_has!(reset.err, "`per-ip` still refuses");
+    assert_eq!(weir.status(&request), 429);
+    run(&weir, row(&why, "per-ip")["lift"].as_str().unwrap()).ok();
+    assert_eq!(weir.status(&request), 200);
+}
+
+#[test]
+fn an_address_is_shown_the_limit_by_another_key_that_refuses_it() {
+    let (weir, _backend) =
+        serve("limits: { per-ip: { key: ip, rate: 9/h }, org: { key: header.x-org, rate: 1/h } }");
+    let request = get("/").header("X-Org", "acme");
+    assert_eq!(weir.admitted(&request, 2), 1);
+    let why = weir.api("why?ip=127.0.0.1");
+    assert_eq!(why["last_refusal"]["limit"], "org");
+    assert_has!(
+        weir.ctl("reset --ip 127.0.0.1").ok().err,
+        "`org` still refuses"
+    );
+    assert_eq!(weir.status(&request), 429);
+}
+
+#[test]
+fn clearing_a_client_over_its_share_refills_nothing_for_the_others() {
+    for is_by_id in [true, false] {
+        let (weir, _backend) = serve(&format!(
+            "api_keys: {{ keys: {{ acme: {{ sha256: {} }} }} }}\nlimits: {{ all: {{ key: global, rate: 200/h, fair: ip }} }}",
+            sha256("raw")
+        ));
+        let heavy = get("/").client(1).key("raw");
+        let share = |who: &str| row(&weir.api(&format!("why?{who}")), "all");
+        weir.send(&get("/").client(2));
+        until("the heavy client is over its share", || {
+            weir.admitted(&heavy, 20) < 20 && share("ip=10.0.1.1")["fair_share"] == true
+        });
+        let before = share("ip=10.0.1.1");
+        assert_eq!(share("api_key=acme")["id"], before["id"]);
+
+        if is_by_id {
+            assert_has!(
+                before["lift"].as_str().unwrap(),
+                before["id"].as_str().unwrap()
+            );
+            run(&weir, before["lift"].as_str().unwrap()).ok();
+        } else {
+            weir.ctl("reset --ip 10.0.1.1 --limit all").ok();
+        }
+        let after = share("ip=10.0.1.1");
+        assert_eq!(after["fair_share"], false);
+        // The bucket regains a unit every 18 seconds.
+        assert!(after["used"].as_u64().unwrap() + 5 >= before["used"].as_u64().unwrap());
+
+        weir.ctl("reset --limit all").ok();
+        assert_eq!(share("ip=10.0.1.1")["used"], 0);
+    }
+}
+
+#[test]
+fn a_quota_that_was_sold_is_lifted_by_a_grant_and_keeps_its_use() {
+    for (key, rate, owner, topped_up) in [
+        ("api_key", "20/month", "api_key ci", "22/month"),
+        ("tenant", "20/month", "tenant acme", "22/month"),
+        ("[tenant, route]", "20/7d", "tenant acme", "22/7d"),
+    ] {
+        let (weir, _backend) = serve(&format!(
+            "api_keys: {{ keys: {{ ci: {{ sha256: {}, tenant: acme }} }} }}
+limits: {{ quota: {{ key: {key}, rate: {rate} }} }}",
+            sha256("raw")
+        ));
+        let request = get("/").key("raw");
+        assert_eq!(weir.admitted(&request, 21), 20);
+        for who in ["api_key=ci", "ip=127.0.0.1"] {
+            // An address also has an allowance of its own, for its requests without a key.
+            let why = weir.api(&format!("why?{who}"));
+            let grant = &why["limits"].as_array().unwrap().last().unwrap()["grant"];
+            assert_eq!([&grant["who"], &grant["rate"]], [owner, topped_up], "{who}");
+        }
+        let advice = weir.ctl("why --api-key ci").ok().out;
+        assert!(!advice.contains("weir reset"), "{advice}");
+        let quota = || row(&weir.api("why?api_key=ci"), "quota");
+        run(&weir, quota()["lift"].as_str().unwrap()).ok();
+        assert_eq!(weir.admitted(&request, 5), 2);
+        assert_eq!(quota()["used"], 22);
+    }
+
+    // Those who have no key have bought nothing.
+    let (weir, _backend) =
+        serve("api_keys: {}\nlimits: { quota: { key: api_key, rate: 1/month } }");
+    assert_eq!(weir.admitted(&get("/"), 2), 1);
+    assert_has!(
+        weir.ctl("why --ip 127.0.0.1").ok().out,
+        "weir reset --ip 127.0.0.1"
+    );
+}

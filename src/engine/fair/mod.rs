@@ -103,6 +103,11 @@ impl FairClient {
         }
     }
 
+    /// The digest of the value that the limit is divided by.
+    pub fn digest(&self) -> ClientId {
+        self.own
+    }
+
     /// Puts the client in its group of visitors. `shortage_began` is by the wall clock.
     pub fn join_group(
         &mut self,

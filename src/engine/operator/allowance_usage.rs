@@ -5,7 +5,7 @@ use super::find_allowances::{AllowanceQuery, Found};
 use crate::engine::bound_limit::BoundTier;
 use crate::engine::fair::claims::{FairClaim, FairMode, FairPool, FairTerms};
 use crate::engine::{Engine, Who};
-use crate::limit::{Algorithm, Ask, Cause, MAX_COUNT, Quota, Reading, Time};
+use crate::limit::{Ask, Cause, MAX_COUNT, Quota, Reading, Time};
 use crate::policy::{Identity, Kind, Limit, Part, Value};
 use crate::store::{BoundQuota, Charge, Memory, Mode};
 
@@ -20,13 +20,16 @@ pub struct Usage<'e> {
     pub is_unlimited: bool,
     /// When the grant expires, if the numbers come from a grant.
     pub granted_until: Option<Time>,
-    /// The units used. This exceeds the capacity if requests were settled for more than was left.
+    /// The units that are spent or held. This exceeds the capacity if requests were settled for more than was
+    /// left, or if the numbers have been lowered since.
     pub used: u64,
     /// What the store would say to the client's next request.
     pub reading: Reading,
-    /// Whether the limit refuses this client for being over its fair share. Lighter clients may still be
-    /// admitted.
-    pub is_over_share: bool,
+    /// The digest of the client, if the limit refuses it for being over its fair share. Lighter clients may
+    /// still be admitted.
+    pub over_share: Option<u64>,
+    /// The customer whose quota this is, if it is one that is sold. Only `why` sets it.
+    pub customer: Option<Who>,
 }
 
 impl Engine {
@@ -35,7 +38,12 @@ impl Engine {
     pub async fn why(&self, question: &AllowanceQuery, units: u64, now: Time) -> Vec<Usage<'_>> {
         let mut usages = Vec::new();
         for found in self.search(question, now).await {
-            usages.push(self.usage(found, units, now).await);
+            let usage = self.usage(&found, units, now).await;
+            let is_long = usage.limit.is_long(usage.quota);
+            let customer = is_long
+                .then(|| self.customer_of(&found, question.who.as_ref(), now))
+                .flatten();
+            usages.push(Usage { customer, ..usage });
         }
         usages
     }
@@ -47,7 +55,37 @@ impl Engine {
         Some((refused.at, decisive.limit, decisive.subject))
     }
 
-    async fn usage<'e>(&'e self, found: Found<'e>, units: u64, now: Time) -> Usage<'e> {
+    /// The API key, user or tenant to whom a grant must go, to enlarge the allowance. Returns `None` if it
+    /// is no customer's, like that of an address.
+    fn customer_of(&self, found: &Found<'_>, asked: Option<&Who>, now: Time) -> Option<Who> {
+        let asked =
+            asked.filter(|who| matches!(who, Who::ApiKey(_) | Who::User(_) | Who::Tenant(_)));
+        let in_label = found.label.split(" + ").chain([found.label.as_str()]);
+        let in_label = in_label.flat_map(|name| {
+            [Who::ApiKey, Who::User, Who::Tenant].map(|kind| kind(name.to_owned()))
+        });
+        let owner = asked.cloned().into_iter().chain(in_label).find(|who| {
+            let digest = self.client_digest(who);
+            digest == found.subject || found.parts.contains(&digest)
+        })?;
+        // A key's or a user's own grant would override a new one for its tenant, so that one must be replaced.
+        let limit = &self.policy.limits[found.limit];
+        let has_grant = |who: &&Who| {
+            let digests = std::iter::once(self.client_digest(who));
+            self.granted_to(limit, digests, now).is_some()
+        };
+        match owner {
+            Who::Tenant(_) => asked.filter(has_grant).cloned().or(Some(owner)),
+            _ => Some(owner),
+        }
+    }
+
+    /// Whether a fair limit refuses the client now, so that lighter clients can be served.
+    pub(super) async fn is_over_share(&self, found: &Found<'_>, now: Time) -> bool {
+        found.member.is_some() && self.usage(found, 1, now).await.over_share.is_some()
+    }
+
+    async fn usage<'e>(&'e self, found: &Found<'e>, units: u64, now: Time) -> Usage<'e> {
         let limit = &self.policy.limits[found.limit];
         let mut usage = Usage {
             limit,
@@ -61,7 +99,8 @@ impl Engine {
                 remaining: MAX_COUNT,
                 ..Reading::default()
             },
-            is_over_share: false,
+            over_share: None,
+            customer: None,
         };
         let Some(BoundTier { numbers, .. }) = found.tier else {
             usage.used = self.state.key_index.unlimited_use(
@@ -69,56 +108,39 @@ impl Engine {
                 found.subject,
                 now,
             );
+            // What was used before an `unlimited` grant still counts when the grant ends.
+            if let Some(BoundTier { numbers, .. }) = found.tier_without_grant {
+                let before = self.peek(found.limit, numbers, found.subject, Ask::default(), now);
+                usage.used = usage.used.saturating_add(before.await.used);
+            }
             return usage;
         };
-        let terms = self.terms(&found, &numbers.quota, now);
+        let terms = self.terms(found, &numbers.quota, now);
         let ask = Ask {
             units,
             reserve: terms.reserve,
             ..Ask::default()
         };
-        let (numbers, reading) = self
+        let Charge {
+            numbers,
+            reading,
+            used,
+            ..
+        } = self
             .peek(found.limit, numbers, found.subject, ask, now)
             .await;
         usage.quota = &numbers.quota;
         usage.reading = reading;
-        usage.is_over_share = reading.refused == Some(Cause::Share);
-        usage.used = numbers.quota.capacity.saturating_sub(reading.remaining);
+        usage.used = used;
+        if reading.refused == Some(Cause::Share) {
+            usage.over_share = found.member.map(|member| member.digest());
+        }
         if reading.refused.is_some() {
             usage.reading.after = reading.after.saturating_add(terms.margin);
-        }
-        if reading.remaining == 0 && reading.refused != Some(Cause::Locked) {
-            usage.used = self
-                .true_use(&found, numbers, now)
-                .await
-                .unwrap_or(usage.used);
         }
         usage
     }
 
-    /// The units used, including any beyond the capacity. A store reports only what is left, which is never
-    /// below zero, so it is asked as if the allowance were far larger. Returns `None` if Redis fails
-    /// meanwhile.
-    async fn true_use(&self, found: &Found<'_>, numbers: &BoundQuota, now: Time) -> Option<u64> {
-        let limit = &self.policy.limits[found.limit];
-        // What stands in for a long limit during an outage is a share of its real capacity.
-        if limit.is_long(&numbers.quota)
-            && self
-                .redis_for(limit)
-                .is_some_and(|redis| redis.outage().is_some())
-        {
-            return None;
-        }
-        let mut wider = numbers.clone();
-        wider.quota.capacity = (numbers.quota.capacity * 1_024).min(MAX_COUNT);
-        if wider.quota.algorithm != Algorithm::TokenBucket {
-            wider.quota.count = wider.quota.capacity;
-        }
-        let (asked, reading) = self
-            .peek(found.limit, &wider, found.subject, Ask::default(), now)
-            .await;
-        (asked.quota == wider.quota).then(|| wider.quota.capacity - reading.remaining)
-    }
     /// The reserve and the extra wait that fair sharing would apply to the client's next request.
     fn terms(&self, found: &Found<'_>, quota: &Quota, now: Time) -> FairTerms {
         let (Some(member), Some(shares)) = (found.member, &self.bound[found.limit].shares) else {
@@ -139,7 +161,7 @@ impl Engine {
         let mut usages = Vec::new();
         for found in self.locked(now) {
             // A reset may have ended the lockout.
-            let usage = self.usage(found, 1, now).await;
+            let usage = self.usage(&found, 1, now).await;
             if usage.reading.refused == Some(Cause::Locked) {
                 usages.push(usage);
             }
@@ -181,20 +203,23 @@ impl Engine {
                 let found = Found {
                     limit: index,
                     tier,
+                    tier_without_grant: None,
                     granted_until: None,
+                    parts: Vec::new(),
                     subject: subject.digest(&self.secret),
                     label: subject.label(&self.secret),
                     own: true,
                     member: None,
                 };
                 if tier.is_some() {
-                    all.push(self.usage(found, 1, now).await);
+                    all.push(self.usage(&found, 1, now).await);
                 }
             }
         }
         all
     }
 
+    /// Reads an allowance from its store, and takes nothing.
     async fn peek<'e>(
         &'e self,
         limit: usize,
@@ -202,13 +227,13 @@ impl Engine {
         subject: u64,
         ask: Ask,
         now: Time,
-    ) -> (&'e BoundQuota, Reading) {
+    ) -> Charge<'e> {
         let bound = &self.bound[limit];
         let mut charge = [Charge::new(&bound.table, numbers, subject, ask, Mode::Peek)];
         charge[0].is_long = self.policy.limits[limit].is_long(&numbers.quota);
         if let Some(redis) = self.redis_for(&self.policy.limits[limit]) {
             if redis.take(&mut charge, || subject, now).await.is_ok() {
-                return (numbers, charge[0].reading);
+                return charge[0];
             }
             match &bound.fallback {
                 Some(fallback) => charge[0].numbers = &fallback.numbers,
@@ -217,6 +242,6 @@ impl Engine {
             }
         }
         Memory::take(&mut charge, now);
-        (charge[0].numbers, charge[0].reading)
+        charge[0]
     }
 }

@@ -1,6 +1,7 @@
 //! Finds the allowances that an operator's `why` or `reset` is about.
 
 use std::cmp::Reverse;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::engine::bound_limit::BoundTier;
 use crate::engine::fair::FairClient;
 use crate::engine::{Engine, Who};
 use crate::limit::Time;
-use crate::policy::{Claims, Identity, Kind, Missing, Part, Subject, Value};
+use crate::policy::{Claims, Identity, Key, Kind, Missing, Part, Subject, Value};
 use crate::request::{Source, fold};
 
 /// The most key index entries that are followed for one client. The latest are kept.
@@ -27,6 +28,8 @@ pub struct AllowanceQuery {
     pub limit: Option<usize>,
     /// Particular allowances in that limit, each as its digest and label, if the query is for those alone.
     pub subjects: Option<Vec<(u64, String)>>,
+    /// The digest of one client of a fair limit, if the query is for its share of those allowances.
+    pub share: Option<u64>,
     /// The plan in the client's JWT, if the operator has given it.
     pub plan: Option<String>,
 }
@@ -36,10 +39,14 @@ pub struct Found<'e> {
     pub limit: usize,
     /// The numbers that govern the allowance. `None` stands for `unlimited`.
     pub tier: Option<&'e BoundTier>,
+    /// The numbers of the client's plan, if a grant has replaced them.
+    pub tier_without_grant: Option<&'e BoundTier>,
     /// When the grant expires, if the numbers come from a grant.
     pub granted_until: Option<Time>,
     pub subject: u64,
     pub label: String,
+    /// The digest of each part of a combined key, if the key index has them.
+    pub parts: Vec<u64>,
     /// Whether it is the client's alone, not its tenant's, its network's or everyone's.
     pub own: bool,
     /// The client as fair sharing knows it, if the limit is fair and the queried name is enough to tell.
@@ -47,9 +54,14 @@ pub struct Found<'e> {
 }
 
 /// The client that a query names, with all that is known of its identity.
+#[derive(Default)]
 struct Asked<'a> {
     who: Option<&'a Who>,
     identity: Identity<'a>,
+    /// The address from which the client was last refused.
+    refused_at: Option<IpAddr>,
+    /// See [`AllowanceQuery::share`].
+    share: Option<u64>,
 }
 
 impl Engine {
@@ -77,7 +89,13 @@ impl Engine {
                 expires: Time::NEVER,
             }));
         }
-        let asked = Asked { who, identity };
+        let refused = who.and_then(|who| self.last_refusal(who, now));
+        let asked = Asked {
+            who,
+            identity,
+            refused_at: refused.as_ref().map(|refused| refused.ip),
+            share: question.share,
+        };
 
         // Where two ways lead to one allowance, the first is kept.
         let mut all = Vec::new();
@@ -128,7 +146,6 @@ impl Engine {
         all.sort_by_key(|found| (found.limit, found.subject));
         all.dedup_by_key(|found| (found.limit, found.subject));
 
-        let refused = who.and_then(|who| self.last_refusal(who, now));
         let refusing = refused.iter().flat_map(|refused| &refused.by);
         for found in refusing.filter_map(|index_entry| self.follow(index_entry, Some(&asked), now))
         {
@@ -151,7 +168,7 @@ impl Engine {
         who: &Who,
         now: Time,
     ) -> Option<key_index::Refused> {
-        let refused = self.state.key_index.refusals.get(self.client_digest(who))?;
+        let refused = self.state.key_index.last_refusal(self.client_digest(who))?;
         (now < refused.at + REFUSAL_MATTERS).then_some(refused)
     }
 
@@ -230,10 +247,7 @@ impl Engine {
             key_index::key(&self.bound[*index].table, index_entry.subject) == index_entry.key
         };
         let index = (0..self.policy.limits.len()).find(is_its_table)?;
-        let nobody = Asked {
-            who: None,
-            identity: Identity::default(),
-        };
+        let nobody = Asked::default();
         Some(self.found(
             index,
             (index_entry.subject, index_entry.label.clone()),
@@ -304,10 +318,8 @@ impl Engine {
                 .position(|tier| tier.name == index_entry.tier)
         });
         // An allowance that is named by its digest alone is still its client's.
-        let parts = index_entry
-            .iter()
-            .flat_map(|index_entry| index_entry.parts.iter().copied());
-        let by_digest = || self.granted_to(limit, parts.chain([subject]), now);
+        let parts = index_entry.map_or(Vec::new(), |index_entry| index_entry.parts.clone());
+        let by_digest = || self.granted_to(limit, parts.iter().copied().chain([subject]), now);
         let grant = self.granted(limit, names, now).or_else(by_digest);
         let granted_until = grant.as_ref().map(|grant| grant.until);
         let tier = match (grant, seen) {
@@ -317,28 +329,35 @@ impl Engine {
             (None, Some(tier)) if !is_plan_known => self.bound[index].tiers[tier].as_ref(),
             (None, _) => self.tier_for(index, names, now),
         };
+        let planned = seen
+            .filter(|_| !is_plan_known)
+            .unwrap_or_else(|| self.policy.tier(index, identity));
         let member = limit.fair.as_ref().and_then(|fair| {
-            let by_key = fair
-                .by
-                .subject_from(|part| Ok(self.value_of(part, asked)))
-                .ok()
-                .flatten();
-            let client = by_key.or_else(|| self.value_of(&Part::Ip, asked).map(Subject::of))?;
-            Some(FairClient::new(
-                subject,
-                client.digest(&self.secret),
-                fair.weight(identity),
-            ))
+            let client = asked.share.or_else(|| self.fair_client(&fair.by, asked))?;
+            Some(FairClient::new(subject, client, fair.weight(identity)))
         });
         Found {
             limit: index,
             tier,
+            tier_without_grant: granted_until.and(self.bound[index].tiers[planned].as_ref()),
             granted_until,
             subject,
             label,
+            parts,
             own: true,
             member,
         }
+    }
+
+    /// The digest by which a limit that is divided `by` this key knows the client.
+    fn fair_client(&self, by: &Key, asked: &Asked<'_>) -> Option<u64> {
+        let value = |part: &Part| {
+            let at_last_address = || part.of_address(asked.refused_at?, &self.policy.client_ip);
+            self.value_of(part, asked).or_else(at_last_address)
+        };
+        let by_key = by.subject_from(|part| Ok(value(part))).ok().flatten();
+        let client = by_key.or_else(|| self.value_of(&Part::Ip, asked).map(Subject::of))?;
+        Some(client.digest(&self.secret))
     }
 
     /// The allowance in the limit at `index` that follows from the client's name alone.

@@ -4,6 +4,7 @@
 //! in a user's JWT, or the address whose limit has refused an API key. Each request therefore leaves entries
 //! that map its client's names to such allowances. No decision to admit a request depends on the index.
 
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -56,15 +57,23 @@ struct Stored {
 #[derive(Clone)]
 pub struct Refused {
     pub at: Time,
+    /// The address that the request came from.
+    pub ip: IpAddr,
     pub by: Vec<IndexEntry>,
 }
+
+/// Clients' last refusals, by the client's digest.
+pub type Refusals = BoundedMap<u64, Refused, 20_000>;
 
 /// This instance's key index, with each client's last refusal and the usage of `unlimited` clients.
 #[derive(Default)]
 pub struct KeyIndex {
     pub(in crate::engine) allowances: BoundedMap<u64, IndexEntry, 100_000>,
-    /// Each client's last refusal, by the client's digest.
-    pub(in crate::engine) refusals: BoundedMap<u64, Refused, 20_000>,
+    /// The last refusal of each authenticated client and each account, by its digest.
+    pub(in crate::engine) refusals: Refusals,
+    /// The same for addresses, and for API keys where there is no list. Anyone can make these up, so they are
+    /// kept apart, where a flood of them cannot push out a customer's.
+    pub(in crate::engine) unverified_refusals: Refusals,
     /// For each allowance that is `unlimited`: the end of its period, and the units in that.
     unlimited: BoundedMap<u64, (Time, u64), 20_000>,
     unsent: Mutex<Vec<IndexEntry>>,
@@ -142,6 +151,12 @@ impl KeyIndex {
 
     pub(in crate::engine) fn take_unsent(&self) -> Vec<IndexEntry> {
         std::mem::take(&mut self.unsent.lock())
+    }
+
+    /// The last refusal of the client name that has this digest.
+    pub(in crate::engine) fn last_refusal(&self, client: u64) -> Option<Refused> {
+        let kept = [&self.refusals, &self.unverified_refusals].map(|map| map.get(client));
+        kept.into_iter().flatten().max_by_key(|refused| refused.at)
     }
 
     /// The unexpired entries for the client name that has this digest.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::blocks_and_grants::Names;
 use super::key_index;
-use super::key_index::{IndexEntry, Refused};
+use super::key_index::{IndexEntry, Refusals, Refused};
 use crate::engine::{DecisionInfo, Engine, Verdict};
 use crate::limit::{Cause, Time};
 use crate::policy::{Kind, Limit, Pipeline, Subject, Value};
@@ -39,33 +39,50 @@ impl IndexWriter<'_, '_> {
             verdicts,
             ..
         } = self.info;
-        if !identity.is_authenticated() && account_digest.is_none() {
-            return;
-        }
         let Some(decisive) = verdicts.decisive() else {
             return;
         };
-        let others = verdicts
-            .refusing()
-            .filter(|verdict| verdict.index != decisive.index);
-        let refusing = [decisive].into_iter().chain(others);
-        let named = self.engine.digests_of(identity);
-        let refusals = &self.engine.state.key_index.refusals;
-        for client in named.chain(*account_digest) {
-            let renew = |last: &mut Refused| {
-                last.at = self.now;
-                last.by
-                    .iter()
-                    .map(|index_entry| index_entry.key)
-                    .eq(refusing.clone().map(|verdict| self.key(verdict)))
-            };
-            if refusals.update(client, renew) != Some(true) {
-                let by = refusing
-                    .clone()
-                    .filter_map(|verdict| self.index_entry(verdict))
-                    .collect();
-                refusals.put(client, Refused { at: self.now, by });
+        let key_index = &self.engine.state.key_index;
+        let of_names = match identity.is_authenticated() {
+            true => &key_index.refusals,
+            false => &key_index.unverified_refusals,
+        };
+        if identity.is_anyone() {
+            for client in self.engine.digests_of(identity) {
+                self.note_refusal(of_names, client, decisive);
             }
+        }
+        if let Some(account) = account_digest {
+            self.note_refusal(&key_index.refusals, *account, decisive);
+        }
+        // `why` finds a global or per-address allowance without help, so a flood of those leaves nothing here.
+        if !decisive.limit.is_global() && !decisive.limit.is_per_address() {
+            let address = self.engine.policy.address_subject(self.request.ip);
+            let address = address.digest(&self.engine.secret);
+            if address != decisive.subject {
+                self.note_refusal(&key_index.unverified_refusals, address, decisive);
+            }
+        }
+    }
+
+    /// Records the request as the last refusal of the client that has this digest.
+    fn note_refusal(&self, refusals: &Refusals, client: u64, decisive: &Verdict<'_>) {
+        let (at, ip) = (self.now, self.request.ip);
+        let others =
+            (self.info.verdicts.refusing()).filter(|verdict| verdict.index != decisive.index);
+        let refusing = [decisive].into_iter().chain(others);
+        let renew = |last: &mut Refused| {
+            (last.at, last.ip) = (at, ip);
+            last.by
+                .iter()
+                .map(|index_entry| index_entry.key)
+                .eq(refusing.clone().map(|verdict| self.key(verdict)))
+        };
+        if refusals.update(client, renew) != Some(true) {
+            let by = refusing
+                .filter_map(|verdict| self.index_entry(verdict))
+                .collect();
+            refusals.put(client, Refused { at, ip, by });
         }
     }
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::find_allowances::AllowanceQuery;
 use crate::engine::Engine;
+use crate::engine::fair::FairClient;
 use crate::limit::{Ask, Time};
 use crate::store::{BoundQuota, Charge, Mode, Unavailable};
 
@@ -12,6 +13,9 @@ use crate::store::{BoundQuota, Charge, Mode, Unavailable};
 struct Reset {
     /// The allowances to clear, each as its limit's name and its subject's digest.
     allowances: Vec<(String, u64)>,
+    /// The fair shares to clear, each as its limit's name, its allowance's digest and its client's digest.
+    #[serde(default)]
+    shares: Vec<(String, u64, u64)>,
     /// The client's digest, for allowances with combined keys that only another instance has seen
     /// refuse.
     client: u64,
@@ -28,20 +32,29 @@ enum Reach {
 impl Engine {
     /// Clears the client's own allowances, or else whichever it has in the named limit. Returns the
     /// limits' names. If Redis is down, memory is still cleared.
+    ///
+    /// For a client that is over its fair share of an allowance, only that share is cleared. Clearing the
+    /// allowance would refill it for everyone.
     pub async fn reset(
         &self,
         question: &AllowanceQuery,
         now: Time,
     ) -> Result<Vec<String>, Unavailable> {
         let mut allowances = Vec::new();
+        let mut shares = Vec::new();
         let mut names = Vec::new();
         for found in self.search(question, now).await {
             let name = &self.policy.limits[found.limit].name;
-            if let (Some(member), Some(shares)) = (&found.member, &self.bound[found.limit].shares) {
-                shares.forget(member);
+            if let Some(member) = &found.member {
+                shares.push((name.clone(), found.subject, member.digest()));
                 names.push(name.clone());
             }
-            if found.own || question.limit.is_some() {
+            let is_wanted = match (question.share, found.own) {
+                (Some(_), _) => false,
+                (None, true) => true,
+                (None, false) => question.limit.is_some() && !self.is_over_share(&found, now).await,
+            };
+            if is_wanted {
                 self.state
                     .key_index
                     .forget_unlimited(&self.bound[found.limit].table, found.subject);
@@ -55,11 +68,13 @@ impl Engine {
             .filter(|_| question.subjects.is_none());
         let reset = Reset {
             allowances,
+            shares,
             client: whole_client.map_or(0, |who| self.client_digest(who)),
             limit: question
                 .limit
                 .map(|index| self.policy.limits[index].name.clone()),
         };
+        self.clear_shares(&reset.shares);
         self.clear(&reset.allowances, Reach::Everywhere, now)
             .await?;
         if let Some(redis) = &self.redis {
@@ -79,6 +94,7 @@ impl Engine {
             let Ok(reset) = serde_json::from_value::<Reset>(notice) else {
                 continue;
             };
+            self.clear_shares(&reset.shares);
             // What the sender knew of is already cleared in Redis, and may have been used again
             // since.
             self.clear(&reset.allowances, Reach::Memory, now).await?;
@@ -93,6 +109,17 @@ impl Engine {
             self.clear(&seen_only_here, Reach::Everywhere, now).await?;
         }
         Ok(())
+    }
+
+    /// Forgets the recent use by which each client's fair share is judged. Every instance keeps its own.
+    fn clear_shares(&self, clients: &[(String, u64, u64)]) {
+        for (name, allowance, client) in clients {
+            let mut limits = self.policy.limits.iter().zip(&self.bound);
+            let bound = limits.find(|(limit, _)| limit.name == *name);
+            if let Some(shares) = bound.and_then(|(_, bound)| bound.shares.as_ref()) {
+                shares.forget(&FairClient::new(*allowance, *client, 1));
+            }
+        }
     }
 
     /// Clears each allowance under every window length that its limit's plans have, since the client's plan

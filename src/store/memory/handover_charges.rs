@@ -44,6 +44,8 @@ pub(super) fn take<'a>(charges: &mut [impl AsMut<Charge<'a>>]) -> Option<Taken> 
                 after,
             };
             charge.hold = hold.map(Hold::Memory);
+            // The successor's reply has only what is left.
+            charge.used = charge.numbers.quota.capacity.saturating_sub(remaining);
         }
         if charge.refuses() {
             taken = Taken::Refused;

@@ -114,6 +114,8 @@ fn known_refusal(charge: &Charge<'_>, now: Time) -> Option<Reading> {
     let until = Time::from_micros(closed >> TIER_BITS);
     let applies =
         until > now && (closed ^ u64::from(charge.numbers.id)).trailing_zeros() >= TIER_BITS;
+    // A peek must see the cell, to report its use.
+    let applies = applies && charge.mode != Mode::Peek;
     (applies && is_plain(&charge.ask) && !charge.numbers.is_replaced()).then(|| Reading {
         refused: Some(Cause::Used),
         remaining: 0,
@@ -235,6 +237,7 @@ impl Open<'_> {
             charge.reading = cell.standing(&self.quota, now);
         }
         if charge.mode == Mode::Peek {
+            charge.used = cell.meter.occupied(&self.quota) + cell.held;
             return;
         }
         if let Some(victim) = self.victim.filter(|_| !cell.is_idle()) {

@@ -251,7 +251,8 @@ impl Call<'_> {
     }
 }
 
-/// One charge's part of the reply to `take`: its reading, and a batch's size or a refund's mark.
+/// One charge's part of the reply to `take`: its reading, and a batch's size, a refund's mark or the use that
+/// a peek has found.
 pub fn reading([cause, remaining, after, extra]: [i64; 4]) -> (Reading, u64) {
     let refused = Cause::from_code(cause);
     let after = u64::try_from(after).map_or(Duration::MAX, Duration::from_micros);

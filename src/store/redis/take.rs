@@ -195,7 +195,9 @@ impl RedisStore {
         for (one, numbers) in group.iter_mut().zip(replies) {
             let (reading, extra) = script::reading(*numbers);
             one.charge.reading = reading;
-            if reading.refused.is_none() && one.charge.mode != Mode::Peek {
+            if one.charge.mode == Mode::Peek {
+                one.charge.used = extra;
+            } else if reading.refused.is_none() {
                 one.committed = Some(extra);
             }
             self.refusals.learn(one.charge, now);

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use super::rule::resized;
 use crate::limit::{Quota, Time};
 use crate::store::tests::HOUR;
 use crate::store::tests::model::Model;
@@ -91,6 +92,12 @@ impl Book {
         if !quota.is_concurrency() {
             self.spent.settle(quota, due, now);
         }
+    }
+
+    /// The units that are spent or held: the smallest capacity that has room for them all.
+    pub fn used(&self, quota: &Quota, now: Time) -> u64 {
+        let has_room = |capacity: &u64| self.spent.fits(&resized(*quota, *capacity), 0, now);
+        (0..u64::MAX).find(has_room).unwrap() + self.held
     }
 
     /// The most units that would fit.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::audit::Audit;
 use super::credentials::Holder;
 use super::request::Visit;
-use super::rule::{Key, Tier};
+use super::rule::{Key, Store, Tier};
 
 use crate::engine::{AllowanceQuery, Engine, Usage, Verdict, Who};
 use crate::limit::{Cause, Time};
@@ -52,26 +52,60 @@ pub async fn explains(engine: &Engine, verdicts: &[Verdict<'_>], now: Time) {
     }
 }
 
-/// What `why` says of the visit's own allowances, when it is asked by the address, the key or the user.
+/// What `why` says of the visit's allowance in the rule at `index`, when it is asked by the address, the key
+/// or the user. `None` if the allowance is not the client's own.
+async fn ask<'e>(engine: &'e Engine, visit: &Visit, index: usize, now: Time) -> Option<Usage<'e>> {
+    let rule = &visit.setup.rules[index];
+    let who = match visit.holder {
+        _ if !rule.is_personal() => return None,
+        _ if rule.key == Key::Ip => visit.who(rule),
+        Holder::Token(_) => visit.holder.name(Key::User),
+        Holder::Key(_) | Holder::Nobody => visit.holder.name(Key::Api),
+    };
+    let question = AllowanceQuery {
+        who,
+        ..AllowanceQuery::default()
+    };
+    let usages = engine.why(&question, visit.units(rule), now).await;
+    let usage = usages
+        .into_iter()
+        .find(|usage| usage.limit.name == rule.name);
+    Some(usage.unwrap_or_else(|| panic!("`why` does not find {}", rule.name)))
+}
+
+/// The use that `why` shows is the ledger's, whatever reloads, plans and grants have done to the numbers.
+pub async fn shows_true_use(engine: &Engine, audit: &mut Audit, visit: &Visit) {
+    for index in visit.rules() {
+        let rule = &visit.setup.rules[index];
+        // The ledger knows neither the batches that are out, nor the requests that no store counts.
+        if matches!(rule.store, Store::Leased(_))
+            || audit.tier(visit, index) == Some(Tier::Unlimited)
+        {
+            continue;
+        }
+        let Some(usage) = ask(engine, visit, index, audit.now).await else {
+            continue;
+        };
+        assert_eq!(
+            usage.used,
+            audit.used(visit, index),
+            "`why` on the use of {}",
+            rule.name
+        );
+        if usage.used > usage.quota.capacity {
+            audit.seen.insert("use beyond the allowance in `why`");
+        }
+    }
+}
+
+/// What `why` says of the visit's own allowances.
 pub async fn foresee<'e>(engine: &'e Engine, audit: &Audit, visit: &Visit) -> Vec<Usage<'e>> {
     let mut foreseen = Vec::new();
     for index in visit.rules() {
         let rule = &visit.setup.rules[index];
-        let who = match visit.holder {
-            _ if !rule.is_personal() => continue,
-            _ if rule.key == Key::Ip => visit.who(rule),
-            Holder::Token(_) => visit.holder.name(Key::User),
-            Holder::Key(_) | Holder::Nobody => visit.holder.name(Key::Api),
+        let Some(usage) = ask(engine, visit, index, audit.now).await else {
+            continue;
         };
-        let question = AllowanceQuery {
-            who,
-            ..AllowanceQuery::default()
-        };
-        let usages = engine.why(&question, visit.units(rule), audit.now).await;
-        let usage = usages
-            .into_iter()
-            .find(|usage| usage.limit.name == rule.name);
-        let usage = usage.unwrap_or_else(|| panic!("`why` does not find {}", rule.name));
         assert_eq!(
             usage.is_unlimited,
             audit.tier(visit, index) == Some(Tier::Unlimited),

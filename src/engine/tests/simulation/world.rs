@@ -182,10 +182,12 @@ impl<'e> World<'e> {
         if visit.path == Path::Login && visit.setup.guessed == Guessed::Code {
             self.hand_out_ticket(&call, number).await;
         }
+        let can_ask = !self.audit.is_redis_down && self.introduced.contains(&visit.holder);
+        if can_ask {
+            why::shows_true_use(self.engine, &mut self.audit, &visit).await;
+        }
         // With nothing else under way, what `why` says of a client is what its request gets.
-        let is_alone = self.live.is_empty()
-            && !self.audit.is_redis_down
-            && self.introduced.contains(&visit.holder);
+        let is_alone = can_ask && self.live.is_empty();
         let (mut foreseen, mut is_doomed) = (Vec::new(), false);
         if is_alone {
             self.forget_refusals();

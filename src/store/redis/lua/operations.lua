@@ -34,7 +34,8 @@ local function end_lease(c)
 end
 
 -- Judges every charge, and commits them only if none refuses. Replies with four numbers for each: the cause of a
--- refusal or 0, the units left, the microseconds to wait or -1 for never, and what `commit` returned.
+-- refusal or 0, the units left, the microseconds to wait or -1 for never, and what `commit` returned, or for a peek
+-- the units that are spent or held.
 local function take()
   local cells, admit, reply = {}, true, {}
   for index = 1, #KEYS / 2 do
@@ -46,7 +47,7 @@ local function take()
     cells[index], admit = c, admit and (c.shadow or not c.cause)
   end
   for index, c in ipairs(cells) do
-    local extra = admit and not c.cause and c.mode ~= PEEK and commit(c) or 0
+    local extra = c.mode == PEEK and occupied(c) + c.held or admit and not c.cause and commit(c) or 0
     local left = (c.cause == LOCKED or c.cause == QUEUED or c.cause == SHARE) and 0 or remaining(c)
     local free = c.free or free_at(c, left < c.capacity and left + c.held + 1 or 0)
     reply[4 * index - 3], reply[4 * index - 2] = c.cause or 0, left

@@ -31,6 +31,14 @@ impl Audit {
         granted.or(visit.holder.tier(&visit.setup.rules[index]))
     }
 
+    /// The units that count against the visit's allowance in a rule, whichever numbers they were counted
+    /// under. The visit's client must not be unlimited there.
+    pub fn used(&mut self, visit: &Visit, index: usize) -> u64 {
+        let claim = self.claim(visit, index);
+        let quota = self.quota(visit, &claim);
+        self.ledger.book(&claim.allowance).used(&quota, self.now)
+    }
+
     pub(super) fn claim(&self, visit: &Visit, index: usize) -> Claim {
         let rule = &visit.setup.rules[index];
         let place = match rule.store {
