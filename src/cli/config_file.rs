@@ -24,12 +24,27 @@ impl File {
             crate::text::shell_word(&self.config.as_ref()?.to_string_lossy())
         ))
     }
-    pub fn path(&self) -> Result<PathBuf, Failure> {
-        let named = self.config.clone().or_else(|| {
+
+    /// The config that the command line or the environment names.
+    fn named(&self) -> Option<PathBuf> {
+        self.config.clone().or_else(|| {
             std::env::var_os("WEIR_CONFIG")
                 .filter(|path| !path.is_empty())
                 .map(PathBuf::from)
-        });
+        })
+    }
+
+    /// As [`File::path`], but a config beside `other` comes before the usual places.
+    pub fn path_for(&self, other: &Path) -> Result<PathBuf, Failure> {
+        let beside = other.with_file_name(DEFAULT_FILES[0]);
+        match self.named().is_none() && beside.exists() {
+            true => Ok(beside),
+            false => self.path(),
+        }
+    }
+
+    pub fn path(&self) -> Result<PathBuf, Failure> {
+        let named = self.named();
         let usual = || {
             DEFAULT_FILES
                 .iter()

@@ -9,6 +9,7 @@ mod explain;
 mod grant;
 mod keygen;
 mod output;
+mod policy_test;
 mod replay;
 mod run;
 mod status;
@@ -61,6 +62,11 @@ enum Command {
         after_help = "Example:\n  weir explain -H 'X-API-Key: KEY' --ip 192.0.2.1 https://api.example.com/search"
     )]
     Explain(explain::Options),
+    /// Run a file of tests against a config, on a simulated clock and with no network
+    #[command(
+        after_help = "Examples:\n  weir test\n  weir test -c weir.yaml plans.test.yaml logins.test.yaml"
+    )]
+    Test(policy_test::Options),
     /// Test a config on access logs, and report which clients it would refuse
     #[command(
         after_help = "Examples:\n  weir replay -c weir.yaml access.log access.log.1.gz\n  weir replay -c now.yaml --against next.yaml access.log"
@@ -130,6 +136,7 @@ pub fn main() -> ExitCode {
         Command::Run(options) => run::run(options),
         Command::Check(options) => check::run(&options),
         Command::Explain(options) => explain::run(&options),
+        Command::Test(options) => policy_test::run(&options),
         Command::Replay(options) => replay::run(&options),
         Command::Suggest(options) => replay::suggest(&options),
         Command::Keygen(options) => keygen::run(&options),

@@ -248,6 +248,10 @@ impl List<'_, '_> {
     }
 
     fn hash(&mut self, entry: Entry<'_>) -> Option<[u8; 32]> {
+        // A test names a key by its id, so it needs no digest.
+        if entry.unset_variable().is_some() {
+            return None;
+        }
         let hash = entry.parse("a SHA-256 digest", |text| {
             let mut hash = [0; 32];
             let help = "give the 64 hex digits that `weir keygen` prints, not the key itself";

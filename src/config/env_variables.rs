@@ -1,8 +1,16 @@
 //! The environment's variables in a file's values.
 
+/// What to do about a variable that is not set and has no default.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfUnset {
+    Fail,
+    /// Use a text made from its name, which is valid as a secret, a name, a header's value or a host.
+    StandIn,
+}
+
 /// Replaces `${VAR}` and `${VAR:-default}`; `$${` is a literal `${`. What a variable holds is not
 /// searched again.
-pub fn substitute(text: &str) -> Result<String, (String, &'static str)> {
+pub fn substitute(text: &str, if_unset: IfUnset) -> Result<String, (String, &'static str)> {
     let mut done = String::new();
     let mut rest = text;
     while let Some((before, after)) = rest.split_once("${") {
@@ -38,7 +46,10 @@ pub fn substitute(text: &str) -> Result<String, (String, &'static str)> {
                 "set it, or write `${NAME:-default}`",
             )
         };
-        done.push_str(value.as_deref().or(default).ok_or_else(unset)?);
+        let stand_in = || format!("{}.invalid", name.to_ascii_lowercase().replace('_', "-"));
+        let value = value.or_else(|| default.map(str::to_owned));
+        let value = value.or_else(|| (if_unset == IfUnset::StandIn).then(stand_in));
+        done.push_str(&value.ok_or_else(unset)?);
         rest = tail;
     }
     Ok(done + rest)

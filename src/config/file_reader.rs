@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use sha2::{Digest, Sha256};
 
 use super::diagnostic::{Diagnostic, Diagnostics, Location};
+use super::env_variables::IfUnset;
 use super::yaml::{self, Node, Span, Value};
 use crate::policy::Glob;
 use crate::request::AddressSet;
@@ -137,6 +138,7 @@ pub struct Reader {
     /// Where the main file's relative paths start.
     folder: PathBuf,
     pub has_includes: Cell<bool>,
+    pub if_unset: IfUnset,
     /// Each file's name and text. A span's `file` is an index.
     files: RefCell<Vec<(String, String)>>,
     inputs: RefCell<Vec<Input>>,
@@ -151,11 +153,20 @@ impl Reader {
         Reader {
             folder: folder.into(),
             has_includes: Cell::new(false),
+            if_unset: IfUnset::Fail,
             files: RefCell::default(),
             inputs: RefCell::default(),
             concealed: RefCell::default(),
             found: RefCell::default(),
             address_lists: RefCell::default(),
+        }
+    }
+
+    /// A reader for `weir test`, which gives a stand-in for each variable that is not set.
+    pub fn offline(folder: &Path) -> Reader {
+        Reader {
+            if_unset: IfUnset::StandIn,
+            ..Reader::new(folder)
         }
     }
 
@@ -174,11 +185,13 @@ impl Reader {
 
     /// A place as `file:line`.
     pub fn describe(&self, span: Span) -> String {
+        let place = self.locate(span);
+        format!("{}:{}", place.file, place.line)
+    }
+
+    pub fn locate(&self, span: Span) -> Location {
         let (name, text) = &self.files.borrow()[span.file as usize];
-        format!(
-            "{name}:{}",
-            Location::new(name, text, span.start as usize, 0).line
-        )
+        Location::new(name, text, span.start as usize, span.len as usize)
     }
 
     /// Lists the files to include, and notes the folder so that a new file causes a reload.

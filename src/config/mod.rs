@@ -24,6 +24,7 @@ mod lints;
 mod login;
 mod metering;
 mod network;
+mod offline;
 mod response_matchers;
 mod route_actions;
 mod route_names;
@@ -32,6 +33,8 @@ mod routes;
 mod schema;
 mod settings;
 mod templates;
+mod test_file;
+mod test_request;
 mod yaml_entry;
 
 mod keywords;
@@ -49,6 +52,8 @@ pub use file_reader::Input;
 pub use json_schema::json_schema;
 pub use network::{Admin, parse_listen};
 pub use settings::{Settings, StateChoice};
+pub use test_file::{Expectation, PolicyTest, TestStep, load as load_tests};
+pub use test_request::{ClientNames, TestRequest, TestResponse};
 
 use crate::policy::{Limit, Policy, Router};
 use file_reader::Reader;
@@ -73,14 +78,31 @@ pub struct Loaded {
 pub fn load(path: &Path) -> Loaded {
     let reader = Reader::new(path.parent().unwrap_or(Path::new("")));
     let file = reader.open(path, None);
-    finish(reader, file)
+    finish(reader, file, |_, _| ())
+}
+
+/// Reads a config for `weir test`, without the secrets and hosts of its deployment. It comes with notes on
+/// what was missing. It has no warnings, since those could be about stand-ins.
+pub fn load_offline(path: &Path) -> Result<(Config, Vec<String>), Diagnostics> {
+    let reader = Reader::offline(path.parent().unwrap_or(Path::new("")));
+    let (file, mut notes) = (reader.open(path, None), Vec::new());
+    let loaded = finish(reader, file, |reader, root| {
+        notes = offline::prepare(reader, root);
+    });
+    let only_errors = |mut diagnostics: Diagnostics| {
+        diagnostics.0.retain(|diagnostic| diagnostic.is_error);
+        diagnostics
+    };
+    let config = loaded.config.map_err(only_errors)?;
+    let warnings = Diagnostics::default();
+    Ok((Config { warnings, ..config }, notes))
 }
 
 /// Reads a config that is in no file. `name` stands for it in diagnostics.
 pub fn parse(name: &str, text: &str) -> Result<Config, Diagnostics> {
     let reader = Reader::new(Path::new(""));
     let file = reader.open_text(name, text);
-    finish(reader, Some(file)).config
+    finish(reader, Some(file), |_, _| ()).config
 }
 
 /// Reads only `admin`, so that a gateway can be reached while the rest of its file is wrong.
@@ -98,10 +120,16 @@ pub fn load_admin(path: &Path) -> Result<Option<Admin>, Diagnostics> {
     }
 }
 
-fn finish(reader: Reader, file: Option<u32>) -> Loaded {
+/// `prepare` may change the tree, once the included files are in it.
+fn finish(
+    reader: Reader,
+    file: Option<u32>,
+    prepare: impl FnOnce(&Reader, &mut yaml::Node),
+) -> Loaded {
     let mut root = file.and_then(|file| reader.yaml(file));
     if let Some(root) = &mut root {
         include::expand(&reader, root);
+        prepare(&reader, root);
     }
     let parts = root
         .as_ref()

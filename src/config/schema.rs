@@ -538,3 +538,43 @@ impl Section {
         .map(|(_, prefix)| prefix)
     }
 }
+
+// The sections of a test file, which are no part of a config or of its JSON Schema.
+
+section!(TEST, "a test", ["name", "steps"],
+    "name": Scalar, "What the test shows, in words.";
+    "steps": List(&Fields(&TEST_STEP)), "Requests in order, as `{ request: GET /, expect: allowed }`.";
+    "start": Scalar, "The time at which the clock starts. Default 2024-01-01T00:00:00Z.";
+);
+
+section!(TEST_STEP, "a step", [],
+    "request": Scalar, "A method, and a path or a URL.";
+    "after": Scalar, "The time since the last request of the step before.";
+    "repeat": Scalar, "How many times the request is sent.";
+    "every": Scalar, "The time from one repeat to the next.";
+    "ip": Scalar, "The address that connects to Weir.";
+    "headers": Named(&SCALARS), "The request's headers.";
+    "body": Scalar, "The request's body: text, or a map or list that is sent as JSON.";
+    "api_key": Scalar, "The id of the request's API key.";
+    "user": Scalar, "The user who has signed in, or whose token the request has.";
+    "tenant": Scalar, "The tenant of its key or token.";
+    "plan": Scalar, "The plan of its key or token.";
+    "response": Either(&Scalar, &Fields(&TEST_RESPONSE)), "What the upstream does: a status, or a map.";
+    "expect": Either(&Scalar, &Fields(&TEST_EXPECT)), "What must happen: an outcome, a status, or a map.";
+);
+
+section!(TEST_RESPONSE, "a step's `response`", [],
+    "status": Scalar, "Default 200.";
+    "headers": Named(&SCALARS), "The response's headers.";
+    "body": Scalar, "The response's body: text, or a map or list that is sent as JSON.";
+    "takes": Scalar, "How long the request is in flight.";
+);
+
+section!(TEST_EXPECT, "`expect`", [],
+    "refused": Scalar, "The name of a limit that refuses the request.";
+    "outcome": Scalar, "The outcome, as in the access log.";
+    "shadow": Scalar, "The name of a limit in shadow mode that would refuse the request.";
+    "route": Scalar, "The name of the request's route.";
+    "status": Scalar, "The status that the client gets.";
+    "retry_after": Scalar, "The `Retry-After` of a refusal by a limit.";
+);

@@ -7,9 +7,9 @@ use std::time::Duration;
 use http::HeaderName;
 use strum::VariantNames;
 
-use super::diagnostic::Diagnostic;
+use super::diagnostic::{Diagnostic, Location};
 use super::did_you_mean::{nearest, suggest};
-use super::env_variables::substitute;
+use super::env_variables::{IfUnset, substitute};
 use super::file_reader::Reader;
 use super::schema::Section;
 use super::yaml::{Node, Span, Value};
@@ -73,6 +73,17 @@ impl<'a> Entry<'a> {
         self.reader.describe(self.node.span)
     }
 
+    pub fn location(self) -> Location {
+        self.reader.locate(self.node.span)
+    }
+
+    /// If its text has a stand-in for a variable that is not set, the message that says which.
+    pub fn unset_variable(self) -> Option<String> {
+        let text = self.node.as_str()?;
+        substitute(text, self.reader.if_unset).ok()?;
+        Some(substitute(text, IfUnset::Fail).err()?.0)
+    }
+
     /// Reads it as `section` without checking its keys, so that the section's fields take their defaults.
     pub fn as_section(self, section: &'static Section) -> Fields<'a> {
         Fields {
@@ -97,6 +108,14 @@ impl<'a> Entry<'a> {
     }
 
     fn report(self, is_error: bool, message: String, help: String) {
+        // What is wrong with a stand-in is that the real value is missing.
+        let (message, help) = match self.unset_variable().filter(|_| is_error) {
+            Some(unset) => (
+                unset,
+                "a test depends on this value, so set the variable".to_owned(),
+            ),
+            None => (message, help),
+        };
         let help = Some(help).filter(|help| !help.is_empty());
         self.reader.report(
             Some(self.node.span),
@@ -133,9 +152,37 @@ impl<'a> Entry<'a> {
         matches!(self.node.value, Value::Map(_))
     }
 
+    pub fn is_collection(self) -> bool {
+        matches!(self.node.value, Value::Map(_) | Value::List(_))
+    }
+
+    /// The same value as JSON. A number or a flag that is not in quotes keeps its type.
+    pub fn json(self) -> serde_json::Value {
+        let Span { file, start, .. } = self.node.span;
+        match &self.node.value {
+            Value::Null => serde_json::Value::Null,
+            Value::List(_) => self.list().into_iter().map(Entry::json).collect(),
+            Value::Map(_) => (self.pairs().into_iter())
+                .map(|(key, value)| (key.text_or_empty().unwrap_or_default(), value.json()))
+                .collect(),
+            Value::Text(written) => {
+                let is_plain = self.reader.with_text(file, |all| {
+                    let (before, rest) = all.split_at_checked(start as usize).unwrap_or_default();
+                    rest.starts_with(written) && !before.ends_with(['"', '\''])
+                });
+                let text = self.text_or_empty().unwrap_or_default();
+                let typed = serde_json::from_str(&text).ok().filter(|_| is_plain);
+                typed.unwrap_or(text.into())
+            }
+        }
+    }
+
     /// Whether this is one of `words`, in any letter case. Reports nothing.
     pub fn is_one_of(self, words: &[&str]) -> bool {
-        let text = self.node.as_str().and_then(|text| substitute(text).ok());
+        let text = self
+            .node
+            .as_str()
+            .and_then(|text| substitute(text, self.reader.if_unset).ok());
         text.is_some_and(|text| {
             words
                 .iter()
@@ -154,7 +201,7 @@ impl<'a> Entry<'a> {
         let Some(text) = self.node.as_str() else {
             return self.mismatch("a single value");
         };
-        match substitute(text) {
+        match substitute(text, self.reader.if_unset) {
             Ok(text) if text.trim().is_empty() => {
                 self.error("this is empty", "give it a value, or remove it")
             }
@@ -173,7 +220,8 @@ impl<'a> Entry<'a> {
         let Some(text) = self.node.as_str() else {
             return self.mismatch("a single value, in quotes if it starts with `{{`");
         };
-        substitute(text).map_or_else(|(message, help)| self.error(message, help), Some)
+        substitute(text, self.reader.if_unset)
+            .map_or_else(|(message, help)| self.error(message, help), Some)
     }
 
     /// Text that can stand in a header or a log line as it is.

@@ -43,7 +43,7 @@ pub use operator::allowance_usage::Usage;
 pub use operator::client_name::Who;
 pub use operator::find_allowances::AllowanceQuery;
 pub use permit::Permit;
-pub use phase::{NeedsBody, Phase, Refused, Visibility, Waiting};
+pub use phase::{AssumedIdentity, NeedsBody, Phase, Refused, Visibility, Waiting};
 pub use refusal::Refusal;
 pub use verdict::{Verdict, Verdicts};
 

@@ -15,15 +15,16 @@
 //! before. So only a [`Permit`] can be told of a response, and a state that is dropped gives back
 //! what it held.
 
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::admission::{Admission, Pass};
+use super::admission::{Admission, AssumedSignIn, Pass};
 use super::api::order::TakeOrder;
 use super::identity::identify;
 use super::{DecisionInfo, Engine, LoggedRequest, Permit, Refusal};
 use crate::cold_boxed::cold_boxed;
 use crate::limit::Time;
-use crate::policy::{BodyNeed, Identity, Pipeline};
+use crate::policy::{BodyNeed, Claims, Credential, Identity, Pipeline};
 use crate::request::Request;
 
 /// How much of a request its driver will see.
@@ -60,6 +61,14 @@ pub struct NeedsBody<'e> {
 pub struct Refused<'e> {
     pub refusal: Refusal,
     pub info: DecisionInfo<'e>,
+}
+
+/// Who a request is from, in a test that has no real credentials.
+pub struct AssumedIdentity<'e> {
+    pub key: Option<Credential<'e>>,
+    pub claims: Option<Arc<Claims>>,
+    /// The user as whom the client signs in, if its route has `auth`.
+    pub user: Option<String>,
 }
 
 impl Engine {
@@ -114,6 +123,32 @@ impl Engine {
         };
         let admission = Admission::new(self, pipeline, info, None, now).for_order(order);
         advance(Box::new(admission), request, now).await
+    }
+
+    /// As [`Engine::admit`], for a request in a test of the policy. What is `assumed` of its sender replaces
+    /// what its credentials give.
+    pub async fn admit_assumed<'e>(
+        &'e self,
+        request: &Request<'_>,
+        assumed: AssumedIdentity<'e>,
+        now: Time,
+    ) -> Phase<'e> {
+        let mut info = DecisionInfo::default();
+        let known = identify::read_credentials(self, request, &mut info, now).await;
+        if let Some(key) = assumed.key {
+            info.identity.key = key;
+        }
+        info.identity.claims = assumed.claims.or(info.identity.claims);
+        let refusal = match known.and_then(|()| identify::pipeline(self, request, &mut info, now)) {
+            Ok(pipeline) if pipeline.refuses_stranger(request, &info.identity) => Refusal::Stranger,
+            Ok(pipeline) => {
+                let mut admission = Box::new(Admission::new(self, pipeline, info, None, now));
+                admission.assume(AssumedSignIn { user: assumed.user });
+                return advance(admission, request, now).await;
+            }
+            Err(refusal) => refusal,
+        };
+        Phase::Refused(Refused { refusal, info })
     }
 
     /// As [`Engine::admit`], for a request from a log. It is never asked for its body.

@@ -60,6 +60,7 @@ mod visitor_cookie;
 
 use std::sync::{Arc, OnceLock};
 
+pub use challenge::is_due as is_challenge_due;
 pub use challenge_page::{ChallengePage, ChallengeText};
 pub use decision_api_calls::{TakeEntry, TakeReply};
 pub use forward_auth::auth_service;

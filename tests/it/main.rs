@@ -51,6 +51,7 @@ mod logs;
 mod monitoring;
 mod overrides;
 mod parking;
+mod policy_tests;
 mod providers;
 mod proxies;
 mod quotas;

@@ -136,7 +136,8 @@ fn apt_reads_a_flat_repository() {
 fn grpcs_own_client_and_server_stream_wait_cancel_and_meet_deadlines() {
     let port = free_port();
     let (weir, _) = serve(&format!(
-        "upstreams: {{ app: {{ servers: 'h2c://127.0.0.1:{port}', timeouts: {{ response: 500ms }} }} }}
+        "log: {{ access: all }}
+upstreams: {{ app: {{ servers: 'h2c://127.0.0.1:{port}', timeouts: {{ response: 500ms }} }} }}
 limits: {{ l: {{ key: ip, concurrency: 1, wait: 10s }}, few: {{ key: ip, rate: 1/h, when: {{ path: /test/Few }} }} }}"
     ));
     let said = run(
@@ -154,6 +155,15 @@ limits: {{ l: {{ key: ip, concurrency: 1, wait: 10s }}, few: {{ key: ip, rate: 1
         "the server saw the cancellation\n",
         "limited: RESOURCE_EXHAUSTED\n"
     );
+    // The quiet stream lasts over a second, so its line is completed only at its end.
+    let log = weir.stop(Signal::SIGTERM).read("stdout");
+    let mut lines = log
+        .lines()
+        .map(|line| line.parse::<serde_json::Value>().unwrap());
+    let is_long_and_good = |line: serde_json::Value| {
+        line["duration_ms"].as_f64() > Some(1_000.0) && line["grpc_status"] == 0
+    };
+    assert!(lines.any(is_long_and_good), "{log}");
 }
 
 #[test]

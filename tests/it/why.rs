@@ -377,6 +377,24 @@ fn clearing_a_client_over_its_share_refills_nothing_for_the_others() {
 }
 
 #[test]
+fn a_share_is_cleared_on_every_instance() {
+    let redis = Redis::start("save ''", &[]);
+    let policy = format!(
+        "redis: {{ url: '{}', timeout: 10s }}\nlimits: {{ all: {{ key: global, rate: 200/h, fair: ip }} }}",
+        redis.url()
+    );
+    let [(one, _backend), (other, _other_backend)] = [(); 2].map(|()| serve(&policy));
+    let share = || row(&one.api("why?ip=10.0.1.1"), "all");
+    one.send(&get("/").client(2));
+    until("the heavy client is over its share", || {
+        one.admitted(&get("/").client(1), 20) < 20 && share()["fair_share"] == true
+    });
+    run(&other, share()["lift"].as_str().unwrap()).ok();
+    until("its share is clear", || share()["fair_share"] == false);
+    assert!(share()["used"].as_u64().unwrap() > 100);
+}
+
+#[test]
 fn a_quota_that_was_sold_is_lifted_by_a_grant_and_keeps_its_use() {
     for (key, rate, owner, topped_up) in [
         ("api_key", "20/month", "api_key ci", "22/month"),

@@ -64,11 +64,15 @@ impl Explanation {
             let filled = places.find(|place| matches!(place.value(request), Ok(Some(_))));
             self.unlisted_in = filled.map(ToString::to_string);
         }
+        self.note_names(&identity);
+        Ok(identity)
+    }
+
+    pub(super) fn note_names(&mut self, identity: &Identity<'_>) {
         self.api_key = identity.api_key().map(str::to_owned);
         self.user = identity.user().map(str::to_owned);
         self.tenant = identity.tenant().map(str::to_owned);
         self.plan = identity.plan().map(str::to_owned);
-        Ok(identity)
     }
 
     /// Goes on as if the client had signed in. No service is asked, and no password is checked.

@@ -94,7 +94,7 @@ impl Explanation {
             }
             let mut steps = contexts
                 .iter()
-                .map(|context| Step::new(policy, pipeline, index, context))
+                .map(|context| Step::new(policy, pipeline, index, context, self.wall))
                 .collect::<Result<Vec<_>, _>>()?;
             if steps.iter().any(|step| step.applies) {
                 steps.retain(|step| step.applies);

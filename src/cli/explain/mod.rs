@@ -1,5 +1,6 @@
 //! `weir explain`: the pipeline for one request, with nothing charged.
 
+mod body;
 mod crawler_and_geo;
 mod identity;
 mod limits;
@@ -17,18 +18,19 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::check::describe_route;
 use super::{Failure, Outcome, load};
 use crate::clock;
-use crate::config::Config;
+use crate::config::{Config, TestRequest};
 use crate::engine::{CrawlerAddresses, Refusal};
+use crate::limit::Time;
 use crate::policy::Disposition;
 use crate::policy::{
-    Action, Attempt, BodyNeed, Identity, Login, LoginGuess, Pipeline, Policy, Reply, RouteAlias,
-    Stage, TemplateVars,
+    Action, Attempt, Identity, Login, LoginGuess, Pipeline, Policy, Reply, RouteAlias, Stage,
+    TemplateVars,
 };
 use crate::request::{
-    Body, Head, Invalid, MAX_BODY, Request, Scheme, Target, parse_address, split_absolute,
-    stated_scheme,
+    Head, Invalid, Request, Scheme, Target, parse_address, split_absolute, stated_scheme,
 };
 use crate::text::printable;
+pub use body::read_whole_body;
 use report::{Account, Explanation};
 
 #[derive(Args)]
@@ -116,24 +118,52 @@ pub fn run(options: &Options) -> Outcome {
         is_upload: !body.is_empty(),
     };
 
-    let mut explanation = Explanation::default();
+    let mut explanation = Explanation {
+        wall: clock::wall(clock::now()),
+        ..Explanation::default()
+    };
     // A bare path says nothing of the scheme.
     if options.url.starts_with("http://") && is_sent_to_https(&config, &head, peer) {
         explanation.find_client(&config.policy, &head, peer);
         explanation.status = Some(308);
         explanation.detail = Some("the listener redirects to HTTPS".to_owned());
     } else if let Err(refusal) = explanation.make(&config, &crawlers, head, peer, body.into()) {
-        explanation.status = Some(refusal.status());
-        explanation.detail = refusal.detail().map(Into::into);
-        if refusal == Refusal::Stranger && head.is_page() {
-            explanation.status = Some(429);
-            explanation.detail = Some("a stranger gets the challenge page".to_owned());
-        }
+        explanation.note_refusal(&refusal, &head);
     }
     if options.live {
         live::add_counts(&mut explanation, &options.gateway)?;
     }
     options.gateway.show(&explanation, Explanation::render)
+}
+
+/// What `explain` says of a request in a test, whose `identity` is already known. It uses no network.
+pub fn for_test(
+    config: &Config,
+    message: &TestRequest,
+    identity: &Identity<'_>,
+    wall: Time,
+) -> String {
+    let mut explanation = Explanation {
+        wall,
+        ..Explanation::default()
+    };
+    explanation.note_names(identity);
+    let mut head = message.head();
+    let ip = explanation.find_origin(&config.policy, &mut head, message.peer);
+    let target = Target::parse(head.path()).map_err(Refusal::from);
+    let outcome = target.and_then(|target| {
+        let request = Request {
+            head,
+            ip,
+            target: &target,
+            body: None,
+        };
+        explanation.follow(config, request, identity.clone(), message.body.clone())
+    });
+    if let Err(refusal) = outcome {
+        explanation.note_refusal(&refusal, &head);
+    }
+    explanation.render()
 }
 
 /// The port that a URL names, or else that of its scheme.
@@ -182,6 +212,24 @@ fn headers(options: &Options) -> Result<HeaderMap, Failure> {
 }
 
 impl Explanation {
+    fn note_refusal(&mut self, refusal: &Refusal, head: &Head<'_>) {
+        self.status = Some(refusal.status());
+        self.detail = refusal.detail().map(Into::into);
+        if *refusal == Refusal::Stranger && head.is_page() {
+            self.status = Some(429);
+            self.detail = Some("a stranger gets the challenge page".to_owned());
+        }
+    }
+
+    /// Returns the client's address, and gives `head` the scheme that a trusted proxy has stated.
+    fn find_origin(&mut self, policy: &Policy, head: &mut Head<'_>, peer: IpAddr) -> IpAddr {
+        let ip = self.find_client(policy, head, peer);
+        if policy.client_ip.trusted.contains(peer) {
+            head.scheme = stated_scheme(head.headers, ip).unwrap_or(head.scheme);
+        }
+        ip
+    }
+
     /// Fills it in as far as the request gets. The error is what Weir would respond with, whatever has
     /// been used.
     fn make(
@@ -193,10 +241,7 @@ impl Explanation {
         bytes: Bytes,
     ) -> Result<(), Refusal> {
         let policy = &config.policy;
-        let ip = self.find_client(policy, &head, peer);
-        if policy.client_ip.trusted.contains(peer) {
-            head.scheme = stated_scheme(head.headers, ip).unwrap_or(head.scheme);
-        }
+        let ip = self.find_origin(policy, &mut head, peer);
         let target = Target::parse(head.path())?;
         let request = Request {
             head,
@@ -211,6 +256,18 @@ impl Explanation {
             let wall = || clock::wall(clock::now());
             policy.read_visitor_cookie(head.headers, secret, &mut identity, wall);
         }
+        self.follow(config, request, identity, bytes)
+    }
+
+    /// Fills in the route and the limits of a request whose sender is known. `bytes` is its body.
+    fn follow(
+        &mut self,
+        config: &Config,
+        request: Request<'_>,
+        mut identity: Identity<'_>,
+        bytes: Bytes,
+    ) -> Result<(), Refusal> {
+        let policy = &config.policy;
         let mut pipeline = policy
             .pipeline(&request, &identity)?
             .ok_or(Refusal::NoRoute)?;
@@ -225,11 +282,7 @@ impl Explanation {
         if pipeline.refuses_stranger(&request, &identity) {
             return Err(Refusal::Stranger);
         }
-        let mut body = read_body(&pipeline, &request, &identity, bytes.clone())?;
-        if pipeline.has_prompt() {
-            let prompt = crate::request::PromptReader::read(&bytes);
-            body.get_or_insert_default().prompt = Some(Box::new(prompt));
-        }
+        let body = read_whole_body(&pipeline, &request, &identity, bytes)?;
         let request = Request {
             body: body.as_ref(),
             ..request
@@ -327,36 +380,4 @@ impl Explanation {
             self.location = Some(text(vars.location(to)));
         }
     }
-}
-
-/// `None` unless the pipeline reads it.
-fn read_body(
-    pipeline: &Pipeline<'_>,
-    request: &Request<'_>,
-    identity: &Identity<'_>,
-    bytes: Bytes,
-) -> Result<Option<Body>, Invalid> {
-    let head = &request.head;
-    if !pipeline
-        .stages()
-        .iter()
-        .any(|stage| matches!(stage, Stage::ReadBody(need) if *need > BodyNeed::Unread))
-    {
-        return Ok(None);
-    }
-    if bytes.len() <= MAX_BODY {
-        return Ok(Some(Body::new(head.headers, bytes, None)));
-    }
-    let (start, rest) = bytes.split_at(MAX_BODY);
-    for mut scanner in pipeline.scanners(request, identity) {
-        scanner
-            .begin(start)
-            .and_then(|()| scanner.feed(rest))
-            .map_err(|detail| Invalid::new(400, detail))?;
-    }
-    Ok(Some(Body::new(
-        head.headers,
-        bytes.slice(..MAX_BODY),
-        Some(Body::too_large()),
-    )))
 }

@@ -4,10 +4,14 @@ use serde::Serialize;
 
 use super::crawler_and_geo::Origin;
 use super::step::Step;
+use crate::limit::Time;
 use crate::text::{row, table};
 
 #[derive(Default, Serialize)]
 pub struct Explanation {
+    /// The time of the request, by the wall clock.
+    #[serde(skip)]
+    pub wall: Time,
     pub client: String,
     pub client_reason: String,
     pub api_key: Option<String>,

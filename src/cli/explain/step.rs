@@ -5,6 +5,7 @@ use serde::Serialize;
 use crate::admin::json_types::Usage;
 use crate::cli::check::{describe_limit, manners};
 use crate::clock;
+use crate::limit::Time;
 use crate::policy::{
     Limit, MatchContext, Operation, Pipeline, Policy, Skip, Value, describe_numbers,
 };
@@ -55,6 +56,7 @@ impl Step {
         pipeline: &Pipeline<'_>,
         index: usize,
         context: &MatchContext<'_>,
+        wall: Time,
     ) -> Result<Step, Invalid> {
         let limit = &policy.limits[index];
         let draw = match policy.draw(index, context)? {
@@ -90,15 +92,12 @@ impl Step {
             quota,
             &draw.subject,
             |keys| keys.billing_day(context.identity).into(),
-            clock::wall(clock::now()),
+            wall,
         );
         if ends[0] > 0 {
             words.push(format!(
                 "its window turns at {}",
-                clock::format(
-                    crate::limit::Time::from_micros(u64::from(ends[0]) * 1_000_000),
-                    0
-                )
+                clock::format(Time::from_micros(u64::from(ends[0]) * 1_000_000), 0)
             ));
         }
         if draw.lacks_key {

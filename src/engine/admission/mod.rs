@@ -12,6 +12,7 @@ mod other_drivers;
 mod sign_in;
 mod upstream_slot;
 
+pub(super) use sign_in::AssumedSignIn;
 pub use sign_in::AuthService;
 
 use std::task::{Context, Poll};
@@ -36,6 +37,8 @@ pub(super) struct Admission<'e> {
     pipeline: Pipeline<'e>,
     /// Set for a request from a log.
     recorded: Option<Box<LoggedRequest>>,
+    /// Set for a request in a test of the policy.
+    assumed: Option<Box<AssumedSignIn>>,
     info: DecisionInfo<'e>,
     charges: Charges<'e>,
     wait_state: WaitState,
@@ -81,6 +84,7 @@ impl<'e> Admission<'e> {
             engine,
             pipeline,
             recorded,
+            assumed: None,
             info,
             charges: Charges::new(engine),
             wait_state: WaitState::new(now),

@@ -23,7 +23,17 @@ use crate::request::{Request, basic_credentials};
 pub type AuthService =
     Arc<dyn Fn(usize, &Request<'_>) -> BoxFuture<'static, Result<SignIn, Refusal>> + Send + Sync>;
 
+/// How a request signs in, in a test of the policy.
+pub struct AssumedSignIn {
+    /// The user as whom it succeeds. Without one, its credentials are checked as usual.
+    pub user: Option<String>,
+}
+
 impl<'e> Admission<'e> {
+    pub fn assume(&mut self, sign_in: AssumedSignIn) {
+        self.assumed = Some(Box::new(sign_in));
+    }
+
     /// Signs the client in by the `auth` at index `auth`. Routes and limits may depend on its user, so the
     /// request is then routed again.
     pub(super) async fn sign_in(
@@ -37,7 +47,16 @@ impl<'e> Admission<'e> {
         self.leave_queues();
         let (engine, began) = (self.engine, clock::now());
         let entry = &engine.policy.auth[auth];
+        let assumed_user = self
+            .assumed
+            .as_ref()
+            .and_then(|assumed| assumed.user.clone());
         let sign_in = match (&entry.kind, &engine.auth_service) {
+            _ if assumed_user.is_some() => SignIn {
+                auth,
+                user: assumed_user,
+                ..SignIn::default()
+            },
             // A log has no credentials, so its line is taken to have signed in as the user that it names.
             _ if self.recorded.is_some() => SignIn {
                 auth,
@@ -60,6 +79,10 @@ impl<'e> Admission<'e> {
         self.info.is_llm = self.pipeline.llm().is_some();
         if self.recorded.is_some() {
             self.pipeline = self.pipeline.clone().without_body();
+            return Ok(Pass::Again(now));
+        }
+        // A test's clock does not follow the real one.
+        if self.assumed.is_some() {
             return Ok(Pass::Again(now));
         }
         Ok(Pass::Again(now + clock::now().since(began)))
