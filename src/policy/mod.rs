@@ -71,6 +71,7 @@ pub use limit::{Limit, OnStoreError, Statuses, StoreKind, Tier, Wait};
 pub use limit_key::{Key, Missing, Part};
 pub use limit_subject::{Kind, Subject, Value};
 pub use limit_text::{LimitText, describe_duration, describe_numbers};
+#[cfg(any(test, feature = "internals"))]
 pub use llm::{Api, TokenMeter};
 pub use llm::{Llm, Operation, Price, Prices};
 pub use login::{EVERYONE, EarlierStep, Login, LoginGuess, LoginResult, MissingAccount};
@@ -87,7 +88,6 @@ pub use route_alias::RouteAlias;
 pub use route_options::{HeaderEdit, Reply, ReplyBody, RouteOptions};
 pub use router::Router;
 pub use secret_key::Secret;
-#[cfg(any(test, feature = "internals"))]
 pub use sign_in::SignIn;
 pub use template::{OutputContext, Template, TemplateError, Variable};
 pub use template_vars::TemplateVars;
