@@ -8,7 +8,7 @@ use super::yaml::{Node, Value};
 use super::yaml_entry::Entry;
 
 /// The sections that have no part in any decision.
-const UNUSED_SECTIONS: [&str; 9] = [
+const UNUSED_SECTIONS: [&str; 10] = [
     "admin",
     "acme",
     "events",
@@ -18,6 +18,7 @@ const UNUSED_SECTIONS: [&str; 9] = [
     "max_connections",
     "max_connections_per_ip",
     "max_buffered",
+    "pace_refusals",
 ];
 /// Stands in for the URL of a server, which is never contacted.
 const SERVER: &str = "http://unset.invalid";

@@ -96,6 +96,7 @@ section!(FILE, "the file", ["listen"],
     "state_dir": Scalar, "The directory where counts are saved so that they survive a restart, or `off`. Weir uses one by default if there are long limits, logins or `usage`.";
     "timeouts": Fields(&TIMEOUTS), "Timeouts for connections from clients.";
     "max_connections": Scalar, "The most client connections that may be open at once. Default 50000.";
+    "pace_refusals": Scalar, "Whether a connection that ignores `Retry-After` is paused for a second after each refusal. Default: true.";
     "max_connections_per_ip": Scalar, "The most connections from one address. Trusted proxies are exempt. Default: no limit.";
     "max_buffered": Scalar, "The memory for data that waits for slow clients or for a decision. Default 256MiB.";
     "threads": Scalar, "Worker threads. Default: the cores that the process may use.";

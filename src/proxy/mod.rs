@@ -276,6 +276,10 @@ impl Proxy {
                         )
                         .await;
                 }
+                // A trusted proxy's connection also carries the requests of other clients.
+                if matches!(end.status, Some(429 | 503)) && !caller.is_peer_trusted() {
+                    client.note_told_to_wait();
+                }
                 self.record(client, caller, end);
             }
             Decision::Abandoned(info) => {

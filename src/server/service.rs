@@ -17,6 +17,7 @@ use prometheus::IntCounter;
 use tokio::sync::watch;
 use tracing::info;
 
+use super::connection::pacing::Pacer;
 use super::connection::registry::Connections;
 use super::listener::defer_accept::Deferral;
 use super::live_settings::Configured;
@@ -72,9 +73,10 @@ pub struct Service<H> {
     tasks: watch::Sender<()>,
     pub(super) refused_addresses: super::http1::fast_refusal::RefusedAddresses,
     pub(super) deferral: Deferral,
-    /// These two metrics are `None` for the admin service, whose connections are not counted.
+    /// These metrics are `None` for the admin service, whose connections are not counted.
     pub(super) fast_refusals: Option<IntCounter>,
     pub(super) connections_parked: Option<IntCounter>,
+    paced_refusals: Option<IntCounter>,
     complaints: Throttle,
     unserved: Throttle,
 }
@@ -92,6 +94,7 @@ impl<H: Handler> Service<H> {
             handler,
             fast_refusals: metrics.map(|metrics| metrics.fast_refusals.clone()),
             connections_parked: metrics.map(|metrics| metrics.connections_parked.clone()),
+            paced_refusals: metrics.map(|metrics| metrics.paced_refusals.clone()),
             connections: Arc::new(Connections::new(role, configuration.clone(), telemetry)),
             configuration,
             draining: watch::Sender::new(false),
@@ -167,6 +170,15 @@ impl<H: Handler> Service<H> {
 
     pub(super) fn timeouts(&self) -> Timeouts {
         self.configured().settings.timeouts
+    }
+
+    /// Counts a refusal on a connection, and returns whether the connection must now pause.
+    pub(super) fn pauses_after_refusal(&self, pacer: &mut Pacer, now: Time) -> bool {
+        let pauses = pacer.count_refusal(now) && self.configured().settings.pace_refusals;
+        if pauses && let Some(counter) = &self.paced_refusals {
+            counter.inc();
+        }
+        pauses
     }
 
     /// Logs a warning that traffic can cause, at most once in ten seconds.

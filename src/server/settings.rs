@@ -17,6 +17,8 @@ pub struct Settings {
     pub max_connections_per_ip: Option<u64>,
     /// The most bytes that may be buffered in memory for all connections together.
     pub max_buffered: usize,
+    /// Whether a connection that ignores `Retry-After` is paused.
+    pub pace_refusals: bool,
     /// Which peers are proxies, and which addresses are one client.
     pub client_ip: ClientIp,
 }

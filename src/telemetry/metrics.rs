@@ -28,6 +28,7 @@ pub struct Metrics {
     pub connections: IntGauge,
     pub connections_refused: IntCounter,
     pub connections_parked: IntCounter,
+    pub paced_refusals: IntCounter,
     pub fast_refusals: IntCounter,
     pub accepts_deferred: IntGauge,
 }
@@ -139,6 +140,10 @@ impl Metrics {
             connections_parked: counter(
                 "weir_connections_parked_total",
                 "Times that an idle HTTP/1 connection was parked to save memory.",
+            ),
+            paced_refusals: counter(
+                "weir_paced_refusals_total",
+                "Refusals that paused their connection, because it ignores Retry-After.",
             ),
             fast_refusals: counter(
                 "weir_fast_refusals_total",

@@ -50,6 +50,7 @@ mod login_steps;
 mod logs;
 mod monitoring;
 mod overrides;
+mod pacing;
 mod parking;
 mod policy_tests;
 mod providers;

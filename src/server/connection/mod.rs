@@ -2,6 +2,7 @@
 
 pub mod descriptor_eviction;
 pub mod handle;
+pub mod pacing;
 pub mod registry;
 pub mod request_guard;
 pub mod task;

@@ -8,6 +8,7 @@ use pingora::protocols::Stream;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
+use super::pacing::Pacer;
 use super::registry::ConnectionPermit;
 use crate::cold_boxed::cold_boxed;
 use crate::limit::Time;
@@ -24,6 +25,7 @@ pub struct ConnectionTask<H> {
     pub service: Arc<Service<H>>,
     pub permit: Arc<ConnectionPermit>,
     pub peer: Peer,
+    pub pacer: Pacer,
     /// Keeps the service from counting as idle.
     pub _busy: watch::Receiver<()>,
 }
@@ -36,15 +38,17 @@ struct ParkedConnection<H> {
 
 impl<H: Handler> ConnectionTask<H> {
     /// Returns when the connection has ended, or has been parked.
-    pub async fn serve(self, stream: Stream, since: Since) {
+    pub async fn serve(mut self, stream: Stream, since: Since) {
         let ConnectionTask {
             service,
             permit,
             peer,
+            pacer,
             ..
-        } = &self;
+        } = &mut self;
+        let (service, permit, peer) = (&*service, &*permit, &*peer);
         let requests = async {
-            match request_loop::serve(service, stream, permit, peer, since).await {
+            match request_loop::serve(service, stream, permit, peer, pacer, since).await {
                 CloseMode::Closed => None,
                 CloseMode::Idle(stream, rest) => Some((stream, rest)),
                 CloseMode::Http2(stream) => {

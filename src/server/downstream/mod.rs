@@ -71,6 +71,7 @@ pub struct Downstream {
     /// Whether the response has been sent whole.
     has_responded: bool,
     pub(super) was_refused: bool,
+    pub(super) was_told_to_wait: bool,
 }
 
 impl Downstream {
@@ -97,6 +98,7 @@ impl Downstream {
             has_continued: false,
             has_responded: false,
             was_refused: false,
+            was_told_to_wait: false,
         }
     }
 
@@ -138,6 +140,11 @@ impl Downstream {
     /// Has the next request from this peer read by the fast path for refusals.
     pub fn note_refused(&mut self) {
         self.was_refused = true;
+    }
+
+    /// Counts the response toward a [pause](super::connection::pacing) of its connection.
+    pub fn note_told_to_wait(&mut self) {
+        self.was_told_to_wait = true;
     }
 
     pub fn summary(&self) -> &HeadSummary {

@@ -31,6 +31,7 @@ use super::{raw_target, session};
 use crate::clock;
 use crate::cold_boxed::cold_boxed;
 use crate::limit::Time;
+use crate::server::connection::pacing::{PAUSE, Pacer};
 use crate::server::connection::registry::ConnectionPermit;
 use crate::server::connection::timer::ConnectionTimer;
 use crate::server::downstream::{MAX_HEAD, WindDown};
@@ -88,6 +89,7 @@ pub async fn serve<H: Handler>(
     mut stream: Stream,
     permit: &Arc<ConnectionPermit>,
     peer: &Peer,
+    pacer: &mut Pacer,
     mut since: Since,
 ) -> CloseMode {
     let mut buffer = BytesMut::new();
@@ -116,13 +118,29 @@ pub async fn serve<H: Handler>(
             let timeout = Some(service.timeouts().body);
             return CloseMode::Http2(wire::wrap(wire::unwrap(stream), buffer.freeze(), timeout));
         }
-        let request =
-            boxed(|| serve_request(service, permit, stream, buffer, &mut connection_timer, peer));
+        let (timer, mut was_told_to_wait) = (&mut connection_timer, false);
+        let request = boxed(|| {
+            serve_request(
+                service,
+                permit,
+                stream,
+                buffer,
+                timer,
+                peer,
+                &mut was_told_to_wait,
+            )
+        });
         let Some(reusable) = request.await else {
             return CloseMode::Closed;
         };
         (stream, buffer) = reusable;
-        since = Since::Idle(clock::now());
+        let mut now = clock::now();
+        if was_told_to_wait && service.pauses_after_refusal(pacer, now) && !service.is_draining() {
+            let _pipelined = permit.buffer(buffer.capacity());
+            now = now + PAUSE;
+            connection_timer.at(now).await;
+        }
+        since = Since::Idle(now);
     }
 }
 
@@ -142,6 +160,7 @@ async fn serve_request<H: Handler>(
     buffer: BytesMut,
     connection_timer: &mut ConnectionTimer,
     peer: &Peer,
+    was_told_to_wait: &mut bool,
 ) -> Option<(Stream, BytesMut)> {
     // A client that sends requests back to back must not keep the thread to itself.
     tokio::task::consume_budget().await;
@@ -167,6 +186,7 @@ async fn serve_request<H: Handler>(
     }
     service.handler.handle(&mut client, *peer).await;
     RefusedAddresses::note(suspect, client.was_refused);
+    *was_told_to_wait = client.was_told_to_wait;
     *connection_timer = std::mem::take(client.timer());
     match (client.wind_down().await, client.into_session()) {
         (WindDown::Reuse, Session::Http1(session)) => session.into_reusable().await,

@@ -1,4 +1,5 @@
 //! HTTP/2 toward clients.
 
+mod paced_streams;
 pub mod session;
 pub mod stream_loop;

@@ -8,9 +8,11 @@ use pingora::protocols::Stream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::paced_streams::PacedStreams;
 use super::session;
 use crate::clock;
 use crate::limit::Time;
+use crate::server::connection::pacing::Pacer;
 use crate::server::connection::registry::ConnectionPermit;
 use crate::server::connection::request_guard::RequestGuard;
 use crate::server::connection::timer::ConnectionTimer;
@@ -45,9 +47,10 @@ impl Cancelled {
 }
 
 /// How a request has ended.
-#[derive(PartialEq)]
 enum Ending {
     Answered,
+    /// With a refusal that counts toward a pause.
+    ToldToWait,
     Cancelled,
 }
 
@@ -95,8 +98,10 @@ pub async fn serve<H: Handler>(
         count: 0,
         since: Time::EPOCH,
     };
+    let (mut pacer, mut paced) = (Pacer::new(), PacedStreams::default());
+    let task = |session| serve_request(service.clone(), permit.clone(), session, peer);
     loop {
-        if cancelled.count > MAX_CANCELLED.0 || requests.len() >= MAX_TASKS {
+        if cancelled.count > MAX_CANCELLED.0 || requests.len() + paced.len() >= MAX_TASKS {
             service.note_unserved(
                 peer.ip,
                 "its connection cancels requests too quickly, and is closed",
@@ -107,6 +112,12 @@ pub async fn serve<H: Handler>(
             state = Http2State::Closing;
             connection.graceful_shutdown();
         }
+        if state == Http2State::Closing {
+            paced
+                .take_all()
+                .for_each(|session| drop(requests.spawn(task(session))));
+        }
+        let next_batch = paced.next_batch();
         let timeouts = service.timeouts();
         let silence = if state == Http2State::Serving {
             timeouts.idle
@@ -115,9 +126,16 @@ pub async fn serve<H: Handler>(
         };
         tokio::select! {
             biased;
-            Some(ending) = requests.join_next() => if ending.is_ok_and(|ending| ending == Ending::Cancelled) {
-                cancelled.add(clock::now());
+            Some(ending) = requests.join_next() => match ending {
+                Ok(Ending::Cancelled) => cancelled.add(clock::now()),
+                Ok(Ending::ToldToWait) if service.pauses_after_refusal(&mut pacer, clock::now()) => {
+                    paced.pause(clock::now());
+                }
+                _ => {}
             },
+            () = async { sleep(next_batch.unwrap_or(Time::EPOCH).since(clock::now())).await }, if next_batch.is_some() => {
+                paced.take_batch(clock::now()).for_each(|session| drop(requests.spawn(task(session))));
+            }
             () = &mut drained, if state != Http2State::Closing => {
                 state = Http2State::Closing;
                 connection.graceful_shutdown();
@@ -128,7 +146,9 @@ pub async fn serve<H: Handler>(
                         state = Http2State::Serving;
                     }
                     let session = session::Session::new(request, respond, timeouts.body);
-                    requests.spawn(serve_request(service.clone(), permit.clone(), session, peer));
+                    if let Some(session) = paced.offer(session, permit) {
+                        requests.spawn(task(session));
+                    }
                 }
                 Some(Err(error)) if error.is_library() => {
                     service.note_unserved(peer.ip, &format!("its HTTP/2 is at fault: {error}"));
@@ -137,7 +157,7 @@ pub async fn serve<H: Handler>(
                 None | Some(Err(_)) => break,
             },
             // In a block, so that the timer is made only if it is needed.
-            () = async { sleep(silence).await }, if requests.is_empty() => {
+            () = async { sleep(silence).await }, if requests.is_empty() && next_batch.is_none() => {
                 if state != Http2State::Serving {
                     break;
                 }
@@ -147,7 +167,7 @@ pub async fn serve<H: Handler>(
         }
     }
     // With the connection gone, each request ends as a hang-up, and is logged as one.
-    drop(connection);
+    drop((connection, paced));
     while requests.join_next().await.is_some() {}
 }
 
@@ -179,7 +199,9 @@ async fn serve_request<H: Handler>(
     }
     client.linger().await;
     // A proxy's connection carries the requests of many, and must not be closed for one of them.
-    if client.has_responded() || own.is_some() {
+    if client.has_responded() && client.was_told_to_wait {
+        Ending::ToldToWait
+    } else if client.has_responded() || own.is_some() {
         Ending::Answered
     } else {
         Ending::Cancelled

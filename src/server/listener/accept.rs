@@ -23,6 +23,7 @@ use crate::clock;
 use crate::cold_boxed::cold_boxed;
 use crate::request::Scheme;
 use crate::server::connection::handle::Abortable;
+use crate::server::connection::pacing::Pacer;
 use crate::server::connection::registry::{ConnectionPermit, Owner};
 use crate::server::connection::task::ConnectionTask;
 use crate::server::http1::idle_parking;
@@ -207,6 +208,7 @@ async fn serve<H: Handler>(
         service,
         permit,
         peer,
+        pacer: Pacer::new(),
         _busy: busy,
     };
     task.serve(stream, Since::Accepted(accepted)).await;
