@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 
 from lib.rig import Rig, Server, free_port
 
@@ -54,8 +55,11 @@ limits:
             config += f"redis: {{ url: 'redis://127.0.0.1:{redis.port}', timeout: 1s }}\n"
         return self.rig.weir(binary, config, port, self.core)
 
-    def nginx(self, *, tls: bool = False, more: str = "", defers: bool = False) -> Server:
-        """A zone has one rate, so the key `flood` has a fourth, which other keys skip by having no value."""
+    def nginx(self, *, tls: bool = False, more: str = "", defers: bool = False, tarpit: bool = False) -> Server:
+        """A zone has one rate, so the key `flood` has a fourth, which other keys skip by having no value.
+
+        With `tarpit`, the flood's requests wait in that zone's queue instead of being refused.
+        """
         port = free_port()
         certificates = "ssl_certificate {}; ssl_certificate_key {};".format(*self.rig.certificate()) if tls else ""
         zones = {"everyone": "$server_port", "ip": "$binary_remote_addr", "key": "$http_x_api_key"}
@@ -63,6 +67,7 @@ limits:
         limits = "".join(f"limit_req zone={zone} burst={PLENTY} nodelay;" for zone in zones)
         http += f"""
             map $http_x_api_key $flood {{ {FLOOD_KEY} 1; }}
+            map $http_upgrade $upgrading {{ websocket upgrade; }}
             limit_req_zone $flood zone=flood:1m rate=1r/m; limit_req_status 429;
             upstream app {{ server 127.0.0.1:{self.backend.port}; keepalive 256; keepalive_requests 100000000; }}
             server {{
@@ -70,8 +75,9 @@ limits:
                 {certificates}
                 ssl_protocols TLSv1.2 TLSv1.3; client_body_buffer_size 128k; proxy_buffers 16 16k; {more}
                 location / {{
-                    {limits} limit_req zone=flood;
-                    proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection "";
+                    {limits} limit_req zone=flood {"burst=10000" if tarpit else ""};
+                    proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection $upgrading;
+                    proxy_set_header Upgrade $http_upgrade;
                     proxy_set_header Host $http_host; proxy_set_header X-Forwarded-For $remote_addr;
                     proxy_set_header X-Forwarded-Proto $scheme; proxy_set_header X-Forwarded-Host $http_host;
                     proxy_set_header X-Request-Id $request_id;
@@ -79,8 +85,13 @@ limits:
             }}"""
         return self.rig.nginx(http, port, self.core)
 
-    def haproxy(self, *, defers: bool = False) -> Server:
+    def haproxy(self, *, tls: bool = False, defers: bool = False, tarpit: bool = False) -> Server:
         port = free_port()
+        secure = ""
+        if tls:
+            pair = self.rig.write(f"{port}.pem", "".join(Path(name).read_text() for name in self.rig.certificate()))
+            secure = f"ssl crt {pair} alpn h2,http/1.1"
+        flooding = f"{{ req.hdr(x-api-key) -m str {FLOOD_KEY} }} {{ sc_http_req_rate(2) gt 1 }}"
         tracked = {"everyone": "int(1)", "ip": "src", "key": "req.hdr(x-api-key)"}
         rules = "".join(
             f"  http-request track-sc{index} {key} table {table}\n"
@@ -100,9 +111,10 @@ defaults
   timeout connect 5s
   timeout client 60s
   timeout server 60s
+  timeout tarpit 1s
 frontend front
-  bind 127.0.0.1:{port} {"defer-accept" if defers else ""}
-{rules}  http-request deny deny_status 429 if {{ req.hdr(x-api-key) -m str {FLOOD_KEY} }} {{ sc_http_req_rate(2) gt 1 }}
+  bind 127.0.0.1:{port} {secure} {"defer-accept" if defers else ""}
+{rules}  http-request {"tarpit" if tarpit else "deny"} deny_status 429 if {flooding}
   option forwardfor
   http-request set-header X-Forwarded-Proto http
   http-request set-header X-Forwarded-Host %[req.hdr(host)]

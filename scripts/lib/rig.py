@@ -149,7 +149,7 @@ class Rig:
         return self.start(["nginx", "-e", "stderr", "-c", self.write(f"{port}.conf", config)], port, core)
 
     def backend(self, core: int | None, port: int | None = None) -> Server:
-        """Answers `/big` with 64 KiB, `/login` with 401, and all else with a few bytes."""
+        """Answers `/big` with 64 KiB, `/page` with 8 KB of HTML, `/login` with 401, and all else with a few bytes."""
         port = port or free_port()
         # In a folder of its own, since each opening of a file beside Weir's config wakes its watcher.
         site = self.folder / f"{port}.site"
@@ -157,9 +157,11 @@ class Rig:
         (site / "big").write_text("x" * 65536)
         locations = f"""
             location = /big {{ root {site}; error_page 405 =200 /big; }}
+            location = /page {{ default_type text/html; return 200 "{"x" * 80}$page$page$page$page"; }}
             location = /login {{ return 401; }}
             location / {{ return 200 "hello\\n"; }}"""
-        return self.nginx(f"server {{ listen 127.0.0.1:{port} backlog=4096; {locations} }}", port, core)
+        page = f"map '' $page {{ default {'x' * 1_980}; }}"
+        return self.nginx(f"{page} server {{ listen 127.0.0.1:{port} backlog=4096; {locations} }}", port, core)
 
     def redis(self, core: int | None, port: int | None = None) -> Server:
         """Saves only when it is told to. One that is started on the same port loads that."""
