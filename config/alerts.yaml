@@ -73,3 +73,24 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} cannot verify API keys, so new ones get 503"
+      - alert: WeirFlood
+        expr: weir_flood == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is refusing a flood. `weir top` shows who sends it"
+      - alert: WeirRefusingRegulars
+        expr: >
+          sum(rate(weir_class_requests_total{class=~"known|returning",result="refused"}[5m]))
+          / sum(rate(weir_class_requests_total{class=~"known|returning"}[5m])) > 0.05
+          and on () max(weir_flood) == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: In a flood, over a twentieth of the requests of known and returning visitors are refused
+      - alert: WeirWebhookFailing
+        expr: min_over_time(weir_webhook_pending_events[15m]) > 0 or increase(weir_webhook_dropped_total[15m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has events that its webhook does not accept. `weir status` shows why"

@@ -33,6 +33,8 @@ mod store;
 
 mod engine;
 
+mod history;
+
 mod telemetry;
 
 mod wire;

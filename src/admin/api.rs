@@ -1,8 +1,8 @@
 //! The routes under `/v1/`, one for each command.
 
 use super::arguments::{bad, from_body, from_query};
-use super::json_types::{Blocks, TopQuery};
-use super::{blocks_and_grants, status, usage, why_and_reset};
+use super::json_types::{Blocks, BlocksQuery, TopQuery};
+use super::{addresses, blocks_and_grants, history, status, usage, why_and_reset};
 use crate::clock;
 use crate::gateway::Gateway;
 use crate::request::{Invalid, query_pairs};
@@ -16,9 +16,8 @@ const TOP_ROWS: usize = 20;
 /// `None` if there is no such command.
 pub fn method(command: &[u8]) -> Option<Method> {
     match command {
-        b"status" | b"top" | b"blocks" | b"why" | b"usage" | b"grants" | b"openapi.json" => {
-            Some(Method::GET)
-        }
+        b"status" | b"top" | b"blocks" | b"why" | b"usage" | b"grants" | b"events" | b"history"
+        | b"addresses" | b"openapi.json" => Some(Method::GET),
         b"reload" | b"reset" | b"block" | b"unblock" | b"grant" | b"ungrant" => Some(Method::POST),
         _ => None,
     }
@@ -53,20 +52,42 @@ pub async fn run(
         }
         "top" => {
             let by = top_by(&from_query(client.head().query())?)?;
+            let span: history::Query = from_query(client.head().query())?;
+            if span.since.is_some() || span.until.is_some() {
+                return json(&history::top(gateway, span, by, TOP_ROWS).await?);
+            }
             json(&gateway.process.telemetry.top.report(by, TOP_ROWS, now))
         }
-        "blocks" => json(&Blocks {
-            blocks: blocks_and_grants::blocks(engine, now),
-            lockouts: why_and_reset::lockouts(engine, now).await,
-        }),
+        "events" => json(&history::events(gateway, from_query(client.head().query())?).await?),
+        "history" => json(&history::chart(gateway, from_query(client.head().query())?).await?),
+        "addresses" => {
+            json(&addresses::list(engine, &from_query(client.head().query())?, now).await?)
+        }
+        "blocks" => {
+            let BlocksQuery { covering } = from_query(client.head().query())?;
+            json(&match covering {
+                Some(network) => Blocks {
+                    blocks: blocks_and_grants::blocks_covering(engine, &network, now)?,
+                    lockouts: Vec::new(),
+                },
+                None => Blocks {
+                    blocks: blocks_and_grants::blocks(engine, now),
+                    lockouts: why_and_reset::lockouts(engine, now).await,
+                },
+            })
+        }
         "why" => json(&why_and_reset::why(engine, &from_query(client.head().query())?, now).await?),
         "reload" => json(&status::reloaded(
             &gateway.reload().await,
             &gateway.snapshot(),
         )),
         "reset" => json(&why_and_reset::reset(engine, &from_body(client).await?).await?),
-        "block" => json(&blocks_and_grants::block(engine, from_body(client).await?).await?),
-        "unblock" => json(&blocks_and_grants::unblock(engine, &from_body(client).await?).await?),
+        "block" => {
+            json(&blocks_and_grants::block(gateway, engine, from_body(client).await?).await?)
+        }
+        "unblock" => {
+            json(&blocks_and_grants::unblock(gateway, engine, &from_body(client).await?).await?)
+        }
         "grant" => json(&blocks_and_grants::grant(engine, from_body(client).await?).await?),
         "ungrant" => json(&blocks_and_grants::ungrant(engine, &from_body(client).await?).await?),
         "grants" => json(&blocks_and_grants::grants(engine, now)),

@@ -1,5 +1,7 @@
 //! The commands that make, lift and list blocks and grants.
 
+use ipnet::IpNet;
+use serde_json::json;
 use tracing::info;
 
 use super::arguments;
@@ -7,11 +9,13 @@ use super::arguments::bad;
 use super::json_types;
 use super::json_types::Order;
 use crate::clock;
-use crate::engine::Engine;
+use crate::engine::{Engine, Who};
+use crate::gateway::Gateway;
+use crate::history::{EventType, quoted};
 use crate::limit::{Quota, Time};
 use crate::policy::{Numbers, describe_numbers};
-use crate::request::Invalid;
-use crate::store::ClientRule;
+use crate::request::{Invalid, parse_network};
+use crate::store::{Blocked, ClientRule};
 
 fn too_many() -> Invalid {
     Invalid::new(
@@ -20,7 +24,11 @@ fn too_many() -> Invalid {
     )
 }
 
-pub async fn block(engine: &Engine, order: Order) -> Result<json_types::Block, Invalid> {
+pub async fn block(
+    gateway: &Gateway,
+    engine: &Engine,
+    order: Order,
+) -> Result<json_types::Block, Invalid> {
     let who = arguments::who(&order, &["for", "reason"])?;
     arguments::must_exist(engine, &who)?;
     let span = arguments::span(&order, "a block")?;
@@ -35,16 +43,31 @@ pub async fn block(engine: &Engine, order: Order) -> Result<json_types::Block, I
         block.until,
         block.reason.as_deref().unwrap_or("no reason given")
     );
+    let reason = block
+        .reason
+        .as_deref()
+        .map(|reason| format!(": {}", quoted(reason)));
+    let text = format!(
+        "{} is blocked until {}{}.",
+        quoted(&block.who),
+        block.until,
+        reason.unwrap_or_default()
+    );
+    let details = json!({ "who": block.who, "until": block.until, "reason": block.reason });
+    gateway.report(None, EventType::Block, text, details);
     publish(engine).await;
     let warning = arguments::doubt(engine, &who);
     Ok(json_types::Block { warning, ..block })
 }
 
-pub async fn unblock(engine: &Engine, order: &Order) -> Result<json_types::Block, Invalid> {
+pub async fn unblock(
+    gateway: &Gateway,
+    engine: &Engine,
+    order: &Order,
+) -> Result<json_types::Block, Invalid> {
     let (who, now) = (arguments::who(order, &[])?, clock::now());
     let Some(block) = engine.unblock(&who, now) else {
-        let wider = engine
-            .block_against(&who, now)
+        let wider = wider_block(engine, &who, now)
             .map(|block| format!("; it falls under the block of {}", block.who));
         return Err(Invalid::new(
             404,
@@ -56,8 +79,55 @@ pub async fn unblock(engine: &Engine, order: &Order) -> Result<json_types::Block
         ));
     };
     info!("unblocked {:?}", block.who);
+    let wider = wider_block(engine, &who, now).map(|wider| wider.who);
+    let warning = wider
+        .as_ref()
+        .map(|wider| format!("it is still blocked, under the block of {wider}"));
+    let rest = wider
+        .as_ref()
+        .map(|wider| format!(", but it is still under the block of {}", quoted(wider)));
+    let text = format!(
+        "The block of {} is lifted{}.",
+        quoted(&block.who),
+        rest.unwrap_or_default()
+    );
+    let details = json!({ "who": block.who, "still_blocked_by": wider });
+    gateway.report(None, EventType::Unblock, text, details);
     publish(engine).await;
-    Ok(show_block(block))
+    Ok(json_types::Block {
+        warning,
+        ..show_block(block)
+    })
+}
+
+/// The block of a network or a tenant that keeps out a client which has no block of its own.
+fn wider_block(engine: &Engine, who: &Who, now: Time) -> Option<ClientRule> {
+    match who {
+        Who::Ip(network) => covering(engine, *network, now).into_iter().next(),
+        _ => engine.block_against(who, now),
+    }
+}
+
+/// The blocks that cover all of `network`, the narrowest first.
+fn covering(engine: &Engine, network: IpNet, now: Time) -> Vec<ClientRule> {
+    let wider = std::iter::successors(Some(network), IpNet::supernet);
+    let blocks = &engine.state.memory.blocks;
+    wider
+        .filter_map(|network| blocks.find(Blocked::Network(network), now))
+        .collect()
+}
+
+pub fn blocks_covering(
+    engine: &Engine,
+    network: &str,
+    now: Time,
+) -> Result<Vec<json_types::Block>, Invalid> {
+    let network = parse_network(network.trim())
+        .ok_or_else(|| bad("`covering` is not an address or a network"))?;
+    Ok(covering(engine, network, now)
+        .into_iter()
+        .map(show_block)
+        .collect())
 }
 
 pub async fn grant(engine: &Engine, order: Order) -> Result<json_types::Grant, Invalid> {

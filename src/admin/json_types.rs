@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::history::Event;
 pub use crate::store::usage::Counts;
 pub use crate::telemetry::{TopReport, TopRow};
 
@@ -67,6 +68,28 @@ impl Order {
 #[derive(Deserialize)]
 pub struct TopQuery {
     pub by: Option<String>,
+}
+
+/// The query of `blocks`.
+#[derive(Deserialize)]
+pub struct BlocksQuery {
+    /// An address or a network. Only the blocks that cover it are listed, the narrowest first.
+    pub covering: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Addresses {
+    pub addresses: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Events {
+    /// The end of the span that was read.
+    pub until: String,
+    /// Oldest first.
+    pub events: Vec<Event>,
+    /// Whether the span has older events, for which the response had no room.
+    pub has_older: bool,
 }
 
 /// The query of `usage`. Dates are in UTC, and `to` is included.
@@ -132,6 +155,12 @@ pub struct Status {
     /// How often each cap has been reached since the start, for those that have.
     #[serde(default)]
     pub caps_reached: BTreeMap<String, u64>,
+    /// The flood that is going on, with the fields of a `flood_began` event.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flood: Option<serde_json::Value>,
+    /// What became of challenges since the start, if the config has visitors.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub challenges: Option<BTreeMap<String, u64>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -203,6 +232,9 @@ pub struct CertificateStatus {
     pub source: String,
     /// `None` while there is no certificate yet.
     pub expires: Option<String>,
+    /// `valid`, `pending`, `expiring`, `failing` or `expired`.
+    #[serde(default)]
+    pub state: String,
     /// What is wrong with it, or with obtaining or storing it.
     pub error: Option<String>,
 }
@@ -306,7 +338,7 @@ pub struct Block {
     pub who: String,
     pub reason: Option<String>,
     pub until: String,
-    /// Set in the response to a new block whose name may be mistyped.
+    /// Set in the response to a new block whose name may be mistyped, and to `unblock` if a wider block remains.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
 }

@@ -1,10 +1,12 @@
 //! The admin listener: health, metrics, the JSON API and the status page. It is never limited.
 
+mod addresses;
 mod api;
 mod arguments;
 mod blocks_and_grants;
 mod certificates;
 mod crawlers;
+mod history;
 pub mod json_types;
 mod lift_advice;
 mod status;
@@ -29,13 +31,18 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'sel
     frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
 
 /// The page's modules.
-const SCRIPTS: [(&str, &str); 6] = [
+const SCRIPTS: [(&str, &str); 11] = [
     ("/page.js", include_str!("page/page.js")),
     ("/api.js", include_str!("page/api.js")),
     ("/dom.js", include_str!("page/dom.js")),
-    ("/health.js", include_str!("page/health.js")),
-    ("/limits.js", include_str!("page/limits.js")),
+    ("/actions.js", include_str!("page/actions.js")),
+    ("/lookup.js", include_str!("page/lookup.js")),
+    ("/overview.js", include_str!("page/overview.js")),
+    ("/chart.js", include_str!("page/chart.js")),
     ("/clients.js", include_str!("page/clients.js")),
+    ("/customers.js", include_str!("page/customers.js")),
+    ("/limits.js", include_str!("page/limits.js")),
+    ("/health.js", include_str!("page/health.js")),
 ];
 
 pub struct Admin {

@@ -1,12 +1,14 @@
 //! The gateway's state, for `status` and `/metrics`.
 
+use strum::IntoEnumIterator;
+
 use super::certificates;
 use super::json_types::{
     CapacityStatus, ConfigStatus, LimitStatus, LoginStatus, Reloaded, ServerStatus, Status,
     StoreStatus, UpstreamStatus,
 };
 use crate::clock;
-use crate::engine::CapacityReport;
+use crate::engine::{CapacityReport, ChallengeEvent};
 use crate::gateway::{Gateway, Reload, Snapshot};
 use crate::policy::{LoginResult, describe_numbers};
 use crate::proxy::Proxy;
@@ -79,6 +81,16 @@ pub fn status(gateway: &Gateway) -> Status {
         certificates: certificates::statuses(&snapshot),
         crawlers: super::crawlers::statuses(engine),
         problems: problems(gateway),
+        flood: gateway.process.telemetry.history.flood(),
+        challenges: engine.policy.visitors.as_ref().map(|_| {
+            let total = |event| {
+                (
+                    <&str>::from(event).to_owned(),
+                    engine.state.visitors.total(event),
+                )
+            };
+            ChallengeEvent::iter().map(total).collect()
+        }),
         caps_reached: gateway
             .process
             .telemetry
@@ -271,6 +283,7 @@ pub fn metrics(gateway: &Gateway) -> String {
         labels: Vec::new(),
         value: grants.len() as u64,
     });
+    samples.extend(super::history::samples(gateway));
     samples.extend(certificates::samples(&snapshot));
     samples.extend(upstreams(&snapshot).iter().flat_map(upstream_samples));
     gateway

@@ -44,6 +44,18 @@ pub fn token() -> Option<String> {
     token.filter(|token| !token.trim().is_empty())
 }
 
+/// A command with a query of those arguments that have a value.
+pub fn query(command: &str, arguments: &[(&str, Option<&str>)]) -> String {
+    let pair = |(name, value): &(&str, Option<&str>)| {
+        Some(format!(
+            "{name}={}",
+            utf8_percent_encode((*value)?, NON_ALPHANUMERIC)
+        ))
+    };
+    let pairs: Vec<String> = arguments.iter().filter_map(pair).collect();
+    format!("{command}?{}", pairs.join("&"))
+}
+
 impl Options {
     /// The flags by which another command would reach the same gateway, each after a space.
     pub fn flags(&self) -> String {

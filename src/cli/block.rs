@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::admin_client::Options;
+use super::admin_client::{Options, query};
 use super::{Outcome, complain};
 use crate::admin::json_types;
 use crate::admin::json_types::Order;
@@ -46,6 +46,18 @@ pub struct Block {
     /// A note for other operators; the client does not see it
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Blocks {
+    /// Print only the blocked addresses and networks, one on each line, for a firewall
+    #[arg(long)]
+    addresses: bool,
+    /// With --addresses: also print the addresses that this limit has locked out
+    #[arg(long, value_name = "NAME", requires = "addresses")]
+    limit: Option<String>,
+    #[command(flatten)]
+    gateway: Options,
 }
 
 impl From<Who> for Order {
@@ -113,13 +125,34 @@ pub fn block(
 }
 
 pub fn unblock(About { who, gateway }: About) -> Outcome {
-    gateway.show(
-        &gateway.connect()?.post("unblock", &who.into())?,
-        |block: &json_types::Block| format!("unblocked {}\n", printable(&block.who)),
-    )
+    let block: json_types::Block = gateway.connect()?.post("unblock", &who.into())?;
+    gateway.show(&block, |block| match &block.warning {
+        Some(warning) => {
+            printable(&format!("lifted the block of {}, but {warning}", block.who)) + "\n"
+        }
+        None => format!("unblocked {}\n", printable(&block.who)),
+    })
 }
 
-pub fn blocks(gateway: &Options) -> Outcome {
+pub fn blocks(
+    Blocks {
+        addresses,
+        limit,
+        gateway,
+    }: &Blocks,
+) -> Outcome {
+    if *addresses {
+        let command = query("addresses", &[("limit", limit.as_deref())]);
+        return gateway.show(
+            &gateway.connect()?.get(&command)?,
+            |all: &json_types::Addresses| {
+                all.addresses
+                    .iter()
+                    .map(|address| printable(address) + "\n")
+                    .collect()
+            },
+        );
+    }
     gateway.show(
         &gateway.connect()?.get("blocks")?,
         |all: &json_types::Blocks| {

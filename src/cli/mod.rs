@@ -5,6 +5,7 @@ mod block;
 mod check;
 mod config_file;
 mod demo;
+mod events;
 mod explain;
 mod grant;
 mod keygen;
@@ -82,8 +83,12 @@ enum Command {
     Keygen(keygen::Options),
     /// Show a running gateway's config, store, upstreams, limits and logins
     Status(admin_client::Options),
-    /// Show the busiest and the most refused clients, live
+    /// Show the busiest and the most refused clients, live or over a past span of time
+    #[command(after_help = "Examples:\n  weir top\n  weir top --since 12h --by network")]
     Top(status::Top),
+    /// List what has happened: floods, lockouts, quotas, blocks and failures
+    #[command(after_help = "Examples:\n  weir events --since 12h\n  weir events --follow --json")]
+    Events(events::Listing),
     /// Make a running gateway read its config again
     Reload(admin_client::Options),
     /// Show each limit on one client: how much is used, how much is left, and any lockout
@@ -100,7 +105,8 @@ enum Command {
     /// Remove a block
     Unblock(block::About),
     /// List blocks and lockouts
-    Blocks(admin_client::Options),
+    #[command(after_help = "Examples:\n  weir blocks\n  weir blocks --addresses --limit scanners")]
+    Blocks(block::Blocks),
     /// Change one limit for one client, for a time
     #[command(
         after_help = "Example:\n  weir grant --tenant acme --limit tpm --rate 500000/min --for 2h --reason launch"
@@ -142,6 +148,7 @@ pub fn main() -> ExitCode {
         Command::Keygen(options) => keygen::run(&options),
         Command::Status(options) => status::status(&options),
         Command::Top(options) => status::top(&options),
+        Command::Events(options) => events::run(&options),
         Command::Reload(options) => status::reload(&options),
         Command::Why(options) => why_and_reset::why(options),
         Command::Reset(options) => why_and_reset::reset(options),

@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 use std::time::Duration;
 
-use super::admin_client::Options;
+use super::admin_client::{Options, query};
 use super::{Failure, Outcome, complain, print};
 use crate::admin::json_types::{CrawlerStatus, Order, Reloaded, Status, TopReport, TopRow};
 use crate::text::{counted, grouped, row, table};
@@ -15,6 +15,12 @@ pub struct Top {
     /// What to group requests by [default: addresses, keys and users together]
     #[arg(long, value_name = "WHAT", value_parser = ["ip", "network", "api-key", "tenant", "user", "user-agent", "path", "host", "visitor", "class", "crawler", "asn", "country"])]
     by: Option<String>,
+    /// Read the history from so long ago, as 12h, or from a time, as 2027-03-01T22:00:00Z
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// With --since: end so long ago, or at a time [default: now]
+    #[arg(long, value_name = "TIME", requires = "since")]
+    until: Option<String>,
     #[command(flatten)]
     options: Options,
 }
@@ -106,6 +112,9 @@ fn render_status(status: &Status) -> String {
             .error
             .as_ref()
             .map(|error| format!("; FAILING: {error}"))
+            .or_else(|| {
+                (certificate.state == "expiring").then(|| "; EXPIRING within a week".to_owned())
+            })
             .unwrap_or_default();
         rows.push(row![
             "certificate",
@@ -139,6 +148,18 @@ fn render_status(status: &Status) -> String {
             .iter()
             .map(|problem| row!["PROBLEM", problem]),
     );
+    rows.extend(status.flood.as_ref().map(|flood| {
+        let count = |name: &str| grouped(flood[name].as_u64().unwrap_or_default());
+        let began = flood["began"].as_str().unwrap_or_default();
+        row![
+            "FLOOD",
+            format!(
+                "since {began}: {} of {} requests refused",
+                count("refused"),
+                count("requests")
+            )
+        ]
+    }));
     for (cap, count) in &status.caps_reached {
         rows.push(row![
             "cap reached",
@@ -202,12 +223,21 @@ fn describe_crawler(crawler: &CrawlerStatus) -> String {
 }
 
 /// Redraws until it is interrupted, if there is a terminal to draw on.
-pub fn top(Top { by, options }: &Top) -> Outcome {
-    let command = by
-        .as_ref()
-        .map_or("top".to_owned(), |by| format!("top?by={by}"));
+pub fn top(
+    Top {
+        by,
+        since,
+        until,
+        options,
+    }: &Top,
+) -> Outcome {
+    let arguments = [("by", by), ("since", since), ("until", until)];
+    let command = query(
+        "top",
+        &arguments.map(|(name, value)| (name, value.as_deref())),
+    );
     let gateway = options.connect()?;
-    if options.json || !std::io::stdout().is_terminal() {
+    if options.json || since.is_some() || !std::io::stdout().is_terminal() {
         return options.show(&gateway.get(&command)?, |report| {
             render_top(report, usize::MAX)
         });
@@ -254,10 +284,11 @@ fn render_top(report: &TopReport, most: usize) -> String {
         section("BUSIEST", &report.busiest),
         section("MOST REFUSED", &report.most_refused),
     );
-    format!(
-        "The last {:.0} s on this instance\n\n{busiest}\n{refused}",
-        report.seconds
-    )
+    let span = match report.since.as_ref().zip(report.until.as_ref()) {
+        Some((since, until)) => format!("From {since} to {until}"),
+        None => format!("The last {:.0} s", report.seconds),
+    };
+    format!("{span} on this instance\n\n{busiest}\n{refused}")
 }
 
 pub fn reload(options: &Options) -> Outcome {

@@ -12,6 +12,7 @@ mod decide;
 mod diagnostic;
 mod did_you_mean;
 mod env_variables;
+mod events;
 mod file_reader;
 mod files;
 mod htpasswd;

@@ -92,6 +92,7 @@ section!(FILE, "the file", ["listen"],
     "response": Fields(&RESPONSE), "Quota headers, and what Weir's response to a refused request looks like.";
     "redis": Fields(&REDIS), "Shares limits between instances.";
     "admin": Fields(&ADMIN), "The listener for health, metrics, the API and the status page.";
+    "events": Fields(&EVENTS), "Sends events, such as a flood or a quota's warning, to a webhook.";
     "secret": Scalar, "The secret with which Weir hashes account names and signs its cookies.";
     "state_dir": Scalar, "The directory where counts are saved so that they survive a restart, or `off`. Weir uses one by default if there are long limits, logins or `usage`.";
     "timeouts": Fields(&TIMEOUTS), "Timeouts for connections from clients.";
@@ -505,6 +506,12 @@ section!(SENTINEL, "`sentinel`", ["master", "urls"],
     "urls": SCALARS, "The sentinels' URLs.";
     "username": Scalar, "The ACL user on the primary.";
     "password": Scalar, "The password on the primary.";
+);
+
+section!(EVENTS, "`events`", ["webhook"],
+    "webhook": Scalar, "The URL to which each event is posted as JSON.";
+    "secret": Scalar, "The secret that signs each event: `whsec_` followed by Base64.";
+    "only": List(&Word(crate::history::EventType::VARIANTS)), "The types of events to send. Default: all.";
 );
 
 section!(ADMIN, "`admin`", ["listen"],

@@ -29,6 +29,7 @@ pub struct Settings {
     pub redis: Option<RedisSettings>,
     pub log: telemetry::Settings,
     pub admin: Option<Admin>,
+    pub webhook: Option<crate::history::Webhook>,
     pub secret: Option<Secret>,
     /// The folder that the file names. A running gateway has its default folder here too.
     pub state_dir: Option<PathBuf>,
@@ -64,6 +65,11 @@ impl Settings {
         self.state_dir.clone_from(&running.state_dir);
         self.state_choice = running.state_choice;
         differs
+    }
+
+    /// Whether the heaviest clients, the history and events are kept. Only these two settings can use them.
+    pub fn keeps_history(&self) -> bool {
+        self.admin.is_some() || self.webhook.is_some()
     }
 
     /// What the engine must know of the upstreams.
@@ -120,6 +126,7 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
             .map(upstreams::read)
             .unwrap_or_default(),
         admin: file.get("admin").and_then(network::admin),
+        webhook: super::events::read(file),
         redis: file.get("redis").and_then(network::redis),
         secret: file.get("secret").and_then(secret),
         state_dir,
@@ -155,8 +162,8 @@ fn state_dir(file: &Fields<'_>) -> (StateChoice, Option<PathBuf>) {
 }
 
 /// Asks for the default `state_dir` if a restart would otherwise lose something that matters: the
-/// counts of a limit by the day or longer, a login's lockouts and known clients, usage, or the secret
-/// that signs visitors' cookies.
+/// counts of a limit by the day or longer, a login's lockouts and known clients, usage, events that
+/// wait for a webhook, or the secret that signs visitors' cookies.
 pub fn choose_default_state_dir(settings: &mut Settings, policy: &Policy) {
     const DAY_IN_MICROS: u64 = 86_400_000_000;
     let tiers = policy.limits.iter().flat_map(|limit| &limit.tiers);
@@ -174,6 +181,7 @@ pub fn choose_default_state_dir(settings: &mut Settings, policy: &Policy) {
             || has_crawler_list
             || has_login
             || policy.visitors.is_some()
+            || settings.webhook.is_some()
             || settings.usage_days.is_some())
     {
         settings.state_choice = StateChoice::Default;

@@ -29,6 +29,7 @@ use tokio::task::spawn_blocking;
 
 use crate::clock;
 use crate::engine::EngineState;
+use crate::gateway::Process;
 use crate::limit::Time;
 use crate::policy::Secret;
 use crate::store::{Memory, News, PredecessorServer, Unsaved};
@@ -99,7 +100,12 @@ impl Predecessor {
     }
 
     /// Step 4. `needed` is dropped when the old process needs this one no more.
-    pub fn dismiss(self, state: Arc<EngineState>, needed: watch::Receiver<()>) -> io::Result<()> {
+    pub fn dismiss(self, process: Process, needed: watch::Receiver<()>) -> io::Result<()> {
+        let Process {
+            engine: state,
+            telemetry,
+            ..
+        } = process;
         let mut responses = self.channel.get_ref().try_clone()?;
         responses.write_all(b"S")?;
         let Some(predecessor_server) = self.predecessor_server else {
@@ -119,6 +125,7 @@ impl Predecessor {
                 }
                 News::Unsaved(Unsaved::ApiHold(text)) => state.api_holds.import(&text),
                 News::Unsaved(Unsaved::ApiReplies(text)) => state.api_replies.import(&text),
+                News::Unsaved(Unsaved::History(text)) => telemetry.history.adopt(&text),
                 News::Unsaved(Unsaved::Usage(text)) => state.usage.adopt(&text),
                 News::Unsaved(Unsaved::RedisBacklog(text)) => {
                     state.redis_backlog.import(&text, clock::now())

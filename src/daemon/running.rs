@@ -119,6 +119,11 @@ impl Daemon {
         if let Some(folder) = &state_dir {
             folder.restore_hints(&gateway.process);
         }
+        gateway.process.telemetry.history.restore(
+            gateway.snapshot().settings.state_dir.as_deref(),
+            predecessor.is_some(),
+            clock::wall(clock::now()),
+        );
         if let Some(predecessor) = &mut predecessor {
             if let Some(folder) = &state_dir {
                 folder.spare_newer_file();
@@ -173,7 +178,7 @@ impl Daemon {
         if let Some(predecessor) = predecessor {
             predecessor
                 .dismiss(
-                    daemon.gateway.process.engine.clone(),
+                    daemon.gateway.process.clone(),
                     daemon.predecessor.subscribe(),
                 )
                 .map_err(cannot_start)?;
@@ -319,6 +324,7 @@ impl Daemon {
             state.usage.hand_over(&state.memory).await;
             stored = state.usage.store(clock::wall(clock::now())).await;
         }
+        self.gateway.save_history();
         let mut saved = Ok(());
         if let Some(folder) = self.state.get() {
             saved = folder.save(&self.gateway.process);

@@ -72,7 +72,7 @@ async fn hand_over(daemon: &Daemon, successor: &Successor) -> io::Result<()> {
     successor.give_rest(state.clone(), began).await?;
     // The holds that they wait for now end in the new process, so they must start to ask.
     state.queues.wake_all();
-    let state = state.clone();
+    let (state, gateway) = (state.clone(), daemon.gateway.clone());
     let hand_over = move || {
         state.hand_over_api_holds(crate::clock::now());
         state.hand_over_replies();
@@ -81,6 +81,7 @@ async fn hand_over(daemon: &Daemon, successor: &Successor) -> io::Result<()> {
         }
         state.redis_backlog.hand_over_pending(&state.memory);
         state.redis_backlog.share_balances(&state.memory);
+        gateway.save_history();
     };
     // The new process serves by now, so nothing here may fail the upgrade.
     let _ = tokio::task::spawn_blocking(hand_over).await;

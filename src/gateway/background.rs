@@ -12,8 +12,8 @@ const TICK: Duration = Duration::from_millis(250);
 
 const STORE_USAGE_EVERY: Duration = Duration::from_secs(1);
 
-/// Starts the first snapshot's tasks, the exchange of blocks, the sweeping of idle keys, and the
-/// watch on the files.
+/// Starts the first snapshot's tasks, the exchange of blocks, the history and its events, the
+/// sweeping of idle keys, and the watch on the files.
 pub async fn start(gateway: &Arc<Gateway>) -> std::io::Result<()> {
     *gateway.tasks.lock().await = gateway.snapshot().start_tasks();
     tokio::spawn(sync_forever(gateway.clone()));
@@ -21,6 +21,11 @@ pub async fn start(gateway: &Arc<Gateway>) -> std::io::Result<()> {
     tokio::spawn(store_usage(gateway.clone()));
     tokio::spawn(share_key_index(gateway.clone()));
     tokio::spawn(maintain_api_holds(gateway.clone()));
+    tokio::spawn(super::observer::sample_traffic(gateway.clone()));
+    tokio::spawn(super::observer::store_history(gateway.clone()));
+    tokio::spawn(super::observer::watch_health(gateway.clone()));
+    tokio::spawn(super::limit_events::run(gateway.clone()));
+    tokio::spawn(super::webhook::run(gateway.clone()));
     let sweeping = gateway.clone();
     std::thread::Builder::new()
         .name("sweep".into())

@@ -7,16 +7,20 @@
 //! is a renewed certificate, which is served whatever is wrong with other files.
 
 mod background;
+mod certificate_states;
 mod config_watch;
 mod crawler_dns;
 mod crawler_lists;
 mod jwks;
 mod key_service;
+mod limit_events;
+mod observer;
 mod process_state;
 mod release_memory;
 mod reload;
 mod snapshot;
 mod state_dir;
+mod webhook;
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -27,6 +31,7 @@ use tokio::task::JoinSet;
 use tracing::{error, warn};
 
 pub use background::{disconnect_blocked, keep_certificates, start};
+pub use certificate_states::certificate_states;
 pub use crawler_dns::check_host;
 pub use crawler_lists::{restore as restore_crawler_lists, shown_url};
 pub use jwks::fetch_keys;

@@ -3,6 +3,7 @@
 use super::{Gateway, Reload, Snapshot, log_diagnostics, release_memory};
 use crate::clock;
 use crate::config::{self, Diagnostic, Diagnostics, Input, StateChoice};
+use crate::history::{EventType, quoted};
 use crate::wire::CertificateFiles;
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,6 +42,7 @@ impl Gateway {
                     "reload failed: config {} keeps serving",
                     self.snapshot().version
                 );
+                self.report_failure(&diagnostics);
                 diagnostics
             }
         };
@@ -71,6 +73,23 @@ impl Gateway {
         };
         *self.last_reload.lock() = Some(reload.clone());
         reload
+    }
+
+    fn report_failure(&self, diagnostics: &Diagnostics) {
+        let first = diagnostics.0.iter().find(|diagnostic| diagnostic.is_error);
+        let error: String = first
+            .map(Diagnostic::brief)
+            .unwrap_or_default()
+            .chars()
+            .take(500)
+            .collect();
+        let config = self.snapshot().version.clone();
+        let text = format!(
+            "A reload has failed, so config {config} keeps serving: {}",
+            quoted(&error)
+        );
+        let details = serde_json::json!({ "config": config, "error": error });
+        self.report(Some("reload"), EventType::ReloadFailed, text, details);
     }
 
     pub(super) fn certificate_files(&self) -> Vec<Arc<CertificateFiles>> {

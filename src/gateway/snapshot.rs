@@ -73,14 +73,20 @@ impl Snapshot {
         log::configure(&settings.log);
         process.telemetry.access.send_to(access_log);
         let capacities = settings.capacities();
-        // Nothing can read the heaviest clients without an admin listener.
-        let tracks_top = settings.admin.is_some();
+        let sent_types = settings
+            .webhook
+            .as_ref()
+            .map(|webhook| webhook.types.clone());
+        process
+            .telemetry
+            .history
+            .send_types(sent_types.unwrap_or_default());
         let recorder = Recorder::new(
             process.telemetry.clone(),
             &policy,
             &capacities,
             settings.log.access,
-            tracks_top,
+            settings.keeps_history(),
         );
         let loaded = clock::now();
         process

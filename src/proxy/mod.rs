@@ -326,6 +326,7 @@ impl Proxy {
         let route = end.info.route.filter(|_| end.outcome.is_forwarded());
         let upstream = route.and_then(|found| self.engine.policy.routes[found.route].upstream());
         Record {
+            engine: &self.engine,
             version: client.request().version,
             bytes: client.bytes_sent(),
             upstream: upstream.map(|index| self.upstreams[index].settings.name.as_str()),

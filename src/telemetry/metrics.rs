@@ -16,6 +16,7 @@ pub struct Metrics {
     pub(super) responses: IntCounterVec,
     pub(super) duration: HistogramVec,
     pub(super) decisions: IntCounterVec,
+    pub(super) classes: IntCounterVec,
     pub(super) logins: IntCounterVec,
     pub(super) tokens: IntCounterVec,
     pub(super) estimated: IntCounterVec,
@@ -93,6 +94,11 @@ impl Metrics {
                 "weir_decisions_total",
                 "What each limit decided.",
                 &["limit", "outcome"],
+            ),
+            classes: counters(
+                "weir_class_requests_total",
+                "Requests of each class of visitors, by whether they were served.",
+                &["class", "result"],
             ),
             logins: counters(
                 "weir_logins_total",

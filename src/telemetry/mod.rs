@@ -3,11 +3,13 @@
 mod access_line;
 mod access_log;
 mod cap_warnings;
+mod limit_notices;
 pub mod log;
 mod log_writer;
 mod metrics;
 mod record;
 mod recorder;
+mod sampler;
 mod settings;
 mod top_clients;
 
@@ -23,6 +25,9 @@ pub struct Telemetry {
     pub metrics: Metrics,
     pub access: AccessLog,
     pub top: Top,
+    pub sampler: sampler::Sampler,
+    pub notices: limit_notices::LimitNotices,
+    pub history: crate::history::History,
     pub caps: cap_warnings::Caps,
     /// Why the last save of the counts failed, if it did.
     pub save_failure: parking_lot::Mutex<Option<String>>,
@@ -36,13 +41,20 @@ impl Telemetry {
             access: AccessLog::start(metrics.access_dropped.clone())?,
             metrics,
             top: Top::new(crate::clock::now()),
+            sampler: Default::default(),
+            notices: Default::default(),
+            history: Default::default(),
             save_failure: parking_lot::Mutex::default(),
         })
     }
 
-    /// What is wrong with the disk and the logs, in words.
+    /// What is wrong with the disk, the logs and the webhook, in words.
     pub fn problems(&self) -> Vec<String> {
         let mut problems = Vec::from_iter(self.save_failure.lock().clone());
+        problems.extend(
+            self.history
+                .problems(crate::clock::wall(crate::clock::now())),
+        );
         if log::is_stalled() {
             problems.push("nothing is reading the log on standard error".to_owned());
         }

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::engine::{DecisionInfo, Refusal};
+use crate::engine::{DecisionInfo, Engine, Refusal};
 use crate::limit::Time;
 use crate::request::Head;
 
 /// All that is known of a request when it has ended.
 pub struct Record<'a> {
+    /// The engine that has decided it.
+    pub engine: &'a Engine,
     pub id: &'a str,
     pub ip: IpAddr,
     /// The address, or for IPv6 the prefix, that counts as one client.
@@ -48,7 +50,7 @@ impl Record<'_> {
 }
 
 /// What became of a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
     Allowed,
     Delayed,
@@ -97,6 +99,11 @@ impl Outcome {
     /// Whether a limit may be what has refused the request.
     pub fn is_refusal(self) -> bool {
         matches!(self, Outcome::Refused | Outcome::Challenged)
+    }
+
+    /// Whether the history counts the request as refused: Weir kept it away to protect the backend.
+    pub fn is_turned_away(self) -> bool {
+        self.is_refusal() || matches!(self, Outcome::Blocked | Outcome::Denied | Outcome::Shed)
     }
 
     pub fn of(refusal: &Refusal) -> Outcome {

@@ -5,13 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use prometheus::{Histogram, IntCounter};
+use strum::VariantNames;
 use tracing::warn;
 
 use super::access_line::{Line, line};
+use super::limit_notices::{self, Deferred, LimitNotices};
+use super::sampler::Series;
 use super::{Access, Outcome, Record, Telemetry};
 use crate::engine::{Capacity, Refusal, Verdict};
 use crate::limit::Time;
-use crate::policy::{Bill, Limit, LoginResult, Policy, Route};
+use crate::policy::{Bill, Class, Limit, LoginResult, Policy, Route};
 
 /// Logins in a row with one result, from a config's start, that suggest a wrong `success`. Real
 /// users mistype, so never failing takes longer to be suspect.
@@ -36,8 +39,11 @@ pub struct Recorder {
     decisions: Vec<[IntCounter; 4]>,
     /// For each limit that is fair.
     over_share: Vec<Option<IntCounter>>,
+    /// For each limit that can make events, the number that tells its notices apart.
+    limit_ids: Vec<Option<u64>>,
+    /// The requests that were refused and served, for each [`Class`] that the config can tell.
+    classes: Vec<[IntCounter; 2]>,
     access: Access,
-
     tracks_top: bool,
 }
 
@@ -51,6 +57,7 @@ pub struct OpenRecord {
     /// `None` if the request is not logged.
     line: Option<Line<'static>>,
     model: Option<ModelCounters>,
+    notices: Vec<Deferred>,
 }
 
 /// The counters of a route to a model.
@@ -96,7 +103,7 @@ impl Decision {
 }
 
 impl Recorder {
-    /// `tracks_top` says whether to keep the list of heaviest clients.
+    /// `tracks_top` says whether to keep the list of heaviest clients, and to notice events.
     pub fn new(
         telemetry: Arc<Telemetry>,
         policy: &Policy,
@@ -143,7 +150,26 @@ impl Recorder {
         let decisions = |name: &str| {
             Decision::WORDS.map(|outcome| metrics.decisions.with_label_values(&[name, outcome]))
         };
+        let class_count = match policy.visitors {
+            Some(_) => Class::COUNT,
+            None => usize::from(policy.api_keys.is_some() || policy.jwt.is_some()),
+        };
+        let class_counters = |&class: &&'static str| {
+            [(false, "refused"), (true, "served")].map(|(is_served, result)| {
+                let counter = metrics.classes.with_label_values(&[class, result]);
+                telemetry
+                    .sampler
+                    .watch(Series::Class { class, is_served }, &counter);
+                counter
+            })
+        };
+        let limit_id = |limit| limit_notices::limit_id(limit).filter(|_| tracks_top);
         Recorder {
+            limit_ids: policy.limits.iter().map(limit_id).collect(),
+            classes: Class::VARIANTS[..class_count]
+                .iter()
+                .map(class_counters)
+                .collect(),
             routes: routes.map(route).collect(),
             decisions: policy
                 .limits
@@ -183,7 +209,16 @@ impl Recorder {
     pub fn open(&self, request: &Record<'_>) -> OpenRecord {
         let route = self.route(request);
         let is_logged = self.count_decisions(route, request);
+        let verdicts = request.info.verdicts.iter().filter(|_| request.info.is_llm);
+        let notices = verdicts.filter_map(|verdict| {
+            Some(LimitNotices::defer(
+                request,
+                verdict,
+                self.limit_ids[verdict.index]?,
+            ))
+        });
         OpenRecord {
+            notices: notices.flatten().collect(),
             telemetry: self.telemetry.clone(),
             requests: self.requests(route, request.outcome).clone(),
             duration: self.duration(route).clone(),
@@ -207,8 +242,14 @@ impl Recorder {
 
     fn requests<'a>(&self, route: &'a RouteCounters, outcome: Outcome) -> &'a IntCounter {
         let all = &self.telemetry.metrics.requests;
-        route.requests[outcome as usize]
-            .get_or_init(|| all.with_label_values(&[&route.name, outcome.word()]))
+        route.requests[outcome as usize].get_or_init(|| {
+            let counter = all.with_label_values(&[&route.name, outcome.word()]);
+            let route = route.name.clone();
+            self.telemetry
+                .sampler
+                .watch(Series::Requests { route, outcome }, &counter);
+            counter
+        })
     }
 
     fn model<'a>(&self, route: &'a RouteCounters) -> &'a ModelCounters {
@@ -252,7 +293,13 @@ impl Recorder {
                 {
                     counter.inc();
                 }
+                if let Some(limit_id) = self.limit_ids[verdict.index] {
+                    self.telemetry.notices.examine(request, verdict, limit_id);
+                }
             }
+        }
+        if !self.classes.is_empty() {
+            self.count_class(request);
         }
         if let Some(Refusal::Full(cap)) = request.refusal {
             self.telemetry.caps.reached(*cap);
@@ -280,6 +327,17 @@ impl Recorder {
                     && self.telemetry.access.is_sampled(request)
             }
             Access::Off => false,
+        }
+    }
+
+    /// Counts a request that was served, or that was not for lack of room. Errors of the client count as neither.
+    fn count_class(&self, request: &Record<'_>) {
+        let is_served = request.outcome.is_forwarded();
+        let is_unserved = request.outcome.is_turned_away()
+            || matches!(request.outcome, Outcome::Unavailable | Outcome::Abandoned);
+        let counters = self.classes.get(request.info.identity.class() as usize);
+        if let Some(counters) = counters.filter(|_| is_served || is_unserved) {
+            counters[usize::from(is_served)].inc();
         }
     }
 
@@ -317,6 +375,9 @@ impl OpenRecord {
     pub fn close(&mut self, bytes: u64, bill: Option<&Bill>, now: Time) {
         if let Some((counters, bill)) = self.model.as_ref().zip(bill) {
             counters.count(bill);
+            for notice in std::mem::take(&mut self.notices) {
+                self.telemetry.notices.examine_bill(notice, bill, now);
+            }
         }
         let duration = now.since(self.started);
         self.requests.inc();

@@ -7,6 +7,8 @@
 use std::borrow::Cow;
 use std::cell::Cell;
 use std::hash::BuildHasher;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
@@ -17,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
 use super::{Outcome, Record};
+use crate::history::Totals;
 use crate::limit::Time;
 use crate::policy::Value;
 use crate::request::mask;
@@ -27,6 +30,10 @@ const WAYS: usize = 4;
 const WINDOW: u64 = 30_000_000;
 /// In bytes. Longer names are cut.
 const MAX_NAME: usize = 256;
+/// In characters. The history cuts names further.
+const MAX_STORED_NAME: usize = 128;
+/// How many clients of each kind the history takes each second, so that its work does not grow with their number.
+const MAX_TAKEN: usize = 32;
 /// Each thread counts this many requests a second exactly, and of the rest one in `SAMPLE`.
 const EXACT: u64 = 2_000;
 const SAMPLE: u64 = 32;
@@ -63,6 +70,8 @@ pub struct Top {
     /// One for each [`By`].
     boards: Vec<Ranking>,
     hasher: RandomState,
+    /// Whether anything has been counted since the history last took it. An idle gateway then does no work.
+    has_new: AtomicBool,
     started: Time,
 }
 
@@ -78,6 +87,8 @@ struct Bucket {
 struct Counter {
     hash: u64,
     count: u64,
+    /// What has been counted since the history last took it. It is never worn down.
+    new: u64,
     name: String,
 }
 
@@ -104,6 +115,11 @@ pub struct Row {
 pub struct Report {
     /// The span that the counts cover.
     pub seconds: f64,
+    /// The start and the end of that span, if the counts are from the history.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub until: Option<String>,
     pub busiest: Vec<Row>,
     pub most_refused: Vec<Row>,
 }
@@ -114,6 +130,11 @@ thread_local! {
 }
 
 impl By {
+    /// The kinds that a report covers. Without a choice: addresses, keys and users together.
+    pub fn chosen(by: Option<By>) -> Vec<By> {
+        by.map_or(vec![By::Ip, By::ApiKey, By::User], |by| vec![by])
+    }
+
     fn name<'a>(self, request: &Record<'a>) -> Option<Name<'a>> {
         let identity = &request.info.identity;
         let text = match self {
@@ -150,6 +171,7 @@ impl Top {
         Top {
             boards: By::VARIANTS.iter().map(board).collect(),
             hasher: RandomState::default(),
+            has_new: AtomicBool::new(false),
             started: now,
         }
     }
@@ -175,6 +197,9 @@ impl Top {
                     .count(hash, &name, weight, ended / WINDOW);
             }
         }
+        if !self.has_new.load(Relaxed) {
+            self.has_new.store(true, Relaxed);
+        }
     }
 
     /// For how many requests this one counts. The sample is by a hash, since clients that take turns
@@ -191,11 +216,32 @@ impl Top {
             .then_some(SAMPLE)
     }
 
-    /// Without `by`: addresses, keys and users together.
+    /// Adds to `totals` what has been counted since the last call, for the heaviest clients.
+    pub(super) fn take_new_counts(&self, totals: &mut Totals) {
+        if !self.has_new.swap(false, Relaxed) {
+            return;
+        }
+        for (by, Ranking(board)) in By::VARIANTS.iter().zip(&self.boards) {
+            for (column, buckets) in board.iter().enumerate() {
+                let is_all = take_heaviest(buckets, |name, count| {
+                    let mut counts = [0; 3];
+                    counts[column] = count;
+                    let cut = name.char_indices().nth(MAX_STORED_NAME);
+                    let name = &name[..cut.map_or(name.len(), |(at, _)| at)];
+                    let ranking = totals.clients.entry(<&str>::from(by).to_owned());
+                    ranking.or_default().add(name, counts.into());
+                });
+                if !is_all {
+                    self.has_new.store(true, Relaxed);
+                }
+            }
+        }
+    }
+
     pub fn report(&self, by: Option<By>, most: usize, now: Time) -> Report {
         let window = now.as_micros() / WINDOW;
         let mut rows = HashMap::<u64, Row>::default();
-        for by in by.map_or(vec![By::Ip, By::ApiKey, By::User], |by| vec![by]) {
+        for by in By::chosen(by) {
             for (column, buckets) in self.boards[by as usize].0.iter().enumerate() {
                 for bucket in buckets {
                     for counter in bucket.lock().current(window) {
@@ -216,10 +262,38 @@ impl Top {
             .max(Time::from_micros(window.saturating_sub(1) * WINDOW));
         Report {
             seconds: now.since(since).as_secs_f64(),
+            since: None,
+            until: None,
             busiest: leaders(|row| row.requests),
             most_refused: leaders(|row| row.refused),
         }
     }
+}
+
+/// Gives `take` the name and the new count of the [`MAX_TAKEN`] counters whose new counts are highest. The others
+/// keep theirs, and so come first in a later call. Returns whether no new count is left.
+fn take_heaviest(buckets: &[Mutex<Bucket>], mut take: impl FnMut(&str, u64)) -> bool {
+    // Each new count, with its counter's hash and the index of its bucket.
+    let mut found = Vec::new();
+    for (index, bucket) in buckets.iter().enumerate() {
+        let mut bucket = bucket.lock();
+        let changed = bucket.counters().filter(|counter| counter.new > 0);
+        found.extend(changed.map(|counter| (std::cmp::Reverse(counter.new), counter.hash, index)));
+    }
+    let is_all = found.len() <= MAX_TAKEN;
+    if !is_all {
+        found.select_nth_unstable(MAX_TAKEN);
+    }
+    for (_, hash, index) in found.into_iter().take(MAX_TAKEN) {
+        let mut bucket = buckets[index].lock();
+        for counter in bucket
+            .counters()
+            .filter(|counter| counter.hash == hash && counter.new > 0)
+        {
+            take(&counter.name, std::mem::take(&mut counter.new));
+        }
+    }
+    is_all
 }
 
 impl Row {
@@ -250,6 +324,7 @@ impl Bucket {
         }
         if let Some(counter) = counters.iter_mut().find(|counter| counter.hash == hash) {
             counter.count += weight;
+            counter.new += weight;
         } else if counters.len() < WAYS {
             let name = match name {
                 Name::Network(network) => Value::Network(*network).to_string(),
@@ -259,6 +334,7 @@ impl Bucket {
             counters.push(Counter {
                 hash,
                 count: weight,
+                new: weight,
                 name,
             });
         } else {
@@ -267,6 +343,10 @@ impl Bucket {
                 counter.count > 0
             });
         }
+    }
+
+    fn counters(&mut self) -> impl Iterator<Item = &mut Counter> {
+        self.windows.iter_mut().flat_map(|(_, counters)| counters)
     }
 
     fn current(&self, window: u64) -> impl Iterator<Item = &Counter> {

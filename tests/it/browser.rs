@@ -44,13 +44,16 @@ fn the_status_page_shows_traffic_resets_and_blocks_and_keeps_names_as_text() {
     browser.visit(&format!("http://{}/", weir.admin()));
     browser.await_text("#sign-in", "Admin token");
     browser.type_into("#token", "sesame\n");
+    open_view(&browser, "rates");
     browser.await_text("#limits", "0 allowed");
     assert_eq!(weir.admitted(&request, 5), 2);
     browser.await_text("#limits", "3 refused");
-    browser.await_text("#refused", "<img src=x");
     until("the chart has a bar", || {
-        browser.evaluate("document.querySelector('path.refused').getBBox().height > 0") == true
+        browser.evaluate("document.querySelector('#limits path.refused').getBBox().height > 0")
+            == true
     });
+    open_view(&browser, "clients");
+    browser.await_text("#refused", "<img src=x");
 
     browser.evaluate(
         "[...document.querySelectorAll('#refused button')].find(button => button.textContent.startsWith('<')).click()",
@@ -63,13 +66,16 @@ fn the_status_page_shows_traffic_resets_and_blocks_and_keeps_names_as_text() {
     browser.click("#block");
     browser.await_text("#blocks", "<b>why</b>");
     assert_eq!(weir.status(&request), 403);
+    open_view(&browser, "overview");
+    browser.await_text("#events", "is blocked until");
+    open_view(&browser, "clients");
     assert_eq!(
         browser.evaluate("[document.title, document.querySelectorAll('img, b').length]"),
         json!(["Weir", 0])
     );
 
     let terminal = Scratch::output(&mut weir.files.shell(&format!(
-        "for c in top blocks; do WEIR_ADMIN_TOKEN=sesame \"$0\" $c --admin {}; done",
+        "for c in top blocks events; do WEIR_ADMIN_TOKEN=sesame \"$0\" $c --admin {}; done",
         weir.admin()
     )))
     .ok()
@@ -84,14 +90,27 @@ fn the_status_page_shows_traffic_resets_and_blocks_and_keeps_names_as_text() {
 const TAB: &str = "\u{e004}";
 const ENTER: &str = "\u{e007}";
 
-fn page_of(weir: &Weir) -> Browser {
+pub fn page_of(weir: &Weir) -> Browser {
     let browser = Browser::start();
     browser.narrow_to(360);
     browser.visit(&format!("http://{}/", weir.admin()));
     browser
 }
 
-fn look_up(browser: &Browser, kind: &str, name: &str) {
+pub fn open_view(browser: &Browser, name: &str) {
+    until("the page has loaded", || {
+        browser.evaluate("!main.hidden") == true
+    });
+    browser.click(&format!("nav [href='#{name}']"));
+    until("the view is shown", || {
+        browser.evaluate(&format!("document.getElementById('view-{name}').hidden")) == false
+    });
+}
+
+pub fn look_up(browser: &Browser, kind: &str, name: &str) {
+    until("the page has loaded", || {
+        browser.evaluate("!main.hidden") == true
+    });
     browser.evaluate(&format!("(kind.value = {kind:?}, client.value = '')"));
     browser.type_into("#client", &format!("{name}\n"));
     browser.await_text("#block", name);
@@ -111,6 +130,7 @@ fn on_a_phone_each_action_applies_to_what_is_shown() {
     let browser = page_of(&weir);
     let blocks = || weir.api("blocks")["blocks"].as_array().unwrap().len();
 
+    open_view(&browser, "clients");
     browser.await_text("#lockouts", "login.per_account_ip");
     look_up(&browser, "ip", "127.0.0.1");
     let is_readable = "[...document.querySelectorAll('.list, html')].every(node => node.scrollWidth <= node.clientWidth) && innerWidth";
@@ -168,6 +188,7 @@ client_ip: {{ trusted_proxies: 127.0.0.1 }}\nlimits: {{ each: {{ key: ip, rate: 
     browser.evaluate("token.value = ''");
     browser.type_into("#token", "sesame\n");
 
+    open_view(&browser, "clients");
     weir.send(&get("/").client(1));
     browser.await_text("#busiest", "ip");
     browser.await_text("#health", "1 of 1 servers up");

@@ -31,6 +31,10 @@ fn furnished() -> Scratch {
         files.variable(name, "0123456789abcdef0123456789abcdef")
     });
     let files = files
+        .variable(
+            "HOOK_SECRET",
+            "whsec_c2lnbnMgdGhlIGV2ZW50cyBvZiB0aGVzZSB0ZXN0cyE=",
+        )
         .certificate("site", &identity)
         .file("ca.pem", authority.pem());
     files

@@ -4,10 +4,13 @@
 export const byId = (id) => document.getElementById(id);
 export const whole = (number) => Math.round(number).toLocaleString();
 
+export const inWords = (name) => name.replaceAll('_', ' ');
+export const bad = (text) => element('span', 'bad', text);
+
 export function moment(time) {
   const date = new Date(time);
   const year = date.getFullYear() === new Date().getFullYear() ? undefined : 'numeric';
-  return date.toLocaleString([], { year, month: 'short', day: 'numeric', hour: '2-digit', minute: '2-digit', hour12: false, timeZoneName: 'short' });
+  return date.toLocaleString([], { year, month: 'short', day: 'numeric', hour: '2-digit', minute: '2-digit', hourCycle: 'h23', timeZoneName: 'short' });
 }
 
 /** In up to two units: `45 s`, `6 days 12 h`. */
@@ -96,9 +99,10 @@ export function say(id, text) {
 }
 
 /** Each row is its key, and then its cells. A narrow screen shows each cell beside its heading. */
-export function table(id, headings, rows, whenEmpty) {
-  if (rows.length === 0) return show(id, element('p', 'muted', whenEmpty));
-  const align = (column) => (typeof rows[0][column + 1] === 'number' ? 'number' : '');
+export function tableNode(headings, rows, whenEmpty) {
+  if (rows.length === 0) return element('p', 'muted', whenEmpty);
+  const isNumber = (value) => typeof value === 'number' || /^[\d.]+%$/.test(value);
+  const align = (column) => (column > 0 && isNumber(rows[0][column + 1]) ? 'number' : '');
   const cell = (value, column) => {
     const node = element('td', align(column), typeof value === 'number' ? whole(value) : value);
     node.dataset.heading = headings[column];
@@ -106,5 +110,7 @@ export function table(id, headings, rows, whenEmpty) {
   };
   const head = element('tr', '', ...headings.map((text, column) => element('th', align(column), text)));
   const lines = rows.map(([key, ...cells]) => keyed(key, element('tr', '', ...cells.map(cell))));
-  show(id, element('table', '', element('thead', '', head), element('tbody', '', ...lines)));
+  return element('table', '', element('thead', '', head), element('tbody', '', ...lines));
 }
+
+export const table = (id, ...content) => show(id, tableNode(...content));

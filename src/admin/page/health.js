@@ -1,6 +1,6 @@
-// What is well and what is not: the row of lights, the alert, upstreams, certificates and logins.
+// What is well and what is not: the row of lights, the alert, upstreams, their capacity, certificates and logins.
 
-import { byId, element, moment, say, show, table, whole } from './dom.js';
+import { byId, element, moment, say, show, span, table, whole } from './dom.js';
 
 const light = (isBad, text) => element('li', isBad ? 'bad' : '', text);
 const state = (isBad, text) => element('span', isBad ? 'bad' : '', text);
@@ -10,31 +10,45 @@ function serverState({ healthy, weight }) {
   return state(false, weight === 0 ? 'draining' : 'up');
 }
 
-function describeCapacity({ name, capacity: { in_flight: inFlight, waiting, reason } }) {
-  return element('p', '', element('strong', '', name), `: ${whole(inFlight)} in flight, ${whole(waiting)} waiting. ${reason}`);
+function describeCapacity({ name, capacity: { auto, limit, in_flight: inFlight, waiting, reason } }) {
+  const numbers = `: limit ${whole(limit)}${auto ? ' (auto)' : ''}, ${whole(inFlight)} in flight, ${whole(waiting)} waiting. `;
+  return element('p', '', element('strong', '', name), numbers, element('span', 'muted', reason));
 }
 
-export function showHealth({ version, config, store, upstreams, logins, certificates, crawlers, problems, caps_reached: caps }) {
+function certificateState({ state: condition, expires }) {
+  if (condition === 'expiring') return `expires in ${span(Math.max(0, new Date(expires) - Date.now()))}`;
+  return condition === 'pending' ? 'not obtained yet' : condition;
+}
+
+function certificateAlert(certificate) {
+  const name = `The certificate for ${certificate.hosts.join(', ')}`;
+  if (certificate.error) return `${name}: ${certificate.error}`;
+  return certificate.state === 'expiring' && `${name} ${certificateState(certificate)}.`;
+}
+
+export function showHealth({ version, config, store, upstreams, logins, certificates, crawlers, problems, flood, caps_reached: caps }) {
   const failed = config.last_reload && !config.last_reload.ok;
   const servers = upstreams.flatMap(({ name, servers }) => servers.map((server) => ({ name, ...server })));
   const healthy = servers.filter((server) => server.healthy).length;
   const limited = upstreams.filter(({ capacity }) => capacity);
-  const unwell = certificates.filter(({ error, expires }) => error || !expires);
+  const unwell = certificates.filter((certificate) => certificate.state !== 'valid');
 
   const lights = [
     light(failed, failed ? 'Reload failed' : `Config ${config.version}`),
     light(store.error, store.kind === 'memory' ? 'Counts in memory' : `Redis ${store.error ? 'is down' : 'connected'}`),
     light(healthy < servers.length, `${healthy} of ${servers.length} servers up`),
   ];
-  for (const { name } of limited.filter(({ capacity }) => capacity.short)) {
-    lights.push(light(true, `${name} is at capacity`));
+  if (flood) lights.push(light(true, 'Flood'));
+  for (const { name, capacity } of limited.filter(({ capacity }) => capacity.short)) {
+    lights.push(light(true, `${name} is at its limit of ${whole(capacity.limit)}`));
   }
   if (certificates.length > 0) {
-    lights.push(light(unwell.length > 0, `${certificates.length - unwell.length} of ${certificates.length} certificates well`));
+    lights.push(light(unwell.length > 0, `${certificates.length - unwell.length} of ${certificates.length} certificates in order`));
   }
   for (const [cap, count] of Object.entries(caps)) {
     lights.push(light(true, `Cap on ${cap.replaceAll('_', ' ')} reached: ${whole(count)}`));
   }
+  if (problems.length > 0) lights.push(light(true, problems.length === 1 ? '1 problem' : `${problems.length} problems`));
   show('version', version);
   show('health', ...lights);
   document.body.classList.remove('stale');
@@ -43,18 +57,19 @@ export function showHealth({ version, config, store, upstreams, logins, certific
     failed && `The last reload failed, so config ${config.version} keeps serving.\n\n${config.last_reload.diagnostics}`,
     config.needs_restart.length > 0 && `These changes need a restart: ${config.needs_restart.join(', ')}`,
     store.error && `Redis at ${store.address}: ${store.error}`,
-    ...certificates.map(({ hosts, error }) => error && `The certificate for ${hosts.join(', ')}: ${error}`),
+    ...certificates.map(certificateAlert),
     ...crawlers.map(({ name, source, error }) => error && `The list of the crawler ${name} at ${source}: ${error}`),
     ...problems,
   ].filter(Boolean).join('\n\n'));
 
   table('upstreams', ['Upstream', 'Server', 'State', 'In flight'],
     servers.map((server) => [`${server.name} ${server.server}`, server.name, server.server, serverState(server), server.in_flight]), 'None.');
-  show('capacity', ...limited.map(describeCapacity));
+  show('capacity', ...(limited.length > 0 ? limited.map(describeCapacity) : [element('p', 'muted', 'No upstream has max_in_flight.')]));
   table('logins', ['Route', 'Successes', 'Failures'],
     logins.map(({ route, successes, failures }) => [route, route, successes, failures]), 'No route has a login.');
-  table('certificates', ['Hosts', 'From', 'Expires'],
-    certificates.map(({ hosts, source, expires, error }) => [hosts.join(), hosts.join(', '), source, state(error || !expires, expires ? moment(expires) : 'not obtained yet')]), 'None.');
+  const certificateRow = (one) => [`${one.hosts} ${one.expires}`, one.hosts.join(', '), one.source,
+    state(one.state !== 'valid', certificateState(one)), one.expires ? moment(one.expires) : ''];
+  table('certificates', ['Hosts', 'From', 'State', 'Expiry'], certificates.map(certificateRow), 'None.');
 }
 
 /** What is on the page is then out of date, and looks it. */

@@ -1,28 +1,12 @@
 // A card for each limit, with its last minute as a chart.
 
+import { barChart } from './chart.js';
 import { element, keyed, show, whole } from './dom.js';
 
 const POINTS = 60;
 
 /** For each limit: its totals at the last poll, and the rates since. */
 const series = new Map();
-
-function svgElement(tag, attributes) {
-  const node = document.createElementNS('http://www.w3.org/2000/svg', tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  return node;
-}
-
-function chart(points, peak) {
-  const scale = 100 / Math.max(1, peak);
-  const bars = (kind, base) => svgElement('path', {
-    class: kind,
-    d: points.map((point, index) => `M${POINTS - points.length + index} ${100 - base(point) * scale}h.8v${-point[kind] * scale}h-.8z`).join(''),
-  });
-  const svg = svgElement('svg', { viewBox: `0 0 ${POINTS} 100`, preserveAspectRatio: 'none', 'aria-hidden': 'true' });
-  svg.append(bars('allowed', () => 0), bars('refused', (point) => point.allowed));
-  return svg;
-}
 
 function card(limit) {
   const now = performance.now();
@@ -37,12 +21,13 @@ function card(limit) {
   return keyed(limit.name, element('article', 'card',
     element('h3', '', limit.name),
     element('p', 'muted', element('span', '', traits.filter(Boolean).join(' · ')), element('span', '', `peak ${whole(peak)}/s`)),
-    chart(points, peak),
+    barChart(points, POINTS, peak),
     element('p', '', element('span', '', `${whole(limit.allowed)} allowed`), element('span', limit.refused ? 'bad' : 'muted', refused))));
 }
 
 export function showLimits({ limits, logins }) {
   // A login has seven budgets, so they are shown only once they have refused.
   const isQuietBudget = (limit) => limit.refused === 0 && logins.some((login) => limit.name.startsWith(`${login.route}.per_`));
-  show('limits', ...limits.filter((limit) => !isQuietBudget(limit)).map(card));
+  const cards = limits.filter((limit) => !isQuietBudget(limit)).map(card);
+  show('limits', ...(limits.length > 0 ? cards : [element('p', 'muted', 'The config has no limits.')]));
 }

@@ -73,6 +73,8 @@ pub enum Unsaved {
     ApiHold(String),
     /// Replies that the decision API remembers.
     ApiReplies(String),
+    /// One part of the minutes and events that are in no file.
+    History(String),
 }
 
 /// One charge, as it is sent to the successor. Durations are in microseconds.

@@ -1,4 +1,4 @@
-//! Whole values and a lock in Redis, by which instances share certificates.
+//! Whole values and a lock in Redis, by which instances share certificates and agree on who sends an event.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,10 @@ use super::{Unavailable, script};
 
 /// Gives the lock a new time to live, if it is still the caller's. A time of 0 frees it.
 const EXTEND: &str = "if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call('PEXPIRE', KEYS[1], ARGV[2]) end return 0";
+
+/// Takes a claim that is free or already the caller's, and gives -1. Otherwise it gives the claim's time to live.
+const CLAIM: &str = "if redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2]) or redis.call('GET', KEYS[1]) == ARGV[1] \
+    then return -1 end return math.max(0, redis.call('PTTL', KEYS[1]))";
 
 /// A small key-value store with locks, on the shared connection to Redis.
 pub struct RedisKv {
@@ -74,6 +78,30 @@ impl RedisKv {
             id,
             lasts,
         }))
+    }
+
+    /// Claims the sending of the event `id`, which no instance then sends again for `lasts`. If another has the
+    /// claim, returns how long that still lasts. A call whose reply was lost can be repeated.
+    pub async fn claim_event(
+        &self,
+        id: u64,
+        claimant: u64,
+        lasts: Duration,
+    ) -> Result<Option<Duration>, Unavailable> {
+        let key = script::key(
+            &self.link.settings.prefix,
+            format_args!("{id:016x}"),
+            "event",
+        );
+        let mut command = cmd("EVAL");
+        command
+            .arg(CLAIM)
+            .arg(1)
+            .arg(key)
+            .arg(claimant)
+            .arg(millis(lasts).max(1));
+        let left: i64 = self.link.command(&command).await?;
+        Ok(u64::try_from(left).ok().map(Duration::from_millis))
     }
 
     fn key(&self, name: &str) -> String {
