@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::api::take_order::TakeOrder;
 use super::{Refusal, Verdict, Verdicts};
 use crate::limit::Time;
 use crate::policy::{
@@ -42,6 +43,8 @@ pub struct DecisionInfo<'e> {
     pub has_file: bool,
     /// Whether the request goes to a language model.
     pub is_llm: bool,
+    /// For a call of the decision API that has been decided: the allowances and clients that it has named.
+    pub order: Option<Box<TakeOrder<'e>>>,
 }
 
 /// A request's attempt at one login.

@@ -6,9 +6,9 @@ use futures_util::future::join_all;
 use ipnet::IpNet;
 
 use super::operator::key_index;
-use super::{DecisionInfo, Engine, Verdict, Who};
+use super::{DecisionInfo, Engine, Take, Verdict, Who};
 use crate::limit::{Ask, Cause, Reading, Time};
-use crate::policy::{Auth, AuthKind, Subject, Value};
+use crate::policy::{Auth, AuthKind, Identity, Subject, Value};
 use crate::request::{Head, Request, Target, parse_network};
 use crate::store::{BoundQuota, Charge, Memory, Mode};
 
@@ -33,6 +33,9 @@ impl Engine {
         verdict: &Verdict<'_>,
         (head, ip): (Head<'_>, IpAddr),
     ) -> String {
+        if let Some(take) = self.take_behind(info, verdict) {
+            return take.subject.label(&self.secret);
+        }
         let key = key_index::key(&self.bound[verdict.index].table, verdict.subject);
         let indexed = (self.state.key_index.allowances).update(key, |entry| entry.label.clone());
         let from_head = || {
@@ -47,6 +50,27 @@ impl Engine {
             (subject.digest(&self.secret) == verdict.subject).then(|| subject.label(&self.secret))
         };
         (indexed.or_else(from_head)).unwrap_or_else(|| format!("#{:016x}", verdict.subject))
+    }
+
+    /// The client whose allowance a verdict is about. A call of the decision API names one for each entry.
+    pub fn client_behind<'a>(
+        &self,
+        info: &'a DecisionInfo<'a>,
+        verdict: &Verdict<'_>,
+    ) -> &'a Identity<'a> {
+        self.take_behind(info, verdict)
+            .map_or(&info.identity, |take| &take.identity)
+    }
+
+    fn take_behind<'a>(
+        &self,
+        info: &'a DecisionInfo<'a>,
+        verdict: &Verdict<'_>,
+    ) -> Option<&'a Take<'a>> {
+        let mut takes = info.order.as_ref()?.takes.iter();
+        takes.find(|take| {
+            take.index == verdict.index && take.subject.digest(&self.secret) == verdict.subject
+        })
     }
 
     /// If `user` is in a password file it is an account's name, which is stored only as this digest.

@@ -30,7 +30,7 @@ use std::sync::Arc;
 pub use admission::AuthService;
 pub use api::hold_table::HoldId;
 pub use api::holds::SettleError;
-pub use api::order::{Take, TakeOrder};
+pub use api::take_order::{Take, TakeOrder};
 pub use billing::record_usage::payers;
 pub use billing::settlement::Settlement;
 pub use decision_info::{DecisionInfo, LoggedRequest, LoginAttempt};

@@ -197,10 +197,10 @@ impl Candidate<'_> {
         let Verdict { limit, quota, .. } = *self.verdict;
         // A key with a further part, such as a header, would let one customer make any number of events.
         self.kind != EventType::Lockout
-            && self.request.info.identity.is_authenticated()
             && limit.is_long(quota)
             && limit.key.parts.len() == 1
             && self.is_by_customer()
+            && (self.request.info.order.is_some() || self.request.info.identity.is_authenticated())
     }
 
     fn notice(&self) -> LimitNotice {
@@ -228,7 +228,7 @@ impl Candidate<'_> {
             self.kind == EventType::QuotaSpent && reading.refused.is_some() && !is_redis_down;
         let is_certain = is_lockout || !may_be_high || (is_refusal && limit.unit == Unit::Requests);
 
-        let identity = &request.info.identity;
+        let identity = request.engine.client_behind(request.info, verdict);
         let name =
             |name: Option<&str>, is_shown: bool| name.filter(|_| is_shown).map(str::to_owned);
         LimitNotice {

@@ -205,6 +205,23 @@ fn the_share_that_stands_in_while_redis_is_down_is_not_taken_for_the_quota() {
 }
 
 #[test]
+fn a_quota_that_is_taken_through_the_decision_api_names_its_tenant() {
+    let (weir, _) = serve(
+        "listen: [{ address: '127.0.0.1:0', decide: api }]
+limits: { exports: { key: tenant, rate: 10/month, warn_at: 80%, routes: none } }",
+    );
+    for number in 0..30 {
+        let call = json!({ "limit": "exports", "key": [format!("t{number}")], "units": 8 });
+        assert_eq!(
+            weir.send(&post("/v1/take", call.to_string())).json()["allowed"],
+            true
+        );
+    }
+    let warnings = await_events::<30>(&weir, "quota_warning");
+    assert_eq!([&warnings[29]["key"], &warnings[29]["tenant"]], ["t29"; 2]);
+}
+
+#[test]
 fn tokens_that_are_only_held_give_no_warning_and_a_streams_bill_does() {
     let policy = crate::llm::metered(
         "budget: { key: tenant, rate: 1000/month, unit: tokens, warn_at: 80% }",

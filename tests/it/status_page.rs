@@ -114,6 +114,22 @@ fn it_finds_the_thirtieth_tenant_and_gives_and_ends_a_grant() {
 }
 
 #[test]
+fn beside_a_quota_that_was_sold_it_offers_a_grant_and_no_clear() {
+    let (weir, _backend) = serve(&format!(
+        "api_keys: {{ keys: {{ acme: {{ sha256: '{}' }} }} }}\nlimits: {{ monthly: {{ key: tenant, rate: 10/month }} }}",
+        sha256("raw")
+    ));
+    assert_eq!(weir.admitted(&get("/").key("raw"), 11), 10);
+    let browser = page_of(&weir);
+    look_up(&browser, "api_key", "acme");
+    browser.await_text("#usage button", "Grant 11/month");
+    assert_eq!(browser.evaluate(UNREADABLE), json!([]));
+    browser.click("#usage button");
+    browser.await_text("#notice", "Granted tenant acme 11/month");
+    assert_eq!(weir.admitted(&get("/").key("raw"), 5), 1);
+}
+
+#[test]
 fn it_says_what_is_true_of_a_block() {
     let (weir, _) = serve("");
     let browser = page_of(&weir);

@@ -17,7 +17,7 @@ pub use sign_in::AuthService;
 
 use std::task::{Context, Poll};
 
-use super::api::order::TakeOrder;
+use super::api::take_order::TakeOrder;
 use super::billing::record_usage::payers;
 use super::charges::{Charges, StagePosition};
 use super::fair::claims::FairClaims;
@@ -175,6 +175,7 @@ impl<'e> Admission<'e> {
     /// Ends the admission of a request that has passed every stage.
     pub fn into_permit(mut self, now: Time) -> Permit<'e> {
         self.start_slot(now);
+        self.info.order = self.order.take();
         self.charges.commit(now);
         self.claims.admitted(&self.info.verdicts, now);
         Permit::new(
@@ -216,7 +217,8 @@ impl<'e> Admission<'e> {
         }
     }
 
-    pub fn into_info(self) -> DecisionInfo<'e> {
+    pub fn into_info(mut self) -> DecisionInfo<'e> {
+        self.info.order = self.order.take();
         self.info
     }
 

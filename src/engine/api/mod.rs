@@ -5,3 +5,4 @@ pub mod holds;
 pub mod order;
 mod replies;
 pub mod reply_table;
+pub mod take_order;
