@@ -184,23 +184,16 @@ async fn advance<'e>(
             Pass::Admit => Phase::Admitted(admission.into_permit(now)),
             Pass::Wait(until) => Phase::Waiting(Waiting { admission, until }),
             Pass::ReadBody(need) => Phase::NeedsBody(NeedsBody { admission, need }),
-            Pass::Refuse(refusal) => Phase::Refused(refuse(admission, refusal, now).await),
+            Pass::Refuse(refusal) => {
+                admission.end_refused(&refusal, now).await;
+                let info = admission.into_info();
+                Phase::Refused(Refused { refusal, info })
+            }
             Pass::Again(later) => {
                 now = later;
                 continue;
             }
         };
-    }
-}
-
-async fn refuse(mut admission: Box<Admission<'_>>, refusal: Refusal, now: Time) -> Refused<'_> {
-    admission.end(Some(refusal.status()), now).await;
-    if matches!(refusal, Refusal::Limited { .. } | Refusal::OverShare) {
-        admission.count_refusal(now);
-    }
-    Refused {
-        refusal,
-        info: admission.into_info(),
     }
 }
 
@@ -251,8 +244,10 @@ impl<'e> NeedsBody<'e> {
     }
 
     /// Ends a request whose body could not be read.
-    pub async fn refuse(self, refusal: Refusal, now: Time) -> Refused<'e> {
-        refuse(self.admission, refusal, now).await
+    pub async fn refuse(mut self, refusal: Refusal, now: Time) -> Refused<'e> {
+        self.admission.end_refused(&refusal, now).await;
+        let info = self.admission.into_info();
+        Refused { refusal, info }
     }
 }
 

@@ -67,9 +67,8 @@ pub fn of_status(request: &Decided<'_>, status: u16, detail: &str) -> Response {
 /// `wait` is `None` if the request can never be admitted.
 fn of_limit(request: &Decided<'_>, wait: Option<Duration>) -> Response {
     let verdicts = &request.info.verdicts;
-    let limit = verdicts
-        .decisive()
-        .map_or("", |verdict| &verdict.wording.detail);
+    let decisive = verdicts.decisive();
+    let limit = decisive.map_or("", |verdict| &verdict.wording.detail);
     let is_over_share = verdicts.refusing().any(Verdict::is_over_share);
     let detail = match wait {
         Some(_) if is_over_share => format!("the client is over its fair share: {limit}").into(),
@@ -86,7 +85,7 @@ fn of_limit(request: &Decided<'_>, wait: Option<Duration>) -> Response {
     problem.violated = &violated;
     problem.fair_share = is_over_share;
     if violated.len() == 1 && wait.is_some() && !is_over_share {
-        problem.shared = verdicts.decisive().map(|verdict| &verdict.wording.problem);
+        problem.shared = decisive.map(|verdict| &verdict.wording.problem);
     }
     render(request, problem, wait, Origin::Limit)
 }

@@ -91,7 +91,11 @@ impl Forwarding<'_> {
     /// Whether the request's own header of this name may go on as it is.
     pub fn passes(&self, name: &HeaderName) -> bool {
         // A proxy would not spell it with `_` or `.`, but may have passed that spelling on.
-        if name.as_str().contains(['_', '.']) {
+        if name
+            .as_str()
+            .bytes()
+            .any(|byte| matches!(byte, b'_' | b'.'))
+        {
             let dashed = name.as_str().replace(['_', '.'], "-");
             return meaning(&dashed).is_none()
                 && self.settings.header != *dashed

@@ -27,14 +27,11 @@ pub struct Problem<'a> {
 }
 
 /// The members that differ from one request to the next.
-#[derive(Default, Serialize)]
+#[derive(Default)]
 pub struct ProblemDetails<'a> {
     /// The time to wait, in seconds.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_after: Option<u64>,
-    #[serde(skip_serializing_if = "str::is_empty")]
     pub request_id: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<SdkError>,
 }
 
@@ -82,16 +79,21 @@ impl<'a> Problem<'a> {
             Some(shared) => text.extend_from_slice(shared.get_or_init(common)),
             None => text.append(&mut common()),
         }
-        // Two objects become one: `{a}{b}` is `{a,b}`, and `{a}{}` is `{a}`.
+        // The object is opened again for the members that differ.
         text.pop();
-        let seam = text.len();
-        serde_json::to_writer(&mut text, &self.own).expect(INFALLIBLE);
-        if text[seam..] == *b"{}" {
-            text.remove(seam);
-        } else {
-            text[seam] = b',';
+        if let Some(seconds) = self.own.retry_after {
+            text.extend_from_slice(br#","retry_after":"#);
+            text.extend_from_slice(itoa::Buffer::new().format(seconds).as_bytes());
         }
-        text.push(b'\n');
+        if !self.own.request_id.is_empty() {
+            text.extend_from_slice(br#","request_id":"#);
+            serde_json::to_writer(&mut text, self.own.request_id).expect(INFALLIBLE);
+        }
+        if let Some(error) = &self.own.error {
+            text.extend_from_slice(br#","error":"#);
+            serde_json::to_writer(&mut text, error).expect(INFALLIBLE);
+        }
+        text.extend_from_slice(b"}\n");
         text
     }
 }

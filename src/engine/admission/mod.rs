@@ -173,7 +173,7 @@ impl<'e> Admission<'e> {
     }
 
     /// Ends the admission of a request that has passed every stage.
-    pub fn into_permit(mut self, now: Time) -> Permit<'e> {
+    pub fn into_permit(mut self: Box<Self>, now: Time) -> Permit<'e> {
         self.start_slot(now);
         self.info.order = self.order.take();
         self.charges.commit(now);
@@ -200,7 +200,15 @@ impl<'e> Admission<'e> {
         }
     }
 
-    pub fn count_refusal(&self, now: Time) {
+    /// Ends the admission of a request that is refused, and counts the refusal in its payer's usage.
+    pub async fn end_refused(&mut self, refusal: &Refusal, now: Time) {
+        self.end(Some(refusal.status()), now).await;
+        if matches!(refusal, Refusal::Limited { .. } | Refusal::OverShare) {
+            self.count_refusal(now);
+        }
+    }
+
+    fn count_refusal(&self, now: Time) {
         let state = &self.engine.state;
         if state.usage.is_on() {
             let model = self
@@ -217,7 +225,7 @@ impl<'e> Admission<'e> {
         }
     }
 
-    pub fn into_info(mut self) -> DecisionInfo<'e> {
+    pub fn into_info(mut self: Box<Self>) -> DecisionInfo<'e> {
         self.info.order = self.order.take();
         self.info
     }

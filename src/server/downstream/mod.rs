@@ -157,6 +157,7 @@ impl Downstream {
 
     /// A target in absolute form is reduced to its path and query, and its host wins over the
     /// `Host` header.
+    #[inline]
     pub fn head(&self) -> Head<'_> {
         let request = self.request();
         if let Some(original) = &self.original {
@@ -200,6 +201,7 @@ impl Downstream {
         matches!(self.session, Session::Http2(_))
     }
 
+    #[inline]
     pub fn is_grpc(&self) -> bool {
         let rest = || {
             self.request()

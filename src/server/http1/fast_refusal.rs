@@ -76,13 +76,10 @@ impl RefusedAddresses {
 impl Plain {
     /// Parses the whole head at the start of `buffer`. If that is not plain, the error gives all the bytes
     /// back.
-    pub fn parse(mut buffer: BytesMut) -> Result<Plain, BytesMut> {
+    pub fn parse(mut buffer: BytesMut, head_length: usize) -> Result<Plain, BytesMut> {
         // Nearly every buffer is one head. Otherwise that is split off, so that the rest is not copied.
-        let mut breaks = memchr::memchr_iter(b'\n', &buffer);
-        let last_break = breaks.find(|&at| buffer[..at].ends_with(b"\r\n\r"));
-        let end = last_break.map_or(buffer.len(), |at| at + 1);
-        let rest = if end < buffer.len() {
-            buffer.split_off(end)
+        let rest = if head_length < buffer.len() {
+            buffer.split_off(head_length)
         } else {
             BytesMut::new()
         };
@@ -183,7 +180,7 @@ impl Session {
         let mut buffer = BytesMut::from(&bytes[..]);
         buffer.extend_from_slice(rest);
         let mut session = session::Session::new(self.stream.take()?);
-        let is_same = session.parse_head(buffer).is_ok()
+        let is_same = session.parse_head(buffer, bytes.len()).is_ok()
             && session.target() == (request.raw_path(), None)
             && session.request().method == request.method
             && session.request().headers == request.headers
@@ -254,7 +251,10 @@ pub fn agrees_with_pingora(input: &[u8]) {
         .iter()
         .take_while(|byte| b"\r\n".contains(byte))
         .count();
-    let head = match Plain::parse(input[start..].into()) {
+    let Some(head_length) = raw_target::head_length(&input[start..]) else {
+        return;
+    };
+    let head = match Plain::parse(input[start..].into(), head_length) {
         Ok(head) => head,
         Err(bytes) => return assert_eq!(bytes, input[start..]),
     };

@@ -95,7 +95,7 @@ pub async fn serve<H: Handler>(
     let mut buffer = BytesMut::new();
     let mut connection_timer = ConnectionTimer::default();
     loop {
-        match read_head(
+        let head_length = match read_head(
             service,
             permit,
             &mut stream,
@@ -105,7 +105,7 @@ pub async fn serve<H: Handler>(
         )
         .await
         {
-            Ok(()) => {}
+            Ok(length) => length,
             Err(End::Closed) => return CloseMode::Closed,
             Err(End::Idle(rest)) => return CloseMode::Idle(stream, rest),
             Err(End::Fault(status, detail)) => {
@@ -113,7 +113,7 @@ pub async fn serve<H: Handler>(
                 cold_boxed(|| reject(stream, status, detail)).await;
                 return CloseMode::Closed;
             }
-        }
+        };
         if matches!(since, Since::Accepted(_)) && buffer.starts_with(HTTP2_PREFACE) {
             let timeout = Some(service.timeouts().body);
             return CloseMode::Http2(wire::wrap(wire::unwrap(stream), buffer.freeze(), timeout));
@@ -124,7 +124,7 @@ pub async fn serve<H: Handler>(
                 service,
                 permit,
                 stream,
-                buffer,
+                (buffer, head_length),
                 timer,
                 peer,
                 &mut was_told_to_wait,
@@ -157,7 +157,7 @@ async fn serve_request<H: Handler>(
     service: &Service<H>,
     permit: &Arc<ConnectionPermit>,
     stream: Stream,
-    buffer: BytesMut,
+    (buffer, head_length): (BytesMut, usize),
     connection_timer: &mut ConnectionTimer,
     peer: &Peer,
     was_told_to_wait: &mut bool,
@@ -166,7 +166,8 @@ async fn serve_request<H: Handler>(
     tokio::task::consume_budget().await;
     let suspect = service.refused_addresses.place(peer.ip);
     let mut client = 'read: {
-        let (stream, fault) = match session_for(stream, buffer, suspect.load(Relaxed)) {
+        let (stream, fault) = match session_for(stream, buffer, head_length, suspect.load(Relaxed))
+        {
             Ok(session) => {
                 break 'read Downstream::new(
                     session,
@@ -212,10 +213,11 @@ async fn serve_request<H: Handler>(
 fn session_for(
     stream: Stream,
     mut buffer: BytesMut,
+    head_length: usize,
     is_suspect: bool,
 ) -> Result<Session, (Stream, &'static str)> {
     if is_suspect {
-        match Plain::parse(buffer) {
+        match Plain::parse(buffer, head_length) {
             Ok(head) => {
                 return Ok(Session::FastRefusal(fast_refusal::Session::new(
                     head, stream,
@@ -225,7 +227,7 @@ fn session_for(
         }
     }
     let mut session = session::Session::new(stream);
-    match session.parse_head(buffer) {
+    match session.parse_head(buffer, head_length) {
         Ok(()) => Ok(Session::Http1(session)),
         Err(fault) => Err((session.into_stream(), fault)),
     }
@@ -243,7 +245,7 @@ fn poll_more(stream: &mut Stream, buffer: &mut BytesMut, task: &mut Context<'_>)
     Poll::Ready(is_open)
 }
 
-/// Reads until `buffer` holds a whole head.
+/// Reads until `buffer` holds a whole head, and returns the head's length.
 async fn read_head<H: Handler>(
     service: &Service<H>,
     permit: &Arc<ConnectionPermit>,
@@ -251,7 +253,7 @@ async fn read_head<H: Handler>(
     buffer: &mut BytesMut,
     since: Since,
     connection_timer: &mut ConnectionTimer,
-) -> Result<(), End> {
+) -> Result<usize, End> {
     let (mut started, idle_since) = match since {
         Since::Accepted(accepted) => (Some(accepted), accepted),
         Since::Idle(since) => (None, since),
@@ -266,9 +268,9 @@ async fn read_head<H: Handler>(
                 .take_while(|byte| b"\r\n".contains(byte))
                 .count(),
         );
-        let unsearched = &buffer[searched.saturating_sub(2)..buffer.len().min(MAX_HEAD)];
-        if raw_target::head_length(unsearched).is_some() {
-            return Ok(());
+        let start = searched.saturating_sub(2);
+        if let Some(length) = raw_target::head_length(&buffer[start..buffer.len().min(MAX_HEAD)]) {
+            return Ok(start + length);
         }
         searched = buffer.len();
         if buffer.len() >= MAX_HEAD {

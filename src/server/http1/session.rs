@@ -89,12 +89,17 @@ impl Session {
     }
 
     /// Has Pingora parse the whole head at the start of `buffer`. The error says what is wrong.
-    pub fn parse_head(&mut self, mut buffer: BytesMut) -> Result<(), &'static str> {
+    pub fn parse_head(
+        &mut self,
+        mut buffer: BytesMut,
+        head_length: usize,
+    ) -> Result<(), &'static str> {
+        let after_head = buffer.len() - head_length;
         self.typed = raw_target::set_aside(&mut buffer)?;
         // Pingora keeps the bytes after the head, so they are checked before it is known whether
         // they are chunks.
         let mut check = ChunkCheck::default();
-        check.feed(&buffer[raw_target::head_length(&buffer).unwrap_or(buffer.len())..]);
+        check.feed(&buffer[buffer.len() - after_head..]);
         self.inner.set_pipelined_prefix(buffer);
         // The head is whole, so the parser has no reason to wait for more.
         match tokio::task::unconstrained(self.inner.read_request()).now_or_never() {
