@@ -21,6 +21,7 @@ mod permit;
 mod phase;
 mod queue;
 mod refusal;
+mod shortage;
 #[cfg(test)]
 mod tests;
 mod verdict;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::demoted_visitors::{DemotedVisitors, heavy_at};
 use super::report::CapacityReport;
 use super::settings::MaxInFlight;
-use super::shortage::Shortage;
+use super::shortage::SlotShortage;
 use crate::capacity::{
     self, Admission, Controller, Flight, Group, Outcome, Request, Saved, Scheduler, WaiterId,
 };
@@ -41,7 +41,7 @@ struct State {
     /// The name of the route that has each number. A number that is not in use has an empty name.
     routes: Vec<String>,
     waiters: HashMap<WaiterId, Waiter>,
-    shortage: Shortage,
+    shortage: SlotShortage,
     demoted: DemotedVisitors,
     /// The latest time that the pool has been given. It stands in for the clock when a slot is dropped.
     latest: Time,
@@ -80,7 +80,7 @@ pub struct Conditions {
 #[derive(Serialize, Deserialize)]
 pub struct Learned {
     controller: Option<Saved>,
-    shortage: Shortage,
+    shortage: SlotShortage,
 }
 
 impl Default for SlotPool {
@@ -91,7 +91,7 @@ impl Default for SlotPool {
             is_auto: false,
             routes: Vec::new(),
             waiters: HashMap::default(),
-            shortage: Shortage::default(),
+            shortage: SlotShortage::default(),
             demoted: DemotedVisitors::default(),
             latest: Time::EPOCH,
         }))
@@ -134,8 +134,8 @@ impl SlotPool {
             (state.auto()).map_or(FIXED_WAIT, |controller| controller.default_wait());
         let mut request = describe(Conditions {
             default_wait,
-            is_short: state.shortage.is_short(now),
-            shortage_began: state.shortage.began(now),
+            is_short: state.shortage.times.is_short(now),
+            shortage_began: state.shortage.times.began(now),
         });
         let is_returning = request.class == Class::Returning as u8;
         let was_heavy = is_returning && state.demoted.note_queued(request.client, now);
@@ -218,7 +218,7 @@ impl SlotPool {
         if let Some(controller) = state.auto() {
             controller.refused();
         }
-        state.shortage.note_refusal(now);
+        state.shortage.times.note_refusal(now);
         if is_stranger {
             state.shortage.note_stranger(true);
         }
@@ -269,7 +269,7 @@ impl SlotPool {
             limit: state.scheduler.limit(),
             in_flight: state.scheduler.in_flight(),
             waiting: state.scheduler.waiting(),
-            is_short: state.shortage.is_short(now),
+            is_short: state.shortage.times.is_short(now),
             reason: state.auto().map(|controller| controller.reason()),
         }
     }
