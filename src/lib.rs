@@ -5,7 +5,7 @@
 
 pub mod limit;
 
-mod cold_boxed;
+mod boxed_futures;
 
 mod text;
 

@@ -19,8 +19,8 @@ use super::holds::OpenHold;
 use super::in_flight::Slot;
 use super::login::client::LoginClient;
 use super::{DecisionInfo, Engine, Settlement};
+use crate::boxed_futures::cold_boxed;
 use crate::clock;
-use crate::cold_boxed::cold_boxed;
 use crate::limit::Time;
 use crate::policy::{
     Action, Key, Login, LoginResult, Pipeline, Reply, Route, Subject, Unit, UpstreamResponse,

@@ -22,7 +22,7 @@ use super::admission::{Admission, AssumedSignIn, Pass};
 use super::api::take_order::TakeOrder;
 use super::identity::identify;
 use super::{DecisionInfo, Engine, LoggedRequest, Permit, Refusal};
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::limit::Time;
 use crate::policy::{BodyNeed, Claims, Credential, Identity, Pipeline};
 use crate::request::Request;

@@ -40,7 +40,7 @@ pub use process_state::Process;
 pub use snapshot::Snapshot;
 pub use state_dir::StateDir;
 
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::{boxed, cold_boxed};
 use crate::config::{Config, Diagnostics, Input, Settings};
 use crate::limit::Time;
 use crate::server::{self, Downstream, Handler, Peer, Role, Service};
@@ -75,7 +75,9 @@ pub struct Reload {
 impl Handler for Arc<Gateway> {
     async fn handle(&self, client: &mut Downstream, peer: Peer) {
         let snapshot = self.snapshot();
-        if let Some(stream) = snapshot.proxy.handle(client, peer).await {
+        // Boxed, so that a stream which stays open for hours keeps no room for its admission.
+        let rest = boxed(|| snapshot.proxy.handle(client, peer)).await;
+        if let Some(stream) = rest {
             drop(snapshot);
             cold_boxed(|| stream.run(client)).await;
         }

@@ -7,7 +7,7 @@ use super::relay::{Progress, Relay};
 use super::retry_loop::{Forwarded, Forwarder};
 use super::upstream_exchange::{LONG, watch_credentials};
 use super::{End, Proxy, direct_response};
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::engine::{Permit, Refusal};
 use crate::limit::Time;
 use crate::policy::{Action, Files};

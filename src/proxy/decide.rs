@@ -15,7 +15,7 @@ use crate::engine::{
 use crate::fair_cap::ClientId;
 use crate::limit::Time;
 
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::request::{Body, Invalid, Request, Target};
 use crate::server::Downstream;
 

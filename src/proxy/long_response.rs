@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::file_body::FileBody;
 use super::relay::{Relay, Reporter};
 use super::upstream_failure::Failure;
+use crate::boxed_futures::cold_boxed;
 use crate::clock;
 use crate::engine::{self, Settlement};
 use crate::server::Downstream;
@@ -58,7 +59,7 @@ impl LongResponse {
     pub async fn run(self, client: &mut Downstream) {
         match self {
             LongResponse::Relay(relay) => relay.run(client).await,
-            LongResponse::Download(download) => Box::pin(download.run(client)).await,
+            LongResponse::Download(download) => cold_boxed(|| download.run(client)).await,
         }
     }
 }
@@ -110,10 +111,10 @@ impl LongRelay {
                 telemetry: request.record.telemetry(),
                 request_id: request.record.request_id(),
             };
-            relay.fail(client, failure, reporter).await;
+            cold_boxed(|| relay.fail(client, failure, reporter)).await;
             request.record.set_grpc_status(client.grpc_status());
         } else if let Some(relay) = request.record_now() {
-            relay.release(client, clock::now()).await;
+            cold_boxed(|| relay.release(client, clock::now())).await;
         }
     }
 }

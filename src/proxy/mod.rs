@@ -67,8 +67,8 @@ pub use forward_auth::auth_service;
 pub use settings::{Dialect, Settings};
 
 use crate::acme::CertStore;
+use crate::boxed_futures::cold_boxed;
 use crate::clock;
-use crate::cold_boxed::cold_boxed;
 use crate::engine::{DecisionInfo, Engine, Permit, Refusal, Refused};
 use crate::limit::Time;
 use crate::server::{Downstream, Listener, Peer};

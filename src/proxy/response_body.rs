@@ -8,7 +8,7 @@ use http::HeaderMap;
 use super::compression::Encoder;
 use super::llm_usage_edits::UsageEventFilter;
 use super::upstream_failure::Failure;
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::server::Downstream;
 use crate::upstream::Event;
 use crate::wire::Chunk;

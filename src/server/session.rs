@@ -7,7 +7,7 @@ use pingora::http::RequestHeader;
 
 use super::http1::fast_refusal;
 use super::{http1, http2};
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::wire::{Chunk, HeaderBuf};
 
 /// A session with a client, for one request, in whichever protocol serves it.

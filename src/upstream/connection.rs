@@ -18,7 +18,7 @@ use pingora::protocols::http::v2::client::Http2Session;
 use pingora::{Error, ErrorType, OrErr, Result};
 
 use super::idle_pool::Idle;
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::limit::Time;
 use crate::request::list_items;
 use crate::wire::{self, Backlog, Chunk, Coalescer, HeaderBuf};

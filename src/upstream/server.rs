@@ -22,7 +22,7 @@ use super::idle_pool::{Idle, IdlePools, KEEP_IDLE};
 use super::passive_health::PassiveHealth;
 use super::tls::Tls;
 use super::{Connection, Endpoint, Scheme, describe};
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::limit::Time;
 use crate::{clock, wire};
 

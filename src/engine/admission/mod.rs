@@ -26,7 +26,7 @@ use super::login::client::LoginClient;
 use super::queue::wait_state::WaitState;
 use super::refusal::Stop;
 use super::{DecisionInfo, Engine, LoggedRequest, Permit, Refusal};
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::limit::Time;
 use crate::policy::{BodyNeed, Limit, Pipeline, Stage, UsageMeter};
 use crate::request::{Invalid, Request};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::jwt_cache::Lookup;
 use super::verified_keys::{Call, Known};
+use crate::boxed_futures::cold_boxed;
 use crate::clock;
-use crate::cold_boxed::cold_boxed;
 use crate::engine::charges::LimitCharge;
 use crate::engine::operator::blocks_and_grants::Names;
 use crate::engine::{DecisionInfo, Engine, Refusal, Verdicts};

@@ -21,7 +21,7 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::limit::Time;
 use crate::server::listener::lazy_socket::Socket;
 

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::pacing::Pacer;
 use super::registry::ConnectionPermit;
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::limit::Time;
 use crate::server::http1::idle_parking;
 use crate::server::http1::idle_parking::Resume;

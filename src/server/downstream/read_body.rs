@@ -1,7 +1,7 @@
 //! Reads the body of a client's request.
 
 use super::{Downstream, STREAM_WINDOW};
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::request::{Body, Invalid, MAX_BODY};
 use crate::server::Buffered;
 use crate::server::request_body::{BodyFault, Keep};

@@ -1,7 +1,7 @@
 //! Writes the response to a client, and ends the exchange.
 
 use super::{Downstream, WindDown};
-use crate::cold_boxed::cold_boxed;
+use crate::boxed_futures::cold_boxed;
 use crate::server::session::Session;
 use crate::wire::{Chunk, HeaderBuf, JOIN_UP_TO};
 use bytes::Bytes;

@@ -15,7 +15,6 @@ use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 
-use futures_util::future::BoxFuture;
 use pingora::protocols::Stream;
 
 use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
@@ -28,8 +27,8 @@ use super::idle_parking::PARK_AFTER;
 use super::lingering_close;
 use super::lingering_close::LINGER_TIME;
 use super::{raw_target, session};
+use crate::boxed_futures::{boxed, cold_boxed};
 use crate::clock;
-use crate::cold_boxed::cold_boxed;
 use crate::limit::Time;
 use crate::server::connection::pacing::{PAUSE, Pacer};
 use crate::server::connection::registry::ConnectionPermit;
@@ -142,13 +141,6 @@ pub async fn serve<H: Handler>(
         }
         since = Since::Idle(now);
     }
-}
-
-/// Puts a future on the heap, so that an idle connection keeps no room for it. It is made in place,
-/// since copying a large one is a visible part of a request's cost.
-#[inline(never)]
-pub fn boxed<'a, F: Future + Send + 'a>(make: impl FnOnce() -> F) -> BoxFuture<'a, F::Output> {
-    Box::<F>::into_pin(Box::write(Box::new_uninit(), make()))
 }
 
 /// Serves the request whose whole head is in `buffer`. Returns the connection and what has been read of the

@@ -18,8 +18,8 @@ use tokio::time::sleep;
 
 use super::raw_target;
 use super::raw_target::Typed;
+use crate::boxed_futures::cold_boxed;
 use crate::clock;
-use crate::cold_boxed::cold_boxed;
 use crate::limit::Time;
 use crate::wire::{self, Chunk, ChunkCheck, Coalescer, HeaderBuf, JOIN_UP_TO};
 

@@ -19,15 +19,14 @@ use tracing::{debug, warn};
 
 use super::lazy_socket::Socket;
 use crate::acme;
+use crate::boxed_futures::cold_boxed;
 use crate::clock;
-use crate::cold_boxed::cold_boxed;
 use crate::request::Scheme;
 use crate::server::connection::handle::Abortable;
 use crate::server::connection::pacing::Pacer;
 use crate::server::connection::registry::{ConnectionPermit, Owner};
 use crate::server::connection::task::ConnectionTask;
 use crate::server::http1::idle_parking;
-use crate::server::http1::request_loop;
 use crate::server::http1::request_loop::Since;
 use crate::server::{Acceptor, Handler, Peer, Service, Workers, read_proxy_header};
 use crate::wire;
@@ -201,7 +200,9 @@ async fn serve<H: Handler>(
     busy: watch::Receiver<()>,
 ) {
     let accepted = clock::now();
-    let Some((stream, permit, peer)) = request_loop::boxed(|| open(&service, *socket)).await else {
+    let Some((stream, permit, peer)) =
+        crate::boxed_futures::boxed(|| open(&service, *socket)).await
+    else {
         return;
     };
     let task = ConnectionTask {
