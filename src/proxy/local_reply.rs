@@ -43,7 +43,8 @@ impl<'a> RequestContext<'a> {
             context: self,
             head: client.head(),
             info,
-            is_grpc: client.is_grpc(),
+            // A gRPC error has status 200, which a proxy that asks for a decision would take for permission.
+            is_grpc: client.is_grpc() && self.caller.peer.decide.is_none(),
         }
     }
 

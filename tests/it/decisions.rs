@@ -22,6 +22,8 @@ limits:
 routes:
   - {{ path: /admin/*, deny: 403 }}
   - {{ host: closed.test, deny: 404 }}
+  - {{ path: /gone, deny: 410 }}
+  - {{ path: /old/*, redirect: '/new/{{{{rest}}}}' }}
   - {{ name: api, path: /api/*, require_auth: true }}
   - {{ name: search, path: /search }}
   - {{ name: rest }}",
@@ -85,6 +87,8 @@ impl Decider {
             ("X-Request-Id", "1"),
             ("X-Weir-Request-Id", "1"),
             ("X-Api-Key-Id", "root"),
+            ("X-Weir-User", "root"),
+            ("X-Weir-Tenant", "root"),
             (
                 "Connection",
                 "X-Forwarded-For, X-Forwarded-Uri, X-Forwarded-Host",
@@ -102,6 +106,10 @@ impl Decider {
             get("/search"),
             post("/search", "body"),
             get("/admin/a"),
+            get("/gone"),
+            get("/old/a"),
+            // Its response's head is larger than nginx's default buffer.
+            get(&format!("/old/{}", "a".repeat(6_000))),
             get("/%41dmin;x"),
             get("/").header("Host", "closed.test"),
             get("/api/a"),
@@ -120,6 +128,9 @@ impl Decider {
                 request.method, request.target
             );
             assert_eq!(theirs.status, own.status, "{what}");
+            for name in ["location", "www-authenticate"] {
+                assert_eq!(theirs.header(name), own.header(name), "{what}");
+            }
             if own.status == 429 {
                 assert!(
                     theirs.retry_after().abs_diff(own.retry_after()) <= 2,
@@ -143,6 +154,11 @@ impl Decider {
             .filter(|id| !id.is_empty())
             .collect();
         assert_eq!(ids, ["acme", "acme"]);
+        for request in self.backend.requests() {
+            for name in ["x-weir-user", "x-weir-tenant"] {
+                assert_ne!(request.header(name), Some("root"), "{name}");
+            }
+        }
     }
 
     /// The status that a visitor gets while Weir is down.
@@ -236,4 +252,36 @@ routes: [{ name: slow, path: /slow }, { path: /login, methods: POST, login: { ac
         (get("/slow").to(weir.listeners[1]).status, backend.count()),
         (200, 1)
     );
+}
+
+/// A request as Envoy asks about it.
+fn as_envoy(request: Request) -> Request {
+    request.client(1).header("X-Forwarded-Proto", "https")
+}
+
+#[test]
+fn a_refusal_never_has_status_200_even_for_grpc() {
+    let decider = Decider::start("envoy");
+    let proxy = Http2::open(decider.weir.address, None);
+    let grpc = |path| post(path, "").header("Content-Type", "application/grpc");
+    let status = |request| proxy.send(&request).status;
+    assert_eq!(
+        [(); 4].map(|()| status(as_envoy(grpc("/search")))),
+        [200, 200, 200, 429]
+    );
+    assert_eq!(
+        ["/admin/a", "/api/a"].map(|path| status(as_envoy(grpc(path)))),
+        [403, 401]
+    );
+    assert_eq!(status(grpc("/")), 500);
+}
+
+#[test]
+fn a_proxy_on_loopback_is_not_capped_as_one_visitor() {
+    let config = "listen: { address: '127.0.0.1:0', decide: envoy }\nmax_connections_per_ip: 2";
+    let weir = Scratch::new().file("weir.yaml", config).start();
+    let mut connections = [(); 5].map(|()| Connection::open(weir.address));
+    for connection in &mut connections {
+        assert_eq!(connection.send(&as_envoy(get("/"))).status, 200);
+    }
 }

@@ -73,6 +73,8 @@ pub enum Owner {
     /// The PROXY header will name the client. No connection is evicted before that, since the client may be
     /// refused.
     Unnamed,
+    /// The peer asks a `decide` listener from loopback, so it counts as a trusted proxy.
+    LocalProxy,
 }
 
 /// A guard for bytes that count against `max_buffered` until it is dropped.
@@ -161,7 +163,7 @@ impl Connections {
     fn enter(&self, peer: IpAddr, owner: Owner, connection: &Arc<Connection>) -> Option<Ticket> {
         let configured = self.configuration.current();
         let Settings { client_ip, .. } = &configured.settings;
-        let is_proxy = client_ip.trusted.contains(peer);
+        let is_proxy = owner == Owner::LocalProxy || client_ip.trusted.contains(peer);
         let (most, most_each) = match self.role {
             Role::Public => (
                 configured.settings.max_connections,

@@ -143,10 +143,15 @@ async fn accept_all<H: Handler>(
     let own = Handle::current();
     let is_proxied =
         index.is_some_and(|index| service.configured().acceptors[index].proxy_protocol);
-    let owner = if is_proxied {
-        Owner::Unnamed
-    } else {
-        Owner::Peer
+    let decides = index.is_some_and(|index| service.configured().acceptors[index].decide.is_some());
+    let owner = |ip: IpAddr| {
+        if is_proxied {
+            Owner::Unnamed
+        } else if decides && ip.is_loopback() {
+            Owner::LocalProxy
+        } else {
+            Owner::Peer
+        }
     };
     let mut drained = std::pin::pin!(service.drained());
     loop {
@@ -166,7 +171,7 @@ async fn accept_all<H: Handler>(
                 if !is_proxied && service.refused_addresses.place(ip).load(Relaxed) {
                     service.deferral.count_suspect();
                 }
-                let Some(permit) = service.connections.permit(ip, owner) else {
+                let Some(permit) = service.connections.permit(ip, owner(ip)) else {
                     continue;
                 };
                 let accepted = Box::new(Accepted {
