@@ -187,9 +187,7 @@ impl CertStorage {
         let name = self.shared_name(name);
         loop {
             if let Some(lock) = redis.kv.lock(&name, LOCK_LASTS).await? {
-                let mut outcome = None;
-                lock.hold_during(async { outcome = Some(work.await) }).await;
-                return outcome.ok_or(Unavailable);
+                return Ok(lock.hold_during(work).await);
             }
             tokio::time::sleep(LOCK_POLL).await;
         }

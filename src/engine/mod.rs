@@ -31,6 +31,7 @@ use std::sync::Arc;
 pub use admission::AuthService;
 pub use api::hold_table::HoldId;
 pub use api::holds::SettleError;
+pub use api::replies::IdLock;
 pub use api::take_order::{Take, TakeOrder};
 pub use billing::record_usage::payers;
 pub use billing::settlement::Settlement;

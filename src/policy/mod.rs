@@ -99,6 +99,9 @@ pub use visitor_cookie::{CHALLENGE_COOKIE, StoredCookie, is_visitor_cookie};
 use crate::limit::{Algorithm, Ends, Quota, Time, provisional};
 use crate::request::{ClientIp, Dots, Fold, Head, Invalid, Request, Source, Target, fold};
 
+/// The name of the route under which the decision API's calls are logged and counted.
+pub const API_ROUTE: &str = "decision API";
+
 #[derive(Debug)]
 pub struct Policy {
     pub client_ip: ClientIp,

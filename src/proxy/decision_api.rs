@@ -9,7 +9,7 @@ use super::decide::{self, Decision};
 use super::decision_api_calls::{TakeCall, TakeReply, parse_settlement};
 use super::{End, Proxy};
 use crate::clock;
-use crate::engine::{DecisionInfo, Refusal, Refused, SettleError, Take, TakeOrder};
+use crate::engine::{DecisionInfo, IdLock, Refusal, Refused, SettleError, Take, TakeOrder};
 use crate::fair_cap::Cap;
 use crate::limit::MAX_COUNT;
 use crate::request::{Invalid, Request, Target};
@@ -18,6 +18,9 @@ use crate::telemetry::Outcome;
 use crate::wire::HeaderBuf;
 
 const OPENAPI: &str = include_str!("decision_api.openapi.json");
+
+/// How often a call asks whether another instance has finished the call with the same `id`.
+const LOCK_POLL: Duration = Duration::from_millis(100);
 
 impl Proxy {
     /// `listener` is the index of the listener that has received the call.
@@ -34,7 +37,16 @@ impl Proxy {
                 client.respond(200, headers, body).await;
             }
             Ok(None) => {}
-            Err(refusal) => self.refuse_call(client, caller, refusal).await,
+            Err(refusal) => {
+                let policy = &self.engine.policy;
+                let info = DecisionInfo {
+                    route: policy
+                        .api_route
+                        .map(|route| policy.longest_pipeline(route).found),
+                    ..DecisionInfo::default()
+                };
+                self.refuse_with(client, caller, &info, refusal).await;
+            }
         }
     }
 
@@ -87,7 +99,6 @@ impl Proxy {
         call: &TakeCall,
     ) -> Result<Option<String>, Refusal> {
         let engine = &self.engine;
-        let to_json = |reply: &TakeReply| serde_json::to_string(reply).unwrap_or_default();
         let Some(id) = &call.id else {
             return Ok(self.take(client, caller, call).await?.as_ref().map(to_json));
         };
@@ -95,7 +106,37 @@ impl Proxy {
             u128::from_le_bytes(engine.secret.sign(&[b"decision API", text.as_bytes()]))
         };
         let (id, fingerprint) = (digest(id), digest(&call.fingerprint()) as u64);
-        let _turn = engine.state.api_replies.turns.lock(id).await;
+        let _turn = tokio::select! {
+            biased;
+            turn = engine.state.api_replies.turns.lock(id) => turn,
+            () = client.gone_while_waiting() => return Ok(None),
+        };
+        let lock = loop {
+            match engine.lock_call_id(id).await {
+                IdLock::Held(lock) => break Some(lock),
+                IdLock::Unshared => break None,
+                IdLock::Busy => tokio::select! {
+                    () = tokio::time::sleep(LOCK_POLL) => {}
+                    () = client.gone_while_waiting() => return Ok(None),
+                },
+            }
+        };
+        let taking = self.take_or_repeat(client, caller, call, (id, fingerprint));
+        match lock {
+            Some(lock) => lock.hold_during(taking).await,
+            None => taking.await,
+        }
+    }
+
+    /// Repeats the reply that is remembered for `id`, or else runs the call. The caller has locked the `id`.
+    async fn take_or_repeat(
+        &self,
+        client: &mut Downstream,
+        caller: &Caller,
+        call: &TakeCall,
+        (id, fingerprint): (u128, u64),
+    ) -> Result<Option<String>, Refusal> {
+        let engine = &self.engine;
         match engine.remembered_reply(id, clock::now()).await {
             Some(first) if first.call == fingerprint => return Ok(Some(first.body)),
             Some(_) => {
@@ -145,7 +186,12 @@ impl Proxy {
                     reply.hold_id = Some(format!("{id:032x}"));
                 }
                 permit.finish(decided).await;
-                self.record(client, caller, End::admitted(&permit, Some(200), decided));
+                self.record_take(
+                    client,
+                    caller,
+                    &order,
+                    End::admitted(&permit, Some(200), decided),
+                );
                 Ok(Some(reply))
             }
             Decision::Refused(Refused {
@@ -162,7 +208,7 @@ impl Proxy {
                     status: Some(200),
                     decided,
                 };
-                self.record(client, caller, end);
+                self.record_take(client, caller, &order, end);
                 Ok(Some(reply(info, Some(wait))))
             }
             Decision::Refused(Refused {
@@ -176,8 +222,45 @@ impl Proxy {
                 Err(Invalid::new(422, format!("these units can never fit: {limit}")).into())
             }
             Decision::Refused(refused) => Err(refused.refusal),
-            Decision::Abandoned(_) => Ok(None),
+            Decision::Abandoned(info) => {
+                let end = End {
+                    info: &info,
+                    outcome: Outcome::Abandoned,
+                    refusal: None,
+                    status: None,
+                    decided,
+                };
+                self.record_take(client, caller, &order, end);
+                Ok(None)
+            }
         }
+    }
+
+    /// Records a call under the first API key, tenant or user that it names.
+    fn record_take(
+        &self,
+        client: &Downstream,
+        caller: &Caller,
+        order: &TakeOrder<'_>,
+        end: End<'_>,
+    ) {
+        let mut identities = order.takes.iter().map(|take| &take.identity);
+        let named = identities.find(|identity| {
+            identity
+                .api_key()
+                .or(identity.tenant())
+                .or(identity.user())
+                .is_some()
+        });
+        let info = &DecisionInfo {
+            identity: named.cloned().unwrap_or_default(),
+            route: end.info.route,
+            verdicts: end.info.verdicts.clone(),
+            was_delayed: end.info.was_delayed,
+            order: end.info.order.clone(),
+            ..DecisionInfo::default()
+        };
+        self.record(client, caller, End { info, ..end });
     }
 
     /// Looks up the call's limits and keys, and checks that they can be taken.
@@ -217,6 +300,10 @@ impl Proxy {
             holds: call.hold.is_some(),
         })
     }
+}
+
+fn to_json(reply: &TakeReply) -> String {
+    serde_json::to_string(reply).unwrap_or_default()
 }
 
 /// `wait` is set if the call is refused.

@@ -70,8 +70,20 @@ impl Proxy {
         caller: &Caller,
         refusal: Refusal,
     ) {
-        self.warn_of_wrong_setup(&refusal, caller.arrived);
-        let (info, now) = (&DecisionInfo::default(), caller.arrived);
+        self.refuse_with(client, caller, &DecisionInfo::default(), refusal)
+            .await;
+    }
+
+    /// As [`Proxy::refuse_call`], with `info` for the log and the metrics.
+    pub(super) async fn refuse_with(
+        &self,
+        client: &mut Downstream,
+        caller: &Caller,
+        info: &DecisionInfo<'_>,
+        refusal: Refusal,
+    ) {
+        let now = caller.arrived;
+        self.warn_of_wrong_setup(&refusal, now);
         // The response does not depend on the framing, but the next request on the connection would.
         let _ = client.check_framing();
         self.context(caller)

@@ -16,7 +16,7 @@ pub mod tests;
 pub mod usage;
 mod usage_rows;
 
-pub use self::redis::{RedisBacklog, RedisSettings, RedisStore, Topology, Unavailable};
+pub use self::redis::{RedisBacklog, RedisLock, RedisSettings, RedisStore, Topology, Unavailable};
 pub use blocks_and_grants::{Blocked, Blocks, ClientRule, Effect, Grant};
 pub use charge::{CellId, Charge, Hold, Mode, Taken};
 pub use expiring_map::{Note, Notes};

@@ -216,6 +216,85 @@ fn another_instance_settles_a_hold_once_and_knows_its_id() {
 }
 
 #[test]
+fn calls_that_reach_two_instances_at_once_take_once_and_settle_once() {
+    let redis = Redis::start("save ''", &[]);
+    let instances = [serve(&with_redis(&redis)).0, serve(&with_redis(&redis)).0];
+    for round in 0..10 {
+        let body = json!({ "limit": "monthly", "key": "acme", "units": 9, "hold": "1h", "id": format!("job-{round}") });
+        let replies = at_once(4, |caller| take(&instances[caller % 2], body.clone()));
+        assert!(
+            replies.iter().all(|reply| *reply == replies[0]),
+            "{replies:?}"
+        );
+        let mut outcomes = at_once(4, |caller| {
+            settle(&instances[caller % 2], &replies[0], json!(2))
+        });
+        outcomes.sort();
+        assert_eq!(outcomes, [Ok(()), Err(404), Err(404), Err(404)]);
+    }
+    assert_eq!(left(&instances[0], "monthly"), 80);
+}
+
+#[test]
+fn the_owner_of_a_hold_applies_another_instances_settlement_to_its_local_limits() {
+    let redis = Redis::start("save ''", &[]);
+    let policy = with_redis(&redis).replace("rate: 10/h,", "rate: 10/h, store: local,");
+    let [(owner, _), (other, _)] = [serve(&policy), serve(&policy)];
+    let held = take(
+        &owner,
+        json!([{ "limit": "monthly", "key": "acme", "units": 8, "hold": "1h" }, { "limit": "exports", "key": "acme", "units": 8 }]),
+    );
+    assert_eq!(
+        [
+            settle(&other, &held, json!(1)),
+            settle(&owner, &held, json!(5))
+        ],
+        [Ok(()), Err(404)]
+    );
+    assert_eq!([left(&owner, "monthly"), left(&owner, "exports")], [99, 9]);
+}
+
+#[test]
+fn a_full_queue_is_an_ordinary_refusal() {
+    let (weir, _) = serve(&POLICY.replace("rate: 10/h,", "rate: 10/h, wait: 1s, queue: 1,"));
+    let body = json!({ "limit": "exports", "key": "acme", "wait": "1h" });
+    take(
+        &weir,
+        json!({ "limit": "exports", "key": "acme", "units": 10 }),
+    );
+    let mut waiting = Connection::open(weir.address);
+    waiting.write(post("/v1/take", body.to_string()).bytes());
+    weir.await_metric("weir_queue_depth{limit=\"exports\"}", 1);
+    let reply = take(&weir, body);
+    assert!(
+        reply["allowed"] == false && reply["retry_after_ms"].as_u64() > Some(0),
+        "{reply}"
+    );
+}
+
+#[test]
+fn the_log_names_the_client_of_a_call_and_replay_skips_calls() {
+    let (weir, _) = serve(&format!(
+        "{POLICY}\nlog: {{ access: all, file: access.log }}"
+    ));
+    take(
+        &weir,
+        json!([{ "limit": "per-ip", "key": "10.0.0.1" }, { "limit": "exports", "key": "acme" }]),
+    );
+    assert_eq!(call(&weir, "Take", &json!({ "limit": "none" })), Err(404));
+    assert_eq!(get("/").to(weir.listeners[1]).status, 200);
+    let log = || std::fs::read_to_string(weir.files.path("access.log")).unwrap_or_default();
+    until("all three are logged", || log().matches('\n').count() == 3);
+    assert_has!(log(), r#""tenant":"acme""#);
+    assert_eq!(log().matches(r#""route":"decision API""#).count(), 2);
+    assert_has!(
+        weir.files.run("replay access.log").ok().out,
+        "1 request from",
+        "it is a call of the decision API"
+    );
+}
+
+#[test]
 fn a_hold_that_is_not_settled_is_spent_and_a_waiter_that_leaves_takes_nothing() {
     let (weir, _) = serve(POLICY);
     let held = take(

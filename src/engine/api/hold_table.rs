@@ -158,11 +158,20 @@ impl ApiHolds {
         Some(hold)
     }
 
-    /// Removes one hold whose time is up at `now`.
-    pub(super) fn remove_expired(&self, now: Time) -> Option<(HoldId, ApiHold)> {
-        let first = self.0.lock().by_expiry.first().copied();
-        let (_, id) = first.filter(|(expires, _)| *expires <= now)?;
-        Some((id, self.remove(id)?))
+    /// One hold whose time is up at `now`.
+    pub(super) fn first_expired(&self, now: Time) -> Option<HoldId> {
+        let (expires, id) = *self.0.lock().by_expiry.first()?;
+        (expires <= now).then_some(id)
+    }
+
+    /// The Redis in which the hold is described, if it is.
+    pub(super) fn redis_of(&self, id: HoldId) -> Option<Arc<RedisStore>> {
+        let open = self.0.lock();
+        open.by_id
+            .get(&id)
+            .filter(|hold| hold.is_in_redis())?
+            .redis
+            .clone()
     }
 
     /// The next few holds that are described in Redis.

@@ -28,6 +28,14 @@ fn name_in_redis(id: HoldId) -> String {
     format!("api:hold:{id:032x}")
 }
 
+/// The units in a hold's record in Redis, if the record says that the hold is settled.
+fn settled_units(record: &[u8]) -> Option<Vec<u64>> {
+    match from_json(record)?.state {
+        State::Settled(units) => Some(units),
+        State::Open { .. } => None,
+    }
+}
+
 /// `units` may be empty for "as held", or have one number for all, or one for each entry.
 fn check_count(units: &[u64], entries: usize) -> Result<(), SettleError> {
     (units.len() <= 1 || units.len() == entries)
@@ -88,8 +96,11 @@ impl EngineState {
     /// Makes the process that has taken over the owner of every hold. It does nothing before an upgrade.
     pub fn hand_over_api_holds(&self, now: Time) {
         while self.memory.is_handed_over()
-            && let Some((id, mut hold)) = self.api_holds.remove_expired(Time::NEVER)
+            && let Some(id) = self.api_holds.first_expired(Time::NEVER)
         {
+            let Some(mut hold) = self.api_holds.remove(id) else {
+                continue;
+            };
             let record = to_json(id, hold.describe(self));
             // A hold that was taken while Redis was down cannot be described, and counts as spent.
             hold.parts.retain(
@@ -115,9 +126,26 @@ impl EngineState {
 
     /// Counts every hold that has expired by `until` as spent.
     pub async fn expire_api_holds(&self, until: Time, now: Time) {
-        while let Some((_, hold)) = self.api_holds.remove_expired(until) {
-            hold.end(self, &[], now).await;
+        while let Some(id) = self.api_holds.first_expired(until) {
+            self.end_api_hold(id, &[], now).await;
         }
+    }
+
+    /// Ends a hold that this instance owns. If another instance has settled it, that settlement's units apply
+    /// in place of `units`. Returns whether `units` were applied.
+    async fn end_api_hold(&self, id: HoldId, units: &[u64], now: Time) -> bool {
+        // The hold stays in the table during this call, so that it is not lost if the caller is dropped.
+        let stored = match self.api_holds.redis_of(id) {
+            Some(redis) => redis.kv.take(&name_in_redis(id)).await.ok().flatten(),
+            None => None,
+        };
+        let earlier = stored.and_then(|text| settled_units(&text));
+        let Some(hold) = self.api_holds.remove(id) else {
+            return false;
+        };
+        hold.end(self, earlier.as_deref().unwrap_or(units), now)
+            .await;
+        earlier.is_none()
     }
 }
 
@@ -193,19 +221,8 @@ impl Engine {
             return self.settle_for_owner(id, units, now).await;
         };
         check_count(units, entries)?;
-        self.settle_own(id, units, now)
-            .await
-            .ok_or(SettleError::Unknown)
-    }
-
-    async fn settle_own(&self, id: HoldId, units: &[u64], now: Time) -> Option<()> {
-        let hold = self.state.api_holds.remove(id)?;
-        let redis = hold.redis.clone().filter(|_| hold.is_in_redis());
-        hold.end(&self.state, units, now).await;
-        if let Some(redis) = redis {
-            let _ = redis.kv.remove(&name_in_redis(id)).await;
-        }
-        Some(())
+        let is_applied = self.state.end_api_hold(id, units, now).await;
+        is_applied.then_some(()).ok_or(SettleError::Unknown)
     }
 
     /// Settles the shared parts of another instance's hold, and leaves word for that instance.
@@ -216,27 +233,32 @@ impl Engine {
         now: Time,
     ) -> Result<(), SettleError> {
         let redis = self.redis.as_ref().ok_or(SettleError::Unknown)?;
+        let name = name_in_redis(id);
         let stored = redis
             .kv
-            .get(&name_in_redis(id))
+            .get(&name)
             .await
             .map_err(|_| SettleError::RedisDown)?;
+        let stored = stored.ok_or(SettleError::Unknown)?;
         let Some(State::Open { entries, parts, .. }) =
-            stored.and_then(|text| Some(from_json(&text)?.state))
+            from_json(&stored).map(|record| record.state)
         else {
             return Err(SettleError::Unknown);
         };
         check_count(units, entries)?;
+        // Of several calls that settle the hold at once, only one replaces its record.
+        let settled = to_json(id, State::Settled(units.to_vec()));
+        let replacing = redis
+            .kv
+            .replace(&name, &stored, settled.as_bytes(), SETTLEMENT_LASTS);
+        if !replacing.await.map_err(|_| SettleError::RedisDown)? {
+            return Err(SettleError::Unknown);
+        }
         let shared = parts.iter().filter_map(|(terms, place)| match place {
             Place::Redis(text) => Some((redis.adopt_hold(text)?, terms.spent(units))),
             Place::Memory(_) => None,
         });
         redis.settle(&shared.collect::<RedisHolds>(), now).await;
-        let settled = to_json(id, State::Settled(units.to_vec()));
-        let _ = redis
-            .kv
-            .put(&name_in_redis(id), settled.as_bytes(), SETTLEMENT_LASTS)
-            .await;
         Ok(())
     }
 
@@ -249,10 +271,8 @@ impl Engine {
             let Ok(stored) = redis.kv.get(&name_in_redis(id)).await else {
                 return;
             };
-            if let Some(State::Settled(units)) =
-                stored.and_then(|text| Some(from_json(&text)?.state))
-            {
-                self.settle_own(id, &units, now).await;
+            if let Some(units) = stored.and_then(|text| settled_units(&text)) {
+                self.state.end_api_hold(id, &units, now).await;
             }
         }
     }
@@ -297,7 +317,7 @@ impl Engine {
             }
         }
         for (id, units) in settled {
-            if self.settle_own(id, &units, now).await.is_none() {
+            if !self.state.end_api_hold(id, &units, now).await {
                 let _ = self.settle_for_owner(id, &units, now).await;
             }
         }

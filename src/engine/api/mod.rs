@@ -3,6 +3,6 @@
 pub mod hold_table;
 pub mod holds;
 pub mod order;
-mod replies;
+pub mod replies;
 pub mod reply_table;
 pub mod take_order;

@@ -5,12 +5,24 @@ use std::time::Duration;
 use super::reply_table::Remembered;
 use crate::engine::{Engine, EngineState};
 use crate::limit::Time;
-use crate::store::Unsaved;
+use crate::store::{RedisLock, Unsaved};
 
 const VERSION: u32 = 1;
 const LASTS: Duration = Duration::from_secs(600);
+/// How long the lock on an `id` outlives an instance that is killed.
+const LOCK_LASTS: Duration = Duration::from_secs(5);
+
 fn name_in_redis(id: u128) -> String {
     format!("api:reply:{id:032x}")
+}
+
+/// The result of trying to lock an `id` against other instances.
+pub enum IdLock<'a> {
+    Held(RedisLock<'a>),
+    /// Another instance is running a call with this `id`.
+    Busy,
+    /// There is no Redis, or it is down.
+    Unshared,
 }
 
 impl EngineState {
@@ -29,6 +41,22 @@ impl EngineState {
 }
 
 impl Engine {
+    /// Tries to become the only instance that runs a call with this `id`.
+    pub async fn lock_call_id(&self, id: u128) -> IdLock<'_> {
+        let Some(redis) = &self.redis else {
+            return IdLock::Unshared;
+        };
+        match redis
+            .kv
+            .lock(&format!("api:call:{id:032x}"), LOCK_LASTS)
+            .await
+        {
+            Ok(Some(lock)) => IdLock::Held(lock),
+            Ok(None) => IdLock::Busy,
+            Err(_) => IdLock::Unshared,
+        }
+    }
+
     /// The reply that this instance, or any that shares its Redis, has given to a call with this `id`.
     pub async fn remembered_reply(&self, id: u128, now: Time) -> Option<Remembered> {
         let reply = match self.state.api_replies.by_id.get(id) {

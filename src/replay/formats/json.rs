@@ -10,9 +10,12 @@ use super::caddy;
 use super::values::{LAST_SECOND, Reading, address, from_stamp};
 use crate::limit::{MAX_COUNT, Time};
 use crate::policy::{
-    Claims, Class, LoginResult, Tokens, Visitor, VisitorCookie, parse_asn, parse_country,
+    API_ROUTE, Claims, Class, LoginResult, Tokens, Visitor, VisitorCookie, parse_asn, parse_country,
 };
 use crate::replay::record::{Format, Record};
+
+/// Why a line for the decision API is skipped: it does not have the call's limits or units.
+pub const API_CALL: &str = "it is a call of the decision API";
 
 /// The fields of Weir's own log, and then of Caddy's.
 #[derive(Deserialize)]
@@ -22,6 +25,7 @@ struct JsonLine {
     method: Option<String>,
     host: Option<String>,
     path: Option<String>,
+    route: Option<Value>,
     api_key: Option<Value>,
     user: Option<Value>,
     tenant: Option<Value>,
@@ -65,6 +69,9 @@ pub fn read(line: &[u8]) -> Reading<Record> {
                 "it is not complete, valid JSON"
             }
         })?;
+    if line.route.as_ref().is_some_and(|route| route == API_ROUTE) {
+        return Err(API_CALL);
+    }
     let status = number(&line.status)?
         .map(|status| status as u16)
         .filter(|status| *status > 0);

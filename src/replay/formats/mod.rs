@@ -97,7 +97,7 @@ impl Parser {
 
 /// Whether a line that was skipped for this reason is a usual part of a log in a known format.
 pub fn is_usual_reason(reason: &str) -> bool {
-    [NO_REQUEST, DIRECTIVE, CADDY_ERROR].contains(&reason)
+    [NO_REQUEST, DIRECTIVE, CADDY_ERROR, json::API_CALL].contains(&reason)
 }
 
 /// The object that a line ends with, after any prefix.

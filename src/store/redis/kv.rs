@@ -1,4 +1,5 @@
-//! Whole values and a lock in Redis, by which instances share certificates and agree on who sends an event.
+//! Whole values and a lock in Redis. Instances share certificates and the decision API's records through them, and
+//! agree on who sends an event.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +16,12 @@ const EXTEND: &str = "if redis.call('GET', KEYS[1]) == ARGV[1] then return redis
 /// Takes a claim that is free or already the caller's, and gives -1. Otherwise it gives the claim's time to live.
 const CLAIM: &str = "if redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2]) or redis.call('GET', KEYS[1]) == ARGV[1] \
     then return -1 end return math.max(0, redis.call('PTTL', KEYS[1]))";
+
+/// `GETDEL`, which Redis has only since 6.2.
+const TAKE: &str =
+    "local value = redis.call('GET', KEYS[1]) redis.call('DEL', KEYS[1]) return value";
+
+const REPLACE: &str = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) return 1 end return 0";
 
 /// A small key-value store with locks, on the shared connection to Redis.
 pub struct RedisKv {
@@ -56,6 +63,32 @@ impl RedisKv {
 
     pub async fn remove(&self, name: &str) -> Result<(), Unavailable> {
         self.link.command(cmd("DEL").arg(self.key(name))).await
+    }
+
+    /// Removes a value and returns it, in one step.
+    pub async fn take(&self, name: &str) -> Result<Option<Vec<u8>>, Unavailable> {
+        self.link
+            .command(cmd("EVAL").arg(TAKE).arg(1).arg(self.key(name)))
+            .await
+    }
+
+    /// Stores `new` only if the value is still `old`, in one step. Returns whether it was.
+    pub async fn replace(
+        &self,
+        name: &str,
+        old: &[u8],
+        new: &[u8],
+        lasts: Duration,
+    ) -> Result<bool, Unavailable> {
+        let mut command = cmd("EVAL");
+        command
+            .arg(REPLACE)
+            .arg(1)
+            .arg(self.key(name))
+            .arg(old)
+            .arg(new)
+            .arg(millis(lasts));
+        self.link.command(&command).await
     }
 
     /// Tries to take a lock for `lasts`. Returns `None` if it is already held.
@@ -111,18 +144,19 @@ impl RedisKv {
 
 impl Lock<'_> {
     /// Keeps the lock until `work` is done, and then frees it.
-    pub async fn hold_during(self, work: impl Future<Output = ()>) {
+    pub async fn hold_during<T>(self, work: impl Future<Output = T>) -> T {
         let renew = async {
             loop {
                 tokio::time::sleep(self.lasts / 4).await;
                 self.extend(self.lasts).await;
             }
         };
-        tokio::select! {
-            () = work => {}
-            () = renew => {}
-        }
+        let output = tokio::select! {
+            output = work => output,
+            never = renew => never,
+        };
         self.extend(Duration::ZERO).await;
+        output
     }
 
     /// Sets the lock's time to live. If the call fails, the lock expires by itself.

@@ -54,6 +54,7 @@ use tokio::sync::Semaphore;
 
 pub use backlog::RedisBacklog;
 pub use connection::Unavailable;
+pub use kv::Lock as RedisLock;
 pub use settings::{RedisSettings, Topology};
 
 use super::known_addresses::{KNOWN_FOR, PER_ACCOUNT};
