@@ -21,7 +21,7 @@ use crate::store::{Charge, Memory, Mode};
 use crate::units::{parse_duration, parse_rate};
 
 /// By the name of its folder in `tests/seeds`.
-pub const PARSERS: [(&str, Check); 15] = [
+pub const PARSERS: [(&str, Check); 17] = [
     ("visitor", super::fuzz_visitors::cookie),
     ("challenge", super::fuzz_visitors::solution),
     ("upload", upload),
@@ -37,6 +37,8 @@ pub const PARSERS: [(&str, Check); 15] = [
     ("log", log),
     ("state", state),
     ("config", whole_config),
+    ("api_call", super::fuzz_decisions::api_call),
+    ("original_request", super::fuzz_decisions::original_request),
 ];
 
 type Check = fn(&[u8]);

@@ -3,6 +3,7 @@
 #[cfg(feature = "internals")]
 mod bench;
 mod fuzz;
+mod fuzz_decisions;
 mod fuzz_visitors;
 
 #[cfg(feature = "internals")]

@@ -65,6 +65,11 @@ pub use challenge_page::{ChallengePage, ChallengeText};
 pub use decision_api_calls::{TakeEntry, TakeReply};
 pub use forward_auth::auth_service;
 pub use settings::{Dialect, Settings};
+#[cfg(any(test, feature = "internals"))]
+pub use {
+    decision_api_calls::{TakeCall, parse_settlement},
+    original_request::rebuild as rebuild_request,
+};
 
 use crate::acme::CertStore;
 use crate::boxed_futures::cold_boxed;

@@ -11,6 +11,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from lib.soak.decisions import decision, job
 from lib.soak.fleet import HUNG, Fleet, Ports, connect
 from lib.soak.visits import PROMPT, VISITS, Visit
 
@@ -41,6 +42,7 @@ class Clients:
         # The requests that need a connection of their own, and the status that is due to each.
         self.edge_visits: dict[Callable[[Ports], int], int] = {
             self.tunnel: 101, self.to_https: 308, self.https: 200, self.https_by_file: 200,
+            decision: 200, job: 200,
         }
         self.trusting_the_file = ssl.create_default_context(cafile=fleet.certificate_file)
 

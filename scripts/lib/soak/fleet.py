@@ -37,6 +37,8 @@ class Ports:
     tls: int = field(default_factory=free_port)
     redirecting: int = field(default_factory=free_port)
     admin: int = field(default_factory=free_port)
+    decide: int = field(default_factory=free_port)
+    decision_api: int = field(default_factory=free_port)
 
 
 def connect(port: int, source: str = "127.0.0.1") -> contextlib.closing[http.client.HTTPConnection]:
@@ -83,6 +85,7 @@ class Fleet:
     def config(self, ports: Ports) -> str:
         return string.Template(Path(__file__).with_name("weir.yaml").read_text()).substitute(
             port=ports.plain, tls_port=ports.tls, redirecting_port=ports.redirecting, admin=ports.admin,
+            decide_port=ports.decide, decision_api_port=ports.decision_api,
             host=HOST, directory=self.authority.directory, ca=self.authority.own_certificate,
             external_account_key=EXTERNAL_ACCOUNT_KEY, cert=self.certificate_file, key=self.key_file,
             jwt_secret=JWT_SECRET, redis=self.redis.port,

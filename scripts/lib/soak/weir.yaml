@@ -3,6 +3,8 @@ listen:
   - 127.0.0.1:$port
   - { address: '127.0.0.1:$tls_port', tls: [acme, { cert: '$cert', key: '$key' }] }
   - { address: '127.0.0.1:$redirecting_port', redirect_to_https: true }
+  - { address: '127.0.0.1:$decide_port', decide: caddy }
+  - { address: '127.0.0.1:$decision_api_port', decide: api }
 acme:
   hosts: [$host]
   agree_to_terms: true
@@ -50,6 +52,8 @@ upstreams:
   tried: { servers: 'http://127.0.0.1:$application', health_check: { path: /git, every: 1s } }
   given-up: { servers: 'http://127.0.0.1:$application', health_check: { path: /git, every: 1s, fail_open: false } }
 limits:
+  jobs: { key: global, rate: 1000/s, routes: none }
+  job-slots: { key: global, concurrency: $slots, routes: none }
   shares: { key: global, rate: 200/s, store: local, fair: ip, routes: rest }
   queue: { key: global, rate: 200/s, wait: 1s, fair: ip, routes: queue }
   tpm: { key: api_key, rate: 1000000000/min, unit: tokens, plans: { free: 4000/min } }
@@ -71,6 +75,7 @@ limits:
     fair: { by: tenant, weights: { pro: 3 } }
     routes: [slots, tunnel]
 routes:
+  - { name: decided, path: /decided, upstream: application }
   - { name: local, path: /local, upstream: app }
   - { name: shared, path: /shared, upstream: app }
   - { name: queue, path: /queue, upstream: app }

@@ -6,6 +6,7 @@ mod botnet;
 mod calendars;
 mod capacity;
 mod caps;
+mod decision_api;
 mod fair;
 mod keys;
 mod login;
