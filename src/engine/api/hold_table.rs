@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::fair::claims::FairClaims;
+use crate::keyed_lock::KeyedLock;
 use crate::limit::Time;
 use crate::store::{CellId, Hold, RedisStore, Table};
 
@@ -22,7 +23,11 @@ pub type HoldId = u128;
 
 /// The open holds. They outlive a reload.
 #[derive(Default)]
-pub struct ApiHolds(Mutex<OpenHolds>);
+pub struct ApiHolds {
+    open: Mutex<OpenHolds>,
+    /// Makes the calls that end one hold take turns, since only the first finds its record in Redis.
+    pub(super) turns: KeyedLock,
+}
 
 #[derive(Default)]
 struct OpenHolds {
@@ -128,31 +133,34 @@ impl ApiHolds {
     }
 
     pub fn count(&self) -> usize {
-        self.0.lock().by_id.len()
+        self.open.lock().by_id.len()
     }
 
     /// Takes in a hold, or its end, from the process before this one.
     pub fn import(&self, text: &str) {
-        self.0.lock().inherited.extend(from_json(text.as_bytes()));
+        self.open
+            .lock()
+            .inherited
+            .extend(from_json(text.as_bytes()));
     }
 
     /// The number of entries in the call that took the hold.
     pub(super) fn entries_of(&self, id: HoldId) -> Option<usize> {
-        self.0.lock().by_id.get(&id).map(|hold| hold.entries)
+        self.open.lock().by_id.get(&id).map(|hold| hold.entries)
     }
 
     pub(super) fn take_inherited(&self) -> Vec<Record> {
-        std::mem::take(&mut self.0.lock().inherited)
+        std::mem::take(&mut self.open.lock().inherited)
     }
 
     pub(super) fn insert(&self, id: HoldId, hold: ApiHold) {
-        let mut open = self.0.lock();
+        let mut open = self.open.lock();
         open.by_expiry.insert((hold.expires, id));
         open.by_id.insert(id, hold);
     }
 
     pub(super) fn remove(&self, id: HoldId) -> Option<ApiHold> {
-        let mut open = self.0.lock();
+        let mut open = self.open.lock();
         let hold = open.by_id.remove(&id)?;
         open.by_expiry.remove(&(hold.expires, id));
         Some(hold)
@@ -160,13 +168,13 @@ impl ApiHolds {
 
     /// One hold whose time is up at `now`.
     pub(super) fn first_expired(&self, now: Time) -> Option<HoldId> {
-        let (expires, id) = *self.0.lock().by_expiry.first()?;
+        let (expires, id) = *self.open.lock().by_expiry.first()?;
         (expires <= now).then_some(id)
     }
 
     /// The Redis in which the hold is described, if it is.
     pub(super) fn redis_of(&self, id: HoldId) -> Option<Arc<RedisStore>> {
-        let open = self.0.lock();
+        let open = self.open.lock();
         open.by_id
             .get(&id)
             .filter(|hold| hold.is_in_redis())?
@@ -176,7 +184,7 @@ impl ApiHolds {
 
     /// The next few holds that are described in Redis.
     pub(super) fn next_to_check(&self) -> Vec<HoldId> {
-        let mut open = self.0.lock();
+        let mut open = self.open.lock();
         let next: Vec<_> = open
             .by_id
             .range(open.checked_up_to..)

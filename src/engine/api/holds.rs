@@ -134,6 +134,7 @@ impl EngineState {
     /// Ends a hold that this instance owns. If another instance has settled it, that settlement's units apply
     /// in place of `units`. Returns whether `units` were applied.
     async fn end_api_hold(&self, id: HoldId, units: &[u64], now: Time) -> bool {
+        let _turn = self.api_holds.turns.lock(id).await;
         // The hold stays in the table during this call, so that it is not lost if the caller is dropped.
         let stored = match self.api_holds.redis_of(id) {
             Some(redis) => redis.kv.take(&name_in_redis(id)).await.ok().flatten(),
