@@ -86,8 +86,9 @@ def settings(binary: str) -> Iterator[str]:
 
 def functions(source: Path) -> Iterator[str]:
     """Those of `weir::limit`'s public types, with their arguments and results."""
+    files = [re.sub(r"\s+", " ", file.read_text()) for file in source.glob("src/limit/*.rs")]
     for name in ["limiter", "quota", "time"]:
-        text = re.sub(r"\s+", " ", (source / f"src/limit/{name}.rs").read_text())
+        (text,) = (text for text in files if re.search(rf"pub struct {name.title()}\b", text))
         for signature in re.findall(r"pub (?:const )?fn (.*?) \{", text):
             yield f"function {name} " + signature.replace("( ", "(").replace(", )", ")")
 
