@@ -25,7 +25,9 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::{DecisionInfo, Engine, EngineState, Phase, Refusal, Verdict, Visibility};
+use super::{
+    AssumedIdentity, DecisionInfo, Engine, EngineState, Phase, Refusal, Verdict, Visibility,
+};
 use crate::limit::Time;
 use crate::policy::{Attempt, BodyNeed, Route, Secret, UpstreamResponse};
 use crate::request::{Body, Head, Request, Scheme, Target};
@@ -78,6 +80,8 @@ struct Flight<'e> {
     phase: Option<Phase<'e>>,
     /// Once the engine has asked for it.
     body: Option<Body>,
+    /// Whether the real time that a sign-in takes is left out.
+    ignores_real_time: bool,
 }
 
 impl<'e> Flight<'e> {
@@ -86,6 +90,7 @@ impl<'e> Flight<'e> {
             engine,
             phase: None,
             body: None,
+            ignores_real_time: false,
         }
     }
 
@@ -200,6 +205,14 @@ impl Call {
             body: None,
         };
         let phase = match flight.phase.take() {
+            None if flight.ignores_real_time => {
+                let nothing = AssumedIdentity {
+                    key: None,
+                    claims: None,
+                    user: None,
+                };
+                flight.engine.admit_assumed(&request, nothing, now).await
+            }
             None => {
                 flight
                     .engine

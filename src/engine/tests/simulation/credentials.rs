@@ -12,8 +12,8 @@ use sha2::{Digest, Sha256};
 
 use super::rule::{Key, Rule, Tier};
 use crate::engine::tests::{Call, build, call};
-use crate::engine::{EngineState, KeyService, Who};
-use crate::policy::ApiKey;
+use crate::engine::{AuthService, EngineState, KeyService, Refusal, Who};
+use crate::policy::{ApiKey, AuthResponse, SignIn};
 use crate::store::tests::START;
 
 pub const SECRET: &str = "0123456789abcdef0123456789abcdef";
@@ -24,6 +24,28 @@ pub fn key_service() -> KeyService {
     Arc::new(|_| {
         let key = ApiKey::from_json(br#"{"id":"k2","tenant":"t2"}"#);
         std::future::ready(key.map(|key| key.map(Arc::new))).boxed()
+    })
+}
+
+/// The header that the sign-on service takes as a session.
+pub const SESSION: &str = "x-session";
+
+/// It lets in each request that has a session, and names no user.
+pub fn auth_service() -> AuthService {
+    Arc::new(|auth, request| {
+        let result = if request.head.headers.contains_key(SESSION) {
+            Ok(SignIn {
+                auth,
+                ..SignIn::default()
+            })
+        } else {
+            Err(Refusal::NotSignedIn(Arc::new(AuthResponse {
+                status: 403,
+                headers: Vec::new(),
+                body: Default::default(),
+            })))
+        };
+        std::future::ready(result).boxed()
     })
 }
 

@@ -30,7 +30,7 @@ use world::{STEPS, World};
 
 /// How many kinds of event the audit notes, apart from the two that need Redis. Each must come up
 /// often, or the run has not tested it.
-const KINDS: usize = 18;
+const KINDS: usize = 20;
 
 fn seeds(default_count: u64) -> Range<u64> {
     let text = std::env::var("WEIR_SIMULATION_SEEDS").unwrap_or(default_count.to_string());

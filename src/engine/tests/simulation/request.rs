@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::credentials::Holder;
+use super::credentials::{Holder, SESSION};
 use super::ledger::Claim;
 use super::rule::{COST, Key, Rule, Stage, Unit};
 use super::setup::{Metering, Setup};
@@ -43,7 +43,11 @@ pub struct Visit {
     /// The config that it arrived under.
     pub setup: Rc<Setup>,
     pub has_body: bool,
-    /// The rules by address that it paid before its body was read.
+    /// Whether the sign-on service would let it in.
+    pub has_session: bool,
+    /// Whether the sign-on service has been asked about it.
+    pub has_met_service: bool,
+    /// The rules by address that it paid before it signed in, or before its body was read.
     pub paid: Vec<usize>,
     pub holds: Vec<Claim>,
     /// Since when it has been waiting.
@@ -78,6 +82,8 @@ impl Visit {
                 .unwrap(),
             setup: setup.clone(),
             has_body: false,
+            has_session: random.u8(..4) > 0,
+            has_met_service: false,
             paid: Vec::new(),
             holds: Vec::new(),
             waiting_since: None,
@@ -128,6 +134,9 @@ impl Visit {
             .encode(&Secret::new("test"));
             request = request.header("cookie", &format!("weir_visitor={cookie}"));
         }
+        if self.has_session {
+            request = request.header(SESSION, "1");
+        }
         request.ip = address(self.client, random.u16(..));
         match self.org {
             Some(org) => request.header("x-org", &org.to_string()),
@@ -164,6 +173,16 @@ impl Visit {
         (0..self.setup.rules.len())
             .filter(|&index| covers(&self.setup.rules[index]))
             .collect()
+    }
+
+    /// Whether it has still to sign in. Until then it meets only the limits by address.
+    pub fn needs_sign_in(&self) -> bool {
+        self.path == Path::Other && self.setup.has_auth && !self.has_met_service
+    }
+
+    /// Whether it has caused work for which its address pays, even if it is not forwarded.
+    pub fn has_caused_work(&self) -> bool {
+        self.has_body || self.has_met_service
     }
 
     pub fn needs_body(&self) -> bool {

@@ -43,6 +43,8 @@ pub struct Setup {
     pub guessed: Guessed,
     /// Whether `/other` has `buffer_body`.
     pub buffers_body: bool,
+    /// Whether `/other` has `auth`, with a service.
+    pub has_auth: bool,
     pub max_in_flight: Option<u64>,
     pub is_upstream_fair: bool,
     /// Whether a fair upstream with a `wait` is shared among classes of visitors, and not among addresses.
@@ -88,7 +90,14 @@ impl Setup {
         if stores == Stores::Memory {
             rules.iter_mut().for_each(|rule| rule.store = Store::Local);
         }
+        // Such a limit is asked again after a sign-in if it has refused, and the engine shows only the last verdict.
+        let is_asked_twice = |rule: &Rule| {
+            rule.key == Key::Ip
+                && rule.shadow
+                && (rule.counts_failures || rule.quota.is_concurrency())
+        };
         Setup {
+            has_auth: random.bool() && !rules.iter().any(is_asked_twice),
             rules,
             metering,
             guessed,
@@ -157,6 +166,7 @@ impl Setup {
             // The prompt counts as one token.
             Metering::Tokens => format!("llm: {{ max_output: {} }}", COST - 1),
         };
+        let auth = if self.has_auth { ", auth: sso" } else { "" };
         let mut first_step = "";
         if self.guessed == Guessed::Code {
             limits = limits.replace("{ key:", "{ except: { route: password }, key:");
@@ -169,12 +179,13 @@ impl Setup {
             &format!("upstreams: {{ app: {{ servers: ['http://127.0.0.1:1'], {cap} }}, door: 'http://127.0.0.1:1' }}"),
             &format!("secret: {SECRET}"),
             &if self.has_identities() { credentials::yaml(&self.rules) } else { String::new() },
+            "auth: { sso: { forward: 'http://127.0.0.1:1' } }",
             "routes:",
             first_step,
             &format!("  - {{ name: dear, path: /dear, upstream: app, {metering} }}"),
             "  - { name: old, path: /old, upstream: app, rewrite: /dear }",
             &format!("  - {{ name: login, path: /login, methods: POST, upstream: app, {} }}", self.login_yaml()),
-            &format!("  - {{ name: other, path: /other, upstream: app, max_body: 1MiB, buffer_body: {} }}", self.buffers_body),
+            &format!("  - {{ name: other, path: /other, upstream: app, max_body: 1MiB, buffer_body: {}{auth} }}", self.buffers_body),
             "  - { name: rest, path: /*, upstream: app }",
             "limits:",
             &limits,

@@ -57,6 +57,7 @@ fn engine_for(
     let redis = redis.map(|(_, store)| store.clone());
     Engine {
         key_service: Some(credentials::key_service()),
+        auth_service: Some(credentials::auth_service()),
         ..build(&setup.yaml(), state, redis, now)
     }
 }
@@ -198,10 +199,12 @@ impl<'e> World<'e> {
         if foreseen.iter().any(|usage| usage.reading.refused.is_some()) {
             self.audit.seen.insert("a refusal that `why` has foreseen");
         }
+        let mut flight = Flight::new(self.engine);
+        flight.ignores_real_time = visit.needs_sign_in();
         self.live.push(Live {
             visit,
             call,
-            flight: Flight::new(self.engine),
+            flight,
         });
         let (step, verdicts) = self.advance(self.live.len() - 1).await;
         assert!(
@@ -297,8 +300,15 @@ impl<'e> World<'e> {
         if matches!(step, Step::Forward | Step::Refuse(_)) && !self.introduced.contains(&holder) {
             self.introduced.push(holder);
         }
-        self.audit
-            .pass(&mut live.visit, &step, &verdicts, knowledge);
+        let has_met_service = live.flight.info().identity.sign_in.is_some()
+            || matches!(step, Step::Refuse(Refusal::NotSignedIn(_)));
+        if live.visit.needs_sign_in() && has_met_service {
+            self.audit
+                .sign_in(&mut live.visit, &step, &verdicts, knowledge);
+        } else {
+            self.audit
+                .pass(&mut live.visit, &step, &verdicts, knowledge);
+        }
         if let Some(Phase::NeedsBody(needing)) = &mut live.flight.phase {
             needing.step_aside();
         }

@@ -5,6 +5,7 @@
 //! next verdict on that allowance. Each failure starts with the name of the promise that is broken.
 
 mod outcomes;
+mod sign_in;
 mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,7 +16,7 @@ pub use tiers::Grant;
 
 use super::ledger::{Allowance, Claim, Ledger, Obstacle, Place};
 use super::request::{CLIENTS, Path, Visit};
-use super::rule::{OnError, Rule, Stage, Store, Tier};
+use super::rule::{Key, OnError, Rule, Stage, Store, Tier};
 use super::setup::Setup;
 use crate::engine::tests::Step;
 use crate::engine::{Refusal, Verdict};
@@ -113,6 +114,27 @@ impl Audit {
         verdicts: &[Verdict<'_>],
         knowledge: Knowledge,
     ) {
+        let judged = self.take_charges(visit, step, verdicts, knowledge);
+        assert!(
+            !visit.needs_sign_in() || matches!(step, Step::Wait(_) | Step::Refuse(_)),
+            "exact: it goes on without a sign-in"
+        );
+        match step {
+            Step::Forward => self.forwarded(visit, &judged),
+            Step::NeedBody(_) => self.asked_for_body(visit, &judged),
+            Step::Wait(until) => self.waits(visit, &judged, *until),
+            Step::Refuse(refusal) => self.refused(visit, &judged, refusal),
+        }
+    }
+
+    /// Checks the verdicts of a pass, and books its holds.
+    fn take_charges(
+        &mut self,
+        visit: &mut Visit,
+        step: &Step,
+        verdicts: &[Verdict<'_>],
+        knowledge: Knowledge,
+    ) -> Vec<Judged> {
         let index_of = |verdict: &Verdict<'_>| {
             visit
                 .setup
@@ -140,12 +162,7 @@ impl Audit {
         self.check_order(visit, step, &judged);
         self.hold(visit, &judged);
         self.leave_queues(visit);
-        match step {
-            Step::Forward => self.forwarded(visit, &judged),
-            Step::NeedBody(_) => self.asked_for_body(visit, &judged),
-            Step::Wait(until) => self.waits(visit, &judged, *until),
-            Step::Refuse(refusal) => self.refused(visit, &judged, refusal),
-        }
+        judged
     }
 
     /// Checks that a verdict is the one that the ledger calls for.
@@ -335,7 +352,7 @@ impl Audit {
         due.retain(|index| {
             !visit.paid.contains(index) && (visit.has_body || rules[*index].stage() == Stage::Head)
         });
-
+        due.retain(|&index| !visit.needs_sign_in() || rules[index].key == Key::Ip);
         due.retain(|&index| self.tier(visit, index) != Some(Tier::Unlimited));
         due.retain(|&index| !is_repeat || rules[index].stage() != Stage::Login);
         let first_closed = due

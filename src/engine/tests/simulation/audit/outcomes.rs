@@ -80,6 +80,13 @@ impl Audit {
             visit.needs_body() && !judged.iter().any(Judged::refuses),
             "cheapest first: it reads the body"
         );
+        self.charge_address(visit, judged);
+        visit.has_body = true;
+        self.seen.insert("a body");
+    }
+
+    /// Makes the charges of the limits by address stand, and gives back the others.
+    pub(super) fn charge_address(&mut self, visit: &mut Visit, judged: &[Judged]) {
         self.settle(visit, |visit, rule, units| match rule.key {
             Key::Ip => (!visit.awaits_response(rule)).then_some(units),
             _ => Some(0),
@@ -87,15 +94,13 @@ impl Audit {
         let is_paid = |one: &&Judged| {
             one.rule.key == Key::Ip && (one.cause.is_none() || !visit.awaits_response(&one.rule))
         };
-        visit.paid = judged
+        let paid: Vec<usize> = judged
             .iter()
             .filter(is_paid)
             .map(|one| one.claim.allowance.rule)
             .collect();
-        visit.has_body = true;
+        visit.paid.extend(paid);
         visit.waiting_since = None;
-
-        self.seen.insert("a body");
     }
 
     pub(super) fn waits(&mut self, visit: &mut Visit, judged: &[Judged], until: Time) {
@@ -222,11 +227,13 @@ impl Audit {
         self.leave_queues(visit);
         self.settle(visit, |visit, rule, units| {
             let counts = !rule.counts_failures || status.is_none();
-            Some(if visit.has_body && rule.key == Key::Ip && counts {
-                units
-            } else {
-                0
-            })
+            Some(
+                if visit.has_caused_work() && rule.key == Key::Ip && counts {
+                    units
+                } else {
+                    0
+                },
+            )
         });
     }
 
@@ -254,7 +261,7 @@ impl Audit {
             self.seen.insert("tokens");
         }
         self.settle(visit, |visit, rule, units| {
-            let is_owed = visit.has_body && rule.key == Key::Ip;
+            let is_owed = visit.has_caused_work() && rule.key == Key::Ip;
             let counts = match reply {
                 Reply::NeverSent if rule.stage() == Stage::Login => false,
                 Reply::NeverSent => !rule.counts_failures || is_owed,
