@@ -24,6 +24,7 @@ STALLS = [
     *(f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\nx" for path in ("/login", "/upload", "/big")),
     OPEN_TUNNEL,
 ]
+DOWNLOAD = "GET /site/large.txt HTTP/1.1\r\nHost: a\r\n\r\n"
 CHAT = f"POST /chat HTTP/1.1\r\nHost: a\r\nX-API-Key: free\r\nContent-Length: {len(PROMPT)}\r\n\r\n{PROMPT}"
 
 
@@ -126,9 +127,10 @@ class Clients:
             self.send_and_leave(random.choice(STALLS), random.uniform(0, 4))
 
     def leaving(self) -> None:
-        """Hangs up in the middle of a model's answer."""
+        """Hangs up in the middle of a model's answer, and of a file."""
         while not self.stopped.wait(2):
             self.send_and_leave(CHAT, 0.1)
+            self.send_and_leave(DOWNLOAD, 0.01)
 
     def send_and_leave(self, text: str, seconds: float) -> None:
         self.may_send.wait()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import gzip
 import http.client
 import json
 import string
@@ -27,6 +28,9 @@ CERTIFICATE_SECONDS = 180
 HUNG = 20
 EXTERNAL_ACCOUNT_KEY = base64.urlsafe_b64encode(b"the-soak-has-an-external-account-too").decode()
 JWT_SECRET = "only-for-the-tokens-of-the-soak-users"
+STAFF_PASSWORD = "only-for-the-soak"
+# The last line of a file that is too large to be sent from memory.
+END_OF_LARGE_FILE = "the end"
 
 
 @dataclass
@@ -76,11 +80,25 @@ class Fleet:
         self.certificate_file, self.key_file = scratch.certificate()
         self.edition = 0
         scratch.write("page.html", "<p>{{status}} for {{path}}</p>")
+        self.write_sites()
         # Only the second is ever upgraded, since a new process would hide a leak.
         self.steady, self.upgraded = (
             scratch.weir(binary, self.config(ports), ports.plain, None) for ports in self.ports
         )
         wait_until("both have a certificate", lambda: all(self.authority.shown_on(ports.tls) for ports in self.ports))
+
+    def write_sites(self) -> None:
+        """The folders of the routes with `files`, and the passwords of `auth`."""
+        folder = self.scratch.folder
+        for site in ("site", "handbook"):
+            (folder / site).mkdir()
+            self.scratch.write(f"{site}/index.html", f"<p>The {site}</p>")
+        self.scratch.write("site/large.txt", "a line\n" * 100_000 + END_OF_LARGE_FILE)
+        self.scratch.write("site/app.js", "start()")
+        (folder / "site/app.js.gz").write_bytes(gzip.compress(b"start()"))
+        with (folder / "staff.htpasswd").open("w") as users:
+            for user, flags in {"ann": "-nbB", "bob": "-nbm", "guessed": "-nbB"}.items():
+                subprocess.run(["htpasswd", flags, user, STAFF_PASSWORD], check=True, stdout=users)
 
     def config(self, ports: Ports) -> str:
         return string.Template(Path(__file__).with_name("weir.yaml").read_text()).substitute(

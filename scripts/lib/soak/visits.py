@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 
 from lib.soak.application import MODEL_ANSWERS, TICKETS
-from lib.soak.fleet import JWT_SECRET
+from lib.soak.fleet import END_OF_LARGE_FILE, JWT_SECRET, STAFF_PASSWORD
 
 PROMPT = '{"model":"small-1","max_tokens":200}'
 # Wrong at a login whose budgets run out, and are closed while Redis is down.
@@ -40,6 +40,10 @@ def compressed(encoding: str) -> Visit:
     return Visit(f"/big?{encoding}", headers={"Accept-Encoding": encoding}, shows=f"Content-Encoding: {encoding}")
 
 
+def basic(user: str, password: str) -> dict[str, str]:
+    return {"Authorization": "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()}
+
+
 def token_of(user: str) -> str:
     def encoded(part: bytes) -> bytes:
         return base64.urlsafe_b64encode(part).rstrip(b"=")
@@ -62,6 +66,18 @@ VISITS = [
     Visit("/index.php", (404,), headers={"Accept": "text/html"}, shows="<p>404 for /index.php</p>"),
     Visit("/robots.txt", shows="Hello, 10.0."),
     Visit("/file", shows="{{status}}"),
+    Visit("/site/", shows="The site"),
+    Visit("/site/large.txt", shows=END_OF_LARGE_FILE, weight=0.3),
+    Visit("/site/large.txt?range", (206,), headers={"Range": "bytes=-7"}, shows=END_OF_LARGE_FILE),
+    Visit("/site/app.js", headers={"Accept-Encoding": "gzip"}, shows="Content-Encoding: gzip"),
+    Visit("/site/missing", (404,)),
+    Visit("/spa/users/7", shows="The site"),
+    Visit("/assets/app.js", shows="start()"),
+    Visit("/assets/missing.js", shows="by assets"),
+    Visit("/handbook/", headers=basic("ann", STAFF_PASSWORD), shows="The handbook"),
+    Visit("/handbook/?nobody", (401,), shows="WWW-Authenticate: Basic"),
+    Visit("/staff", headers=basic("bob", STAFF_PASSWORD), shows="/staff by bob"),
+    Visit("/staff?guess", (429, 401), headers=basic("guessed", "wrong")),
     Visit("/tried"),
     # A new process sends requests there until two checks have failed.
     Visit("/given-up", (503, 200)),
@@ -90,5 +106,5 @@ VISITS = [
     Visit("/password/header", bodies=["user=sam"]),
     Visit("/code/header", (*GUESSED, 400), ["code=0000"], {"X-Ticket": "by-header"}),
     Visit("/pin", (429, 401, 503), ["pin=0000"]),
-    Visit("/git", (401, 429), headers={"Authorization": "Basic " + base64.b64encode(b"kim:stale").decode()}),
+    Visit("/git", (401, 429), headers=basic("kim", "stale")),
 ]

@@ -36,6 +36,7 @@ api_keys:
     free: { sha256: '$free_key', plan: free }
     expired: { sha256: '$expired_key', expires: 2020-01-01 }
 jwt: { secret: $jwt_secret }
+auth: { staff: { basic: staff.htpasswd } }
 upstreams:
   app:
     servers: $backends
@@ -85,6 +86,11 @@ routes:
   - { name: probes, path_regex: '\.php', deny: 404 }
   - { name: robots, path: /robots.txt, respond: { body: 'Hello, {{ip}}' } }
   - { name: file, path: /file, respond: { file: page.html } }
+  - { name: site, path: /site/*, strip_prefix: true, files: site }
+  - { name: spa, path: /spa/*, strip_prefix: true, files: { root: site, fallback: /index.html } }
+  - { name: assets, path: /assets/*, strip_prefix: true, files: site, upstream: application }
+  - { name: handbook, path: /handbook/*, strip_prefix: true, auth: staff, files: handbook }
+  - { name: staff, path: /staff, auth: staff, request_headers: { set: { X-Route: '{{user}}' } }, upstream: application }
   - { name: slow, path: /slow, upstream: narrow }
   - { name: tried, path: /tried, upstream: tried }
   - { name: given-up, path: /given-up, upstream: given-up }
