@@ -131,8 +131,8 @@ pub fn must_exist(engine: &Engine, who: &Who) -> Result<(), Invalid> {
         {
             "no API key has this tenant"
         }
-        Who::User(_) if engine.policy.jwt.is_none() => {
-            "there are no users, since the config has no `jwt`"
+        Who::User(_) if engine.policy.jwt.is_none() && engine.policy.auth.is_empty() => {
+            "there are no users, since the config has neither `jwt` nor `auth`"
         }
         _ => return Ok(()),
     };

@@ -20,7 +20,7 @@ pub struct Who {
     /// A tenant
     #[arg(long, value_name = "ID")]
     tenant: Option<String>,
-    /// A user's id, as it appears in the user's token
+    /// A user's id, from the user's token or sign-in
     #[arg(long, value_name = "ID")]
     user: Option<String>,
     /// The name that someone logs in with

@@ -1,5 +1,7 @@
 //! Reads `auth`, and joins its entries to the routes that name them.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
 use http::HeaderName;
 
@@ -10,8 +12,8 @@ use super::routes::{self, DeclaredRoute};
 use super::yaml_entry::{Entry, Fields};
 use super::{conditions, htpasswd, login, schema, upstreams};
 use crate::policy::{
-    Action, Auth, AuthKind, BasicAuth, ForwardAuth, PathPattern, Route, RouteOptions, Test,
-    Variable,
+    Action, Auth, AuthKind, BasicAuth, ForwardAuth, HeaderEdit, PathPattern, Route, RouteOptions,
+    Test, Variable,
 };
 use crate::upstream::{self, parse_url};
 
@@ -238,19 +240,35 @@ fn site_key(test: &Test) -> String {
     }
 }
 
-/// Has every route remove the headers that a service sets for its upstream, also a route without `auth`. The
-/// upstream believes them whichever route they came by.
+/// The headers by which a route with `auth` tells its upstream who has signed in: those that a service sets,
+/// and those that the route makes from `{{user}}`.
+fn identity_headers(route: &Route, auth: &Auth) -> Vec<HeaderName> {
+    let names_user = |edit: &&Arc<HeaderEdit>| {
+        let mut variables = edit.value.iter().flat_map(|value| value.variables());
+        variables.any(|variable| matches!(variable, Variable::User))
+    };
+    let edits = route.options.request_headers.iter().filter(names_user);
+    let mut names: Vec<HeaderName> = edits.filter_map(|edit| edit.name.parse().ok()).collect();
+    if let AuthKind::Forward(service) = &auth.kind {
+        names.extend(
+            service
+                .copy_headers
+                .iter()
+                .chain(&service.user_headers)
+                .cloned(),
+        );
+    }
+    names
+}
+
+/// Has every route remove the client's own values of its upstream's identity headers, also a route without
+/// `auth`. The upstream believes them whichever route they came by.
 fn reserve_headers(all: &[DeclaredAuth<'_>], routes: &mut [DeclaredRoute<'_>]) {
     let mut by_upstream = HashMap::<usize, HashSet<HeaderName>>::default();
     for DeclaredRoute { route, .. } in routes.iter() {
-        if let Some((upstream, auth)) = route.upstream().zip(route.auth)
-            && let AuthKind::Forward(service) = &all[auth].auth.kind
-        {
-            let names = service.copy_headers.iter().chain(&service.user_headers);
-            by_upstream
-                .entry(upstream)
-                .or_default()
-                .extend(names.cloned());
+        if let Some((upstream, auth)) = route.upstream().zip(route.auth) {
+            let names = identity_headers(route, &all[auth].auth);
+            by_upstream.entry(upstream).or_default().extend(names);
         }
     }
     for DeclaredRoute { route, entry, .. } in routes {
@@ -273,7 +291,7 @@ fn reserve_headers(all: &[DeclaredAuth<'_>], routes: &mut [DeclaredRoute<'_>]) {
                     .any(|own| own.as_str().eq_ignore_ascii_case(name))
             {
                 entry.reject(
-                    format!("`{{{{header.{name}}}}}` is the client's own header, and not the one that the sign-on service sets"),
+                    format!("`{{{{header.{name}}}}}` is the client's own header, and not the one that is set after the sign-in"),
                     "write `{{user}}`, or list the header in `copy_headers`",
                 );
             }

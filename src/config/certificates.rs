@@ -57,7 +57,8 @@ pub fn read(entry: Entry<'_>) -> Option<Arc<CertificateFiles>> {
     match parse(&cert_text, &key_text) {
         Ok(certificate) => {
             check_dates(cert?, &certificate);
-            let files = CertificateFiles::new(cert?.path()?, key?.path()?, certificate);
+            let key = key?.private_path("the private key")?;
+            let files = CertificateFiles::new(cert?.path()?, key, certificate);
             Some(Arc::new(files))
         }
         Err(fault) => {

@@ -142,6 +142,7 @@ pub struct Reader {
     /// Each file's name and text. A span's `file` is an index.
     files: RefCell<Vec<(String, String)>>,
     inputs: RefCell<Vec<Input>>,
+    private: RefCell<Vec<(PathBuf, &'static str)>>,
     concealed: RefCell<Vec<Span>>,
     found: RefCell<Vec<(Option<Span>, Diagnostic)>>,
     /// The lists that have been parsed. `None` for one whose error has been reported.
@@ -156,6 +157,7 @@ impl Reader {
             if_unset: IfUnset::Fail,
             files: RefCell::default(),
             inputs: RefCell::default(),
+            private: RefCell::default(),
             concealed: RefCell::default(),
             found: RefCell::default(),
             address_lists: RefCell::default(),
@@ -178,9 +180,14 @@ impl Reader {
         Path::new(&self.files.borrow()[file as usize].0).with_file_name(path)
     }
 
-    /// The path of the config's own file.
-    pub fn main_file(&self) -> PathBuf {
-        self.files.borrow()[MAIN_FILE as usize].0.clone().into()
+    /// Notes a file or a folder that no route may serve. `what` names its kind, as in `the password file`.
+    pub fn keep_private(&self, path: &Path, what: &'static str) {
+        self.private.borrow_mut().push((path.to_owned(), what));
+    }
+
+    /// All that [`Reader::keep_private`] has noted.
+    pub fn private_files(&self) -> Vec<(PathBuf, &'static str)> {
+        self.private.borrow().clone()
     }
 
     /// A place as `file:line`.
@@ -272,6 +279,8 @@ impl Reader {
 
     /// An empty file is an error: it is what a reader sees in the middle of a save.
     pub fn yaml(&self, file: u32) -> Option<Node> {
+        let path = PathBuf::from(&self.files.borrow()[file as usize].0);
+        self.keep_private(&path, "the config file");
         match self.with_text(file, |text| yaml::parse(file, text)) {
             Ok((
                 Node {

@@ -1,7 +1,5 @@
 //! Reads a route's `files`.
 
-use std::path::Path;
-
 use super::schema;
 use super::yaml_entry::Entry;
 use crate::policy::Files;
@@ -34,20 +32,10 @@ pub fn read(entry: Entry<'_>, has_upstream: bool) -> Option<Files> {
             ),
             "",
         );
-    } else if would_serve(&root, &place.reader().main_file()) && !has_upstream {
-        place.reject(
-            "this folder holds the config file, which anyone could then download",
-            "put the site's files in a folder of their own",
-        );
     }
     Some(Files {
         root,
         fallback,
         has_upstream,
     })
-}
-
-fn would_serve(root: &Path, file: &Path) -> bool {
-    let real = root.canonicalize().ok().zip(file.canonicalize().ok());
-    real.is_some_and(|(root, file)| file.strip_prefix(root).is_ok_and(Files::is_visible))
 }

@@ -8,7 +8,7 @@ use crate::policy::PasswordHash;
 /// The users in the file that `entry` names. A message gives a line's number and never its text, which may
 /// be a password.
 pub fn read(entry: Entry<'_>) -> Option<HashMap<String, PasswordHash>> {
-    let (text, path) = (entry.file_text()?, entry.path()?);
+    let (text, path) = (entry.file_text()?, entry.private_path("the password file")?);
     let mut users = HashMap::default();
     for (line, number) in text.lines().zip(1..) {
         let line = line.trim_start_matches('\u{feff}').trim();

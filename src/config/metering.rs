@@ -105,7 +105,10 @@ pub fn usage_days(file: &Fields<'_>) -> Option<u32> {
     let entry = file
         .get("usage")
         .filter(|entry| entry.is_map() || entry.flag() == Some(true))?;
-    if !file.mentions("api_keys") && !file.mentions("jwt") {
+    if !["api_keys", "jwt", "auth"]
+        .iter()
+        .any(|name| file.mentions(name))
+    {
         entry.warn(
             "no request can have an API key, tenant or user, so no usage will be counted",
             "add `api_keys` or `jwt`",

@@ -26,6 +26,7 @@ mod login;
 mod metering;
 mod network;
 mod offline;
+mod private_files;
 mod response_matchers;
 mod route_actions;
 mod route_names;
@@ -206,6 +207,8 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
         crawler_and_geo_lints::Origins::new(file, &crawlers, &geo),
         &settings.capacities(),
     );
+
+    private_files::check(file.entry.reader(), &routes);
 
     let (routes, entries): (Vec<_>, Vec<_>) = routes
         .into_iter()

@@ -144,7 +144,10 @@ fn state_dir(file: &Fields<'_>) -> (StateChoice, Option<PathBuf>) {
     };
     // YAML 1.1 tools write `off` as `false`.
     if !entry.is_one_of(&["off", "false"]) {
-        return (StateChoice::Named, entry.path());
+        return (
+            StateChoice::Named,
+            entry.private_path("the state directory"),
+        );
     }
     let is_on = |name: &&str| {
         file.get(name)
@@ -270,6 +273,6 @@ fn log(fields: Option<Fields<'_>>) -> telemetry::Settings {
         level,
         json: get("format").and_then(Entry::word) == Some(LogFormat::Json),
         access,
-        file: get("file").and_then(Entry::path),
+        file: get("file").and_then(|entry| entry.private_path("the log")),
     }
 }

@@ -310,6 +310,12 @@ impl<'a> Entry<'a> {
         Some(self.resolve(&self.text()?))
     }
 
+    /// The path of a file or a folder that no route may serve. `what` names its kind for the error.
+    pub fn private_path(self, what: &'static str) -> Option<PathBuf> {
+        self.path()
+            .inspect(|path| self.reader.keep_private(path, what))
+    }
+
     /// A relative path starts in the folder of the file in which it is written.
     pub fn resolve(self, path: &str) -> PathBuf {
         self.reader.resolve(self.file(), path)

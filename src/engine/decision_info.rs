@@ -60,6 +60,8 @@ pub struct LoggedRequest {
     pub account: Option<Vec<u8>>,
     /// `false` if the log shows that it was no attempt at a login.
     pub may_be_attempt: bool,
+    /// Whether it got 401 and has no user. On a route with `auth`, it has then not signed in.
+    pub was_unauthorized: bool,
     pub cost: Option<u64>,
     pub tokens: Option<Tokens>,
     pub model: Option<String>,

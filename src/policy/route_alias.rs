@@ -265,7 +265,9 @@ impl Policy {
                 && limit.scope.may_cover(&otherwise)
                 && (!meets_now(index) || is_by_method(limit))
         };
+        let signed_in_by = identity.sign_in.as_ref().map(|sign_in| sign_in.auth);
         let is_stricter = theirs.error_status().is_some()
+            || (theirs.auth.is_some() && theirs.auth != signed_in_by)
             || (theirs.require_auth && !identity.is_authenticated())
             || theirs.cost.units > mine.cost.units;
         (is_stricter && other.has_whole_route())

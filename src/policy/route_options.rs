@@ -23,7 +23,7 @@ pub struct RouteOptions {
     pub response_headers: Vec<Arc<HeaderEdit>>,
     /// The route's own pages for browsers by status, the narrowest range first.
     pub pages: Vec<(RangeInclusive<u16>, Template)>,
-    /// The headers that a sign-on service sets for this route's upstream. A client's own are removed.
+    /// The headers that tell this route's upstream who has signed in. A client's own are removed.
     pub auth_headers: Vec<HeaderName>,
     /// In place of the upstream's.
     pub response_timeout: Option<Duration>,

@@ -205,6 +205,7 @@ impl<'e> Simulation<'e> {
         let recorded = LoggedRequest {
             account: record.account.clone().map(String::into_bytes),
             may_be_attempt: !record.was_no_attempt,
+            was_unauthorized: record.status == Some(401) && record.claims.is_none(),
             cost: record.cost,
             tokens: record.tokens.as_deref().copied(),
             model: record.model.clone(),

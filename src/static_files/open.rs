@@ -1,6 +1,7 @@
 //! Opens the file for a request, without leaving the root. Every function here blocks.
 
 use std::fs::File;
+use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
@@ -18,6 +19,8 @@ use crate::policy::Files;
 const INDEX: &str = "index.html";
 /// A file of up to this many bytes is read whole when it is opened.
 const SMALL: u64 = 64 << 10;
+/// How many bytes at each end of a file tell a file that was appended to from a longer version of it.
+const END: usize = 4 << 10;
 /// Opens a folder that Weir may pass through, even if it may not list it.
 #[cfg(target_os = "linux")]
 const PASS_THROUGH: OFlag = OFlag::O_PATH;
@@ -82,7 +85,11 @@ pub struct OpenFile {
 
 pub enum Content {
     Memory(Bytes),
-    Disk(File),
+    Disk {
+        file: File,
+        /// A digest of the file's first and last bytes when it was opened. `None` for a file that is read at once.
+        ends: Option<u64>,
+    },
 }
 
 /// Looks up `path`, which is relative to the root. `has_slash` says whether its URL ends in a slash.
@@ -209,8 +216,12 @@ impl Root<'_> {
         if !metadata.is_file() {
             return Err(ErrorKind::NotFound.into());
         }
+        let ends = (metadata.len() > SMALL).then(|| digest_of_ends(&file, metadata.len()));
         Ok(OpenFile {
-            content: Content::Disk(file),
+            content: Content::Disk {
+                ends: ends.transpose()?,
+                file,
+            },
             length: metadata.len(),
             modified: metadata.modified()?,
             media_type: "application/octet-stream",
@@ -223,17 +234,33 @@ impl Root<'_> {
 impl OpenFile {
     /// Fails if the file has changed in any way but by growing, since the response would mix two versions.
     pub(super) fn read_from_disk(&self, start: u64, length: usize) -> io::Result<Bytes> {
-        let Content::Disk(file) = &self.content else {
+        let Content::Disk { file, ends } = &self.content else {
             return Err(ErrorKind::Unsupported.into());
         };
         let mut bytes = vec![0; length];
         file.read_exact_at(&mut bytes, start)?;
         let now = file.metadata()?;
-        if now.modified()? != self.modified && now.len() <= self.length {
+        let has_only_grown = || {
+            now.len() > self.length
+                && ends.is_none_or(|ends| {
+                    digest_of_ends(file, self.length).is_ok_and(|now| now == ends)
+                })
+        };
+        if now.modified()? != self.modified && !has_only_grown() {
             return Err(io::Error::other("the file has changed while it was read"));
         }
         Ok(bytes.into())
     }
+}
+
+/// A digest of the bytes at both ends of the first `length` bytes of a file. `length` is over [`SMALL`].
+fn digest_of_ends(file: &File, length: u64) -> io::Result<u64> {
+    let (mut hasher, mut bytes) = (DefaultHasher::new(), [0; END]);
+    for start in [0, length - END as u64] {
+        file.read_exact_at(&mut bytes, start)?;
+        hasher.write(&bytes);
+    }
+    Ok(hasher.finish())
 }
 
 #[cfg(test)]

@@ -175,10 +175,80 @@ fn nothing_hidden_or_outside_is_served_and_the_root_can_be_swapped() {
     symlink("next", weir.files.path("link")).unwrap();
     fs::rename(weir.files.path("link"), weir.files.path("current")).unwrap();
     assert_eq!(weir.send(&get("/")).text(), "next");
-    assert_has!(
-        Scratch::with("routes: [{ files: . }]").run("check").err,
-        "holds the config file"
+}
+
+#[test]
+fn a_root_that_holds_a_private_file_is_an_error() {
+    let check = |policy: &str| {
+        let files = Scratch::with(policy).file("sites/a.yaml", "routes: [{ files: . }]");
+        let files = files
+            .file("www/users", "# none")
+            .file("www/.users", "# none");
+        files.file("www/404.html", "gone").run("check")
+    };
+    for (policy, what) in [
+        ("routes: [{ files: . }]", "the config file"),
+        (
+            "routes: [{ include: sites/a.yaml }]",
+            "the config file sites/a.yaml",
+        ),
+        (
+            "auth: { a: { basic: www/users } }\nroutes: [{ files: www, auth: a }]",
+            "the password file",
+        ),
+        (
+            "state_dir: www/state\nroutes: [{ files: www }]",
+            "the state directory",
+        ),
+        (
+            "log: { file: www/access.txt }\nroutes: [{ files: www, upstream: app }]",
+            "the log",
+        ),
+    ] {
+        assert_has!(check(policy).err, &format!("this folder holds {what}"));
+    }
+    check("auth: { a: { basic: www/.users } }\nresponse: { pages: { 404: www/404.html } }\nroutes: [{ files: www, auth: a }]").ok();
+    check("routes: [{ files: ., upstream: app }]").ok();
+}
+
+#[test]
+fn a_protected_file_is_protected_under_its_other_urls() {
+    let files = site().file("users", "# none");
+    let files = [
+        "plain.gz",
+        "small.txt.br",
+        "index.html.gz",
+        "open/index.html",
+    ]
+    .iter()
+    .fold(files, |files, name| {
+        files.file(&format!("www/{name}"), name)
+    });
+    let weir = files.serve(
+        &Backend::start(),
+        "auth: { staff: { basic: users } }
+routes:
+  - { path: [/docs/index.html, /plain, /], auth: staff, files: www }
+  - { path: /small.txt, deny: 403 }
+  - { path: /open/, files: www }
+  - { path: /open/*, auth: staff, files: www }
+  - { path: /old/*, strip_prefix: true, files: www }
+  - { files: www }",
     );
+    for (path, status) in [
+        ("/docs/", 401),
+        ("/old/docs/", 401),
+        ("/index.html", 401),
+        ("/index.html.gz", 401),
+        ("/plain.gz", 401),
+        ("/plain%2Eg%7a", 401),
+        ("/plain.gz/.", 401),
+        ("/small.txt.br", 403),
+        ("/open/", 200),
+        ("/a%20b.txt", 200),
+    ] {
+        assert_eq!(weir.status(&get(path)), status, "{path}");
+    }
 }
 
 #[test]
@@ -280,6 +350,17 @@ fn a_download_holds_its_slot_and_never_mixes_two_versions_of_a_file() {
         .open(&path)
         .unwrap()
         .write_all_at(b"x", LENGTH as u64 - 1)
+        .unwrap();
+    assert!(connection.body(head).is_none());
+
+    let (mut connection, head) = begin();
+    let writer = fs::File::options().write(true).open(&path).unwrap();
+    writer.write_all_at(b"appended", LENGTH as u64).unwrap();
+    assert!(connection.body(head).unwrap().body == vec![0; LENGTH]);
+
+    let (mut connection, head) = begin();
+    writer
+        .write_all_at(b"a longer version", LENGTH as u64 - 1)
         .unwrap();
     assert!(connection.body(head).is_none());
     drop(begin());

@@ -115,6 +115,85 @@ fn guesses_get_a_logins_budgets_and_a_browsers_parallel_requests_use_none() {
 }
 
 #[test]
+fn neither_a_preflight_nor_a_method_in_the_body_avoids_the_sign_in() {
+    let backend = Backend::start();
+    let weir = with_users().serve(
+        &backend,
+        "auth: { staff: { basic: users } }
+response: { cors_origins: ['https://app.test'] }
+routes: [{ path: /posts, methods: DELETE, auth: staff }, { path: /posts }, { auth: staff }]",
+    );
+    let preflight = get("/")
+        .method("OPTIONS")
+        .header("Origin", "https://app.test")
+        .header("Access-Control-Request-Method", "GET");
+    let form = |body: &str| {
+        post("/posts", body).header("Content-Type", "application/x-www-form-urlencoded")
+    };
+    let password = format!("Basic {}", BASE64_STANDARD.encode("ann:right"));
+    for request in [preflight, form("_method=DELETE")] {
+        assert_eq!(weir.status(&request), 401);
+        assert_eq!(
+            weir.status(&request.header("Authorization", &password)),
+            200
+        );
+        assert_eq!(backend.last().header("authorization"), None);
+    }
+    assert_eq!(backend.count(), 2);
+    assert_eq!(weir.status(&form("title=a")), 200);
+    assert_has!(
+        weir.files.run("explain -d _method=DELETE /posts").ok().out,
+        "needed, by staff"
+    );
+}
+
+#[test]
+fn a_header_that_names_the_user_cannot_be_forged_on_a_public_route() {
+    let backend = Backend::start();
+    let weir = with_users().serve(
+        &backend,
+        "auth: { staff: { basic: users } }
+routes: [{ path: /public }, { auth: staff, request_headers: { set: { X-User: '{{user}}' } } }]",
+    );
+    assert_eq!(weir.status(&get("/public").header("X-User", "ann")), 200);
+    assert_eq!(backend.last().header("x-user"), None);
+    assert_eq!(weir.status(&signed("/", "ann:right")), 200);
+    assert_eq!(backend.last().header("x-user"), Some("ann"));
+}
+
+#[test]
+fn an_operators_commands_know_a_user_who_has_signed_in() {
+    let limits = "limits: { each: { key: user, rate: 2/h } }";
+    let weir = with_users().serve(&Backend::start(), &format!("{BASIC}\n{limits}"));
+    let ann = signed("/", "ann:right");
+    assert_eq!(weir.admitted(&ann, 3), 2);
+    assert_eq!(weir.api("why?user=ann")["limits"][0]["used"], 2);
+    weir.ctl("reset --user ann").ok();
+    assert_eq!(weir.admitted(&ann, 3), 2);
+    weir.ctl("grant --user ann --limit each --unlimited --for 1h")
+        .ok();
+    assert_eq!(weir.admitted(&ann, 3), 3);
+    weir.ctl("block --user ann --for 1h").ok();
+    assert_eq!(weir.status(&ann), 403);
+}
+
+#[test]
+fn a_replay_charges_only_the_address_for_a_request_that_did_not_sign_in() {
+    let line = |status| {
+        format!("192.0.2.1 - - [01/Jan/2024:00:00:00 +0000] \"GET / HTTP/1.1\" {status} 0\n")
+    };
+    let files = Scratch::with(&format!(
+        "{BASIC}\nlimits: {{ all: {{ key: global, rate: 1/h }} }}"
+    ))
+    .file("users", "# none")
+    .file("access.log", [401, 401, 200, 200].map(line).concat());
+    assert_has!(
+        files.run("replay access.log").ok().out,
+        "refuses 1 of 2 requests"
+    );
+}
+
+#[test]
 fn a_bad_line_of_htpasswd_is_named_without_its_text() {
     let output = Scratch::with(BASIC)
         .file("users", "# staff\r\nann:hunter2\r\n")

@@ -292,6 +292,13 @@ impl Explanation {
                 .pipeline(&request, &identity)?
                 .ok_or(Refusal::NoRoute)?;
         }
+        // The method in the body may lead to a route with `auth`.
+        if let Disposition::NeedsSignIn(auth) = pipeline.disposition {
+            self.assume_sign_in(policy, auth, &request, &mut identity);
+            pipeline = policy
+                .pipeline(&request, &identity)?
+                .ok_or(Refusal::NoRoute)?;
+        }
         pipeline.discard_unused(&mut identity);
         self.note_destination(
             policy,

@@ -57,7 +57,14 @@ impl<'e> Admission<'e> {
                 user: assumed_user,
                 ..SignIn::default()
             },
-            // A log has no credentials, so its line is taken to have signed in as the user that it names.
+            _ if self
+                .recorded
+                .as_ref()
+                .is_some_and(|line| line.was_unauthorized) =>
+            {
+                return Err(ask_for_password(&entry.name).into());
+            }
+            // A log has no credentials, so any other line is taken to have signed in as the user that it names.
             _ if self.recorded.is_some() => SignIn {
                 auth,
                 ..SignIn::default()

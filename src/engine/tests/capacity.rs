@@ -49,6 +49,7 @@ fn visit_accepting<'e>(
     let logged = LoggedRequest {
         account: None,
         may_be_attempt: false,
+        was_unauthorized: false,
         cost: None,
         tokens: None,
         model: None,

@@ -4,6 +4,7 @@
 //! and `check` print one, so they cannot disagree. A pipeline depends on no count. It is made from the
 //! request's head, and once more if the body could name another method.
 
+mod file_guards;
 mod head_only;
 mod login_attempts;
 mod metering;
@@ -109,7 +110,8 @@ impl Policy {
             ..self.bare_pipeline(found)
         };
         pipeline.operation = pipeline.find_operation(request, identity)?;
-        pipeline.disposition = pipeline.find_disposition(request, identity);
+        let file_guards = pipeline.file_guards(request, identity)?;
+        pipeline.disposition = pipeline.find_disposition(request, identity, &file_guards);
         if pipeline.disposition != Disposition::Ordinary {
             return Ok(Some(pipeline));
         }
@@ -221,14 +223,6 @@ impl<'p> Pipeline<'p> {
         route_aliases.map(move |alias| &policy.routes[alias.found.route])
     }
 
-    /// The status of a route that denies the request, or that keeps an alias's path from the upstream by
-    /// responding with an error.
-    fn denial(&self) -> Option<u16> {
-        let mut of_aliases = self.routes().skip(1);
-        let own = self.route.deny();
-        own.or_else(|| of_aliases.find_map(Route::error_status))
-    }
-
     /// Whether `challenge: always` turns the request away, before any limit.
     pub fn refuses_stranger(&self, request: &Request<'_>, identity: &Identity<'_>) -> bool {
         let is_always = |route| self.policy.challenge_mode(route) == ChallengeMode::Always;
@@ -239,37 +233,38 @@ impl<'p> Pipeline<'p> {
             && !Challenge::spares(request.target)
     }
 
-    /// `None` if the client has signed in as all the request's routes ask. It can do so in only one way.
-    fn sign_in_disposition(&self, identity: &Identity<'_>) -> Option<Disposition> {
-        let mut wanted = self.routes().filter_map(|route| route.auth);
-        match &identity.sign_in {
-            None => wanted.next().map(Disposition::NeedsSignIn),
-            Some(done) => wanted
-                .any(|auth| auth != done.auth)
-                .then_some(Disposition::Denied(403)),
-        }
-    }
-
-    fn find_disposition(&self, request: &Request<'_>, identity: &Identity<'_>) -> Disposition {
+    /// `file_guards` are the routes that guard the request's file under its other URLs.
+    fn find_disposition(
+        &self,
+        request: &Request<'_>,
+        identity: &Identity<'_>,
+        file_guards: &[&'p Route],
+    ) -> Disposition {
+        let routes = || self.routes().chain(file_guards.iter().copied());
         let is_exceeded = |most: &u64| request.head.declared_length() > Some(*most);
+        // A preflight must sign in like any request. Anyone can send one, and many backends respond to OPTIONS
+        // as they do to GET.
         let is_preflight = || {
             self.policy.is_preflight(&request.head)
+                && identity.sign_in.is_none()
                 && self.route_aliases().all(|alias| alias.method.is_none())
         };
-        // Only an upstream knows to give a preflight nothing but permission.
-        let may_need_sign_in = || !self.route.forwards() || !is_preflight();
+        // The route of an alias also denies the request if it responds with an error.
+        let denial = || {
+            let own = self.route.deny();
+            own.or_else(|| routes().skip(1).find_map(Route::error_status))
+        };
         if !self.policy.auth.is_empty()
-            && may_need_sign_in()
-            && let Some(disposition) = self.sign_in_disposition(identity)
+            && let Some(disposition) = sign_in_disposition(routes(), identity)
         {
             disposition
-        } else if let Some(status) = self.denial() {
+        } else if let Some(status) = denial() {
             Disposition::Denied(status)
         } else if let Some(most) = self.max_body().filter(is_exceeded) {
             Disposition::TooLarge(most)
         } else if is_preflight() {
             Disposition::Preflight
-        } else if self.routes().any(|route| route.require_auth) && !identity.is_authenticated() {
+        } else if routes().any(|route| route.require_auth) && !identity.is_authenticated() {
             Disposition::Unauthenticated
         } else {
             match self.operation {
@@ -398,5 +393,19 @@ impl<'p> Pipeline<'p> {
             awaits_method: false,
             ..self
         }
+    }
+}
+
+/// `None` if the client has signed in as all of `routes` ask. It can do so in only one way.
+fn sign_in_disposition<'p>(
+    routes: impl Iterator<Item = &'p Route>,
+    identity: &Identity<'_>,
+) -> Option<Disposition> {
+    let mut wanted = routes.filter_map(|route| route.auth);
+    match &identity.sign_in {
+        None => wanted.next().map(Disposition::NeedsSignIn),
+        Some(done) => wanted
+            .any(|auth| auth != done.auth)
+            .then_some(Disposition::Denied(403)),
     }
 }

@@ -171,6 +171,7 @@ impl<'e> World<'e> {
                 let logged = LoggedRequest {
                     account: None,
                     may_be_attempt: false,
+                    was_unauthorized: false,
                     cost: None,
                     tokens: None,
                     model: None,
