@@ -84,3 +84,15 @@ fn over_http2_sixteen_streams_start_after_each_pause_and_an_open_stream_goes_on(
     assert!(began.elapsed() >= 2 * PAUSE);
     assert_eq!(count(&client.at_once(&get("/"), 40), 200), 40);
 }
+
+#[test]
+fn over_http2_a_client_that_waits_after_each_burst_is_never_paused() {
+    let (weir, _) = serve(POLICY);
+    let client = Http2::open(weir.address, None);
+    for _ in 0..3 {
+        assert!(count(&client.at_once(&get("/scarce"), 80), 429) >= 79);
+        // The wait is what is tested.
+        std::thread::sleep(2 * PAUSE);
+    }
+    assert_eq!(weir.metric(PAUSES), 0);
+}

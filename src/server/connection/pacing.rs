@@ -14,6 +14,7 @@ const FREE_REFUSALS: u8 = 100;
 const SPAN: Duration = Duration::from_secs(10);
 
 /// A count of one connection's recent refusals.
+#[derive(Default)]
 pub struct Pacer {
     refusals: u8,
     /// The time of the first refusal in the count or, once the count is full, of the latest.
@@ -21,13 +22,6 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    pub fn new() -> Pacer {
-        Pacer {
-            refusals: 0,
-            since: Time::EPOCH,
-        }
-    }
-
     /// Counts a refusal, and returns whether it pauses the connection.
     pub fn count_refusal(&mut self, now: Time) -> bool {
         if now >= self.since + SPAN {
@@ -58,7 +52,7 @@ mod tests {
 
     #[test]
     fn pauses_begin_after_a_hundred_refusals_and_end_after_ten_quiet_seconds() {
-        let (pacer, now) = (&mut Pacer::new(), &mut { START });
+        let (pacer, now) = (&mut Pacer::default(), &mut { START });
         assert_eq!(pauses(pacer, now, 100, 100), 0);
         assert_eq!(pauses(pacer, now, 50, 9_999), 50);
         assert_eq!(pauses(pacer, now, 1, 10_000), 0);
@@ -67,6 +61,9 @@ mod tests {
 
     #[test]
     fn fewer_than_ten_refusals_a_second_never_pause() {
-        assert_eq!(pauses(&mut Pacer::new(), &mut { START }, 10_000, 102), 0);
+        assert_eq!(
+            pauses(&mut Pacer::default(), &mut { START }, 10_000, 102),
+            0
+        );
     }
 }

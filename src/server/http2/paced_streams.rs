@@ -8,21 +8,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::session::Session;
+use crate::clock;
 use crate::limit::Time;
-use crate::server::connection::pacing::PAUSE;
+use crate::server::connection::pacing::{PAUSE, Pacer};
 use crate::server::connection::registry::{Buffered, ConnectionPermit};
 use crate::server::downstream::STREAM_WINDOW;
+use crate::server::{Handler, Service};
 
 /// How many streams start together when a pause ends.
 const BATCH: usize = 16;
 /// The time from one batch to the next, in which a refusal of the first can start another pause.
 const BATCH_GAP: Duration = Duration::from_millis(50);
+/// A client that opens no stream for this long after a refusal has obeyed it. It is a little under a pause, since
+/// the client's clock starts apart from Weir's.
+const OBEYED_AFTER: Duration = Duration::from_millis(900);
 /// About what a stream takes in memory, apart from its headers and its body.
 const STREAM_SIZE: usize = 1_024;
 
 /// The streams that wait, in order of arrival. Each counts against `max_buffered`.
 #[derive(Default)]
 pub struct PacedStreams {
+    pacer: Pacer,
+    /// When the latest refusal was sent, if no stream has been opened since.
+    latest_refusal: Option<Time>,
     waiting: VecDeque<(Session, Buffered)>,
     /// When the next batch may start. `None` if new streams start at once.
     next_batch: Option<Time>,
@@ -37,12 +45,23 @@ impl PacedStreams {
         self.next_batch
     }
 
-    pub fn pause(&mut self, now: Time) {
-        self.next_batch = Some(now + PAUSE);
+    /// Counts a refusal that has been sent, which may start a pause.
+    pub fn count_refusal(&mut self, service: &Service<impl Handler>, now: Time) {
+        self.latest_refusal = Some(now);
+        if service.pauses_after_refusal(&mut self.pacer, now) {
+            self.next_batch = Some(now + PAUSE);
+        }
     }
 
     /// Keeps a new stream for a later batch, or gives it back if it may start now.
     pub fn offer(&mut self, stream: Session, permit: &Arc<ConnectionPermit>) -> Option<Session> {
+        // A client sends many streams before it sees the first refusal. If it then waits, they do not count.
+        if let Some(refused) = self.latest_refusal.take()
+            && self.waiting.is_empty()
+            && clock::now() >= refused + OBEYED_AFTER
+        {
+            *self = PacedStreams::default();
+        }
         if self.next_batch.is_none() {
             return Some(stream);
         }

@@ -12,7 +12,6 @@ use super::paced_streams::PacedStreams;
 use super::session;
 use crate::clock;
 use crate::limit::Time;
-use crate::server::connection::pacing::Pacer;
 use crate::server::connection::registry::ConnectionPermit;
 use crate::server::connection::request_guard::RequestGuard;
 use crate::server::connection::timer::ConnectionTimer;
@@ -98,7 +97,7 @@ pub async fn serve<H: Handler>(
         count: 0,
         since: Time::EPOCH,
     };
-    let (mut pacer, mut paced) = (Pacer::new(), PacedStreams::default());
+    let mut paced = PacedStreams::default();
     let task = |session| serve_request(service.clone(), permit.clone(), session, peer);
     loop {
         if cancelled.count > MAX_CANCELLED.0 || requests.len() + paced.len() >= MAX_TASKS {
@@ -128,9 +127,7 @@ pub async fn serve<H: Handler>(
             biased;
             Some(ending) = requests.join_next() => match ending {
                 Ok(Ending::Cancelled) => cancelled.add(clock::now()),
-                Ok(Ending::ToldToWait) if service.pauses_after_refusal(&mut pacer, clock::now()) => {
-                    paced.pause(clock::now());
-                }
+                Ok(Ending::ToldToWait) => paced.count_refusal(service, clock::now()),
                 _ => {}
             },
             () = async { sleep(next_batch.unwrap_or(Time::EPOCH).since(clock::now())).await }, if next_batch.is_some() => {

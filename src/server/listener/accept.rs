@@ -214,7 +214,7 @@ async fn serve<H: Handler>(
         service,
         permit,
         peer,
-        pacer: Pacer::new(),
+        pacer: Pacer::default(),
         _busy: busy,
     };
     task.serve(stream, Since::Accepted(accepted)).await;
