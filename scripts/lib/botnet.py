@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 
-from lib.challenge import Redemption, solve
+from lib.challenge import Redemption, library, solve
 from lib.crowd import FAILURES, Streams
 from lib.rig import free_port, rig
 
@@ -174,6 +174,8 @@ async def scrape(port: int, backend: int, kind: str, seconds: float) -> str:
 
 
 def measure(binary: str, seconds: float) -> None:
+    # Compiling the solver takes seconds, which would count against the first newcomers.
+    library()
     titles = ["regulars", "newcomers", "crawler", "whole pages", "bots/s", "solved/s", "backend/s"]
     print(f"\nA botnet before a backend that serves {CAPACITY:.0f} requests a second")
     print(f"{'The bots':18}" + "".join(f"{title:>12}" for title in titles))
