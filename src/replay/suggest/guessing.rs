@@ -16,10 +16,12 @@ use super::tries::{Caller, Counts, MIN_TRIES, Tries};
 /// A client is persistent from this many tries in a quarter of an hour, or from `PERSISTENT_TOTAL` in all.
 const PERSISTENT: u64 = 20;
 const PERSISTENT_TOTAL: u64 = 100;
-/// Tries in a quarter of an hour that are too many for a monitor that logs in, or for a program that
-/// retries with an old password.
+/// Tries in a quarter of an hour that are too many for a monitor that logs in.
 const FASTER_THAN_A_MONITOR: u64 = 100;
-const FASTER_THAN_A_RETRY: u64 = 500;
+/// The programs behind one address may have outdated passwords for several user names. A guesser has
+/// `SEVERAL_NAMES` and is faster than a monitor, or has `MANY_NAMES`.
+const SEVERAL_NAMES: u32 = 5;
+const MANY_NAMES: u32 = 15;
 /// A person who has forgotten a password gives up after about this many tries.
 const CASUAL: u64 = 5;
 /// Guessing from many addresses has at least this many.
@@ -32,23 +34,37 @@ pub enum Certainty {
     Sure,
 }
 
+/// Which tries a limit counts. It counts only failures if the suspects' failures have their own status.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Counted {
+    All,
+    /// Those that get a 4xx.
+    Errors,
+    /// Those that get 200 or a 4xx, at a form that redirects after a success.
+    ErrorsAndOk,
+}
+
 /// A URL at which someone is guessing, or may be.
 pub struct Finding {
     pub location: Location,
     /// Whether the tries are POSTs. If not, they are other requests that got 401.
     pub is_post: bool,
     pub certainty: Certainty,
-    /// The persistent clients. It is empty if many addresses each try a little.
+    /// The persistent clients of which Weir is that certain. It is empty if many addresses each try a little.
     pub guessers: HashSet<IpNet>,
     /// The number of clients that are suspected, and their tries.
     pub suspects: usize,
     pub counts: Counts,
     /// Whether 200 means that a try has failed.
     pub ok_is_failure: bool,
-    /// Whether failures have a 4xx status, so that a limit can count only those.
-    pub fails_with_error: bool,
-    /// The highest peak in a quarter of an hour of the other clients: of those that got in, and of the rest.
+    pub counted: Counted,
+    /// The highest peaks of counted tries in a quarter of an hour. The first is of the suspects.
+    pub suspect_peak: u64,
+    /// Of the other clients that got in, or may be people who did.
     pub accepted_peak: u64,
+    /// Of the programs that Weir is unsure about, beside suspects that it is sure about.
+    pub unsure_peak: u64,
+    /// Of the remaining clients.
     pub other_peak: u64,
 }
 
@@ -62,6 +78,8 @@ struct Endpoint<'t> {
     views: HashMap<IpNet, u64>,
     total: Counts,
     ok_is_failure: bool,
+    /// Whether a redirect shows that a try has succeeded. Some forms redirect after a failure too.
+    redirect_is_success: bool,
     /// Whether most of the clients that succeed here do so often, as at an API and not at a login.
     is_polled: bool,
 }
@@ -119,8 +137,16 @@ impl<'t> Endpoint<'t> {
             views,
             total,
             ok_is_failure: name == Name::WordPress || is_redirecting_form,
+            redirect_is_success: false,
             is_polled: false,
         };
+        // People who mistype a password and then get it right show that the two statuses differ.
+        let mistyped = endpoint
+            .callers
+            .iter()
+            .filter(|Caller { counts, .. }| counts.redirected > 0 && endpoint.failures(counts) > 0);
+        endpoint.redirect_is_success =
+            name == Name::WordPress || (is_redirecting_form && mistyped.count() >= 3);
         let successes = endpoint
             .callers
             .iter()
@@ -166,42 +192,75 @@ impl<'t> Endpoint<'t> {
         });
         let judged: Vec<(Certainty, &Caller)> = judged.collect();
         let surest = judged.iter().map(|(certainty, _)| *certainty).max();
-        let guessers: HashSet<IpNet> = judged.iter().map(|(_, caller)| caller.address).collect();
+        let judged_as = |wanted: Certainty| {
+            let alike = judged.iter().filter(|(certainty, _)| *certainty == wanted);
+            alike.map(|(_, caller)| *caller).collect::<Vec<&Caller>>()
+        };
+        let addresses = |callers: &[&Caller]| -> HashSet<IpNet> {
+            callers.iter().map(|caller| caller.address).collect()
+        };
         let (certainty, suspects) = match surest {
-            Some(certainty) => (
-                certainty,
-                judged.iter().map(|(_, caller)| *caller).collect(),
-            ),
+            Some(certainty) => (certainty, judged_as(certainty)),
             None => self.judge_many_addresses()?,
         };
+        let guessers = match surest {
+            Some(_) => addresses(&suspects),
+            None => HashSet::default(),
+        };
+        let unsure = addresses(&judged_as(Certainty::Unsure));
 
         let counts = Counts::total(&suspects);
-        let fails_with_error = 10 * (counts.unauthorized + counts.rejected) >= 9 * counts.tries;
-        let peak = |got_in: bool| {
-            let others = self
-                .callers
-                .iter()
-                .filter(|caller| !guessers.contains(&caller.address));
-            let peaks = others
-                .filter(|caller| self.is_failing(caller) != got_in)
-                .map(|caller| match fails_with_error {
-                    true => caller.error_quarter.most,
-                    false => caller.quarter.most,
-                });
-            peaks.max().unwrap_or_default()
-        };
-        Some(Finding {
+        let mut finding = Finding {
             location: self.location.clone(),
             is_post: self.is_post,
             certainty,
+            guessers,
             suspects: suspects.len(),
             counts,
             ok_is_failure: self.ok_is_failure,
-            fails_with_error,
-            accepted_peak: peak(true),
-            other_peak: peak(false),
-            guessers,
-        })
+            counted: self.counted(&counts),
+            suspect_peak: 0,
+            accepted_peak: 0,
+            unsure_peak: 0,
+            other_peak: 0,
+        };
+        for caller in &self.callers {
+            let has_browser = (clients.get(caller.address)).is_some_and(|client| client.assets > 0);
+            let highest = if finding.guessers.contains(&caller.address) {
+                &mut finding.suspect_peak
+            } else if unsure.contains(&caller.address) {
+                match has_browser {
+                    true => &mut finding.accepted_peak,
+                    false => &mut finding.unsure_peak,
+                }
+            } else if self.is_failing(caller) {
+                &mut finding.other_peak
+            } else {
+                &mut finding.accepted_peak
+            };
+            *highest = (*highest).max(match finding.counted {
+                Counted::All => caller.quarter.most,
+                Counted::Errors => caller.error_quarter.most,
+                Counted::ErrorsAndOk => caller.error_or_ok_quarter.most,
+            });
+        }
+        Some(finding)
+    }
+
+    /// `counts` are the suspects' tries.
+    fn counted(&self, counts: &Counts) -> Counted {
+        let is_nearly_all = |part: u64| 10 * part >= 9 * counts.tries;
+        let errors = counts.unauthorized + counts.rejected;
+        if is_nearly_all(errors) {
+            Counted::Errors
+        } else if self.ok_is_failure
+            && !self.location.is_xmlrpc()
+            && is_nearly_all(errors + counts.ok)
+        {
+            Counted::ErrorsAndOk
+        } else {
+            Counted::All
+        }
     }
 
     /// Whether one client is guessing here. `client` is all that it did in the log.
@@ -214,28 +273,35 @@ impl<'t> Endpoint<'t> {
         let here = counts.tries + caller.served + self.views.get(&caller.address).unwrap_or(&0);
         let does_little_else = 3 * here >= 2 * client.requests;
         let is_login = self.is_post && self.name.is_login();
+        let is_fast = caller.quarter.most >= FASTER_THAN_A_MONITOR;
 
         if !self.is_failing(caller) {
             // The status does not say whether the tries fail, so only the path's name is left.
             let has_succeeded = counts.is_most(counts.accepted)
                 || (counts.is_most(counts.ok) && self.total.unauthorized > 0)
+                || (self.redirect_is_success && counts.is_most(counts.redirected))
                 || (self.name == Name::WordPress
                     && counts.is_most(counts.redirected + counts.by_wordpress_app));
             let gets_form_again = !self.views.is_empty() && counts.is_most(counts.ok);
-            let is_fast = caller.quarter.most >= FASTER_THAN_A_MONITOR;
             return (is_login && does_little_else && !has_succeeded)
                 .then(|| sure_if(client.assets == 0 && (is_fast || gets_form_again)));
         }
-        if is_login || caller.users.count() >= 3 {
+        let names = caller.users.count();
+        if names >= MANY_NAMES || (names >= SEVERAL_NAMES && is_fast) {
             return Some(Certainty::Sure);
+        }
+        // A log has no passwords, so a few names that fail again and again may have one old password each,
+        // at any speed. Many programs send each request without the name first.
+        let repeats_few_names =
+            3 * counts.with_user >= counts.tries && counts.is_most(counts.unauthorized);
+        if is_login {
+            return Some(sure_if(!repeats_few_names));
         }
         if self.successes(caller) > 0 {
             return None;
         }
-        if counts.is_most(counts.with_user) && counts.is_most(counts.unauthorized) {
-            return Some(sure_if(
-                client.served == 0 && caller.quarter.most >= FASTER_THAN_A_RETRY,
-            ));
+        if repeats_few_names {
+            return Some(Certainty::Unsure);
         }
         // An app whose token has expired gets 401 at several paths, or at a path that others poll. A query
         // usually selects one of many actions at a path.

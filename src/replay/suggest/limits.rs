@@ -1,7 +1,7 @@
 //! Chooses each limit's numbers, and explains them.
 
 use super::clients::{Kind, Population};
-use super::guessing::{Certainty, Finding};
+use super::guessing::{Certainty, Counted, Finding};
 use super::path_names::{Location, asset_pattern};
 use crate::text::{counted, grouped};
 
@@ -188,18 +188,23 @@ pub fn tries(index: usize, finding: &Finding) -> SuggestedLimit {
         counted(finding.suspects as u64, "client"),
         grouped(counts.tries),
     );
-    evidence += &if finding.fails_with_error {
+    evidence += &if finding.counted == Counted::Errors {
         format!(
             "Of these, {} got 400, 401, 403 or 422.",
             grouped(counts.unauthorized + counts.rejected)
         )
-    } else if location.path.ends_with("/xmlrpc.php") {
+    } else if location.is_xmlrpc() {
         "This path takes WordPress's passwords, and its status does not show whether a try failed."
             .to_owned()
     } else if finding.ok_is_failure && counts.is_most(counts.ok) {
         format!(
             "Of these, {} got 200, while this form redirects after a success.",
             grouped(counts.ok)
+        )
+    } else if counts.is_most(counts.redirected) {
+        format!(
+            "Of these, {} got a redirect, but the log does not show whether this login also redirects after a failure.",
+            grouped(counts.redirected)
         )
     } else {
         "The path's name says that it is a login, but the log does not show whether the tries failed.".to_owned()
@@ -211,30 +216,47 @@ pub fn tries(index: usize, finding: &Finding) -> SuggestedLimit {
     if !is_sure {
         evidence += " These may be tries at a password, or come from a monitor or a program with outdated credentials. So the limit is in shadow mode.";
     }
-    let others = finding.accepted_peak.max(finding.other_peak);
+    if location.is_git() {
+        evidence += " Git gets 401 before each success, so a limit at this path could refuse healthy clients. Keep it in shadow mode.";
+    }
+    let others = (finding.accepted_peak)
+        .max(finding.unsure_peak)
+        .max(finding.other_peak);
     if others > 0 && !finding.guessers.is_empty() {
         evidence += &format!(
-            " The most that another client made in 15 minutes was {}.",
+            " The most {} that another client made in 15 minutes was {}.",
+            match finding.counted {
+                Counted::All => "tries",
+                Counted::Errors | Counted::ErrorsAndOk => "failed tries",
+            },
             grouped(others)
         );
     }
 
-    let rate = round_up(
+    let least = round_up(
         (2 * finding.accepted_peak)
             .max(finding.other_peak)
             .max(LEAST_TRIES),
     );
+    let with_unsure = least.max(round_up(2 * finding.unsure_peak));
+    // Room for the unsure clients must not be what lets even the fastest guesser through.
+    let rate = if (least + 1..=with_unsure).contains(&finding.suspect_peak) {
+        evidence += " Weir is unsure about another client here, which may be a monitor. Room for it would let all the guessing through, so the limit may refuse it. If you know that client, add it to `except`.";
+        least
+    } else {
+        with_unsure
+    };
     let route = route_name(index, finding);
     let mut fields = vec![format!("rate: {rate}/15min"), format!("routes: [{route}]")];
-    if finding.fails_with_error {
-        let statuses = if finding.is_post {
-            "[400, 401, 403, 422]"
-        } else {
-            "401"
-        };
-        fields.push(format!("count_if: {{ status: {statuses} }}"));
-    }
-    SuggestedLimit::by_address(&format!("{route}-tries"), evidence, fields).shadow_if(!is_sure)
+    let statuses = match finding.counted {
+        Counted::All => None,
+        Counted::Errors if finding.is_post => Some("[400, 401, 403, 422]"),
+        Counted::Errors => Some("401"),
+        Counted::ErrorsAndOk => Some("[200, 400, 401, 403, 422]"),
+    };
+    fields.extend(statuses.map(|statuses| format!("count_if: {{ status: {statuses} }}")));
+    SuggestedLimit::by_address(&format!("{route}-tries"), evidence, fields)
+        .shadow_if(!is_sure || location.is_git())
 }
 
 pub fn route_name(index: usize, finding: &Finding) -> String {

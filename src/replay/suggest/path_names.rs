@@ -103,6 +103,19 @@ impl Location {
         }
     }
 
+    /// Whether it is WordPress's API, which responds with 200 to a right password and to a wrong one.
+    pub fn is_xmlrpc(&self) -> bool {
+        self.path.ends_with("/xmlrpc.php")
+    }
+
+    /// Whether Git or Git LFS asks for this path. They send credentials only after a 401.
+    pub fn is_git(&self) -> bool {
+        let ends = ["/info/refs", "/git-upload-pack", "/git-receive-pack"];
+        ends.iter().any(|end| self.path.ends_with(end))
+            || self.path.contains(".git/")
+            || self.path.contains("/info/lfs/")
+    }
+
     /// Clients choose URLs, so only one that means itself in a route and in a comment is written there.
     pub fn is_plain(&self) -> bool {
         let value = self.query.iter().flat_map(|(_, value)| value.bytes());

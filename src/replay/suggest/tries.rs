@@ -51,6 +51,8 @@ pub struct Caller {
     pub quarter: Peak<900>,
     /// The same for the tries that got a 4xx.
     pub error_quarter: Peak<900>,
+    /// The same for the tries that got a 4xx or 200.
+    pub error_or_ok_quarter: Peak<900>,
     /// The user names that got 401.
     pub users: Distinct,
     /// Its requests at the URL that were served and are not tries.
@@ -185,6 +187,7 @@ impl Tries {
                 counts: Counts::default(),
                 quarter: Peak::default(),
                 error_quarter: Peak::default(),
+                error_or_ok_quarter: Peak::default(),
                 users: Distinct::default(),
                 served: 0,
             });
@@ -196,6 +199,9 @@ impl Tries {
         caller.quarter.count(record.time);
         if record.status >= Some(400) {
             caller.error_quarter.count(record.time);
+        }
+        if matches!(record.status, Some(200 | 400..)) {
+            caller.error_or_ok_quarter.count(record.time);
         }
         if let (Some(401), Some(user)) = (record.status, &record.basic_user) {
             caller.users.add(user);

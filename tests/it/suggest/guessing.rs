@@ -1,6 +1,6 @@
 //! What `weir suggest` calls guessing, what it is unsure about, and what it leaves alone.
 
-use super::{CLIENT, Suggested, as_user, crowd, edited, repeated};
+use super::{CLIENT, Line, Suggested, as_user, crowd, edited, repeated};
 use crate::assert_has;
 
 #[test]
@@ -306,4 +306,116 @@ fn a_path_that_a_client_chose_cannot_change_the_config() {
         "# Guessing at /%7Ba%7D%20%23/login: you must write the route"
     );
     assert_eq!(suggested.config.get("routes"), None);
+}
+
+const OFFICE: &str = "192.0.2.50";
+
+/// Eighty people who log in at a form that redirects. If `shows_failures`, thirty also mistype and get 200.
+fn people_at_a_form(shows_failures: bool) -> Vec<Line> {
+    let typo = if shows_failures { 200 } else { 302 };
+    [
+        crowd(80, 1, "GET /login", 200, "/"),
+        crowd(80, 1, "POST /login", 302, "/login"),
+        crowd(30, 1, "POST /login", typo, "/login"),
+    ]
+    .concat()
+}
+
+/// Many people behind one address, who log in 150 times and mistype 30 times.
+fn office() -> Vec<Line> {
+    [
+        repeated(OFFICE, 150, 5.0, "GET /login", 200, "/"),
+        repeated(OFFICE, 150, 5.0, "GET /app.js", 200, "/login"),
+        repeated(OFFICE, 150, 5.0, "POST /login", 302, "/login"),
+        repeated(OFFICE, 30, 25.0, "POST /login", 200, "/login"),
+    ]
+    .concat()
+}
+
+#[test]
+fn an_enforced_limit_leaves_room_for_clients_that_are_not_surely_guessing() {
+    let guesses = |status| repeated(CLIENT, 800, 1.0, "POST /login", status, "-");
+    let monitor = repeated(OFFICE, 300, 60.0, "POST /login", 302, "-");
+    for (parts, least_refused) in [
+        ([people_at_a_form(true), guesses(200), office()], 600),
+        ([people_at_a_form(false), guesses(302), monitor], 700),
+    ] {
+        let suggested = Suggested::of(&parts);
+        assert_has!(suggested.text, "Guessing at /login: 1 client made 800");
+        let refused = suggested.refused();
+        assert!(refused.len() > least_refused, "{}", refused.len());
+        assert_eq!(refused.iter().find(|line| !line.starts_with(CLIENT)), None);
+    }
+}
+
+#[test]
+fn no_room_is_left_for_an_unsure_program_if_the_limit_would_then_stop_nothing() {
+    let suggested = Suggested::of(&[
+        repeated(CLIENT, 120, 1.0, "POST /login", 302, "-"),
+        repeated(OFFICE, 90, 1.0, "POST /login", 302, "-"),
+    ]);
+    assert_has!(
+        suggested.text,
+        "Guessing at /login: 1 client",
+        "so the limit may refuse it"
+    );
+    let refused = suggested.refused();
+    assert!(
+        refused
+            .iter()
+            .filter(|line| line.starts_with(CLIENT))
+            .count()
+            > 100
+    );
+}
+
+#[test]
+fn a_few_names_that_fail_again_and_again_are_not_called_guessing() {
+    let git = "GET /pat/app.git/info/refs?service=git-upload-pack";
+    let fetches = || repeated(CLIENT, 90, 180.0, git, 401, "-");
+    let expired = ["ann", "bo", "cy"].map(|name| [fetches(), as_user(name, fetches())].concat());
+    let poller = |request| as_user("tv", repeated(CLIENT, 2_000, 1.0, request, 401, "-"));
+    for lines in [
+        expired.concat(),
+        poller("GET /api/notes"),
+        poller("POST /api/login"),
+    ] {
+        let suggested = Suggested::of(&[lines]);
+        assert_has!(suggested.text, "Weir is unsure about");
+        assert!(
+            !suggested.text.contains("Guessing at"),
+            "{}",
+            suggested.text
+        );
+        assert_eq!(suggested.refused().first(), None);
+    }
+}
+
+#[test]
+fn a_limit_at_a_git_path_is_never_enforced() {
+    let tries = |number| {
+        let lines = repeated(CLIENT, 10, 30.0, "GET /pat/app/info/refs", 401, "-");
+        as_user(&format!("user{number}"), lines)
+    };
+    let suggested = Suggested::of(&(0..40).map(tries).collect::<Vec<_>>());
+    assert_has!(
+        suggested.text,
+        "Guessing at /pat/app/info/refs:",
+        "Git gets 401 before each success"
+    );
+    assert_eq!(suggested.refused().first(), None);
+}
+
+#[test]
+fn a_redirect_is_a_success_only_at_a_form_whose_failures_look_different() {
+    let monitor = || repeated(CLIENT, 300, 60.0, "POST /login", 302, "-");
+    assert_has!(
+        Suggested::of(&[people_at_a_form(true), monitor(), office()]).text,
+        "No path shows signs of guessing"
+    );
+    assert_has!(
+        Suggested::of(&[people_at_a_form(false), monitor()]).text,
+        "Weir is unsure about /login",
+        "300 got a redirect, but"
+    );
 }
