@@ -24,6 +24,8 @@ pub struct LimitNotice {
     pub unit: String,
     /// The units that were used when the request saw the allowance, with those that are only held.
     pub used: u64,
+    /// The limit's `warn_at`, in percent.
+    pub warn_at: Option<u64>,
     /// If set, the notice is true only once this many units are used and settled.
     pub must_reach: Option<u64>,
     /// The end of the lockout or of the period, in seconds since the epoch.
@@ -65,9 +67,15 @@ impl LimitNotice {
             EventType::QuotaSpent => {
                 format!("{key} has spent its quota in {limit}: {amounts} are used.")
             }
+            // `used` may have been read some time after it passed `warn_at`, so the text gives both.
             _ => {
-                let percent = self.used * 100 / self.capacity.max(1);
-                format!("{key} has used {percent}% of its quota in {limit}: {amounts}.")
+                let level = match self.warn_at {
+                    Some(percent) => format!("the {percent}% warning level"),
+                    None => "the warning level".to_owned(),
+                };
+                format!(
+                    "{key} has reached {level} of its quota in {limit}. By now, {amounts} are used."
+                )
             }
         };
         details["used"] = self.used.into();

@@ -245,6 +245,7 @@ impl Candidate<'_> {
             capacity: quota.capacity,
             unit: limit.unit.word().to_owned(),
             used: used(verdict),
+            warn_at: limit.warn_at,
             must_reach: (!is_certain).then_some(self.amount),
             until: until.saturating_add(500_000) / 1_000_000,
             has_end,

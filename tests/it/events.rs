@@ -96,6 +96,11 @@ fn a_quota_is_told_once_a_period_through_an_upgrade_and_a_restart() {
             &json!(10)
         ]
     );
+    crate::assert_has!(
+        warning["text"].as_str().unwrap(),
+        "reached the 80% warning level",
+        "By now, 8 of 10 are used."
+    );
     assert!(
         warning["resets"]
             .as_str()
