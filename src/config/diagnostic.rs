@@ -121,8 +121,11 @@ fn redact(line: &str) -> String {
                     .nth(1)
                     .is_some_and(|word| word.ends_with(':'))
             });
-            if in_brackets {
-                next_key.map_or(rest.trim_end_matches([' ', '}']).len(), |(comma, _)| comma)
+            if let Some(len) = quoted_len(&line[at..value], rest) {
+                len
+            } else if in_brackets {
+                let end = next_key.map_or(rest.len(), |(comma, _)| comma);
+                rest[..end].trim_end_matches([' ', '}']).len()
             } else {
                 rest.len()
             }
@@ -140,6 +143,23 @@ fn redact(line: &str) -> String {
         }
     }
     masked
+}
+
+/// The length of a quoted value at the start of `rest`, up to its closing quote. `separator` is the text
+/// between the key and `rest`. Returns `None` unless the value plainly ends there, since the quotes of a
+/// line with an error may be wrong.
+fn quoted_len(separator: &str, rest: &str) -> Option<usize> {
+    let quote = match separator.split_once(':')?.1.trim_start() {
+        quote @ ("\"" | "'") => quote,
+        _ => return None,
+    };
+    let (value, after) = rest.split_once(quote)?;
+    let after = after.trim_start_matches([' ', '}']);
+    let next_word = after
+        .strip_prefix(", ")
+        .and_then(|next| next.split(' ').next());
+    let has_ended = after.is_empty() || next_word.is_some_and(|word| word.ends_with(':'));
+    (has_ended && !value.ends_with('\\')).then_some(value.len())
 }
 
 fn mask(line: &str, range: Range<usize>) -> String {
@@ -259,6 +279,14 @@ mod tests {
                 "url: 'unix:///a?db=1&pass=hunter2'",
                 "url: 'unix:///a?db=*&pass=*******'",
             ),
+            (
+                r#"- { body: { password: "g{{n}}" }, expect: 200 }"#,
+                r#"- { body: { password: "******" }, expect: 200 }"#,
+            ),
+            ("{ a: { token: abc }, b: 1 }", "{ a: { token: *** }, b: 1 }"),
+            ("{ token: 'a, b: c' }", "{ token: '*******' }"),
+            ("{ token: 'a''b' }", "{ token: '***** }"),
+            (r#"token: "a\", b: c""#, r#"token: "**********"#),
             ("token: ${TOKEN}", "token: ${TOKEN}"),
             (
                 "a: { key: api_key, algorithm: token_bucket, brust: 1 }",

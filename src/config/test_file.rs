@@ -95,7 +95,12 @@ fn test(entry: Entry<'_>, policy: &Policy) -> Option<PolicyTest> {
     if clock > LATEST {
         entry.reject("this test goes on past the year 2099", "");
     }
-    let has_no_check = |step: &Entry<'_>| step.member("expect").is_none();
+    // An unknown field has its own error, and may be a misspelt `expect`.
+    let has_no_check = |step: &Entry<'_>| {
+        let known = schema::TEST_STEP.fields.iter();
+        let present = known.filter_map(|field| step.member(field.name));
+        step.member("expect").is_none() && present.count() == step.pairs().len()
+    };
     if steps.len() == list.list().len() && list.list().iter().all(has_no_check) {
         entry.reject("this test checks nothing", "add `expect` to a step");
     }

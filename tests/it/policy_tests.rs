@@ -317,6 +317,7 @@ fn a_mistake_in_a_test_file_is_an_error_with_its_line() {
         let output = run(PER_KEY, &one_test(&[step]));
         assert_eq!((output.code, output.out.as_str()), (1, ""), "{step}");
         assert_has!(output.err, message, "weir.test.yaml:3:");
+        assert!(!output.err.contains("this test checks nothing"), "{step}");
     }
     for (tests, message) in [
         (one_test(&["request: /"]), "checks nothing"),
