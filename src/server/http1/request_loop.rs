@@ -208,9 +208,7 @@ fn session_for(
     head_length: usize,
     is_suspect: bool,
 ) -> Result<Session, (Stream, &'static str)> {
-    static FAST: std::sync::LazyLock<bool> =
-        std::sync::LazyLock::new(|| std::env::var_os("NO_FAST").is_none());
-    if is_suspect && *FAST {
+    if is_suspect {
         match Plain::parse(buffer, head_length) {
             Ok(head) => {
                 return Ok(Session::FastRefusal(fast_refusal::Session::new(
