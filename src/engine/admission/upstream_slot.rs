@@ -19,6 +19,9 @@ use crate::static_files::Lookup;
 /// How much longer than other requests an asset of an admitted page may wait. A late image is better than a
 /// broken one.
 const FOLLOW_UP_WAIT: Duration = Duration::from_secs(5);
+/// How much longer than the default a verified crawler may wait. When a flood begins, no slot is free until the
+/// backend has worked off its backlog, and meanwhile the crawler's steady requests pile up under one client.
+const CRAWLER_WAIT: Duration = Duration::from_secs(10);
 /// In a shortage, a stranger waits for this part of the usual wait. A challenge serves a person better
 /// than a long wait does, but a class that never waited would lose its share.
 const STRANGER_WAIT_DIVISOR: u32 = 4;
@@ -182,6 +185,8 @@ impl<'e> Admission<'e> {
             let mut wait = stated_wait.unwrap_or(conditions.default_wait);
             if follow_up {
                 wait += FOLLOW_UP_WAIT;
+            } else if stated_wait.is_none() && identity.class() == Class::Crawler {
+                wait += CRAWLER_WAIT;
             } else if conditions.is_short && self.is_stranger(slots) && request.head.is_page() {
                 // A browser does better to pass the challenge than to wait. Other clients can only wait.
                 wait = LONGEST_STRANGER_WAIT.min(wait / STRANGER_WAIT_DIVISOR);
