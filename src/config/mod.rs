@@ -24,6 +24,7 @@ mod limits;
 mod lints;
 mod login;
 mod metering;
+mod named_files;
 mod network;
 mod offline;
 mod private_files;

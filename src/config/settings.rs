@@ -115,10 +115,7 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
                 .get("max_buffered")
                 .and_then(max_buffered)
                 .unwrap_or(256 << 20),
-            pace_refusals: file
-                .get("pace_refusals")
-                .and_then(|entry| entry.flag())
-                .unwrap_or(true),
+            pace_refusals: file.flag("pace_refusals", true),
             client_ip: client_ip.clone(),
         },
         upstreams: file

@@ -223,13 +223,7 @@ impl Proxy {
             }
             Decision::Refused(refused) => Err(refused.refusal),
             Decision::Abandoned(info) => {
-                let end = End {
-                    info: &info,
-                    outcome: Outcome::Abandoned,
-                    refusal: None,
-                    status: None,
-                    decided,
-                };
+                let end = End::abandoned(&info, decided);
                 self.record_take(client, caller, &order, end);
                 Ok(None)
             }

@@ -125,6 +125,16 @@ struct End<'a> {
 }
 
 impl<'a> End<'a> {
+    fn abandoned(info: &'a DecisionInfo<'a>, decided: Time) -> End<'a> {
+        End {
+            info,
+            outcome: Outcome::Abandoned,
+            refusal: None,
+            status: None,
+            decided,
+        }
+    }
+
     fn admitted(permit: &'a Permit<'_>, status: Option<u16>, decided: Time) -> End<'a> {
         let info = permit.info();
         End {
@@ -288,13 +298,7 @@ impl Proxy {
                 self.record(client, caller, end);
             }
             Decision::Abandoned(info) => {
-                let end = End {
-                    info: &info,
-                    outcome: Outcome::Abandoned,
-                    refusal: None,
-                    status: None,
-                    decided,
-                };
+                let end = End::abandoned(&info, decided);
                 self.record(client, caller, end);
             }
         }

@@ -5,8 +5,9 @@ mod text;
 
 use ipnet::IpNet;
 
+use super::named_files::TextFile;
 use super::schema;
-use super::yaml_entry::{Entry, Fields, TextFile};
+use super::yaml_entry::{Entry, Fields};
 use crate::request::AddressSet;
 use crate::text::printable;
 use text::Heading;
