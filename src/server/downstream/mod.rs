@@ -25,6 +25,13 @@ pub(super) const MAX_HEAD: usize = 64 * 1024;
 
 /// What an HTTP/2 client may send of one body before any of it is read.
 pub(super) const STREAM_WINDOW: usize = 256 << 10;
+
+/// The bytes of a request's target and headers.
+pub(super) fn head_size(request: &RequestHeader) -> usize {
+    let fields = (request.headers.iter()).map(|(name, value)| name.as_str().len() + value.len());
+    fields.sum::<usize>() + request.raw_path().len()
+}
+
 /// What becomes of an HTTP/1 connection after a request.
 pub(super) enum WindDown {
     /// It carries another request, unless either side has said `Connection: close`.

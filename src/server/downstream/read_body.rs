@@ -116,12 +116,7 @@ impl Downstream {
     /// Counts the request against `max_buffered` while it waits, with `more` bytes that are kept
     /// for it.
     pub fn hold_up(&mut self, more: usize) -> Buffered {
-        let fields = self
-            .request()
-            .headers
-            .iter()
-            .map(|(name, value)| name.as_str().len() + value.len());
-        let head = fields.sum::<usize>() + self.request().raw_path().len();
+        let head = super::head_size(self.request());
         let unread = self.unread_buffers();
         self.guard.hold_up(head + unread + more)
     }

@@ -12,7 +12,7 @@ use crate::clock;
 use crate::limit::Time;
 use crate::server::connection::pacing::{PAUSE, Pacer};
 use crate::server::connection::registry::{Buffered, ConnectionPermit};
-use crate::server::downstream::STREAM_WINDOW;
+use crate::server::downstream::{STREAM_WINDOW, head_size};
 use crate::server::{Handler, Service};
 
 /// How many streams start together when a pause ends.
@@ -65,10 +65,7 @@ impl PacedStreams {
         if self.next_batch.is_none() {
             return Some(stream);
         }
-        let request = stream.request();
-        let fields =
-            (request.headers.iter()).map(|(name, value)| name.as_str().len() + value.len());
-        let head = fields.sum::<usize>() + request.raw_path().len();
+        let head = head_size(stream.request());
         let body = if stream.is_body_empty() {
             0
         } else {
