@@ -4,11 +4,11 @@
 //! what it took, and the next starts again from the first stage. So a request that is slow, or that
 //! waits, keeps nothing from anyone else. The one exception is what its own address has paid.
 
+mod decisions_only;
 mod estimate;
 mod follow_ups;
 mod limit_charges;
 mod login_budgets;
-mod other_drivers;
 mod sign_in;
 mod upstream_slot;
 
