@@ -243,8 +243,10 @@ fn a_websocket_holds_its_slot_until_it_ends() {
             socket.write(message).exactly(message.len()).unwrap(),
             message.as_bytes()
         );
-        assert_eq!(weir.status(&get("/")), 429);
-        std::thread::sleep(std::time::Duration::from_millis(500));
+        let silence = std::time::Duration::from_millis(500);
+        throughout(silence, "the socket has the slot", || {
+            weir.status(&get("/")) == 429
+        });
     }
     drop(socket);
     until("the slot is back", || weir.status(&get("/")) == 200);

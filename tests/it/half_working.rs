@@ -95,8 +95,9 @@ fn a_silent_server_is_found_out_even_if_clients_give_up_first() {
         .iter_mut()
         .for_each(|client| _ = client.write(get("/").bytes()));
     until("the server has the requests", || tried.load(SeqCst) == 3);
-    // It is the clients' patience that is being tested.
-    std::thread::sleep(Duration::from_millis(2_100));
+    throughout(Duration::from_millis(2_100), "the clients wait", || {
+        !weir.log().contains("clients give up")
+    });
     drop(clients);
     weir.await_log("clients give up before it answers", 1);
 }

@@ -168,8 +168,8 @@ fn a_client_that_leaves_or_a_model_that_dies_is_charged_by_what_was_sent_and_lea
             .head()
             .unwrap();
         assert_has!(String::from_utf8(leaving.chunk().unwrap()).unwrap(), "Hi");
-        assert_eq!(used(&weir), expected + 120);
-        std::thread::sleep(std::time::Duration::from_millis(300 + pause));
+        let stay = std::time::Duration::from_millis(300 + pause);
+        throughout(stay, "the hold stays", || used(&weir) == expected + 120);
         drop(leaving);
 
         let dying = prompt().header("X-Die", 1).header("X-Pause", pause);

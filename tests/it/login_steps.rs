@@ -58,7 +58,10 @@ fn the_verdict_is_read_from_the_start_of_the_body() {
     let mut leaving = Connection::open(weir.address);
     leaving.write(attempt().header("X-Do", "stream").bytes());
     backend.await_count(seen + 1);
-    std::thread::sleep(std::time::Duration::from_millis(300));
+    let stay = std::time::Duration::from_millis(300);
+    throughout(stay, "there is no verdict", || {
+        judged(&weir, "failure") == before
+    });
     drop(leaving);
     until("it is a failure", || judged(&weir, "failure") > before);
 }

@@ -44,17 +44,22 @@ fn a_flood_is_sampled_and_the_lines_say_how_many_are_missing() {
         connection.write(get("/").bytes().repeat(200));
         (0..200).for_each(|_| drop(connection.message().unwrap()));
     }
-    std::thread::sleep(std::time::Duration::from_secs(1));
-    connection.send(&get("/").header("Connection", "close"));
-    let lines = lines(&weir.stop(Signal::SIGTERM).read("stdout"));
-    assert!(lines.len() < 2_000);
-    assert_eq!(
-        lines
-            .iter()
-            .map(|line| 1 + line["unlogged"].as_u64().unwrap_or(0))
-            .sum::<u64>(),
-        2_000
-    );
+    // The first line of a later second tells of the refusals that had no line.
+    let mut refused = 1_999;
+    let told = |line: &Value| 1 + line["unlogged"].as_u64().unwrap_or(0);
+    let logged = eventually("every refusal is accounted for", || {
+        let text = weir.files.read("stdout");
+        let logged = lines(&text[..text.rfind('\n').unwrap_or(0)]);
+        let last = logged.last().map(|line| line["path"].clone());
+        if let Some(number) = last.and_then(|path| path.as_str()?[1..].parse::<u64>().ok()) {
+            assert_eq!(logged.iter().map(told).sum::<u64>(), number);
+            return Some(logged);
+        }
+        refused += 1;
+        weir.send(&get(&format!("/{refused}")));
+        None
+    });
+    assert!(logged.len() < 2_000);
 }
 
 #[test]

@@ -91,8 +91,6 @@ fn over_http2_a_client_that_waits_after_each_burst_is_never_paused() {
     let client = Http2::open(weir.address, None);
     for _ in 0..3 {
         assert!(count(&client.at_once(&get("/scarce"), 80), 429) >= 79);
-        // The wait is what is tested.
-        std::thread::sleep(2 * PAUSE);
+        throughout(2 * PAUSE, "nothing is paused", || weir.metric(PAUSES) == 0);
     }
-    assert_eq!(weir.metric(PAUSES), 0);
 }

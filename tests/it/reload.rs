@@ -7,6 +7,8 @@ use std::os::unix::fs::symlink;
 use crate::assert_has;
 use crate::support::*;
 
+/// Longer than the time between two looks of Weir at its config file.
+const OVER_A_POLL: std::time::Duration = std::time::Duration::from_millis(1_500);
 const RELOADS: &str = "weir_reloads_total{result=\"ok\"}";
 
 /// Answers `/marker` with `status`, so that a test can tell which config serves.
@@ -51,8 +53,9 @@ fn each_kind_of_save_is_one_reload_and_keeps_the_counts() {
         }
         await_marker(&weir, status);
     }
-    std::thread::sleep(std::time::Duration::from_millis(1_500));
-    assert_eq!(weir.metric(RELOADS), 6, "nothing more follows");
+    throughout(OVER_A_POLL, "nothing more follows", || {
+        weir.metric(RELOADS) == 6
+    });
     weir.process.signal(Signal::SIGHUP);
     weir.await_metric(RELOADS, 7);
     assert_eq!(weir.status(&get("/")), 429);
@@ -87,8 +90,9 @@ fn a_broken_empty_or_half_written_file_changes_nothing() {
     // The first half is a valid config with no limits, and its writer is slow.
     let mut slow = fs::File::create(&path).unwrap();
     slow.write_all(weir.config("").as_bytes()).unwrap();
-    std::thread::sleep(std::time::Duration::from_millis(1_500));
-    assert_eq!(weir.status(&get("/marker")), 401);
+    throughout(OVER_A_POLL, "the old config serves", || {
+        weir.status(&get("/marker")) == 401
+    });
     slow.write_all(marked(402).as_bytes()).unwrap();
     drop(slow);
     await_marker(&weir, 402);
@@ -167,8 +171,9 @@ fn a_slow_writer_is_waited_for_in_a_folder_that_was_made_anew() {
     let mut slow = fs::File::create(weir.files.path("etc/weir.yaml")).unwrap();
     slow.write_all(Scratch::config("http://127.0.0.1:1", "").as_bytes())
         .unwrap();
-    std::thread::sleep(std::time::Duration::from_millis(1_500));
-    assert_eq!(weir.status(&get("/marker")), 400);
+    throughout(OVER_A_POLL, "the old config serves", || {
+        weir.status(&get("/marker")) == 400
+    });
     slow.write_all(marked(401).as_bytes()).unwrap();
     drop(slow);
     await_marker(&weir, 401);

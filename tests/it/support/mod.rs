@@ -23,7 +23,7 @@ pub use mmdb::mmdb;
 pub use nginx::Nginx;
 pub use nix::sys::signal::Signal;
 pub use pebble::Pebble;
-pub use process::{Process, Redis, eventually, free_port, until};
+pub use process::{Process, Redis, eventually, free_port, throughout, until};
 pub use tls::{Authority, Identity};
 
 use sha2::{Digest, Sha256};

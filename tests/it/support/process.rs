@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -53,6 +53,22 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     eventually(what, || holds().then_some(()));
+}
+
+/// Polls for the whole of `span`, and fails as soon as `holds` does not. It shows that something does not
+/// happen, where the passing of time is the test's input.
+#[track_caller]
+pub fn throughout(span: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    until("the time has passed", || {
+        let has_passed = began.elapsed() >= span;
+        assert!(
+            holds(),
+            "after {:?}, it is not so that {what}",
+            began.elapsed()
+        );
+        has_passed
+    });
 }
 
 /// For a program that cannot be given port 0. It is below the range from which the kernel picks,
