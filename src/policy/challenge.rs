@@ -11,8 +11,8 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use aws_lc_rs::pbkdf2;
 use http::HeaderMap;
-use ring::pbkdf2;
 
 use super::visitor_cookie::{cookie_values, signed_value, verified_payload};
 use super::{

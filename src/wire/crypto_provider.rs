@@ -1,11 +1,8 @@
 //! The one choice of cryptography, toward clients, servers and Redis alike.
 
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but it is what Pingora's rustls build links"
-)]
+/// AWS-LC, which has the post-quantum key exchange that browsers offer.
 pub fn cryptography() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    rustls::crypto::aws_lc_rs::default_provider()
 }
 
 /// A failure in words that say what to do about it, where rustls's own do not.
@@ -37,4 +34,4 @@ pub fn explain_tls(error: &rustls::Error) -> String {
 }
 
 const KEYS: &str =
-    "a key must be RSA of 2048 bits or more, P-256, P-384 or Ed25519, and not P-521 or RSA-PSS";
+    "a key must be RSA of 2048 bits or more, P-256, P-384, P-521 or Ed25519, and not RSA-PSS";

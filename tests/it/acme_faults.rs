@@ -1,9 +1,9 @@
 //! Certificates from an authority that fails, rate limits or closes the account.
 
+use aws_lc_rs::rand::SystemRandom;
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
-use ring::rand::SystemRandom;
-use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
 use serde_json::{Value, json};
 
 use crate::assert_has;
@@ -73,8 +73,7 @@ impl Setup {
             ["id", "key_pkcs8"].map(|name| record["credentials"][name].as_str().unwrap());
         let random = SystemRandom::new();
         let key = BASE64.decode(key).unwrap();
-        let key =
-            EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &key, &random).unwrap();
+        let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &key).unwrap();
 
         let (mut pebble, _) = self.pebble.own.connect(self.pebble.address(), "localhost");
         let fresh = pebble.send(

@@ -175,7 +175,8 @@ fn a_servers_own_certificate_can_be_trusted_and_one_that_cannot_be_used_names_it
             self_signed("P-256", "-addext subjectAltName=DNS:other.test"),
             Some("not valid for name"),
         ),
-        (self_signed("P-521", ""), Some("P-521")),
+        (self_signed("P-521", ""), None),
+        (self_signed("secp256k1", ""), Some("a key must be")),
         (version_1, Some("version 1")),
     ] {
         let files = Scratch::new();
@@ -207,7 +208,7 @@ fn a_servers_own_certificate_can_be_trusted_and_one_that_cannot_be_used_names_it
         if let Some(cause) = cause {
             weir.await_log(cause, 1);
         }
-        if let Some(cause @ ("P-521" | "version 1")) = cause {
+        if let Some(cause @ ("a key must be" | "version 1")) = cause {
             weir.files.write(
                 "other.yaml",
                 weir.config(

@@ -1,10 +1,12 @@
 //! Identity from a JWT.
 
+use aws_lc_rs::rand::SystemRandom;
+use aws_lc_rs::signature::{
+    ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, Ed25519KeyPair, KeyPair,
+};
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, BASE64_URL_SAFE_NO_PAD as BASE64};
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
-use ring::rand::SystemRandom;
-use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, Ed25519KeyPair, KeyPair};
 use serde_json::{Value, json};
 
 use crate::assert_has;
@@ -34,7 +36,6 @@ fn issuer(kid: &str) -> (Value, String) {
         EcdsaKeyPair::generate_pkcs8(algorithm, &random)
             .unwrap()
             .as_ref(),
-        &random,
     )
     .unwrap();
     let (x, y) = key.public_key().as_ref()[1..].split_at(32);

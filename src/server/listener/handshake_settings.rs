@@ -46,7 +46,7 @@ fn tls(certificates: ByName) -> TlsAcceptor {
     }
     let mut config = ServerConfig::builder_with_provider(Arc::new(cryptography()))
         .with_safe_default_protocol_versions()
-        .expect("ring supports TLS 1.2 and 1.3")
+        .expect("AWS-LC supports TLS 1.2 and 1.3")
         .with_no_client_auth()
         .with_cert_resolver(Arc::new(certificates));
     config.alpn_protocols = protocols;

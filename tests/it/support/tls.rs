@@ -22,7 +22,7 @@ pub struct Identity {
 
 #[expect(deprecated, reason = "it is the provider that the binary links")]
 pub(super) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
 impl Authority {
