@@ -11,6 +11,8 @@ use crate::policy::{
 use crate::request::Request;
 
 /// What the engine has found out about one request. Responses, logs and reports are made from it.
+///
+/// It is large, so each request has one in a box, which is filled in place and handed from state to state.
 #[derive(Default)]
 pub struct DecisionInfo<'e> {
     pub identity: Identity<'e>,

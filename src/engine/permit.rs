@@ -31,7 +31,7 @@ use crate::request::{Request, Scheme};
 /// Proof that a request was admitted. It owns the request's holds and slots.
 pub struct Permit<'e> {
     route: &'e Route,
-    info: DecisionInfo<'e>,
+    info: Box<DecisionInfo<'e>>,
     charges: Charges<'e>,
     slot: Option<Box<Slot>>,
     claims: FairClaims,
@@ -45,7 +45,7 @@ pub struct Permit<'e> {
 impl<'e> Permit<'e> {
     pub(super) fn new(
         pipeline: &Pipeline<'e>,
-        info: DecisionInfo<'e>,
+        info: Box<DecisionInfo<'e>>,
         charges: Charges<'e>,
         slot: Option<Box<Slot>>,
         claims: FairClaims,

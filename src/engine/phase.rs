@@ -60,7 +60,7 @@ pub struct NeedsBody<'e> {
 /// A request that Weir responds to itself. It holds nothing.
 pub struct Refused<'e> {
     pub refusal: Refusal,
-    pub info: DecisionInfo<'e>,
+    pub info: Box<DecisionInfo<'e>>,
 }
 
 /// Who a request is from, in a test that has no real credentials.
@@ -80,7 +80,7 @@ impl Engine {
         visibility: Visibility,
         now: Time,
     ) -> Phase<'_> {
-        let mut info = DecisionInfo::default();
+        let mut info = Box::<DecisionInfo>::default();
         let mut known = identify::check_address(self, request.ip, now);
         if known.is_ok() {
             known = identify::read_credentials(self, request, &mut info, now).await;
@@ -117,10 +117,10 @@ impl Engine {
         now: Time,
     ) -> Phase<'e> {
         let pipeline = self.policy.longest_pipeline(api_route);
-        let info = DecisionInfo {
+        let info = Box::new(DecisionInfo {
             route: Some(pipeline.found),
             ..DecisionInfo::default()
-        };
+        });
         let admission = Admission::new(self, pipeline, info, None, now).for_order(order);
         advance(Box::new(admission), request, now).await
     }
@@ -133,7 +133,7 @@ impl Engine {
         assumed: AssumedIdentity<'e>,
         now: Time,
     ) -> Phase<'e> {
-        let mut info = DecisionInfo::default();
+        let mut info = Box::<DecisionInfo>::default();
         let known = identify::read_credentials(self, request, &mut info, now).await;
         if let Some(key) = assumed.key {
             info.identity.key = key;
@@ -159,10 +159,10 @@ impl Engine {
         recorded: LoggedRequest,
         now: Time,
     ) -> Phase<'e> {
-        let mut info = DecisionInfo {
+        let mut info = Box::new(DecisionInfo {
             identity,
             ..DecisionInfo::default()
-        };
+        });
         match identify::pipeline(self, request, &mut info, now).map(Pipeline::without_body) {
             Ok(pipeline) => {
                 let admission = Admission::new(self, pipeline, info, Some(Box::new(recorded)), now);
@@ -213,7 +213,7 @@ impl<'e> Waiting<'e> {
     }
 
     /// Takes the request out of its queues, because its client has gone.
-    pub async fn leave(mut self, now: Time) -> DecisionInfo<'e> {
+    pub async fn leave(mut self, now: Time) -> Box<DecisionInfo<'e>> {
         self.admission.end(None, now).await;
         self.admission.into_info()
     }
@@ -256,7 +256,7 @@ impl From<Refusal> for Refused<'_> {
     fn from(refusal: Refusal) -> Self {
         Refused {
             refusal,
-            info: DecisionInfo::default(),
+            info: Box::default(),
         }
     }
 }

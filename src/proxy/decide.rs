@@ -23,7 +23,7 @@ pub enum Decision<'e> {
     Admitted(Permit<'e>),
     Refused(Refused<'e>),
     /// The client left while it waited.
-    Abandoned(DecisionInfo<'e>),
+    Abandoned(Box<DecisionInfo<'e>>),
 }
 
 /// All that it takes to receive a body.

@@ -39,7 +39,7 @@ pub(super) struct Admission<'e> {
     recorded: Option<Box<LoggedRequest>>,
     /// Set for a request in a test of the policy.
     assumed: Option<Box<AssumedSignIn>>,
-    info: DecisionInfo<'e>,
+    info: Box<DecisionInfo<'e>>,
     charges: Charges<'e>,
     wait_state: WaitState,
     claims: FairClaims,
@@ -75,7 +75,7 @@ impl<'e> Admission<'e> {
     pub fn new(
         engine: &'e Engine,
         pipeline: Pipeline<'e>,
-        mut info: DecisionInfo<'e>,
+        mut info: Box<DecisionInfo<'e>>,
         recorded: Option<Box<LoggedRequest>>,
         now: Time,
     ) -> Admission<'e> {
@@ -225,7 +225,7 @@ impl<'e> Admission<'e> {
         }
     }
 
-    pub fn into_info(mut self: Box<Self>) -> DecisionInfo<'e> {
+    pub fn into_info(mut self: Box<Self>) -> Box<DecisionInfo<'e>> {
         self.info.order = self.order.take();
         self.info
     }
