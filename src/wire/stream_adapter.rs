@@ -1,7 +1,7 @@
 //! A socket or TLS stream, in the form that Pingora's sessions take.
 //!
 //! Pingora's own stream has a 64 KiB read buffer, and no timeout on headers or flushes. This one
-//! has no read buffer, joins a head with the start of its body in one write, and gives up on a peer
+//! keeps no read buffer, joins a head with the start of its body in one write, and gives up on a peer
 //! that stops reading.
 //!
 //! A session cannot read while it waits to write. So a stream can instead take every write at once,
@@ -10,6 +10,7 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -30,6 +31,10 @@ use super::{ChunkCheck, write_batching};
 
 /// The most that is copied to make one write of two.
 pub const JOIN_UP_TO: usize = 8 * 1024;
+
+/// The size of Pingora's first read of a response, and the size of the read that Weir makes for it.
+const HEAD_BUFFER: usize = 4 << 10;
+const READ_AHEAD: usize = 16 << 10;
 
 /// How every HTTP/1 response starts, so that it can be [sent ahead](send_ahead).
 pub const AHEAD: &[u8; 7] = b"HTTP/1.";
@@ -281,13 +286,35 @@ impl Socket {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
-            return Pin::new(&mut self.inner).poll_read(task, buffer);
+            return match buffer.remaining() {
+                HEAD_BUFFER if self.timeout.is_none() => self.poll_read_ahead(task, buffer),
+                _ => Pin::new(&mut self.inner).poll_read(task, buffer),
+            };
         }
         let length = self.unread.len().min(buffer.remaining());
         buffer.put_slice(&self.unread[..length]);
         self.unread.advance(length);
         if self.unread.is_empty() {
             self.unread = Bytes::new();
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Reads more than `buffer` has room for, and keeps the rest for the next read. A page then takes one
+    /// system call, where its head and its body would take two.
+    #[inline(never)]
+    fn poll_read_ahead(
+        &mut self,
+        task: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let mut space = [MaybeUninit::uninit(); READ_AHEAD];
+        let mut read = ReadBuf::uninit(&mut space);
+        ready!(Pin::new(&mut self.inner).poll_read(task, &mut read))?;
+        let (wanted, rest) = (read.filled()).split_at(read.filled().len().min(buffer.remaining()));
+        buffer.put_slice(wanted);
+        if !rest.is_empty() {
+            self.unread = Bytes::copy_from_slice(rest);
         }
         Poll::Ready(Ok(()))
     }
@@ -432,5 +459,26 @@ without_digests!(Socket);
 impl fmt::Debug for Socket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Socket")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_servers_page_is_read_at_once_and_comes_out_whole() {
+        let (near, mut far) = tokio::io::duplex(4 * READ_AHEAD);
+        let page: Vec<u8> = (0..20_000_u32).map(|at| (at % 251) as u8).collect();
+        far.write_all(&page).await.unwrap();
+        drop(far);
+        let mut stream = wrap(Box::new(near), Bytes::new(), None);
+        let mut read = vec![0; HEAD_BUFFER];
+        stream.read_exact(&mut read).await.unwrap();
+        assert_eq!(Socket::of(&stream).unread.len(), READ_AHEAD - HEAD_BUFFER);
+        stream.read_to_end(&mut read).await.unwrap();
+        assert_eq!(read, page);
     }
 }
