@@ -49,15 +49,14 @@ pub async fn decide<'e>(
     caller: &Caller,
 ) -> (Decision<'e>, Time) {
     let now = caller.arrived;
-    let target = match client
-        .check_framing()
-        .and_then(|()| Target::parse(client.head().path()))
-    {
+    let framing = client.check_framing();
+    let head = client.head();
+    let target = match framing.and_then(|()| Target::parse(head.path())) {
         Ok(target) => target,
         Err(invalid) => return (Decision::Refused(Refusal::Invalid(invalid).into()), now),
     };
     let request = Request {
-        head: client.head(),
+        head,
         ip: caller.ip,
         target: &target,
         body: None,

@@ -23,6 +23,7 @@ impl<'a> HopByHop<'a> {
     }
 
     /// Naming the framing in `Connection` does not remove it.
+    #[inline]
     pub fn contains(&self, name: &HeaderName) -> bool {
         let is_always = matches!(
             name.as_str(),

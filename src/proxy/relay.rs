@@ -38,7 +38,7 @@ pub struct ResponseHead {
 
 /// One response on its way from a server to the client. It borrows nothing from the config.
 pub struct Relay {
-    pub pipe: Pipe,
+    pub pipe: Box<Pipe>,
     pub server: ServerInUse,
     pub settlement: Settlement,
     /// When the server last sent something, as far as the relay has read the clock.
@@ -63,7 +63,7 @@ pub enum Progress {
 }
 
 impl Relay {
-    pub fn new(pipe: Pipe, server: ServerInUse, settlement: Settlement, now: Time) -> Relay {
+    pub fn new(pipe: Box<Pipe>, server: ServerInUse, settlement: Settlement, now: Time) -> Relay {
         Relay {
             pipe,
             server,

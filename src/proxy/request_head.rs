@@ -39,7 +39,9 @@ impl Outbound<'_> {
         dropped: &[&str],
     ) -> (SmallVec<[u8; 128]>, HeaderBuf) {
         let withheld = strip_api_key::places(client, self.context.caller, permit);
-        let mut fields = self.fields(client, permit, connection);
+        let has_body = client.has_body();
+        let vars = self.context.decided(client, permit.info()).vars();
+        let mut fields = self.fields(client, (&vars.head, has_body), permit, connection);
         strip_api_key::from_fields(&withheld, &mut fields);
         if self.context.policy().visitors.is_some() {
             visitor_cookie::strip_from_request(&mut fields);
@@ -51,7 +53,6 @@ impl Outbound<'_> {
         if !self.context.policy().auth.is_empty() {
             add_sign_in(&mut fields, permit);
         }
-        let vars = self.context.decided(client, permit.info()).vars();
         let etags = &self.encoders.etags;
         etags.restore_if_match(&vars.head, route.options.compress, &mut fields);
         header_edits::apply(&route.options.request_headers, &vars, &mut fields);
@@ -69,13 +70,12 @@ impl Outbound<'_> {
     /// The fields, as HTTP/1.1 has them.
     fn fields(
         &self,
-        client: &mut Downstream,
+        client: &Downstream,
+        (head, has_body): (&Head<'_>, bool),
         permit: &Permit<'_>,
         connection: &Connection,
     ) -> HeaderBuf {
-        let has_body = client.has_body();
         let original = client.request();
-        let head = client.head();
         let settings = &self.upstream.settings;
         // A model's provider has no need to know who the operator's customers are.
         let is_provider = || permit.info().is_llm && self.server.is_public();
@@ -96,7 +96,7 @@ impl Outbound<'_> {
         let spellings = original.case_header_iter().map(|(name, _)| name.as_slice());
         fields.copy(head.headers, spellings, |name| {
             let is_replaced = name == HOST || (client.is_http2() && name == COOKIE);
-            let is_handled_here = name == EXPECT && !signs_expect(&head);
+            let is_handled_here = name == EXPECT && !signs_expect(head);
             !is_replaced
                 && !is_handled_here
                 && !hop_by_hop.contains(name)

@@ -51,7 +51,7 @@ pub struct Forwarder<'a> {
 
 /// A request that a server has received.
 pub struct Forwarded {
-    pub pipe: Pipe,
+    pub pipe: Box<Pipe>,
     pub server: ServerInUse,
     /// `None` if the client has left before the response, which must still be awaited for its usage or
     /// for the request's slot.
@@ -259,7 +259,7 @@ impl Forwarder<'_> {
         next: &mut Try,
         needs: Needs,
         history: &History,
-    ) -> Result<Pipe, Failure> {
+    ) -> Result<Box<Pipe>, Failure> {
         let caller = self.context.caller;
         let server = &next.choice.server;
         let connection = match next.kept.take() {
@@ -268,12 +268,12 @@ impl Forwarder<'_> {
                 .await
                 .map_err(|error| Failure::of_connecting(&error))?,
         };
-        let mut pipe = Pipe::new(
+        let mut pipe = Box::new(Pipe::new(
             connection,
             &self.upstream.settings,
             &permit.route().options,
             permit.info().is_llm,
-        );
+        ));
         let call = permit
             .meter()
             .llm_call()

@@ -37,6 +37,7 @@ use crate::server::{Downstream, Keep};
 use crate::upstream::{self, Connection, Event, Sending, Server};
 use crate::wire::{self, Backlog, Chunk};
 
+/// One request's two directions, on its connection to a server.
 pub struct Pipe {
     pub connection: Connection,
     pub outflow: ResponseBody,
@@ -273,7 +274,7 @@ impl Pipe {
 
     /// After the whole response: keeps the connection for another request, if the whole of this one
     /// was sent too.
-    pub async fn release(self, client: &Downstream, server: &Arc<Server>, now: Time) {
+    pub async fn release(self: Box<Self>, client: &Downstream, server: &Arc<Server>, now: Time) {
         if !matches!(
             self.upload,
             Upload::Done | Upload::Sending { is_last: true }
@@ -291,7 +292,7 @@ impl Pipe {
 
     /// After the server has closed its side of a tunnel: passes on what the client still has to
     /// say.
-    pub async fn drain_tunnel(self, client: &mut Downstream) {
+    pub async fn drain_tunnel(self: Box<Self>, client: &mut Downstream) {
         let Some(mut server) = self.connection.into_tunnel() else {
             return;
         };
