@@ -14,7 +14,7 @@ pub struct Router {
     all: Node,
     /// The routes whose `host` has no wildcard, under each of their hosts in lower case.
     by_host: HashMap<Vec<u8>, Node>,
-    /// Login routes again, which also match with a format suffix.
+    /// Login routes again, which also match with a format suffix or path info.
     logins: Option<Node>,
 }
 
@@ -71,10 +71,10 @@ impl Router {
             node.walk(path.segments(), &mut found);
         }
         self.all.walk(path.segments(), &mut found);
-        if let Some(logins) = &self.logins
-            && let Some(bare) = path.without_suffix()
-        {
-            logins.walk(bare.segments(), &mut found);
+        if let Some(logins) = &self.logins {
+            for bare in path.without_suffixes() {
+                logins.walk(bare.segments(), &mut found);
+            }
         }
     }
 }

@@ -247,3 +247,26 @@ fn the_blocks_other_settings_hold() {
     let shadow = login_with("mode: shadow");
     assert!((0..30).all(|_| attempt("pat", 1).responded(&shadow, 401, START) == 401));
 }
+
+#[test]
+fn a_php_login_is_guarded_under_every_path_that_runs_its_script() {
+    let engine = engine(
+        "routes:
+  - { name: script, path: /in.php, methods: POST, login: { account: query.u, success: { status: 302 } } }
+  - { name: below, path: /index.php/login, methods: POST, login: { account: query.u, success: { status: 302 } } }
+  - { name: rest, path: /* }",
+    );
+    for (request, route) in [
+        ("POST /in.php/x", "script"),
+        ("POST /IN.php/a.php/b.json", "script"),
+        ("POST /in.php%2Fx", "script"),
+        ("POST /index.php/login.json", "below"),
+        ("POST /index.php/other", "rest"),
+        ("POST /in.phpx/a", "rest"),
+        ("GET /in.php/x", "rest"),
+    ] {
+        let (mut flight, _) = call(&format!("{request}?u=pat")).start(&engine, START);
+        assert_eq!(flight.route().unwrap().name, route, "{request}");
+        assert_eq!(flight.permit().info().attempt.is_some(), route != "rest");
+    }
+}
