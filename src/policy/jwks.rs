@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 
 use crate::text::printable;
 
+/// The lengths of an RSA modulus that can be verified. RFC 7518 forbids a shorter one.
+const RSA_BYTES: std::ops::RangeInclusive<usize> = 256..=1_024;
+
 /// Verification keys, each bound to one algorithm.
 #[derive(Clone, Default)]
 pub struct KeySet {
@@ -112,12 +115,19 @@ fn signing_keys(jwk: &Value) -> Result<Vec<Key>, String> {
         plain["crv"] = jwk["crv"].clone();
     }
     for &name in members {
-        let value = jwk[name]
-            .as_str()
-            .and_then(|text| canonical_base64(text, length));
-        plain[name] = value
-            .ok_or_else(|| format!("has no valid `{name}`"))?
-            .into();
+        let bytes = jwk[name].as_str().and_then(|text| decode(text, length));
+        let bytes = bytes.ok_or_else(|| format!("has no valid `{name}`"))?;
+        let digits = match kind {
+            "RSA" => without_leading_zeros(&bytes),
+            _ => &bytes,
+        };
+        if name == "n" && !RSA_BYTES.contains(&digits.len()) {
+            let bits = 8 * digits.len();
+            return Err(format!(
+                "is an RSA key of {bits} bits, and must have 2048 to 8192"
+            ));
+        }
+        plain[name] = BASE64_URL_SAFE_NO_PAD.encode(digits).into();
     }
     let unreadable =
         |error: &dyn fmt::Display| format!("cannot be read: {}", printable(&error.to_string()));
@@ -134,9 +144,9 @@ fn signing_keys(jwk: &Value) -> Result<Vec<Key>, String> {
     Ok(keys.collect())
 }
 
-/// Rewrites Base64 as the RFC wants it: URL-safe, unpadded, and for a coordinate exactly `length`
-/// bytes. Publishers also use padding and the other alphabet, and add or drop leading zeros.
-fn canonical_base64(text: &str, length: Option<usize>) -> Option<String> {
+/// Decodes a member of a key. A coordinate comes out at exactly `length` bytes. Against the RFC, publishers
+/// also use padding and the other alphabet, and add or drop leading zeros.
+fn decode(text: &str, length: Option<usize>) -> Option<Vec<u8>> {
     let mut text = text.replace('+', "-").replace('/', "_");
     text.retain(|letter| letter != '=' && !letter.is_ascii_whitespace());
     let mut bytes = BASE64_URL_SAFE_NO_PAD
@@ -144,14 +154,18 @@ fn canonical_base64(text: &str, length: Option<usize>) -> Option<String> {
         .ok()
         .filter(|bytes| !bytes.is_empty())?;
     if let Some(length) = length {
-        let digits = &bytes[bytes.iter().take_while(|byte| **byte == 0).count()..];
+        let digits = without_leading_zeros(&bytes);
         // A key that lacks more than a few bytes was cut short.
         let zeros = length
             .checked_sub(digits.len())
             .filter(|zeros| *zeros <= 3)?;
         bytes = [&vec![0; zeros], digits].concat();
     }
-    Some(BASE64_URL_SAFE_NO_PAD.encode(bytes))
+    Some(bytes)
+}
+
+fn without_leading_zeros(number: &[u8]) -> &[u8] {
+    &number[number.iter().take_while(|byte| **byte == 0).count()..]
 }
 
 impl fmt::Debug for KeySet {

@@ -55,6 +55,28 @@ fn bearing(issuer: &Scratch, algorithm: &str, mut claims: Value) -> Request {
 }
 
 #[test]
+fn an_rsa_key_may_have_a_sign_byte_and_a_short_one_is_named() {
+    let (issuer, jwks) = rsa_issuer();
+    let mut key = serde_json::from_str::<Value>(&jwks).unwrap()["keys"][1].take();
+    let modulus = BASE64.decode(key["n"].as_str().unwrap()).unwrap();
+    let mut with_modulus = |modulus: &[u8]| {
+        key["n"] = BASE64.encode(modulus).into();
+        json!({ "keys": [key] }).to_string()
+    };
+    let policy = "jwt: { jwks: keys.json }\nroutes: [{ require_auth: true }]";
+    // Java writes a number with its sign.
+    let files = Scratch::new().file("keys.json", with_modulus(&[&[0], &modulus[..]].concat()));
+    let weir = files.serve(&Backend::start(), policy);
+    assert_eq!(
+        weir.status(&bearing(&issuer, "RS256", json!({ "sub": "pat" }))),
+        200
+    );
+
+    weir.files.write("keys.json", with_modulus(&modulus[..128]));
+    assert_has!(weir.files.run("check").err, "is an RSA key of 1024 bits");
+}
+
+#[test]
 fn keys_are_found_behind_redirects_and_a_new_one_under_an_old_id_is_fetched() {
     let (provider, (old, old_keys), (new, new_keys)) =
         (Backend::start(), rsa_issuer(), rsa_issuer());
