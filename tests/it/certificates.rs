@@ -193,3 +193,16 @@ fn a_file_that_never_stops_changing_does_not_hold_back_a_renewed_certificate() {
         authority.connect(weir.address, "a.test").1 == renewed.der()
     });
 }
+
+#[test]
+fn a_client_that_offers_the_post_quantum_key_exchange_gets_it() {
+    let authority = Authority::new();
+    let files = Scratch::new().certificate("site", &authority.issue("a.test"));
+    let weir = files.serve(&Backend::start(), &listening(&["site"]));
+    let name = "a.test".try_into().unwrap();
+    let mut tls = rustls::ClientConnection::new(authority.client("h2"), name).unwrap();
+    tls.complete_io(&mut Connection::socket(weir.address))
+        .unwrap();
+    let group = tls.negotiated_key_exchange_group().unwrap();
+    assert_eq!(group.name(), rustls::NamedGroup::X25519MLKEM768);
+}

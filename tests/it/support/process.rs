@@ -58,6 +58,10 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
 /// Polls for the whole of `span`, and fails as soon as `holds` does not. It shows that something does not
 /// happen, where the passing of time is the test's input.
 #[track_caller]
+#[expect(
+    clippy::disallowed_methods,
+    reason = "the real binary runs on the real clock"
+)]
 pub fn throughout(span: Duration, what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     until("the time has passed", || {

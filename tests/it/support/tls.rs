@@ -20,7 +20,6 @@ pub struct Identity {
     pub key: String,
 }
 
-#[expect(deprecated, reason = "it is the provider that the binary links")]
 pub(super) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
