@@ -44,6 +44,8 @@ pub struct Simulation<'e> {
     /// Waiters whose turn may have come.
     woken: Arc<Mutex<Vec<u64>>>,
     arrivals: u64,
+    /// Whether any login has `when`.
+    has_login_condition: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,8 +97,10 @@ impl Line {
 
 impl<'e> Simulation<'e> {
     pub fn new(engine: &'e Engine) -> Simulation<'e> {
+        let mut logins = engine.policy.routes.iter().flat_map(|route| &route.login);
         Simulation {
             engine,
+            has_login_condition: logins.any(|login| login.scope.when.is_some()),
             gaps: Gaps::new(&engine.policy),
             pending: HashMap::default(),
             agenda: BTreeSet::new(),
@@ -202,9 +206,17 @@ impl<'e> Simulation<'e> {
             found.country = logged.country.or(found.country);
         }
         let has_key = record.api_key.is_some() || identity.api_key().is_some();
+        let pipeline = (record.has_class || self.has_login_condition)
+            .then(|| engine.policy.pipeline(&line.request(), &identity).ok()?)
+            .flatten();
+        // Weir's own log names the attempts. For any other line, a field of the body counts as absent.
+        let is_other_request = record.login.is_none()
+            && record.account.is_none()
+            && (pipeline.as_ref())
+                .is_some_and(|pipeline| pipeline.fails_login_condition(&line.request(), &identity));
         let recorded = LoggedRequest {
             account: record.account.clone().map(String::into_bytes),
-            may_be_attempt: !record.was_no_attempt,
+            may_be_attempt: !record.was_no_attempt && !is_other_request,
             was_unauthorized: record.status == Some(401) && record.claims.is_none(),
             cost: record.cost,
             tokens: record.tokens.as_deref().copied(),
@@ -214,7 +226,7 @@ impl<'e> Simulation<'e> {
         let now = record.time;
         // Without a class in the log, everyone would pass for a stranger. The report then names the route.
         if record.has_class
-            && let Ok(Some(pipeline)) = engine.policy.pipeline(&line.request(), &identity)
+            && let Some(pipeline) = pipeline
             && pipeline.refuses_stranger(&line.request(), &identity)
         {
             let info = DecisionInfo {

@@ -281,3 +281,27 @@ fn slow_requests_in_a_log_are_not_taken_for_an_overload() {
         "`max_in_flight: auto`"
     );
 }
+
+#[test]
+fn a_line_is_an_attempt_only_if_the_log_shows_that_the_logins_condition_holds() {
+    let refusals = |when: &str, line: Value| {
+        let policy = format!(
+            "routes: [{{ name: in, login: {{ when: {{ {when} }}, account: form.u, success: {{ status: 302 }}, per_ip: 2/h }} }}]"
+        );
+        let lines = (0..5).map(|time| {
+            let mut line = line.clone();
+            line["time"] = time.into();
+            line
+        });
+        let decisions = decisions(&policy, &log(lines));
+        let refused = decisions.iter().filter(|one| one["limit"] == "in.per_ip");
+        refused.count()
+    };
+    let posted = |path: &str| json!({ "method": "POST", "path": path, "status": 200 });
+    assert_eq!(refusals("form.u: '*'", posted("/")), 0);
+    assert_eq!(refusals("query.do: login", posted("/?do=edit")), 0);
+    assert_eq!(refusals("query.do: login", posted("/?do=login")), 3);
+    let mut judged = posted("/");
+    judged["login"] = "failure".into();
+    assert_eq!(refusals("form.u: '*'", judged), 3);
+}

@@ -25,6 +25,18 @@ impl<'p> Pipeline<'p> {
             .filter_map(|(_, route)| Some((route, policy.routes[route].login.as_ref()?)))
     }
 
+    /// Whether a request from a log, which has no body, fails the `when` of its first login.
+    pub fn fails_login_condition(&self, request: &Request<'_>, identity: &Identity<'_>) -> bool {
+        self.login_aliases().first().is_some_and(|alias| {
+            let request = self.view(*alias, request);
+            let context = self.policy.context(&request, identity, alias.found);
+            let login = self.policy.routes[alias.found.route].login.as_ref();
+            login.is_some_and(|login| {
+                login.scope.when.is_some() && login.scope.covers(&context) != Ok(true)
+            })
+        })
+    }
+
     /// The attempts that the request makes, each with its login and the index of that one's route.
     pub fn guesses(
         &self,
