@@ -329,6 +329,9 @@ pub struct AdvisedGrant {
 pub struct Reset {
     pub who: String,
     pub limits: Vec<String>,
+    /// For each limit in which the client's count is not its alone: whose count was reset.
+    #[serde(default)]
+    pub shared: std::collections::BTreeMap<String, String>,
     #[serde(default)]
     pub still_refusing: Vec<Usage>,
 }

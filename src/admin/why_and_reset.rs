@@ -55,11 +55,11 @@ pub async fn why(engine: &Engine, order: &Order, now: Time) -> Result<json_types
 pub async fn reset(engine: &Engine, order: &Order) -> Result<json_types::Reset, Invalid> {
     let question = question(engine, order, &["limit", "key"])?;
     let who = describe(engine, &question);
-    let limits = engine.reset(&question, clock::now()).await.map_err(|Unavailable| {
+    let cleared = engine.reset(&question, clock::now()).await.map_err(|Unavailable| {
         info!("reset {who:?} on this instance only");
         Invalid::new(503, "Redis is down, so only this instance's counts were reset; repeat the reset when it is back")
     })?;
-    info!("reset {who:?} in {limits:?}");
+    info!("reset {who:?} in {:?}", cleared.limits);
 
     let afterwards = match question.subjects {
         Some(_) => question,
@@ -75,7 +75,8 @@ pub async fn reset(engine: &Engine, order: &Order) -> Result<json_types::Reset, 
         .filter(|usage| usage.reading.refused.is_some() && !usage.limit.shadow);
     Ok(json_types::Reset {
         who,
-        limits,
+        limits: cleared.limits,
+        shared: cleared.shared.into_iter().collect(),
         still_refusing: refusing.map(|usage| show(usage, order, now)).collect(),
     })
 }

@@ -72,7 +72,10 @@ fn render(why: &json_types::Why, flags: &str) -> String {
         ));
         text += "\n";
     }
-    let rows = why.limits.iter().map(|usage| {
+    // An account can have dozens of rows, and the reader looks for those that refuse.
+    let mut usages: Vec<&Usage> = why.limits.iter().collect();
+    usages.sort_by_key(|usage| usage.retry_after_ms.is_none());
+    let rows = usages.into_iter().map(|usage| {
         let left = if usage.numbers == "unlimited" {
             "-".to_owned()
         } else {
@@ -154,7 +157,14 @@ pub fn reset(question: Question) -> Outcome {
             "{} has no count to reset. {NONE_FOUND}",
             printable(&reset.who)
         ),
-        limits => format!("reset {} in {}\n", printable(&reset.who), limits.join(", ")),
+        limits => {
+            let mut text = format!("reset {} in {}\n", printable(&reset.who), limits.join(", "));
+            for (limit, key) in &reset.shared {
+                let key = printable(key);
+                text += &format!("`{limit}` is counted as {key}, so it was reset for every client that shares this count\n");
+            }
+            text
+        }
     })?;
     let flags = gateway.flags();
     for usage in &reset.still_refusing {

@@ -309,7 +309,12 @@ fn commands_say_what_they_could_not_do() {
         weir.ctl("reset --api-key k").ok().err,
         "`all` still refuses, counted as t; to lift it: weir reset --api-key k --limit all"
     );
-    assert_eq!(weir.ctl("reset --api-key k --limit all").ok().err, "");
+    let reset = weir.ctl("reset --api-key k --limit all").ok();
+    assert_eq!(reset.err, "");
+    assert_has!(
+        reset.out,
+        "`all` is counted as t, so it was reset for every client that shares this count"
+    );
     let pairs = weir.api("why?ip=127.0.0.1&limit=pair")["limits"].take();
     assert_eq!(
         (pairs.as_array().unwrap().len(), &pairs[0]["used"]),

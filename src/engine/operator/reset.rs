@@ -22,6 +22,14 @@ struct Reset {
     limit: Option<String>,
 }
 
+/// What a reset has cleared.
+#[derive(Default)]
+pub struct Cleared {
+    pub limits: Vec<String>,
+    /// The allowances that the named client shares with others, each as its limit's name and whose it is.
+    pub shared: Vec<(String, String)>,
+}
+
 /// Where counts are cleared.
 #[derive(Clone, Copy, PartialEq)]
 enum Reach {
@@ -30,8 +38,8 @@ enum Reach {
 }
 
 impl Engine {
-    /// Clears the client's own allowances, or else whichever it has in the named limit. Returns the
-    /// limits' names. If Redis is down, memory is still cleared.
+    /// Clears the client's own allowances, or else whichever it has in the named limit. If Redis is down,
+    /// memory is still cleared.
     ///
     /// For a client that is over its fair share of an allowance, only that share is cleared. Clearing the
     /// allowance would refill it for everyone.
@@ -39,15 +47,15 @@ impl Engine {
         &self,
         question: &AllowanceQuery,
         now: Time,
-    ) -> Result<Vec<String>, Unavailable> {
+    ) -> Result<Cleared, Unavailable> {
         let mut allowances = Vec::new();
         let mut shares = Vec::new();
-        let mut names = Vec::new();
+        let mut cleared = Cleared::default();
         for found in self.search(question, now).await {
             let name = &self.policy.limits[found.limit].name;
             if let Some(member) = &found.member {
                 shares.push((name.clone(), found.subject, member.digest()));
-                names.push(name.clone());
+                cleared.limits.push(name.clone());
             }
             let is_wanted = match (question.share, found.own) {
                 (Some(_), _) => false,
@@ -59,7 +67,10 @@ impl Engine {
                     .key_index
                     .forget_unlimited(&self.bound[found.limit].table, found.subject);
                 allowances.push((name.clone(), found.subject));
-                names.push(name.clone());
+                if !found.own && question.subjects.is_none() {
+                    cleared.shared.push((name.clone(), found.label));
+                }
+                cleared.limits.push(name.clone());
             }
         }
         let whole_client = question
@@ -81,8 +92,8 @@ impl Engine {
             let notice = serde_json::to_value(&reset).unwrap_or_default();
             redis.broadcast.post(notice, now).await?;
         }
-        names.dedup();
-        Ok(names)
+        cleared.limits.dedup();
+        Ok(cleared)
     }
 
     /// Exchanges blocks and resets with the other instances.
