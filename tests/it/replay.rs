@@ -286,7 +286,7 @@ fn slow_requests_in_a_log_are_not_taken_for_an_overload() {
 fn a_line_is_an_attempt_only_if_the_log_shows_that_the_logins_condition_holds() {
     let refusals = |when: &str, line: Value| {
         let policy = format!(
-            "routes: [{{ name: in, login: {{ when: {{ {when} }}, account: form.u, success: {{ status: 302 }}, per_ip: 2/h }} }}]"
+            "routes: [{{ name: in, methods: POST, login: {{ when: {{ {when} }}, account: form.u, success: {{ status: 302 }}, per_ip: 2/h }} }}]"
         );
         let lines = (0..5).map(|time| {
             let mut line = line.clone();
