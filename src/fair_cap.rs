@@ -26,6 +26,7 @@ pub enum Cap {
     LogEntries,
     KeyChecks,
     ApiHolds,
+    SignIns,
 }
 
 /// Names one place in a [`FairCap`].
@@ -69,6 +70,7 @@ impl Cap {
             Cap::Waiters => "waiting requests",
             Cap::RedisCalls => "calls in flight to Redis",
             Cap::ApiHolds => "holds of the decision API",
+            Cap::SignIns => "requests that are signing in",
             Cap::KeyChecks => "keys being verified",
             Cap::LogEntries => "sliding-log entries",
         }

@@ -24,7 +24,7 @@ use super::identity::identify;
 use super::{DecisionInfo, Engine, LoggedRequest, Permit, Refusal};
 use crate::boxed_futures::cold_boxed;
 use crate::limit::Time;
-use crate::policy::{BodyNeed, Claims, Credential, Identity, Pipeline};
+use crate::policy::{BodyNeed, Claims, Credential, Disposition, Identity, Pipeline};
 use crate::request::Request;
 
 /// How much of a request its driver will see.
@@ -139,8 +139,17 @@ impl Engine {
             info.identity.key = key;
         }
         info.identity.claims = assumed.claims.or(info.identity.claims);
+        // A client that has signed in has passed the challenge, which comes first.
+        let is_signed_in = |pipeline: &Pipeline<'_>| {
+            assumed.user.is_some() && matches!(pipeline.disposition, Disposition::NeedsSignIn(_))
+        };
         let refusal = match known.and_then(|()| identify::pipeline(self, request, &mut info, now)) {
-            Ok(pipeline) if pipeline.refuses_stranger(request, &info.identity) => Refusal::Stranger,
+            Ok(pipeline)
+                if pipeline.refuses_stranger(request, &info.identity)
+                    && !is_signed_in(&pipeline) =>
+            {
+                Refusal::Stranger
+            }
             Ok(pipeline) => {
                 let mut admission = Box::new(Admission::new(self, pipeline, info, None, now));
                 admission.assume(AssumedSignIn { user: assumed.user });

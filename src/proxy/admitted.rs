@@ -5,7 +5,7 @@ use super::file_response::{Begun, FileResponder};
 use super::long_response::{BlockWatch, LongDownload, LongRelay, LongResponse};
 use super::relay::{Progress, Relay};
 use super::retry_loop::{Forwarded, Forwarder};
-use super::upstream_exchange::{LONG, watch_credentials};
+use super::upstream_exchange::{LONG, until_revoked, watch_credentials};
 use super::{End, Proxy, direct_response};
 use crate::boxed_futures::cold_boxed;
 use crate::engine::{Permit, Refusal};
@@ -132,6 +132,7 @@ impl Proxy {
                     self.describe(client, caller, End::admitted(permit, Some(status), now));
                 return Ok(Some(LongResponse::Download(Box::new(LongDownload {
                     body,
+                    revocation: until_revoked(client, caller, permit),
                     record: self.recorder.open(&Record {
                         upstream: None,
                         ..record

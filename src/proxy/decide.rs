@@ -56,6 +56,8 @@ pub async fn decide<'e>(
         Ok(target) => target,
         Err(invalid) => return (Decision::Refused(Refusal::Invalid(invalid).into()), now),
     };
+    // Signing in can take seconds, so the request counts against `max_buffered` meanwhile.
+    let signing_in = (!engine.policy.auth.is_empty()).then(|| client.hold_up(0));
     let request = Request {
         head: client.head(),
         ip: caller.ip,
@@ -67,6 +69,7 @@ pub async fn decide<'e>(
         None => Visibility::WholeExchange,
     };
     let phase = engine.admit(&request, visibility, now).await;
+    drop(signing_in);
     if !matches!(phase, Phase::Refused(_))
         && let Err(invalid) = client.leave_fast_path()
     {

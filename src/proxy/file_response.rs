@@ -208,12 +208,9 @@ impl FileResponder<'_, '_> {
         if file.has_twins {
             content_encoding::vary(&mut headers);
         }
-        // A shared cache would otherwise give a protected file to anyone.
-        let route = self.permit.route();
-        if route.auth.is_some()
-            || route.require_auth
-            || self.permit.info().identity.sign_in.is_some()
-        {
+        // A shared cache would otherwise give a protected file to anyone. The route that protects it may not be
+        // the one that serves it, so this goes by the client's credentials.
+        if self.permit.info().identity.is_authenticated() {
             headers.add("Cache-Control", "private");
         }
         headers

@@ -12,7 +12,8 @@ use tracing::warn;
 use super::forwarded_headers::is_forwarding_header;
 use super::hop_by_hop::HopByHop;
 use crate::clock;
-use crate::engine::{AuthService, Refusal};
+use crate::engine::{AuthService, CappedWork, Refusal};
+use crate::fair_cap::Cap;
 use crate::policy::{AuthKind, AuthResponse, ForwardAuth, Policy, SignIn};
 use crate::request::Request;
 use crate::telemetry::log::Throttle;
@@ -20,6 +21,8 @@ use crate::upstream::{HttpCall, HttpResponse, Service};
 
 /// For each of resolving, connecting and the exchange.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// The calls in progress to one service. Each takes a connection.
+const MAX_CALLS: usize = 1_024;
 /// Of the body of the service's response, in bytes.
 const MAX_RESPONSE: usize = 256 << 10;
 /// Of a user's name, in bytes.
@@ -43,6 +46,7 @@ struct Client {
     name: String,
     settings: ForwardAuth,
     service: Service,
+    calls: CappedWork<MAX_CALLS>,
     warnings: Throttle,
 }
 
@@ -54,10 +58,12 @@ pub fn auth_service(policy: &Policy) -> AuthService {
             name: auth.name.clone(),
             settings: settings.clone(),
             service: Service::new(settings.url.clone()),
+            calls: CappedWork::default(),
             warnings: Throttle::new(),
         })),
     });
     let clients: Vec<_> = clients.collect();
+    let client_ip = policy.client_ip.clone();
     Arc::new(move |auth, request| {
         let Some(client) = clients[auth].clone() else {
             return std::future::ready(Err(Refusal::SignInDown)).boxed();
@@ -68,7 +74,13 @@ pub fn auth_service(policy: &Policy) -> AuthService {
             ..HttpCall::get(TIMEOUT)
         };
         let sign_in_page = client.sign_in_page(request);
-        async move { client.ask(auth, &call, sign_in_page).await }.boxed()
+        let address = client_ip.id(request.ip);
+        async move {
+            let asking = client.ask(auth, &call, sign_in_page);
+            let asked = client.calls.run(address, asking).await;
+            asked.unwrap_or(Err(Refusal::Full(Cap::SignIns)))
+        }
+        .boxed()
     })
 }
 

@@ -6,6 +6,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use futures_util::future::{BoxFuture, OptionFuture};
+
 use super::file_body::FileBody;
 use super::relay::{Relay, Reporter};
 use super::upstream_failure::Failure;
@@ -25,6 +27,8 @@ pub enum LongResponse {
 /// The rest of a file.
 pub struct LongDownload {
     pub(super) body: FileBody,
+    /// Ends when the client's credentials are no longer good. `None` if it has none.
+    pub(super) revocation: Option<BoxFuture<'static, ()>>,
     pub(super) settlement: Settlement,
     pub(super) record: OpenRecord,
     pub(super) block: BlockWatch,
@@ -78,6 +82,7 @@ impl LongDownload {
         tokio::select! {
             biased;
             () = self.block.until_blocked() => client.abort(),
+            Some(()) = OptionFuture::from(self.revocation.take()) => client.abort(),
             () = self.body.send(client) => {}
         }
         let now = clock::now();

@@ -236,6 +236,9 @@ impl Proxy {
         // The response does not depend on the framing, but the next request on the connection would.
         let _ = client.check_framing();
         let (status, outcome) = challenge::redeem(self.context(caller), client).await;
+        if status == 429 && !caller.is_peer_trusted() {
+            client.note_told_to_wait();
+        }
         let end = End {
             info: &DecisionInfo::default(),
             outcome,

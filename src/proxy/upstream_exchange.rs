@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http::{Method, StatusCode};
 
 use super::client_info::Caller;
@@ -58,12 +59,21 @@ pub fn watch_credentials(
     caller: &Caller,
     permit: &Permit<'_>,
 ) {
-    let identity = &permit.info().identity;
-    if pipe.revocation.is_none() && identity.is_anyone() {
-        pipe.revocation = caller.with_request(client, |request| {
-            permit.engine().until_revoked(request, identity).boxed()
-        });
+    if pipe.revocation.is_none() {
+        pipe.revocation = until_revoked(client, caller, permit);
     }
+}
+
+/// A future that ends when the request's credentials are no longer good. `None` if it has none.
+pub fn until_revoked(
+    client: &Downstream,
+    caller: &Caller,
+    permit: &Permit<'_>,
+) -> Option<BoxFuture<'static, ()>> {
+    let identity = Some(&permit.info().identity).filter(|identity| identity.is_anyone())?;
+    caller.with_request(client, |request| {
+        permit.engine().until_revoked(request, identity).boxed()
+    })
 }
 
 impl<'a, 'e> Exchange<'a, 'e> {

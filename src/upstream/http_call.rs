@@ -167,7 +167,7 @@ impl HttpCall {
                 Event::Body(chunk) => fetched.body.extend_from_slice(&chunk.bytes),
                 Event::Trailers(_) => {}
             }
-            if event.is_last() {
+            if event.is_last() && fetched.body.len() <= self.max_response {
                 return Ok(fetched);
             }
         }

@@ -13,7 +13,7 @@ const ALWAYS: &str =
 const DAY: i64 = 86_400;
 
 /// A browser's request for a page, to which the backend responds with HTML.
-fn page(target: &str) -> Request {
+pub fn page(target: &str) -> Request {
     get(target)
         .header("Accept", "text/html,*/*;q=0.8")
         .header("X-Reply", "Content-Type: text/html; charset=utf-8")
@@ -26,11 +26,11 @@ fn set_cookie(response: &Message, name: &str) -> Option<String> {
     rest.split(';').next().map(str::to_owned)
 }
 
-fn visitor(response: &Message) -> Option<String> {
+pub fn visitor(response: &Message) -> Option<String> {
     set_cookie(response, "weir_visitor")
 }
 
-fn as_visitor(request: Request, cookie: &str) -> Request {
+pub fn as_visitor(request: Request, cookie: &str) -> Request {
     request.header("Cookie", format!("weir_visitor={cookie}"))
 }
 
@@ -53,12 +53,12 @@ fn alterations(value: &str) -> impl Iterator<Item = String> {
     })
 }
 
-fn challenge(weir: &Weir) -> String {
+pub fn challenge(weir: &Weir) -> String {
     set_cookie(&weir.send(&page("/")), "weir_challenge").unwrap()
 }
 
 /// The `Weir-Solution` that the solver in `scripts/lib` finds.
-fn solve(challenge: &str) -> String {
+pub fn solve(challenge: &str) -> String {
     let script = "import sys; from lib.challenge import solve; print(solve(sys.argv[1]).headers['Weir-Solution'])";
     let mut python = std::process::Command::new("python3");
     python.current_dir(format!("{ROOT}/scripts"));
@@ -66,7 +66,7 @@ fn solve(challenge: &str) -> String {
     Scratch::output(&mut python).ok().out.trim().to_owned()
 }
 
-fn redemption(solution: &str) -> Request {
+pub fn redemption(solution: &str) -> Request {
     post("/", "").header("Weir-Solution", solution)
 }
 

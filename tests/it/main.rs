@@ -19,6 +19,7 @@ mod certificates;
 mod challenge;
 mod challenge_browser;
 mod clocks;
+mod combinations;
 mod commands;
 mod compression;
 mod conda_peers;

@@ -11,14 +11,14 @@ request_headers: { set: { X-User: '{{user}}' } }
 routes: [{ path: /admin, auth: staff, except: { user: ann }, deny: 403 }, { auth: staff }]";
 
 /// Has the real `htpasswd` write `ann` with bcrypt, and `bob` and `zoë` with its default hash.
-fn with_users() -> Scratch {
+pub fn with_users() -> Scratch {
     let files = Scratch::new();
     let line = "htpasswd -cbB users ann right && htpasswd -b users bob 'a longer: password, of more than 32 bytes' && htpasswd -b users zoë é";
     Scratch::output(&mut files.shell(line)).ok();
     files
 }
 
-fn signed(path: &str, credentials: &str) -> Request {
+pub fn signed(path: &str, credentials: &str) -> Request {
     get(path).header(
         "Authorization",
         format!("Basic {}", BASE64_STANDARD.encode(credentials)),

@@ -21,6 +21,7 @@ use super::api::take_order::TakeOrder;
 use super::billing::record_usage::payers;
 use super::charges::{Charges, StagePosition};
 use super::fair::claims::FairClaims;
+use super::identity::identify;
 use super::in_flight::{Slot, SlotWait};
 use super::login::client::LoginClient;
 use super::queue::wait_state::WaitState;
@@ -233,6 +234,10 @@ impl<'e> Admission<'e> {
     async fn run_stages(&mut self, request: &Request<'_>, now: Time) -> Result<Pass, Stop> {
         if self.order.is_some() {
             return cold_boxed(|| self.take_ordered(request, now)).await;
+        }
+        // The client may have been blocked while its request waited.
+        if self.info.was_delayed && identify::is_blocked(self.engine, &self.info.identity, now) {
+            return Err(Refusal::Blocked.into());
         }
         if self.is_head_only {
             self.check_head_only(request)?;

@@ -13,6 +13,7 @@ use crate::engine::identity::identify;
 use crate::engine::login::client::LoginClient;
 use crate::engine::refusal::Stop;
 use crate::engine::{LoginAttempt, Refusal};
+use crate::fair_cap::Cap;
 use crate::limit::Time;
 use crate::policy::{
     AuthKind, AuthResponse, BasicAuth, LoginResult, PasswordHash, SignIn, UpstreamResponse,
@@ -125,12 +126,8 @@ impl<'e> Admission<'e> {
             .for_each(|parts| parts.push(stored.to_vec()));
         let digest = u128::from_le_bytes(engine.secret.sign(&[b"basic", &name, stored, &password]));
         let address = engine.policy.client_ip.id(request.ip);
-        let _turn = engine
-            .state
-            .passwords
-            .turns
-            .lock(digest ^ u128::from(address))
-            .await;
+        let turn = engine.state.passwords.take_turn(digest, address).await;
+        let _turn = turn.ok_or(Refusal::Full(Cap::SignIns))?;
 
         let client =
             LoginClient::of(engine, found.route, &basic.login, request, guess, now).await?;

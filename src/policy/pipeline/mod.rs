@@ -32,6 +32,8 @@ pub struct Pipeline<'p> {
     pub found: Match,
     /// The guards of their routes apply too.
     aliases: Option<Arc<Aliases<'p>>>,
+    /// Whether the request's file has another URL, whose route has `challenge: always`.
+    is_file_challenged: bool,
     pub disposition: Disposition,
     /// Set on a route to a language model.
     pub operation: Option<Operation>,
@@ -111,6 +113,8 @@ impl Policy {
         };
         pipeline.operation = pipeline.find_operation(request, identity)?;
         let file_guards = pipeline.file_guards(request, identity)?;
+        pipeline.is_file_challenged =
+            (file_guards.iter()).any(|route| self.challenge_mode(route) == ChallengeMode::Always);
         pipeline.disposition = pipeline.find_disposition(request, identity, &file_guards);
         if pipeline.disposition != Disposition::Ordinary {
             return Ok(Some(pipeline));
@@ -146,6 +150,7 @@ impl Policy {
             route: &self.routes[found.route],
             found,
             aliases: None,
+            is_file_challenged: false,
             disposition: Disposition::Ordinary,
             operation: None,
             body: None,
@@ -223,13 +228,16 @@ impl<'p> Pipeline<'p> {
         route_aliases.map(move |alias| &policy.routes[alias.found.route])
     }
 
-    /// Whether `challenge: always` turns the request away, before any limit.
+    /// Whether `challenge: always` turns the request away, before any limit and any sign-in.
     pub fn refuses_stranger(&self, request: &Request<'_>, identity: &Identity<'_>) -> bool {
         let is_always = |route| self.policy.challenge_mode(route) == ChallengeMode::Always;
         self.policy.visitors.is_some()
-            && self.disposition == Disposition::Ordinary
+            && matches!(
+                self.disposition,
+                Disposition::Ordinary | Disposition::NeedsSignIn(_)
+            )
             && identity.class() == Class::Stranger
-            && self.routes().any(is_always)
+            && (self.is_file_challenged || self.routes().any(is_always))
             && !Challenge::spares(request.target)
     }
 
