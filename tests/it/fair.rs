@@ -67,6 +67,22 @@ fn a_client_over_its_share_is_told_so_and_every_tool_knows() {
 }
 
 #[test]
+fn a_light_client_waits_for_a_slot_that_a_flood_took_before_any_was_kept() {
+    let (weir, backend) =
+        serve("upstreams: { app: { servers: BACKEND, max_in_flight: 10, fair: header.X-Tenant } }");
+    let http2 = Http2::open(weir.address, None);
+    let slow = get("/").header("X-Tenant", "a").header("X-Hold", 1);
+    let _held: Vec<_> = (0..10).map(|_| http2.start(&slow)).collect();
+    backend.await_count(10);
+    let mut light = Connection::open(weir.address);
+    light.write(get("/").header("X-Tenant", "b").bytes());
+    assert_eq!(first_refusal(&weir, &slow).header("retry-after"), Some("1"));
+    assert_eq!(backend.count(), 10);
+    backend.release();
+    assert_eq!(light.message().unwrap().status, 200);
+}
+
+#[test]
 fn a_tenant_cannot_keep_a_slow_upstream_to_itself() {
     let (weir, backend) =
         serve("upstreams: { app: { servers: BACKEND, max_in_flight: 10, fair: header.X-Tenant } }");

@@ -315,11 +315,7 @@ impl<'e> Admission<'e> {
     /// Gives the time of the next pass.
     async fn wait_if_it_can(&mut self, request: &Request<'_>, now: Time) -> Result<Time, Refusal> {
         if self.engine.has_fair
-            && let Some(next_try) = self.wait_state.next_try(
-                &self.info,
-                self.claims.deserves_wait(&self.info.verdicts, now),
-                now,
-            )
+            && let Some(next_try) = self.next_fair_try(now)
         {
             let address = self.engine.policy.client_ip.id(request.ip);
             let waiter = self.wait_state.wait_unqueued(self.engine, address, now)?;
@@ -329,6 +325,18 @@ impl<'e> Admission<'e> {
         }
         let deadline = self.wait_state.deadline_for_all(&self.info.verdicts, now)?;
         cold_boxed(|| self.queue_up(request, deadline, now)).await
+    }
+
+    /// The time of the next pass, for a request that may wait for fair limits outside any queue.
+    fn next_fair_try(&mut self, now: Time) -> Option<Time> {
+        let is_favoured = self.claims.deserves_wait(&self.info.verdicts, now);
+        let next_try = self.wait_state.next_try(&self.info, is_favoured, now);
+        // A call of the decision API says by itself how long it waits.
+        if next_try.is_some() || self.order.is_some() {
+            return next_try;
+        }
+        let after = self.claims.early_wait(&self.info.verdicts, now)?;
+        self.wait_state.next_early_try(after, now)
     }
 
     /// Joins the queues of the limits that refuse, and gives back all that the request holds.

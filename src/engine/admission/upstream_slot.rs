@@ -115,7 +115,7 @@ impl<'e> Admission<'e> {
     }
 
     /// For a request that [`Admission::occupy`] has found no slot for: puts it in the queue, or keeps it
-    /// there. Returns when it must give up, or `None` if it has a slot after all.
+    /// there. Returns the time of its next pass, or `None` if it has a slot after all.
     pub(super) fn queue_for_slot(
         &mut self,
         request: &Request<'_>,
@@ -124,6 +124,14 @@ impl<'e> Admission<'e> {
         let Some((slots, mut wait)) = self.slots().zip(self.slot_wait.take()) else {
             return Ok(None);
         };
+        // A light client tries again instead of joining the queue, which would ignore its route's priority.
+        if !self.info.is_follow_up
+            && self.claims.may_wait_early_for_upstream(now)
+            && let Some(next_try) = self.wait_state.next_early_try(Duration::ZERO, now)
+        {
+            self.slot_wait = Some(wait);
+            return Ok(Some(next_try));
+        }
         let entry = wait.entry.take();
         match entry.unwrap_or_else(|| self.join_queue(slots, request, now.since(wait.since), now)) {
             Entry::Admitted(slot) => {

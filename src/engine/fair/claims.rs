@@ -11,7 +11,7 @@ use super::{FairClient, Shares};
 use crate::engine::Verdicts;
 use crate::engine::queue::order::Turns;
 use crate::fair_cap::Ticket;
-use crate::limit::{Quota, RESERVE_PARTS, Time};
+use crate::limit::{Cause, Quota, RESERVE_PARTS, Time};
 use crate::policy::Limit;
 
 /// In a queue, this many of a page's assets take one turn together.
@@ -61,6 +61,10 @@ pub struct FairClaim {
     turns: Option<Turns>,
     /// Set while its slots are counted.
     ticket: Option<Ticket>,
+    /// The [margin](FairTerms::margin) of its latest terms.
+    margin: Duration,
+    /// Set once it has been let wait at the start of a shortage.
+    waits_early: bool,
 }
 
 #[derive(Default)]
@@ -92,6 +96,8 @@ impl FairClaim {
             member,
             turns: None,
             ticket: None,
+            margin: Duration::ZERO,
+            waits_early: false,
         }
     }
 
@@ -178,6 +184,15 @@ impl FairClaim {
         }
     }
 
+    /// Whether the request may wait for the reserve to build up. Once it may, that holds for its later passes.
+    fn may_wait_early(&mut self, now: Time) -> bool {
+        // A limit with a queue decides by itself who waits.
+        self.waits_early = self.waits_early
+            || (self.turns.is_none()
+                && (self.shares).grant_early_wait(&self.member, &self.quota, self.units, now));
+        self.waits_early
+    }
+
     fn vacate(&mut self, refused: Option<Time>) {
         if let Some(ticket) = self.ticket.take() {
             self.shares
@@ -206,6 +221,7 @@ impl FairClaims {
         claim.vacate(None);
         let terms = claim.terms(mode, now);
         claim.turns = terms.turns;
+        claim.margin = terms.margin;
         if claim.quota.is_concurrency() {
             claim.ticket = Some(claim.shares.occupy(&claim.member, claim.units));
         }
@@ -226,6 +242,39 @@ impl FairClaims {
         })
     }
 
+    /// For a light client's request at the start of a shortage: the least time until the limits that refuse it
+    /// can have room. `None` if it may not wait for each of them.
+    pub fn early_wait(&mut self, verdicts: &Verdicts<'_>, now: Time) -> Option<Duration> {
+        let mut longest = Duration::ZERO;
+        for verdict in verdicts.refusing() {
+            let claim = self.find(FairPool::Limit(verdict.index))?;
+            let after = match verdict.reading.refused? {
+                Cause::Locked | Cause::Never => return None,
+                // Nobody knows when a slot will be freed.
+                _ if claim.quota.is_concurrency() => Duration::ZERO,
+                // The margin is for a client that is refused, and comes back with a new request.
+                Cause::Used | Cause::Share => verdict.reading.after.saturating_sub(claim.margin),
+                // A request waits for other requests' holds in the limit's queue.
+                Cause::Held | Cause::Queued => return None,
+            };
+            if !claim.may_wait_early(now) {
+                return None;
+            }
+            longest = longest.max(after);
+        }
+        Some(longest)
+    }
+
+    /// As [`FairClaims::early_wait`], for a request that has found no slot at its upstream.
+    pub fn may_wait_early_for_upstream(&mut self, now: Time) -> bool {
+        self.find(FairPool::Upstream)
+            .is_some_and(|claim| claim.may_wait_early(now))
+    }
+
+    fn find(&mut self, pool: FairPool) -> Option<&mut FairClaim> {
+        self.0.iter_mut().find(|claim| claim.pool == pool)
+    }
+
     /// How the request takes turns in the queue of the limit at `index`, if that is fair.
     pub fn turns(&self, index: usize) -> Option<Turns> {
         self.0
@@ -236,13 +285,14 @@ impl FairClaims {
 
     /// Notes that `pool` has no slots for the request.
     pub fn refused(&mut self, pool: FairPool, now: Time) {
-        if let Some(claim) = self.0.iter_mut().find(|claim| claim.pool == pool) {
+        if let Some(claim) = self.find(pool) {
             claim
                 .shares
                 .shortages
                 .note_refusal(claim.member.allowance, now);
             // One that waits needs nothing kept for it.
-            claim.vacate(claim.turns.is_none().then_some(now));
+            let waits = claim.turns.is_some() || claim.waits_early;
+            claim.vacate((!waits).then_some(now));
         }
     }
 

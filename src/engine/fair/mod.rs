@@ -7,11 +7,13 @@
 //! so the limit stays exact.
 //!
 //! `client_usage` remembers the clients. `rate_reserve`, `class_reserve` and `slot_reserve` turn that into
-//! a reserve, which applies only during a `shortage`. `page_loads` lets a page's assets go first.
+//! a reserve, which applies only during a `shortage`. Until it has built up, `early_waits` lets light clients
+//! wait. `page_loads` lets a page's assets go first.
 
 pub mod claims;
 mod class_reserve;
 mod client_usage;
+mod early_waits;
 pub mod page_loads;
 mod rate_reserve;
 mod shortage;
@@ -29,6 +31,7 @@ use crate::limit::{Quota, Time};
 use crate::policy::{Class, Identity, VisitorSettings};
 use class_reserve::Group;
 use client_usage::{Scale, Usage, Usages};
+use early_waits::EarlyWaits;
 use shortage::Shortages;
 use slot_reserve::{Bid, Slots};
 
@@ -39,11 +42,14 @@ const NEWCOMERS: ClientId = 0;
 const GROUP_ASKS: ClientId = 1 << 8;
 /// How quickly a class's typical load follows the requests that it is given.
 const TYPICAL_GAIN: f64 = 1.0 / 64.0;
+/// A light client has lately had at most this part of a bucket.
+const LIGHT_PART: f64 = 0.1;
 
 /// What is known of the clients of one limit or upstream.
 pub struct Shares {
     usages: Usages,
     pub shortages: Shortages,
+    early_waits: EarlyWaits,
     /// For each class of visitors, a moving average of the load of the clients that it has served.
     typical: Mutex<[f64; Class::COUNT]>,
     /// By allowance, for those in which slots are held.
@@ -81,6 +87,7 @@ impl Registry {
             Arc::new(Shares {
                 usages: Usages::new(salt),
                 shortages: Shortages::default(),
+                early_waits: EarlyWaits::default(),
                 typical: Mutex::default(),
                 slots: Mutex::default(),
             })
@@ -276,6 +283,32 @@ impl Shares {
                 && (member.demand <= scale.heavy
                     || self.asked(member, group, &scale, now) <= 2.0 * group.share)
         })
+    }
+
+    /// Whether a request that does not fit may wait for the reserve to build up. If so, it is counted.
+    fn grant_early_wait(&self, member: &FairClient, quota: &Quota, units: u64, now: Time) -> bool {
+        let short_since = self.shortages.short_since(member.allowance, now);
+        short_since.is_some_and(|since| {
+            self.is_light(member, quota, units, now)
+                && self.early_waits.take(member.allowance, since, now)
+        })
+    }
+
+    /// Whether the client asks for little, and it is others who have used up the allowance.
+    fn is_light(&self, member: &FairClient, quota: &Quota, units: u64, now: Time) -> bool {
+        let scale = Scale::of(quota);
+        // Classes of visitors have their own rules for waiting, and a flood of new keys is one heavy client.
+        if member.group.is_some() || member.competes_as != member.own || member.demand > scale.heavy
+        {
+            return false;
+        }
+        if quota.is_concurrency() {
+            let all = self.slots.lock();
+            all.get(&member.allowance)
+                .is_some_and(|slots| slots.is_crowded_out(&bid(member, units), quota.capacity))
+        } else {
+            self.had(member, &scale, now) <= LIGHT_PART * quota.capacity as f64
+        }
     }
 
     /// The part of its group's recent requests that a client's allowance has refused, in percent.

@@ -73,8 +73,8 @@ impl Slots {
         if is_modest || capacity < 2 {
             return 0;
         }
-        let kept = (capacity / 10).max(1);
-        if held.saturating_add(bid.size) <= self.holders.most() / LITTLE {
+        let kept = kept(capacity);
+        if self.holds_little(bid) {
             // It may use what is kept, but not take all of that from the next newcomer.
             return (held / SLOT).min(kept / 2);
         }
@@ -87,6 +87,16 @@ impl Slots {
             lead.div_ceil(other.bid.size).min(other.wants) * other.bid.units
         };
         kept + self.hungry.iter().map(owed).sum::<u64>()
+    }
+
+    /// Whether the bid's client would hold little, while another holds more slots than are kept for such clients.
+    pub fn is_crowded_out(&self, bid: &Bid, capacity: u64) -> bool {
+        self.holds_little(bid) && self.holders.most() / SLOT > kept(capacity)
+    }
+
+    fn holds_little(&self, bid: &Bid) -> bool {
+        let held = self.holders.held_by(bid.client);
+        held.saturating_add(bid.size) <= self.holders.most() / LITTLE
     }
 
     pub fn occupy(&mut self, bid: &Bid) -> Ticket {
@@ -125,4 +135,9 @@ impl Slots {
             .sort_by_key(|other| self.holders.held_by(other.bid.client));
         self.hungry.truncate(MAX_HUNGRY);
     }
+}
+
+/// The slots that are kept for the clients that hold little.
+fn kept(capacity: u64) -> u64 {
+    (capacity / 10).max(1)
 }

@@ -19,6 +19,8 @@ const HOLD_WAIT: Duration = Duration::from_secs(5);
 const HOLD_QUEUE: usize = 1_000;
 /// How long an asset of an admitted page may wait for a fair limit.
 const FOLLOW_UP_WAIT: Duration = Duration::from_secs(5);
+/// How long a light client may wait at the start of a shortage, for `fair` to build up its reserve.
+const EARLY_WAIT: Duration = Duration::from_secs(5);
 /// The least time over which the retries of requests that are in no queue are spread.
 const RETRY_SPREAD: Duration = Duration::from_millis(20);
 /// Multiplying by this spreads consecutive numbers evenly.
@@ -211,18 +213,29 @@ impl WaitState {
                 _ if verdict.quota.is_concurrency() => Duration::ZERO,
                 _ => verdict.reading.after,
             };
-            // Requests that were refused together must not all come back for the same unit.
-            let spread = RETRY_SPREAD.max(now.since(self.arrived) / 8);
-            let part = self
-                .number
-                .unwrap_or(now.as_micros())
-                .wrapping_mul(GOLDEN_RATIO)
-                >> 56;
-            let next = now + after + spread * (part as u32 + 1) / 256;
-            (now + after < deadline).then_some(next.min(deadline))
+            self.spread_try(after, deadline, now)
         };
         let times: Option<SmallVec<[Time; 2]>> = info.verdicts.refusing().map(time_for).collect();
         times?.into_iter().max()
+    }
+
+    /// The time of the next try, for a light client that waits at the start of a shortage and cannot fit sooner
+    /// than `after`. `None` if that is too late.
+    pub fn next_early_try(&self, after: Duration, now: Time) -> Option<Time> {
+        self.spread_try(after, self.arrived + EARLY_WAIT, now)
+    }
+
+    /// A time shortly after `after` has passed. `None` if the deadline comes first.
+    fn spread_try(&self, after: Duration, deadline: Time, now: Time) -> Option<Time> {
+        // Requests that were refused together must not all come back for the same unit.
+        let spread = RETRY_SPREAD.max(now.since(self.arrived) / 8);
+        let part = self
+            .number
+            .unwrap_or(now.as_micros())
+            .wrapping_mul(GOLDEN_RATIO)
+            >> 56;
+        let next = now + after + spread * (part as u32 + 1) / 256;
+        (now + after < deadline).then_some(next.min(deadline))
     }
 
     /// Counts the request among those that wait, with no place in any queue.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 
 use super::traffic::{Group, Served, each, run};
-use super::{Engine, Refusal, Step, build, call, engine};
+use super::{Engine, Flight, Refusal, Step, build, call, engine};
 use crate::limit::Time;
 use crate::store::tests::{SECOND, START, at};
 
@@ -180,6 +180,100 @@ fn until_a_limit_has_been_short_fair_refuses_nothing_that_the_limit_would_admit(
             "{policy}"
         );
     }
+}
+
+/// Has one client take the whole limit at `START` and be refused. Returns its requests that were admitted.
+fn sudden_flood(engine: &Engine) -> Vec<Flight<'_>> {
+    let flood = (0..120).map(|_| call("GET /").from(99).start(engine, START));
+    let admitted = flood.filter(|(_, step)| {
+        assert!(!matches!(step, Step::Wait(_)), "a heavy client waits");
+        *step == Step::Forward
+    });
+    admitted.map(|(flight, _)| flight).collect()
+}
+
+#[test]
+fn light_clients_lose_no_request_at_the_start_of_a_flood() {
+    // The second flood comes after the reserves of the first have ended.
+    let groups = [
+        during(5.0..7.0, each(1, 20_000.0)),
+        during(45.0..47.0, each(1, 20_000.0)),
+        during(0.0..50.0, each(30, 0.2)),
+        during(5.0..5.05, each(200, 0.5)),
+        during(45.0..45.05, each(200, 0.5)),
+    ];
+    let large_burst = BUCKET.replace("100/s", "100/s, burst: 1000");
+    for policy in [BUCKET, &large_burst, SLOTS, UPSTREAM] {
+        let served = run(&engine(&policy.replace("FAIR", "ip")), &groups, SERVICE);
+        for light in &served[2..] {
+            assert!(light.asked > 0);
+            assert_eq!(light.times.len(), light.asked, "{policy}");
+        }
+    }
+}
+
+#[test]
+fn a_light_client_waits_only_until_a_flood_has_left_room_for_it() {
+    // The bucket regains a unit in 10 ms, and the flood's requests end after 500 ms.
+    for (policy, served_by) in [(BUCKET, 50), (SLOTS, 600), (UPSTREAM, 600)] {
+        let engine = engine(&policy.replace("FAIR", "ip"));
+        let mut flood = sudden_flood(&engine);
+        let (light, mut now) = (call("GET /").from(2), at(1));
+        let (mut flight, mut step) = light.start(&engine, now);
+        assert!(matches!(step, Step::Wait(_)), "{policy}: {step:?}");
+        while let Step::Wait(until) = step {
+            now = until;
+            if now >= START + SERVICE {
+                flood.clear();
+            }
+            step = light.step(&mut flight, now);
+        }
+        assert_eq!(step, Step::Forward, "{policy}");
+        assert!(now <= at(served_by), "{policy}: {:?}", now.since(START));
+    }
+}
+
+#[test]
+fn waits_at_the_start_of_a_flood_are_few_and_short() {
+    for policy in [SLOTS, UPSTREAM] {
+        let engine = engine(&policy.replace("FAIR", "ip"));
+        let _never_end = sudden_flood(&engine);
+        let light = call("GET /").from(2);
+        let (mut flight, mut step) = light.start(&engine, START);
+        let mut now = START;
+        while let Step::Wait(until) = step {
+            now = until;
+            step = light.step(&mut flight, now);
+        }
+        assert!(matches!(step, Step::Refuse(_)), "{policy}");
+        assert_eq!(now, at(5_000), "{policy}");
+        let (_, late) = call("GET /").from(3).start(&engine, now);
+        assert!(matches!(late, Step::Refuse(_)), "{policy}");
+    }
+    for policy in [BUCKET, SLOTS, UPSTREAM] {
+        let engine = engine(&policy.replace("FAIR", "ip"));
+        let _flood = sudden_flood(&engine);
+        let botnet = (0..3).flat_map(|_| 1_000..2_000);
+        let steps = botnet.map(|bot| call("GET /").from(bot).start(&engine, START).1);
+        let waits = steps.filter(|step| matches!(step, Step::Wait(_))).count();
+        assert_eq!(waits, 200, "{policy}");
+    }
+    let slow = engine(&BUCKET.replace("100/s", "100/h").replace("FAIR", "ip"));
+    sudden_flood(&slow);
+    assert_eq!(call("GET /").from(2).status(&slow), 429);
+}
+
+#[test]
+fn a_light_client_that_waits_takes_no_slot_from_a_higher_priority() {
+    let routes = "routes: [{ path: /low, priority: low }, { name: rest }]";
+    let engine = engine(&format!("{}\n{routes}", UPSTREAM.replace("FAIR", "ip")));
+    let mut flood = sudden_flood(&engine);
+    let low = call("GET /low").from(2);
+    let (mut flight, _) = low.start(&engine, START);
+    flood.truncate(35);
+    assert!(matches!(low.step(&mut flight, at(100)), Step::Wait(_)));
+    flood.truncate(34);
+    assert_eq!(low.step(&mut flight, at(200)), Step::Forward);
 }
 
 #[test]
