@@ -19,6 +19,8 @@ pub(super) struct Round {
     pub other_time: f64,
     /// Slots in use, summed over time.
     pub slot_time: f64,
+    /// The most requests that were in flight at once.
+    pub peak: u32,
     /// Whether any request had to wait or was refused.
     pub short: bool,
 }

@@ -19,12 +19,17 @@ const PROBE_PERIOD: f64 = 48.0;
 const MIN_PROBE_PERIOD: f64 = 4e6;
 /// The slowdown that starts a limit. Few samples must show a greater one.
 const SLOWDOWN: f64 = 1.6;
+/// With no more requests than this in flight, a slowdown is not due to a queue that a limit could shorten.
+const FEW_IN_FLIGHT: u32 = 2;
 /// The effective samples that end a round.
 const ROUND_SAMPLES: f64 = 20.0;
 /// The shortest round, in microseconds, so that a brief stall is not taken for overload.
 const MIN_ROUND: f64 = 50e3;
 /// The limit is lifted after this many rounds in a row in which no request waited.
 const CALM_ROUNDS: u32 = 6;
+/// It is also lifted when no request has waited for this many response times, and for at least `MIN_CALM`.
+const CALM_RESPONSES: f64 = 12.0;
+const MIN_CALM: Duration = Duration::from_secs(10);
 /// A queue that lasts this many rounds is an overload, even if nobody has been refused.
 const LASTING_ROUNDS: u32 = 24;
 const MAX_WAIT: Duration = Duration::from_secs(30);
@@ -80,7 +85,12 @@ impl Controller {
         if slow {
             // Responses pause when a backend slows down, so the earlier throughput counts too.
             self.capacity = self.capacity.max(needed);
-            self.probe(Cause::Slowdown, now);
+            if self.round.peak <= FEW_IN_FLIGHT {
+                self.follow_slowdown();
+            } else {
+                self.last_short = now;
+                self.probe(Cause::Slowdown, now);
+            }
         } else {
             self.capacity += 0.3 * (needed - self.capacity);
             self.steady_rounds = self
@@ -89,6 +99,30 @@ impl Controller {
             self.follow_speedup();
         }
         true
+    }
+
+    /// Takes the round's slower times as the usual ones. So few requests were in flight that a probe would
+    /// measure the same times, and its limit would hold back the next burst for nothing.
+    fn follow_slowdown(&mut self) {
+        // One stall can make a whole round slow. A lasting rise is followed over several rounds.
+        let change = self.slowdown.clamp(1.0, SLOWDOWN);
+        self.routes.iter_mut().for_each(|route| route.scale(change));
+        self.typical *= change;
+        self.unconfirmed = (self.unconfirmed * change).min(8.0);
+    }
+
+    /// Lifts a limit that no request has met for a while. Rounds are counted in responses, so on a quiet site they
+    /// alone would keep a low limit for hours, and the next burst would meet it.
+    pub(super) fn lift_unused_limit(&mut self, now: Time) {
+        if matches!(self.state, State::Open) || 2 * self.in_flight >= self.limit {
+            return;
+        }
+        let response = self.slowest * self.slowdown.max(1.0);
+        let calm = Duration::from_micros((CALM_RESPONSES * response) as u64).max(MIN_CALM);
+        if now.since(self.last_short) >= calm {
+            self.state = State::Open;
+            self.publish(now);
+        }
     }
 
     /// Shortens the usual times if the round was clearly faster, which no queue can explain.

@@ -108,6 +108,8 @@ pub struct Controller {
     short_rounds: u32,
     /// Rounds in a row in which none did.
     calm_rounds: u32,
+    /// When a request last waited or was refused, or when the limit was set if that is later.
+    last_short: Time,
     probes: u32,
     next_probe: Time,
     limit: u32,
@@ -144,6 +146,7 @@ impl Controller {
             steady_rounds: 0,
             short_rounds: 0,
             calm_rounds: 0,
+            last_short: now,
             probes: 0,
             next_probe: now,
             limit: max,
@@ -217,17 +220,19 @@ impl Controller {
     /// Notes that a request had to wait for a slot. Call it when it is queued, and when granted.
     pub fn queued(&mut self) {
         self.round.short = true;
+        self.last_short = self.last_short.max(self.last_event);
     }
 
     /// Notes that a request was refused a slot.
     pub fn refused(&mut self) {
-        self.round.short = true;
+        self.queued();
         self.refusing = true;
     }
 
-    /// Notes that a request has got a slot.
+    /// Notes that a request has got a slot. This can lift the limit.
     pub fn started(&mut self, route: usize, now: Time) -> Flight {
         self.advance(now);
+        self.lift_unused_limit(now);
         self.in_flight += 1;
         let enrolled = match &mut self.state {
             State::Probing(probe) => probe.enroll(route, now),
@@ -333,6 +338,7 @@ impl Controller {
             .capacity
             .filter(|slots| slots.is_finite() && *slots > 0.0)
         {
+            self.last_short = now;
             self.limit_to(capacity, now);
         }
         self.publish(now);
@@ -342,6 +348,7 @@ impl Controller {
     fn advance(&mut self, now: Time) {
         let elapsed = now.as_micros().saturating_sub(self.last_event.as_micros()) as f64;
         self.last_event = self.last_event.max(now);
+        self.round.peak = self.round.peak.max(self.in_flight);
         self.round.slot_time += elapsed * f64::from(self.in_flight);
         self.round.other_time += elapsed * f64::from(self.answered);
     }

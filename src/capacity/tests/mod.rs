@@ -3,4 +3,5 @@
 mod backend;
 mod loads;
 mod parts;
+mod quiet_site;
 mod world;

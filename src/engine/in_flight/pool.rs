@@ -232,7 +232,12 @@ impl SlotPool {
             state.shortage.note_stranger(false);
         }
         state.demoted.note_served(now);
-        Some(state.auto()?.started(route, now))
+        let controller = state.auto()?;
+        let flight = controller.started(route, now);
+        if controller.limit() != state.scheduler.limit() {
+            state.grant(now);
+        }
+        Some(flight)
     }
 
     /// Ends `flight` without a time, and returns another that starts now.
