@@ -26,6 +26,29 @@ fn signed(path: &str, credentials: &str) -> Request {
 }
 
 #[test]
+fn a_stranger_meets_the_challenge_before_any_password_is_checked() {
+    let backend = Backend::start();
+    let policy = "auth: { staff: { basic: users } }
+routes: [{ path: /open }, { auth: staff, challenge: always }]";
+    let weir = with_users().serve(&backend, policy);
+    let page = |request: Request| request.header("Accept", "text/html");
+    for request in [get("/"), signed("/", "ann:right"), signed("/", "ann:wrong")] {
+        assert_eq!(weir.status(&request), 403);
+        let challenge = weir.send(&page(request));
+        assert_eq!(challenge.status, 429);
+        assert_has!(challenge.header("set-cookie").unwrap(), "weir_challenge=");
+    }
+    assert_eq!(backend.count(), 0);
+    assert_has!(weir.files.run("explain /").out, "403");
+
+    let open = weir.send(&page(get("/open")).header("X-Reply", "Content-Type: text/html"));
+    let (cookie, _) = open.header("set-cookie").unwrap().split_once(';').unwrap();
+    let statuses = ["ann:wrong", "ann:right"]
+        .map(|credentials| weir.status(&signed("/", credentials).header("Cookie", cookie)));
+    assert_eq!(statuses, [401, 200]);
+}
+
+#[test]
 fn a_right_password_gives_the_user_and_never_reaches_the_backend() {
     let backend = Backend::start();
     let weir = with_users().serve(&backend, BASIC);

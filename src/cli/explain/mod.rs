@@ -271,7 +271,9 @@ impl Explanation {
         let mut pipeline = policy
             .pipeline(&request, &identity)?
             .ok_or(Refusal::NoRoute)?;
-        if let Disposition::NeedsSignIn(auth) = pipeline.disposition {
+        if let Disposition::NeedsSignIn(auth) = pipeline.disposition
+            && !pipeline.refuses_stranger(&request, &identity)
+        {
             self.assume_sign_in(policy, auth, &request, &mut identity);
             pipeline = policy
                 .pipeline(&request, &identity)?

@@ -223,11 +223,14 @@ impl<'p> Pipeline<'p> {
         route_aliases.map(move |alias| &policy.routes[alias.found.route])
     }
 
-    /// Whether `challenge: always` turns the request away, before any limit.
+    /// Whether `challenge: always` turns the request away, before any limit and before a sign-in.
     pub fn refuses_stranger(&self, request: &Request<'_>, identity: &Identity<'_>) -> bool {
         let is_always = |route| self.policy.challenge_mode(route) == ChallengeMode::Always;
         self.policy.visitors.is_some()
-            && self.disposition == Disposition::Ordinary
+            && matches!(
+                self.disposition,
+                Disposition::Ordinary | Disposition::NeedsSignIn(_)
+            )
             && identity.class() == Class::Stranger
             && self.routes().any(is_always)
             && !Challenge::spares(request.target)
