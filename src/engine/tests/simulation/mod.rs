@@ -9,6 +9,7 @@
 mod audit;
 mod billing;
 pub(super) mod credentials;
+mod decide;
 mod ledger;
 mod request;
 mod rule;
@@ -30,7 +31,7 @@ use world::{STEPS, World};
 
 /// How many kinds of event the audit notes, apart from the two that need Redis. Each must come up
 /// often, or the run has not tested it.
-const KINDS: usize = 20;
+const KINDS: usize = 27;
 
 fn seeds(default_count: u64) -> Range<u64> {
     let text = std::env::var("WEIR_SIMULATION_SEEDS").unwrap_or(default_count.to_string());

@@ -17,12 +17,16 @@ use crate::policy::{Secret, StoredCookie, VisitorCookie};
 
 /// How many addresses there are, and as many organisations and users.
 pub const CLIENTS: u32 = 3;
+/// How many kinds of [`Path`] there are.
+pub const PATHS: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Path {
     Dear,
     Login,
     Other,
+    /// A file, on a route that also has the upstream.
+    File,
 }
 
 #[derive(Debug)]
@@ -50,6 +54,8 @@ pub struct Visit {
     /// The rules by address that it paid before it signed in, or before its body was read.
     pub paid: Vec<usize>,
     pub holds: Vec<Claim>,
+    /// Whether it has a slot at the upstream.
+    pub has_slot: bool,
     /// Since when it has been waiting.
     pub waiting_since: Option<Time>,
     /// Its number among all who have waited.
@@ -77,15 +83,19 @@ impl Visit {
             },
             is_repeat: None,
             is_disguised: setup.allows_disguises() && random.bool(),
-            path: random
-                .choice([Path::Dear, Path::Login, Path::Other])
-                .unwrap(),
+            path: match random.u8(..10) {
+                0..3 => Path::Dear,
+                3..6 => Path::Login,
+                6..9 => Path::Other,
+                _ => Path::File,
+            },
             setup: setup.clone(),
             has_body: false,
             has_session: random.u8(..4) > 0,
             has_met_service: false,
             paid: Vec::new(),
             holds: Vec::new(),
+            has_slot: false,
             waiting_since: None,
             ticket: None,
         }
@@ -106,6 +116,7 @@ impl Visit {
             }
             Path::Login => call("POST /login"),
             Path::Other => call("POST /other"),
+            Path::File => call("GET /site/status-page.png"),
         };
         let Visit {
             user,
@@ -175,6 +186,13 @@ impl Visit {
             .collect()
     }
 
+    /// Whether it is a stranger's request on a route with `challenge: always`. Only client 2 has no cookie.
+    pub fn is_challenged(&self) -> bool {
+        self.setup.challenged.contains(&self.path)
+            && self.client == 2
+            && self.holder == Holder::Nobody
+    }
+
     /// Whether it has still to sign in. Until then it meets only the limits by address.
     pub fn needs_sign_in(&self) -> bool {
         self.path == Path::Other && self.setup.has_auth && !self.has_met_service
@@ -190,6 +208,7 @@ impl Visit {
             Path::Dear => self.setup.has(Stage::Body) || self.setup.metering == Metering::Tokens,
             Path::Login => self.setup.has(Stage::Login),
             Path::Other => self.setup.buffers_body,
+            Path::File => false,
         }
     }
 

@@ -7,6 +7,7 @@ use fastrand::Rng;
 
 use super::credentials;
 use super::credentials::SECRET;
+use super::request::Path;
 use super::rule::{COST, Key, Rule, Stage, Store, Unit, one_in, rate, resized};
 
 /// How the use of `/dear` is known.
@@ -45,6 +46,8 @@ pub struct Setup {
     pub buffers_body: bool,
     /// Whether `/other` has `auth`, with a service.
     pub has_auth: bool,
+    /// The routes that have `challenge: always`.
+    pub challenged: Vec<Path>,
     pub max_in_flight: Option<u64>,
     pub is_upstream_fair: bool,
     /// Whether a fair upstream with a `wait` is shared among classes of visitors, and not among addresses.
@@ -107,8 +110,12 @@ impl Setup {
             slot_wait: random
                 .bool()
                 .then(|| Duration::from_millis(random.u64(100..2_000))),
-            is_auto: random.bool(),
+            is_auto: !one_in(random, 3),
             has_visitors: random.bool(),
+            challenged: [Path::Dear, Path::Other, Path::File]
+                .into_iter()
+                .filter(|_| random.bool())
+                .collect(),
             reloads: 0,
         }
     }
@@ -124,6 +131,11 @@ impl Setup {
 
     pub fn has(&self, stage: Stage) -> bool {
         self.rules.iter().any(|rule| rule.stage() == stage)
+    }
+
+    /// Whether the upstream has `auto`.
+    pub fn has_auto(&self) -> bool {
+        self.is_auto && self.max_in_flight.is_some() && self.slot_wait.is_some()
     }
 
     pub fn has_identities(&self) -> bool {
@@ -167,6 +179,14 @@ impl Setup {
             Metering::Tokens => format!("llm: {{ max_output: {} }}", COST - 1),
         };
         let auth = if self.has_auth { ", auth: sso" } else { "" };
+        let [on_dear, on_other, on_file] = [Path::Dear, Path::Other, Path::File].map(|path| {
+            if self.challenged.contains(&path) {
+                ", challenge: always"
+            } else {
+                ""
+            }
+        });
+        let site = concat!(env!("CARGO_MANIFEST_DIR"), "/docs");
         let mut first_step = "";
         if self.guessed == Guessed::Code {
             limits = limits.replace("{ key:", "{ except: { route: password }, key:");
@@ -182,10 +202,11 @@ impl Setup {
             "auth: { sso: { forward: 'http://127.0.0.1:1' } }",
             "routes:",
             first_step,
-            &format!("  - {{ name: dear, path: /dear, upstream: app, {metering} }}"),
+            &format!("  - {{ name: dear, path: /dear, upstream: app, {metering}{on_dear} }}"),
             "  - { name: old, path: /old, upstream: app, rewrite: /dear }",
             &format!("  - {{ name: login, path: /login, methods: POST, upstream: app, {} }}", self.login_yaml()),
-            &format!("  - {{ name: other, path: /other, upstream: app, max_body: 1MiB, buffer_body: {}{auth} }}", self.buffers_body),
+            &format!("  - {{ name: other, path: /other, upstream: app, max_body: 1MiB, buffer_body: {}{auth}{on_other} }}", self.buffers_body),
+            &format!("  - {{ name: site, path: /site/*, strip_prefix: true, files: '{site}', upstream: app{on_file} }}"),
             "  - { name: rest, path: /*, upstream: app }",
             "limits:",
             &limits,

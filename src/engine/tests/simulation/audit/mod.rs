@@ -4,6 +4,7 @@
 //! and then books what the docs say is charged. A charge that the engine got wrong shows in the
 //! next verdict on that allowance. Each failure starts with the name of the promise that is broken.
 
+mod challenge;
 mod outcomes;
 mod sign_in;
 mod tiers;

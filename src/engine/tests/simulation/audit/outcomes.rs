@@ -13,6 +13,9 @@ const HOLD_WAIT: Duration = Duration::from_secs(5);
 /// How long after a refusal an upstream keeps slots for light clients.
 const SHORT_FOR: Duration = Duration::from_secs(30);
 
+/// How long a light client may wait for `fair` to build up its reserve.
+const EARLY_WAIT: Duration = Duration::from_secs(5);
+
 /// How late a waiter that was promised a turn may get it.
 const SLACK: Duration = Duration::from_millis(100);
 
@@ -31,7 +34,8 @@ impl Audit {
             visit.needs_body(),
             "exact: it is forwarded with its body unread"
         );
-        self.in_flight[visit.client as usize] += 1;
+        visit.has_slot = visit.path != Path::File;
+        self.in_flight[visit.client as usize] += u64::from(visit.has_slot);
         assert!(
             self.setup
                 .max_in_flight
@@ -39,7 +43,7 @@ impl Audit {
             "exact: max_in_flight"
         );
         let own = self.in_flight[visit.client as usize];
-        let has_every_place = own > 1 && Some(own) == self.setup.max_in_flight;
+        let has_every_place = visit.has_slot && own > 1 && Some(own) == self.setup.max_in_flight;
         let is_short = self
             .last_shed
             .is_some_and(|last| self.now < last + SHORT_FOR);
@@ -107,10 +111,15 @@ impl Audit {
         let since = *visit.waiting_since.get_or_insert(self.now);
         let refusing: Vec<&Judged> = judged.iter().filter(|one| one.refuses()).collect();
         if refusing.is_empty() {
-            let wait = self.setup.max_in_flight.and(self.setup.slot_wait);
-            let wait = wait.expect("waiting: it waits for nothing");
+            assert!(visit.path != Path::File, "waiting: a file waits for a slot");
+            let by_wait = self.setup.slot_wait.map(|wait| self.now + wait);
+            let early = self
+                .setup
+                .is_upstream_fair
+                .then(|| visit.arrived + EARLY_WAIT);
+            let deadline = self.setup.max_in_flight.and(by_wait.or(early));
             assert!(
-                until <= self.now + wait,
+                until <= deadline.expect("waiting: it waits for nothing"),
                 "waiting: it waits too long for a slot"
             );
             visit.waiting_since = None;
@@ -120,8 +129,10 @@ impl Audit {
             let by_wait = one.rule.wait.map(|wait| visit.arrived + wait + SLACK);
             let for_holds = (one.cause == Some(Cause::Held) && !one.quota.is_concurrency())
                 .then(|| since + HOLD_WAIT);
+            let early =
+                (one.rule.fair && one.rule.wait.is_none()).then(|| visit.arrived + EARLY_WAIT);
             assert!(
-                Some(until) <= by_wait.max(for_holds),
+                Some(until) <= by_wait.max(for_holds).max(early),
                 "waiting: it waits too long for {}",
                 one.rule.name
             );
@@ -131,6 +142,15 @@ impl Audit {
         visit.paid = visit.paid.iter().copied().filter(stays_paid).collect();
         self.tickets += 1;
         visit.ticket.get_or_insert(self.tickets);
+        // A light client that waits for a reserve to build up is in no queue, and nothing wakes it.
+        let has_no_queue = |one: &&Judged| {
+            let awaits_holds = one.cause == Some(Cause::Held) && !one.quota.is_concurrency();
+            one.rule.fair && one.rule.wait.is_none() && !awaits_holds
+        };
+        let awaits_slot_queue = refusing.is_empty() && self.setup.slot_wait.is_some();
+        if !awaits_slot_queue && refusing.iter().all(has_no_queue) {
+            return;
+        }
         // It stands only in the queue that takes longest, and in those whose time cannot be told.
         let longest = refusing.iter().filter_map(|one| one.queue_time).max();
         let awaited = refusing
@@ -148,6 +168,10 @@ impl Audit {
     pub(super) fn refused(&mut self, visit: &mut Visit, judged: &[Judged], refusal: &Refusal) {
         let refusing: Vec<&Judged> = judged.iter().filter(|one| one.refuses()).collect();
         if matches!(refusal, Refusal::Shed | Refusal::OverShare) {
+            assert!(
+                visit.path != Path::File,
+                "nothing is wasted: a file needs no slot"
+            );
             self.last_shed = Some(self.now);
         }
         match refusal {
@@ -237,9 +261,14 @@ impl Audit {
         });
     }
 
+    /// Books that a forwarded request no longer has a slot at the upstream, if it had one.
+    pub fn free_slot(&mut self, visit: &mut Visit) {
+        self.in_flight[visit.client as usize] -= u64::from(std::mem::take(&mut visit.has_slot));
+    }
+
     /// Books the end of a forwarded request.
     pub fn ended(&mut self, visit: &mut Visit, reply: Reply) {
-        self.in_flight[visit.client as usize] -= 1;
+        self.free_slot(visit);
         let mut is_known_wrong = false;
         if visit.path == Path::Login && visit.setup.guessed == Guessed::Password {
             match reply {
@@ -289,7 +318,9 @@ impl Audit {
     /// Checks that a waiter which nothing is about to wake stands in no queue whose turn it could
     /// take. Others would be waiting for another client's limit.
     pub fn still_waits(&mut self, visit: &Visit) {
-        let (_, allowances) = self.waiters[&visit.order()].clone();
+        let Some((_, allowances)) = self.waiters.get(&visit.order()).cloned() else {
+            return;
+        };
         if allowances.is_empty() {
             assert_eq!(
                 Some(self.all_in_flight()),

@@ -1,5 +1,7 @@
 //! One seed's run: the engine, its clients and its surroundings, each doing something at random.
 
+mod upstream;
+
 use std::cell::OnceCell;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -11,10 +13,10 @@ use http::HeaderMap;
 use super::audit::{Audit, Grant, Knowledge, Reply};
 use super::credentials;
 use super::credentials::Holder;
-use super::request::{CLIENTS, Path, Visit};
+use super::request::{CLIENTS, PATHS, Path, Visit};
 use super::rule::Tier;
-use super::setup::{Guessed, Metering, Setup, Stores};
-use super::why;
+use super::setup::{Guessed, Setup, Stores};
+use super::{decide, why};
 use crate::engine::tests::{Call, Flight, Step, build, is_woken};
 use crate::engine::{Engine, EngineState, Phase, Refusal, Verdict};
 use crate::limit::Time;
@@ -108,7 +110,7 @@ impl<'e> World<'e> {
         for number in 0..STEPS {
             let pause = Duration::from_millis(self.random.u64(..400).saturating_sub(150));
             self.pass_time(self.audit.now + pause).await;
-            match self.random.u8(..46) {
+            match self.random.u8(..50) {
                 0 => self.reload().await,
                 1 => self.toggle_outage().await,
                 2 => self.sweep().await,
@@ -117,9 +119,14 @@ impl<'e> World<'e> {
                     let index = self.random.usize(..self.live.len());
                     self.move_on(index).await;
                 }
+                46 => self.hand_over_capacity(),
+                47.. if !self.live.is_empty() => {
+                    let index = self.random.usize(..self.live.len());
+                    self.stream(index);
+                }
                 _ => self.arrive(number).await,
             }
-            let most_keys = (CLIENTS * CLIENTS) as usize;
+            let most_keys = (CLIENTS * CLIENTS.max(PATHS)) as usize;
             assert!(
                 self.engine
                     .tables()
@@ -183,12 +190,16 @@ impl<'e> World<'e> {
         if visit.path == Path::Login && visit.setup.guessed == Guessed::Code {
             self.hand_out_ticket(&call, number).await;
         }
+        if visit.setup.challenged.contains(&visit.path) {
+            decide::never_skips_a_challenge(self.engine, &call, self.audit.now).await;
+            self.audit.seen.insert("a decision that meets a challenge");
+        }
         let can_ask = !self.audit.is_redis_down && self.introduced.contains(&visit.holder);
         if can_ask {
             why::shows_true_use(self.engine, &mut self.audit, &visit).await;
         }
         // With nothing else under way, what `why` says of a client is what its request gets.
-        let is_alone = can_ask && self.live.is_empty();
+        let is_alone = can_ask && self.live.is_empty() && !visit.is_challenged();
         let (mut foreseen, mut is_doomed) = (Vec::new(), false);
         if is_alone {
             self.forget_refusals();
@@ -302,7 +313,10 @@ impl<'e> World<'e> {
         }
         let has_met_service = live.flight.info().identity.sign_in.is_some()
             || matches!(step, Step::Refuse(Refusal::NotSignedIn(_)));
-        if live.visit.needs_sign_in() && has_met_service {
+        if live.visit.is_challenged() {
+            self.audit
+                .challenged(&live.visit, &step, &verdicts, has_met_service);
+        } else if live.visit.needs_sign_in() && has_met_service {
             self.audit
                 .sign_in(&mut live.visit, &step, &verdicts, knowledge);
         } else {
@@ -375,19 +389,6 @@ impl<'e> World<'e> {
             Phase::Refused(_) => unreachable!("it ended when it was refused"),
         }
         self.note(move || format!("#{number} ends"));
-    }
-
-    fn any_reply(&mut self) -> Reply {
-        // A prompt of no tokens is taken for one that is not reported.
-        let least = u64::from(self.audit.setup.metering == Metering::Tokens);
-        let cost = self.random.bool().then(|| self.random.u64(least..6));
-        match self.random.u8(..10) {
-            0 => Reply::NeverSent,
-            1 => Reply::HungUp,
-            2 => Reply::Status(502, None),
-            3..7 => Reply::Status(401, cost),
-            _ => Reply::Status(200, cost),
-        }
     }
 
     async fn reload(&mut self) {
