@@ -1,12 +1,18 @@
-"""An application with logins, a key service, models, slow and endless answers, and a tunnel. It is given its port."""
+"""An application with logins, a key service, a webhook, models, slow and endless answers, and a tunnel.
 
+It is given its port.
+"""
+
+import base64
 import contextlib
 import hashlib
+import hmac
 import json
 import random
 import sys
 import threading
 import time
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 # Few enough for what Weir keeps about each to stop growing early in a run.
@@ -28,6 +34,21 @@ MODEL_ANSWERS = {
 }
 # Set by `/keys/fail`, and cleared by `/keys/recover`.
 keys_are_failing = threading.Event()
+HOOK_KEY = b"only-for-the-webhook-of-the-soak"
+HOOK_SECRET = f"whsec_{base64.b64encode(HOOK_KEY).decode()}"
+# Set by `/hook/fail`, and cleared by `/hook/recover`.
+hook_is_failing = threading.Event()
+# By id, the events that the webhook has accepted.
+received: dict[str, object] = {}
+# A stream is silent between these two, until a request for `/streams/end-one` ends it.
+FIRST_EVENT, LAST_EVENT = b"data: first\n\n", b"data: last\n\n"
+streams_to_end = threading.Semaphore(0)
+# What a request for each of these paths does.
+CONTROLS: dict[str, Callable[[], object]] = {
+    "/keys/fail": keys_are_failing.set, "/keys/recover": keys_are_failing.clear,
+    "/hook/fail": hook_is_failing.set, "/hook/recover": hook_is_failing.clear,
+    "/hook/received": received.copy, "/streams/end-one": streams_to_end.release,
+}
 
 
 def digest(key: str) -> str:
@@ -61,6 +82,8 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.path in MODEL_ANSWERS:
             self.send(200, *MODEL_ANSWERS[self.path])
+        elif self.path == "/hook":
+            self.answer(self.take_event(body), {})
         else:
             self.answer(*answer_to_post(self.path, body))
 
@@ -74,12 +97,10 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, {})
         elif self.path == "/download":
             self.download()
-        elif self.path == "/keys/fail":
-            keys_are_failing.set()
-            self.answer(200, {})
-        elif self.path == "/keys/recover":
-            keys_are_failing.clear()
-            self.answer(200, {})
+        elif self.path == "/stream":
+            self.stream()
+        elif self.path in CONTROLS:
+            self.answer(200, CONTROLS[self.path]())
         else:
             self.answer(200, f"{self.path} by {self.headers['X-Route']} with key {self.headers['X-API-Key']}")
 
@@ -97,6 +118,26 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("X-Ticket", "by-header")
         self.end_headers()
         self.wfile.write(body)
+
+    def take_event(self, body: bytes) -> int:
+        """Checks the signature as the Standard Webhooks specification says, and returns a status."""
+        if hook_is_failing.is_set():
+            return 503
+        signed = f"{self.headers['webhook-id']}.{self.headers['webhook-timestamp']}.".encode() + body
+        signature = base64.b64encode(hmac.digest(HOOK_KEY, signed, "sha256")).decode()
+        if self.headers["webhook-signature"] != f"v1,{signature}":
+            return 401
+        received[self.headers["webhook-id"]] = json.loads(body)
+        return 200
+
+    def stream(self) -> None:
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        self.close_connection = True
+        self.wfile.write(FIRST_EVENT)
+        streams_to_end.acquire()
+        self.wfile.write(LAST_EVENT)
 
     def download(self) -> None:
         """Goes on until the client has gone."""

@@ -7,16 +7,23 @@ import http.client
 import random
 import socket
 import ssl
+import textwrap
 import threading
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
 
+from lib import challenge
 from lib.soak.decisions import decision, job
 from lib.soak.fleet import HUNG, Fleet, Ports, connect
-from lib.soak.visits import PROMPT, VISITS, Visit
+from lib.soak.strangers import STEPS, Browser
+from lib.soak.visits import PROMPT, VISITS, Visit, any_address
 
 # What a request gets if its upstream dies under it. Any may, but only rarely.
 UPSTREAM_DIED = 502
+# Each problem is described in full this many times, and after that only counted.
+REPORTS_OF_A_PROBLEM = 5
 OPEN_TUNNEL = "GET /tunnel HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n"
 # What a client sends before it falls silent. Weir reads the first body, buffers the second and streams the third.
 STALLS = [
@@ -33,6 +40,8 @@ class Clients:
         self.fleet = fleet
         self.answers: Counter[tuple[str, int]] = Counter()
         self.problems: Counter[str] = Counter()
+        # The name of each of the latest faults, and when it began.
+        self.latest_faults: deque[tuple[str, float]] = deque(maxlen=3)
         self.counting = threading.Lock()
         self.stopped = threading.Event()
         # Cleared while an instance is being killed.
@@ -45,11 +54,15 @@ class Clients:
             self.tunnel: 101, self.to_https: 308, self.https: 200, self.https_by_file: 200,
             decision: 200, job: 200,
         }
+        # This compiles the solver, which would otherwise hold up a visit for seconds.
+        challenge.library()
         self.trusting_the_file = ssl.create_default_context(cafile=fleet.certificate_file)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        work: list[Callable[[], None]] = [*[self.modest] * 4, *[self.stalling] * 4, self.leaving, self.at_the_edge]
+        work: list[Callable[[], None]] = [
+            *[self.modest] * 4, *[self.stalling] * 4, self.leaving, self.at_the_edge, self.browsing
+        ]
         threads = [threading.Thread(target=client, daemon=True) for client in work]
         for thread in threads:
             thread.start()
@@ -69,15 +82,26 @@ class Clients:
         finally:
             self.may_send.set()
 
-    def check(self, holds: bool, problem: str) -> None:
-        if not holds:
-            with self.counting:
-                self.problems[problem] += 1
+    def note_fault(self, name: str) -> None:
+        with self.counting:
+            self.latest_faults.append((name, time.monotonic()))
 
-    def count(self, name: str, status: int, allowed: tuple[int, ...]) -> None:
+    def check(self, holds: bool, problem: str, detail: str = "") -> None:
+        """Prints a problem at once, with the time, the latest faults and `detail`, such as the response."""
+        if holds:
+            return
+        with self.counting:
+            self.problems[problem] += 1
+            if self.problems[problem] > REPORTS_OF_A_PROBLEM:
+                return
+            faults = [f"{name} {time.monotonic() - began:.3f} s ago" for name, began in reversed(self.latest_faults)]
+            print(f"{datetime.now(timezone.utc).isoformat(timespec='milliseconds')} {problem}")
+            print(textwrap.indent(f"faults began: {', '.join(faults)}\n{detail[:2000]}".strip(), "    "), flush=True)
+
+    def count(self, name: str, status: int, allowed: tuple[int, ...], detail: str = "") -> None:
         with self.counting:
             self.answers[name, status] += 1
-        self.check(status in allowed or status == UPSTREAM_DIED, f"{name} gave {status}")
+        self.check(status in allowed or status == UPSTREAM_DIED, f"{name} gave {status}", detail)
 
     def answers_so_far(self) -> Counter[tuple[str, int]]:
         with self.counting:
@@ -86,7 +110,7 @@ class Clients:
     def due(self) -> dict[str, int]:
         """The status that each kind of request is there to get."""
         at_the_edge = {visit.__name__: status for visit, status in self.edge_visits.items()}
-        return {visit.path: visit.statuses[0] for visit in VISITS} | at_the_edge
+        return {visit.path: visit.statuses[0] for visit in VISITS} | at_the_edge | STEPS
 
     def modest(self) -> None:
         """Keeps a connection to each instance, as a trusted proxy in front of them would."""
@@ -107,8 +131,7 @@ class Clients:
 
     def pay(self, visit: Visit, connection: http.client.HTTPConnection) -> None:
         body = random.choice(visit.bodies) if visit.bodies else None
-        # Few enough clients for whatever is kept about each to stop growing early in a run.
-        address = f"10.0.{random.randrange(2)}.{random.randrange(256)}"
+        address, sent = any_address(), time.monotonic()
         headers = {"X-Forwarded-For": address, "X-API-Key": random.choice(["listed", "verified"])}
         connection.request("POST" if body else "GET", visit.path, body, headers | visit.headers)
         answer = connection.getresponse()
@@ -118,9 +141,21 @@ class Clients:
             self.count(visit.path, UPSTREAM_DIED, visit.statuses)
             connection.close()
             return
-        self.count(visit.path, answer.status, visit.statuses)
+        instance = "steady" if connection.port == self.fleet.ports[0].plain else "upgraded"
+        detail = f"{address} asked the {instance} instance, which took {time.monotonic() - sent:.3f} s\n{text}"
+        self.count(visit.path, answer.status, visit.statuses, detail)
         if answer.status == visit.statuses[0] and not (self.is_crowded and "Accept-Encoding" in visit.headers):
-            self.check(visit.shows.lower() in text.lower(), f"{visit.path} did not show {visit.shows}")
+            self.check(visit.shows.lower() in text.lower(), f"{visit.path} did not show {visit.shows}", detail)
+
+    def browsing(self) -> None:
+        """Comes as a new stranger each time, and solves the challenge."""
+        browser = Browser(self.fleet.ports, self.count, self.check)
+        while not self.stopped.wait(1):
+            self.may_send.wait()
+            try:
+                browser.visit()
+            except (OSError, http.client.HTTPException) as error:
+                self.check(False, f"a browser: {error!r}")
 
     def stalling(self) -> None:
         while not self.stopped.is_set():

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from lib.rig import is_running, number, wait_until
 from lib.soak.clients import CHAT, Clients
 from lib.soak.fleet import HUNG, Fleet, Ports, api, ask, connect
+from lib.soak.full_disk import flood_with_a_full_disk
+from lib.soak.streams import stream_through
 from lib.soak.visits import RESET_ACCOUNTS
 
 FLOODER = "192.0.2.1"
@@ -44,6 +46,12 @@ def run_load(command: list[str]) -> str:
     return subprocess.run([*command, *flooder], check=True, capture_output=True, text=True, timeout=HUNG).stdout
 
 
+def flood_one(ports: Ports) -> None:
+    report = run_load(["wrk", "-t1", "-c32", "-d2s", f"http://127.0.0.1:{ports.plain}/"])
+    if "Socket errors" in report or "Non-2xx" not in report:
+        raise SystemExit(f"a flood was not answered and refused:\n{report}")
+
+
 class Faults:
     def __init__(self, fleet: Fleet, clients: Clients) -> None:
         self.fleet = fleet
@@ -56,7 +64,7 @@ class Faults:
     def in_turn(self) -> list[Callable[[], None]]:
         return [
             self.reload, self.kill_upstream, self.upgrade, self.flood, self.freeze_redis, self.flood_over_http2,
-            self.fill_upstream, self.restart_redis, self.fail_key_service,
+            self.fill_upstream, self.restart_redis, self.fail_key_service, self.upgrade_under_streams, self.fill_disk,
             self.operate, self.empty_redis, self.reconnect, self.cut_off_redis, self.crowd, self.kill_instance,
         ]
 
@@ -116,26 +124,25 @@ class Faults:
 
     def fail_key_service(self) -> None:
         """For longer than an answer is kept. The key that was good must stay good."""
-        self.tell_application("/keys/fail")
+        self.fleet.tell_application("/keys/fail")
         time.sleep(6)
         for ports in self.fleet.ports:
             statuses = [status_with_key(key, ports) for key in ("verified", "stranger")]
             if statuses != [200, 503]:
                 raise SystemExit(f"without the key service, a good key and a strange one got {statuses}")
-        self.tell_application("/keys/recover")
+        self.fleet.tell_application("/keys/recover")
         for ports in self.fleet.ports:
             wait_until("the key service is asked again", lambda: status_with_key("stranger", ports) == 401)
 
-    def tell_application(self, path: str) -> None:
-        with connect(self.fleet.application.port) as connection:
-            connection.request("GET", path)
-            connection.getresponse().read()
-
     def flood(self) -> None:
         for ports in self.fleet.ports:
-            report = run_load(["wrk", "-t1", "-c32", "-d2s", f"http://127.0.0.1:{ports.plain}/"])
-            if "Socket errors" in report or "Non-2xx" not in report:
-                raise SystemExit(f"a flood was not answered and refused:\n{report}")
+            flood_one(ports)
+
+    def fill_disk(self) -> None:
+        flood_with_a_full_disk(self.fleet, flood_one)
+
+    def upgrade_under_streams(self) -> None:
+        stream_through(self.upgrade, self.fleet)
 
     def fill_upstream(self) -> None:
         self.flood_over_http2("/slow")

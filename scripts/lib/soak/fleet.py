@@ -7,6 +7,7 @@ import contextlib
 import gzip
 import http.client
 import json
+import re
 import string
 import subprocess
 from collections import Counter
@@ -16,12 +17,14 @@ from typing import Any
 
 from lib.authority import HOST, Authority
 from lib.rig import Rig, free_port, number, wait_until
-from lib.soak.application import digest
+from lib.soak.application import HOOK_SECRET, digest
 
 # The bucket whose exactness is checked: its rate for each second, and its burst.
 RATE, BURST = 5, 50
 GUESSES_AN_HOUR = 20
 SLOTS = 8
+# Those of the upstream `streams`. The limit in Redis has room for twice as many streams.
+STREAM_SLOTS = SLOTS // 2
 # A renewal starts at two thirds of this. The rest is room for orders that a fault interrupts.
 CERTIFICATE_SECONDS = 180
 # A request that takes this many seconds has hung.
@@ -63,6 +66,20 @@ def api(ports: Ports, command: str, order: dict[str, str] | None = None) -> Any:
     return json.loads(ask(ports, f"/v1/{command}", order))
 
 
+def metric(ports: Ports, name: str) -> float:
+    """`name` includes the labels."""
+    found = re.search(rf"^{re.escape(name)} (\S+)$", ask(ports, "/metrics"), re.MULTILINE)
+    if not found:
+        raise SystemExit(f"there is no metric {name}")
+    return float(found[1])
+
+
+def require(what: str, seen: object, wanted: object) -> None:
+    """Ends the run unless the two are equal."""
+    if seen != wanted:
+        raise SystemExit(f"FAILED: {what}: {seen!r}, where {wanted!r} was due")
+
+
 class Fleet:
     def __init__(self, scratch: Rig, binary: str) -> None:
         self.scratch = scratch
@@ -90,11 +107,12 @@ class Fleet:
     def write_sites(self) -> None:
         """The folders of the routes with `files`, and the passwords of `auth`."""
         folder = self.scratch.folder
-        for site in ("site", "handbook"):
+        for site in ("site", "handbook", "guarded"):
             (folder / site).mkdir()
             self.scratch.write(f"{site}/index.html", f"<p>The {site}</p>")
         self.scratch.write("site/large.txt", "a line\n" * 100_000 + END_OF_LARGE_FILE)
         self.scratch.write("site/app.js", "start()")
+        self.scratch.write("guarded/app.js", "start()")
         (folder / "site/app.js.gz").write_bytes(gzip.compress(b"start()"))
         with (folder / "staff.htpasswd").open("w") as users:
             for user, flags in {"ann": "-nbB", "bob": "-nbm", "guessed": "-nbB"}.items():
@@ -106,11 +124,11 @@ class Fleet:
             decide_port=ports.decide, decision_api_port=ports.decision_api,
             host=HOST, directory=self.authority.directory, ca=self.authority.own_certificate,
             external_account_key=EXTERNAL_ACCOUNT_KEY, cert=self.certificate_file, key=self.key_file,
-            jwt_secret=JWT_SECRET, redis=self.redis.port,
+            jwt_secret=JWT_SECRET, hook_secret=HOOK_SECRET, redis=self.redis.port,
             application=self.application.port, model=self.model.port,
             backends=json.dumps([f"http://127.0.0.1:{backend.port}" for backend in self.backends]),
             listed_key=digest("listed"), free_key=digest("free"), expired_key=digest("expired"),
-            rate=RATE, burst=BURST, slots=SLOTS, guesses=GUESSES_AN_HOUR,
+            rate=RATE, burst=BURST, slots=SLOTS, stream_slots=STREAM_SLOTS, guesses=GUESSES_AN_HOUR,
             edition=self.edition, per_ip=100 + self.edition % 2,
         )
 
@@ -128,6 +146,20 @@ class Fleet:
                 with contextlib.suppress(FileNotFoundError):
                     sizes[f"bytes on disk in `{kind}`"] += file.stat().st_size
         return sizes
+
+    def tell_application(self, path: str) -> Any:
+        with connect(self.application.port) as connection:
+            connection.request("GET", path)
+            return json.loads(connection.getresponse().read())
+
+    def events(self, ports: Ports) -> list[dict[str, Any]]:
+        """Those in the history of one instance."""
+        return list(api(ports, "events")["events"])
+
+    def undelivered(self, events: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Those of `events` that the webhook has not received, unchanged and with the right signature."""
+        received = self.tell_application("/hook/received")
+        return [event for event in events if received.get(event["id"]) != event]
 
     def redis_cli(self, *words: str) -> str:
         command = ["redis-cli", "-p", str(self.redis.port), *words]

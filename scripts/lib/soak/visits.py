@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hmac
 import json
+import random
 import time
 from dataclasses import dataclass, field
 
@@ -30,6 +31,11 @@ class Visit:
     shows: str = ""
     # How often it is chosen, beside the others.
     weight: float = 1
+
+
+def any_address() -> str:
+    """There are few enough for whatever is kept about each client to stop growing early in a run."""
+    return f"10.0.{random.randrange(2)}.{random.randrange(256)}"
 
 
 def as_json(name: str, values: list[str]) -> list[str]:

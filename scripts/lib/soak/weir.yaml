@@ -20,6 +20,7 @@ timeouts: { header: 2s, body: 2s }
 client_ip: { trusted_proxies: 127.0.0.1 }
 redis: { url: 'redis://127.0.0.1:$redis', timeout: 250ms }
 usage: true
+events: { webhook: 'http://127.0.0.1:$application/hook', secret: '$hook_secret' }
 compress: true
 max_connections: 200
 max_connections_per_ip: 50
@@ -47,7 +48,11 @@ upstreams:
   application:
     servers: http://127.0.0.1:$application
     request_headers: { add: { X-Route: '{{route}}' } }
-  model: http://127.0.0.1:$model
+  model: { servers: 'http://127.0.0.1:$model', max_in_flight: auto }
+  streams:
+    servers: http://127.0.0.1:$application
+    max_in_flight: { auto: { min: $stream_slots, max: $stream_slots } }
+    wait: 15s
   narrow: { servers: [{ url: 'http://127.0.0.1:$application', weight: 2 }], balance: { hash: ip }, max_in_flight: 50, fair: ip }
   # These two never pass their checks.
   tried: { servers: 'http://127.0.0.1:$application', health_check: { path: /git, every: 1s } }
@@ -68,6 +73,7 @@ limits:
   local: { key: global, rate: $rate/s, burst: $burst, store: local, routes: local }
   shared: { key: global, rate: $rate/s, burst: $burst, on_store_error: closed, routes: shared }
   slots: { key: global, concurrency: $slots, wait: 1s, routes: [slots, tunnel] }
+  stream-slots: { key: global, concurrency: $slots, routes: stream }
   local-slots:
     key: global
     concurrency: $slots
@@ -91,6 +97,17 @@ routes:
   - { name: assets, path: /assets/*, strip_prefix: true, files: site, upstream: application }
   - { name: handbook, path: /handbook/*, strip_prefix: true, auth: staff, files: handbook }
   - { name: staff, path: /staff, auth: staff, request_headers: { set: { X-Route: '{{user}}' } }, upstream: application }
+  - { name: guarded-site, path: /guarded/site/*, challenge: always, strip_prefix: true, files: guarded }
+  - name: guarded-staff
+    path: /guarded/staff
+    challenge: always
+    auth: staff
+    request_headers: { set: { X-Route: '{{user}}' } }
+    upstream: application
+  - { name: guarded-chat, path: /guarded/chat, challenge: always, llm: true, upstream: model }
+  - { name: guarded-decided, path: /guarded/decided, challenge: always, upstream: application }
+  - { name: stream, path: /stream, upstream: streams }
+  - { name: beside-streams, path: /beside-streams, upstream: streams }
   - { name: slow, path: /slow, upstream: narrow }
   - { name: tried, path: /tried, upstream: tried }
   - { name: given-up, path: /given-up, upstream: given-up }
