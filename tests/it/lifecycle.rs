@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixDatagram;
+use std::time::Duration;
 
 use command_fds::{CommandFdExt, FdMapping};
 
@@ -35,6 +36,36 @@ fn sigterm_finishes_requests_in_flight_and_exits_once_idle() {
     backend.release();
     assert_eq!(busy.message().unwrap().status, 200);
     assert!(weir.exit().success());
+}
+
+#[test]
+fn a_drain_serves_the_request_that_follows_a_slow_handshake() {
+    let authority = Authority::new();
+    let files = Scratch::new().certificate("site", &authority.issue("a.test"));
+    let policy = "listen: { address: '127.0.0.1:0', tls: { cert: site.pem, key: site.key } }\ntimeouts: { drain: 1h, header: 1h }";
+    let weir = files.serve(&Backend::start(), policy);
+    let name = "a.test".try_into().unwrap();
+    let mut tls = rustls::ClientConnection::new(authority.client("http/1.1"), name).unwrap();
+    let mut socket = Connection::socket(weir.address);
+    tls.write_tls(&mut socket).unwrap();
+    socket.peek(&mut [0]).unwrap();
+
+    weir.process.signal(Signal::SIGTERM);
+    let is_draining = || get("/readyz").to(weir.admin()).status == 503;
+    until("it drains", is_draining);
+    throughout(
+        Duration::from_millis(1_100),
+        "it waits for the client",
+        is_draining,
+    );
+    tls.complete_io(&mut socket).unwrap();
+    throughout(
+        Duration::from_millis(50),
+        "it waits for the request",
+        is_draining,
+    );
+    let mut client = Connection::over(rustls::StreamOwned::new(tls, socket));
+    assert_eq!(client.send(&get("/")).status, 200);
 }
 
 #[test]

@@ -250,6 +250,8 @@ async fn read_head<H: Handler>(
         Since::Accepted(accepted) => (Some(accepted), accepted),
         Since::Idle(since) => (None, since),
     };
+    // A new connection's grace in a drain starts now, since its TLS handshake may have been slow.
+    let opened = started.map(|_| clock::now());
     let mut searched = 0_usize;
     loop {
         // Empty lines may come before a request, but they do not hold off its deadline.
@@ -298,9 +300,9 @@ async fn read_head<H: Handler>(
                 return connection_timer.poll_at(deadline, task).map(|()| Err(late));
             }
             // A drain wakes every connection.
-            let drained = service
-                .draining_since()
-                .map_or(Time::NEVER, |since| since.min(idle_since) + DRAIN_GRACE);
+            let drained = service.draining_since().map_or(Time::NEVER, |since| {
+                opened.unwrap_or(since.min(idle_since)) + DRAIN_GRACE
+            });
             let deadline = deadline.min(drained);
             if may_park && drained == Time::NEVER && !permit.connection.is_ending() {
                 ready!(connection_timer.poll_at(deadline.min(idle_since + PARK_AFTER), task));
