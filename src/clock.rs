@@ -62,6 +62,11 @@ pub fn wall(time: Time) -> Time {
     time.shifted(SKEW.load(Ordering::Relaxed))
 }
 
+/// What the wall clock shows now.
+pub fn wall_now() -> Time {
+    wall(now())
+}
+
 /// RFC 3339 in UTC, with `digits` decimals.
 pub fn format(time: Time, digits: usize) -> String {
     let stamp = i64::try_from(time.as_micros())

@@ -63,10 +63,6 @@ struct Host {
     next_comparison: Time,
 }
 
-fn now() -> Time {
-    clock::wall(clock::now())
-}
-
 /// The kind of challenge to try after so many failures. A firewall may pass only one kind, and a DNS hook may
 /// know only some domains, so the kinds take turns.
 fn challenge_type(settings: &Settings, host: &str, failures: usize) -> ChallengeType {
@@ -171,13 +167,15 @@ impl CertManager {
             return;
         };
         let is_shared = job.storage.redis.is_some();
-        if now() >= host.next_comparison || (is_shared && host.schedule.is_due(now())) {
+        if clock::wall_now() >= host.next_comparison
+            || (is_shared && host.schedule.is_due(clock::wall_now()))
+        {
             self.compare(&job, name, &mut host).await;
         }
-        if host.schedule.wants_advice(now()) {
+        if host.schedule.wants_advice(clock::wall_now()) {
             self.ask_for_advice(&job, &mut host).await;
         }
-        if host.schedule.is_due(now())
+        if host.schedule.is_due(clock::wall_now())
             && let Ok(_slot) = self.orders.try_acquire()
             && self.order_in_turn(&job, name, &mut host).await.is_err()
         {
@@ -195,7 +193,7 @@ impl CertManager {
 
     /// Takes a stored certificate that is newer, and stores the one in use where that is lacking.
     async fn compare(&self, job: &Job, name: &str, host: &mut Host) {
-        host.next_comparison = now() + COMPARE_EVERY;
+        host.next_comparison = clock::wall_now() + COMPARE_EVERY;
         let mut places = Vec::new();
         if job.storage.redis.is_some() {
             places.extend(job.storage.read_shared::<CertificateRecord>(name).await);
@@ -241,7 +239,7 @@ impl CertManager {
                 }
             }
         }
-        host.schedule.ask_again(after, now());
+        host.schedule.ask_again(after, clock::wall_now());
     }
 
     /// Orders, unless another instance is ordering or has just failed to.
@@ -272,7 +270,7 @@ impl CertManager {
         };
         let work = async {
             self.compare(job, name, host).await;
-            if host.schedule.is_due(now())
+            if host.schedule.is_due(clock::wall_now())
                 && let Some(wait) = self.order(job, name, host).await
             {
                 let _ = redis.kv.put(&pause, b"", wait).await;
@@ -289,7 +287,7 @@ impl CertManager {
         }
         if let Some(wait) = host.pending.retry_after.take()
             && let until = Time::from_micros(wait.until)
-            && until > now()
+            && until > clock::wall_now()
         {
             let time = clock::format(until, 0);
             warn!(
@@ -310,7 +308,7 @@ impl CertManager {
                     clock::format(certificate.expires, 0)
                 );
                 host.schedule
-                    .issued((certificate.starts, certificate.expires), now());
+                    .issued((certificate.starts, certificate.expires), clock::wall_now());
                 host.issued = Some((record, certificate));
                 None
             }
@@ -347,9 +345,9 @@ impl CertManager {
     /// Reports a failed attempt, and puts the next one off. Gives the schedule's pause.
     fn note_failure(&self, name: &str, host: &mut Host, error: &Error) -> Duration {
         let cause = printable(&error.to_string());
-        let pause = host.schedule.failed(now());
+        let pause = host.schedule.failed(clock::wall_now());
         let asked = errors::retry_after(error);
-        if let Some(until) = asked.map(|wait| now() + wait) {
+        if let Some(until) = asked.map(|wait| clock::wall_now() + wait) {
             host.schedule.obey(until);
             host.pending.retry_after = Some(RetryAfter {
                 until: until.as_micros(),

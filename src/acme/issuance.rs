@@ -75,7 +75,7 @@ impl Issuer {
         let (authority, account) = self.accounts.sign_in(job).await?;
         self.accounts.update(job, &authority, &account).await;
 
-        let now = clock::wall(clock::now());
+        let now = clock::wall_now();
         if let Some(unfinished) = &pending.order
             && now < Time::from_micros(unfinished.placed) + UNFINISHED_LASTS
             && let Some(mut order) = authority.reopen(request.host, &unfinished.url).await?

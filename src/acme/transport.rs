@@ -87,7 +87,7 @@ fn temporary_failure(status: u16, retry_after: Option<&str>, body: &[u8]) -> Opt
     let detail = problem
         .map(|problem| format!(": {problem}"))
         .unwrap_or_default();
-    let now = clock::wall(clock::now());
+    let now = clock::wall_now();
     Some(Temporary {
         cause: format!("the authority responded with status {status}{detail}"),
         retry_after: retry_after.and_then(|value| parse_retry_after(value, now)),

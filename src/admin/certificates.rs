@@ -8,7 +8,7 @@ use crate::gateway::{Snapshot, certificate_states};
 use crate::telemetry::Sample;
 
 pub fn statuses(snapshot: &Snapshot) -> Vec<CertificateStatus> {
-    let states = certificate_states(snapshot, clock::wall(clock::now())).into_iter();
+    let states = certificate_states(snapshot, clock::wall_now()).into_iter();
     states
         .map(|state| CertificateStatus {
             hosts: state.hosts,
@@ -22,7 +22,7 @@ pub fn statuses(snapshot: &Snapshot) -> Vec<CertificateStatus> {
 
 /// A certificate goes by its first name. Of several with one name, the first to expire counts.
 pub fn samples(snapshot: &Snapshot) -> Vec<Sample> {
-    let now = clock::wall(clock::now());
+    let now = clock::wall_now();
     let mut by_host = BTreeMap::new();
     for status in certificate_states(snapshot, now) {
         let left = status

@@ -45,7 +45,7 @@ pub struct Chart {
 impl Query {
     /// Without `since`, it is the day before `until`.
     fn span(&self) -> Result<Span, Invalid> {
-        let wall = clock::wall(clock::now());
+        let wall = clock::wall_now();
         let until = moment("until", self.until.as_deref(), wall)?;
         let since = moment("since", self.since.as_deref(), wall)?;
         if since.zip(until).is_some_and(|(since, until)| until < since) {

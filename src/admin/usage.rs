@@ -55,7 +55,7 @@ pub async fn start(engine: &Engine, asked: UsageQuery) -> Result<Rows, Invalid> 
     let by =
         Column::list(asked.by.as_deref(), only.as_ref().map(|(payer, _)| *payer)).map_err(bad)?;
 
-    let wall = clock::wall(clock::now());
+    let wall = clock::wall_now();
     let to = date("to", asked.to, Date::last_of_month)?;
     let from = date("from", asked.from, Date::first_of_month)?
         .unwrap_or(to.unwrap_or(date_of(day_of(wall))).first_of_month());

@@ -115,7 +115,7 @@ fn parse(cert: &str, key: &str) -> Result<Certificate, Fault> {
 }
 
 fn check_dates(entry: Entry<'_>, certificate: &Certificate) {
-    let now = clock::wall(clock::now());
+    let now = clock::wall_now();
     let expires = clock::format(certificate.expires, 0);
     let help = "renew the certificate, or write `tls: acme` so that Weir renews it";
     if certificate.expires <= now {

@@ -122,7 +122,7 @@ impl Daemon {
         gateway.process.telemetry.history.restore(
             gateway.snapshot().settings.state_dir.as_deref(),
             predecessor.is_some(),
-            clock::wall(clock::now()),
+            clock::wall_now(),
         );
         if let Some(predecessor) = &mut predecessor {
             if let Some(folder) = &state_dir {
@@ -319,10 +319,10 @@ impl Daemon {
         }
         let state = &self.gateway.process.engine;
         state.redis_backlog.hand_over_pending(&state.memory);
-        let mut stored = state.usage.store(clock::wall(clock::now())).await;
+        let mut stored = state.usage.store(clock::wall_now()).await;
         if stored.is_err() {
             state.usage.hand_over(&state.memory).await;
-            stored = state.usage.store(clock::wall(clock::now())).await;
+            stored = state.usage.store(clock::wall_now()).await;
         }
         self.gateway.save_history();
         let mut saved = Ok(());

@@ -85,12 +85,7 @@ async fn store_usage(gateway: Arc<Gateway>) {
     loop {
         tokio::time::sleep(STORE_USAGE_EVERY).await;
         // A failure is the ledger's to report.
-        let _ = gateway
-            .process
-            .engine
-            .usage
-            .store(clock::wall(clock::now()))
-            .await;
+        let _ = gateway.process.engine.usage.store(clock::wall_now()).await;
     }
 }
 

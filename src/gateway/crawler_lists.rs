@@ -74,13 +74,13 @@ pub async fn refresh(state: Arc<EngineState>, url: String, state_dir: Option<Pat
     loop {
         let list = known.lists.load().get(&url).cloned().unwrap_or_default();
         if let Some(fetched) = list.fetched.filter(|_| list.error.is_none()) {
-            let due_in = (fetched + REFRESH_EVERY).since(clock::wall(clock::now()));
+            let due_in = (fetched + REFRESH_EVERY).since(clock::wall_now());
             tokio::time::sleep(due_in.min(REFRESH_EVERY)).await;
         }
         let shown = shown_url(&url);
         match download(&url).await {
             Ok(addresses) => {
-                let fetched = clock::wall(clock::now());
+                let fetched = clock::wall_now();
                 info!("fetched the crawler list {shown}");
                 if let Some(path) = state_dir.as_deref().map(|folder| path_of(folder, &url)) {
                     let addresses = addresses.clone();

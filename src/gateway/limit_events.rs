@@ -51,9 +51,9 @@ async fn settle(engine: &Engine, telemetry: &Telemetry, notices: Vec<LimitNotice
             .map(|notice| check(engine, telemetry, notice, claimant));
         for (notice, finding) in some.iter().zip(join_all(checks).await) {
             match finding {
-                Finding::True(notice) => telemetry
-                    .history
-                    .report_notice(&notice, clock::wall(clock::now())),
+                Finding::True(notice) => {
+                    telemetry.history.report_notice(&notice, clock::wall_now())
+                }
                 Finding::Untrue => telemetry.notices.expect_again(notice.id),
                 Finding::Known => {}
                 Finding::AskAgain => continue,

@@ -23,7 +23,7 @@ const LEARNING: Duration = Duration::from_secs(30);
 
 pub(super) async fn sample_traffic(gateway: Arc<Gateway>) {
     loop {
-        let into_second = clock::wall(clock::now()).as_micros() % 1_000_000;
+        let into_second = clock::wall_now().as_micros() % 1_000_000;
         tokio::time::sleep(SECOND - Duration::from_micros(into_second)).await;
         gateway.sample();
     }
@@ -33,7 +33,7 @@ pub(super) async fn sample_traffic(gateway: Arc<Gateway>) {
 pub(super) async fn store_history(gateway: Arc<Gateway>) {
     loop {
         tokio::time::sleep(SECOND).await;
-        let (telemetry, wall) = (gateway.process.telemetry.clone(), clock::wall(clock::now()));
+        let (telemetry, wall) = (gateway.process.telemetry.clone(), clock::wall_now());
         let state_dir = gateway.snapshot().settings.state_dir.clone();
         if telemetry.history.needs_storing(state_dir.as_deref(), wall) {
             let store = move || telemetry.history.store(state_dir.as_deref(), wall);
@@ -51,7 +51,7 @@ pub(super) async fn watch_health(gateway: Arc<Gateway>) {
         if snapshot.settings.keeps_history() && !history.is_retired() {
             let is_learning = clock::now().since(gateway.process.started) < LEARNING;
             check_servers(&snapshot, history, is_learning.then_some(&mut seen_down)).await;
-            check_certificates(&snapshot, history, clock::wall(clock::now()));
+            check_certificates(&snapshot, history, clock::wall_now());
         }
     }
 }
@@ -74,7 +74,7 @@ impl Gateway {
 
     /// Saves the history up to this moment. After an upgrade, the new process gets what is in no file. It blocks.
     pub fn save_history(&self) {
-        let (snapshot, wall) = (self.snapshot(), clock::wall(clock::now()));
+        let (snapshot, wall) = (self.snapshot(), clock::wall_now());
         let (telemetry, memory) = (&self.process.telemetry, &self.process.engine.memory);
         let state_dir = snapshot.settings.state_dir.as_deref();
         if !snapshot.settings.keeps_history() {
@@ -100,7 +100,7 @@ impl Gateway {
         text: String,
         details: serde_json::Value,
     ) {
-        let (history, wall) = (&self.process.telemetry.history, clock::wall(clock::now()));
+        let (history, wall) = (&self.process.telemetry.history, clock::wall_now());
         let event = Event::new(kind, text, details, wall);
         match source {
             _ if !self.snapshot().settings.keeps_history() => {}
@@ -172,7 +172,7 @@ fn report_server(history: &History, (upstream, server): (String, String), is_up:
         quoted(&server),
         quoted(&upstream)
     );
-    let wall = clock::wall(clock::now());
+    let wall = clock::wall_now();
     let event = Event::new(
         kind,
         text,

@@ -48,7 +48,7 @@ fn own_page(request: &Decided<'_>, problem: &Problem<'_>, wait: Option<Duration>
         (Some(seconds @ ..LONG_WAIT_SECONDS), _) => {
             format!("Please try again in {} minutes.", seconds.div_ceil(60))
         }
-        (_, Some(wait)) => come_back_at(clock::wall(clock::now()) + wait).unwrap_or_default(),
+        (_, Some(wait)) => come_back_at(clock::wall_now() + wait).unwrap_or_default(),
         (_, None) => String::new(),
     };
     format!(

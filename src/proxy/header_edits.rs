@@ -90,7 +90,7 @@ pub fn directives_allow_storing(value: &str) -> bool {
 
 /// Whether an `Expires` is certain to be in the past. Caches differ about dates that are malformed.
 pub fn has_expired(value: &str) -> bool {
-    let now = clock::wall(clock::now()).as_micros() as i64;
+    let now = clock::wall_now().as_micros() as i64;
     let date = DateTimeParser::new().parse_timestamp(value);
     matches!(value, "" | "0" | "-1" | "off") || date.is_ok_and(|date| date.as_microsecond() <= now)
 }

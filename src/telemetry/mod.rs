@@ -51,10 +51,7 @@ impl Telemetry {
     /// What is wrong with the disk, the logs and the webhook, in words.
     pub fn problems(&self) -> Vec<String> {
         let mut problems = Vec::from_iter(self.save_failure.lock().clone());
-        problems.extend(
-            self.history
-                .problems(crate::clock::wall(crate::clock::now())),
-        );
+        problems.extend(self.history.problems(crate::clock::wall_now()));
         if log::is_stalled() {
             problems.push("nothing is reading the log on standard error".to_owned());
         }

@@ -35,7 +35,7 @@ impl Explanation {
     ) -> Result<Identity<'p>, Invalid> {
         let mut identity = Identity::default();
         if let Some(keys) = &policy.api_keys {
-            let wall = clock::wall(clock::now());
+            let wall = clock::wall_now();
             let places = policy.key_places(keys, request);
             identity.key = keys.find(places, request, wall)?;
             for (verify, sha256) in keys

@@ -119,7 +119,7 @@ pub fn run(options: &Options) -> Outcome {
     };
 
     let mut explanation = Explanation {
-        wall: clock::wall(clock::now()),
+        wall: clock::wall_now(),
         ..Explanation::default()
     };
     // A bare path says nothing of the scheme.
@@ -253,8 +253,7 @@ impl Explanation {
         self.origin = crawler_and_geo::identify(policy, crawlers, &request, &mut identity);
         // Only the gateway has a secret that it generated, so without `secret` every cookie counts as none.
         if let Some(secret) = &config.settings.secret {
-            let wall = || clock::wall(clock::now());
-            policy.read_visitor_cookie(head.headers, secret, &mut identity, wall);
+            policy.read_visitor_cookie(head.headers, secret, &mut identity, clock::wall_now);
         }
         self.follow(config, request, identity, bytes)
     }

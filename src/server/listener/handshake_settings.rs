@@ -90,7 +90,7 @@ fn best(
     candidates: impl Iterator<Item = Arc<Certificate>>,
     hello: &ClientHello<'_>,
 ) -> Option<Arc<CertifiedKey>> {
-    let now = clock::wall(clock::now());
+    let now = clock::wall_now();
     let name = hello.server_name().unwrap_or_default();
     let chosen = candidates.min_by_key(|certificate| {
         // rustls has already removed the schemes that none of the client's cipher suites allows.
