@@ -103,7 +103,7 @@ impl Authority {
         let (info, ask_again_after) = self.0.renewal_info(&id).await?;
         let window = info.suggested_window;
         let [start, end] = [window.start, window.end]
-            .map(|time| Time::from_micros(time.unix_timestamp().max(0) as u64 * 1_000_000));
+            .map(|time| Time::from_secs(time.unix_timestamp().max(0) as u64));
         Ok(Advice {
             window: (start, end),
             ask_again_after,

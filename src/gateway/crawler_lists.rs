@@ -167,7 +167,7 @@ fn write(path: &Path, addresses: &AddressSet, fetched: Time) -> io::Result<()> {
     }
     let stored = StoredList {
         version: FORMAT_VERSION,
-        fetched: fetched.as_micros() / 1_000_000,
+        fetched: fetched.as_secs(),
         networks: addresses.networks().copied().collect(),
     };
     std::fs::create_dir_all(path.parent().unwrap_or(path))?;

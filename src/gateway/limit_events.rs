@@ -76,7 +76,7 @@ async fn check(
     if !telemetry.history.is_news(notice, wall) {
         return Finding::Known;
     }
-    let end_of = |notice: &LimitNotice| Time::from_micros(notice.until.saturating_mul(1_000_000));
+    let end_of = |notice: &LimitNotice| Time::from_secs(notice.until);
     let undecided = if wall < end_of(notice) {
         Finding::AskAgain
     } else {
@@ -93,7 +93,7 @@ async fn check(
         };
         notice.used = notice.capacity.saturating_sub(reading.remaining);
         if notice.has_end && reading.refused == Some(Cause::Used) {
-            notice.until = (wall + reading.after).as_micros().saturating_add(500_000) / 1_000_000;
+            notice.until = (wall + reading.after).nearest_secs();
         }
     }
 

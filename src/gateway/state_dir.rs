@@ -84,10 +84,9 @@ impl StateDir {
             Ok(()) => info!("restored counts from {shown}"),
             Err(StateError::Newer(_)) => self.spare_newer_file(),
             Err(StateError::Damaged) => {
-                let aside = self.folder.join(format!(
-                    "state.damaged-{}",
-                    clock::now().as_micros() / 1_000_000
-                ));
+                let aside = self
+                    .folder
+                    .join(format!("state.damaged-{}", clock::now().as_secs()));
                 fs::rename(&path, &aside).map_err(|error| {
                     format!("{shown} is damaged, and cannot be set aside: {error}")
                 })?;

@@ -66,7 +66,7 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
 
 async fn send(service: &Service, webhook: &Webhook, event: &Event) -> Result<(), Failure> {
     let body = serde_json::to_string(event).unwrap_or_default();
-    let timestamp = (clock::wall_now().as_micros() / 1_000_000).to_string();
+    let timestamp = clock::wall_now().as_secs().to_string();
     let signature =
         (webhook.key.as_deref()).and_then(|key| sign(key, &event.id, &timestamp, &body));
     let fields = [

@@ -48,7 +48,7 @@ impl LimitNotice {
 
     pub fn event(&self, wall: Time) -> Event {
         let (key, limit) = (quoted(&self.key), quoted(&self.limit));
-        let until = clock::format(Time::from_micros(self.until.saturating_mul(1_000_000)), 0);
+        let until = clock::format(Time::from_secs(self.until), 0);
         let mut details = json!({
             "limit": self.limit,
             "key": self.key,

@@ -110,7 +110,7 @@ impl History {
         if live.minute.start != start {
             self.close_minute(live);
             live.minute.start = start;
-            let now = wall.as_micros() / 1_000_000;
+            let now = wall.as_secs();
             live.pending.reported.retain(|_, until| now < *until);
         }
         live.minute.totals.merge(&second);
@@ -128,7 +128,7 @@ impl History {
             self.add(live, event, wall);
         }
         let is_flood = live.detector.flood.is_some();
-        live.is_unsaved |= is_flood && (wall.as_micros() / 1_000_000).is_multiple_of(5);
+        live.is_unsaved |= is_flood && wall.as_secs().is_multiple_of(5);
         let interval = if is_flood { REFILL_IN_FLOOD } else { REFILL };
         for event in live.throttle.refill(interval, wall) {
             self.add(live, event, wall);
@@ -146,7 +146,7 @@ impl History {
         }
         minute.totals.trim(STORED);
         minute.totals.fit(MINUTE_BYTES);
-        let day = day_of(Time::from_micros(minute.start * 1_000_000));
+        let day = day_of(Time::from_secs(minute.start));
         self.minutes
             .append(day, &line(&minute), DAY_OF_MINUTES_BYTES);
     }
@@ -209,9 +209,9 @@ impl History {
     pub fn is_first(&self, id: u64, until: Time, wall: Time) -> bool {
         let live = &mut *self.live.lock();
         let earlier = live.pending.reported.get(&id);
-        let is_first = earlier.is_none_or(|until| wall.as_micros() / 1_000_000 >= *until);
+        let is_first = earlier.is_none_or(|until| wall.as_secs() >= *until);
         if is_first {
-            live.pending.remember(id, until.as_micros() / 1_000_000);
+            live.pending.remember(id, until.as_secs());
             live.is_unsaved = true;
         }
         is_first
@@ -239,7 +239,7 @@ impl History {
             .max(self.omitted.get(notice.id))
             .is_some_and(|until| match is_lockout {
                 true => notice.until <= until + LOCKOUT_JITTER,
-                false => wall.as_micros() / 1_000_000 < until,
+                false => wall.as_secs() < until,
             });
         if is_repeat {
             return false;

@@ -12,7 +12,7 @@ const DAY: u64 = 86_400;
 
 /// So many seconds after midnight on 1 March 2027.
 fn at(second: u64) -> Time {
-    Time::from_micros((1_803_859_200 + second) * 1_000_000)
+    Time::from_secs(1_803_859_200 + second)
 }
 
 /// One second's traffic on the route `shop`: 5 requests of returning visitors, and `refused` of one address.
@@ -52,7 +52,7 @@ fn event(kind: EventType, number: u64) -> Event {
 fn lockout(id: u64, until: u64) -> LimitNotice {
     serde_json::from_value(json!({
         "id": id, "kind": "lockout", "limit": "scanners", "subject": id, "key": "<!channel>`", "numbers": [0, 0, 0, 0],
-        "capacity": 1, "unit": "requests", "used": 1, "until": at(until).as_micros() / 1_000_000, "has_end": true,
+        "capacity": 1, "unit": "requests", "used": 1, "until": at(until).as_secs(), "has_end": true,
         "is_sold": false,
     }))
     .unwrap()

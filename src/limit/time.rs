@@ -23,6 +23,21 @@ impl Time {
         self.0
     }
 
+    /// The moment that is `seconds` seconds after the epoch, or [`Time::NEVER`] if that is too late.
+    pub(crate) const fn from_secs(seconds: u64) -> Time {
+        Time(seconds.saturating_mul(1_000_000))
+    }
+
+    /// Whole seconds since the epoch, rounded down.
+    pub(crate) const fn as_secs(self) -> u64 {
+        self.0 / 1_000_000
+    }
+
+    /// Whole seconds since the epoch, rounded to the nearest.
+    pub(crate) const fn nearest_secs(self) -> u64 {
+        self.0.saturating_add(500_000) / 1_000_000
+    }
+
     /// The time from `earlier` to this moment, or zero if `earlier` is the later one.
     pub fn since(self, earlier: Time) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))

@@ -68,11 +68,8 @@ fn cookie_date(text: &str) -> Option<Time> {
     let midnight = Date::new(year, month as i8 + 1, day)
         .ok()?
         .duration_since(Date::constant(1970, 1, 1));
-    Some(Time::from_micros(
-        u64::try_from(midnight.as_secs().saturating_add(seconds))
-            .unwrap_or(0)
-            .saturating_mul(1_000_000),
-    ))
+    let seconds = midnight.as_secs().saturating_add(seconds);
+    Some(Time::from_secs(seconds.max(0) as u64))
 }
 
 #[cfg(test)]

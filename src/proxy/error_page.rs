@@ -79,7 +79,7 @@ fn message_for(status: u16) -> &'static str {
 /// The advice to come back at `end`, which is rounded up to a minute. Returns `None` past the year 9999.
 fn come_back_at(end: Time) -> Option<String> {
     // The clock was read a moment after the decision. That moment must not turn midnight into 00:01.
-    let seconds = (end.as_micros() / 1_000_000).next_multiple_of(60);
+    let seconds = end.as_secs().next_multiple_of(60);
     let end = jiff::Timestamp::from_second(i64::try_from(seconds).ok()?).ok()?;
     let words = end.strftime("%-d %B %Y at %H:%M UTC");
     Some(format!(

@@ -36,7 +36,7 @@ pub struct Peak<const SECONDS: u64> {
 
 impl<const SECONDS: u64> Peak<SECONDS> {
     pub fn count(&mut self, time: Time) {
-        let span = time.as_micros() / 1_000_000 / SECONDS;
+        let span = time.as_secs() / SECONDS;
         if span != self.span {
             (self.span, self.count) = (span, 0);
         }

@@ -107,7 +107,7 @@ impl AccessLog {
     /// True for the first requests of each second. The rest are counted into the next line that is
     /// written.
     pub(super) fn is_sampled(&self, request: &Record<'_>) -> bool {
-        let second = (request.started + request.duration).as_micros() / 1_000_000;
+        let second = (request.started + request.duration).as_secs();
         let next = |state: u64| {
             if state >> 20 < second {
                 Some(second << 20 | 1)

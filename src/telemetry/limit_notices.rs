@@ -104,7 +104,7 @@ impl LimitNotices {
     }
 
     fn send(&self, id: u64, is_sold: bool, now: Time, make: impl FnOnce() -> LimitNotice) {
-        let second = clock::wall(now).as_micros() / 1_000_000;
+        let second = clock::wall(now).as_secs();
         let (slot, count) = (self.slot(id), &self.counts[usize::from(is_sold)]);
         let word = slot.load(Relaxed);
         let is_repeat = word >> 32 == id >> 32 && second < word & 0xffff_ffff;
@@ -218,7 +218,7 @@ impl Candidate<'_> {
         } else {
             quota.period()
         };
-        let until = clock::wall(request.started + request.delay + lasts).as_micros();
+        let until = clock::wall(request.started + request.delay + lasts);
 
         // A reading counts holds, and while Redis is down it is of a stand-in. A refusal leaves holds out.
         let may_be_high = limit.is_long(quota) || limit.unit != Unit::Requests;
@@ -247,7 +247,7 @@ impl Candidate<'_> {
             used: used(verdict),
             warn_at: limit.warn_at,
             must_reach: (!is_certain).then_some(self.amount),
-            until: until.saturating_add(500_000) / 1_000_000,
+            until: until.nearest_secs(),
             has_end,
             is_sold: self.is_sold(),
             api_key: name(identity.api_key(), self.counts_by(&Part::ApiKey)),

@@ -97,7 +97,7 @@ impl Step {
         if ends[0] > 0 {
             words.push(format!(
                 "its window turns at {}",
-                clock::format(Time::from_micros(u64::from(ends[0]) * 1_000_000), 0)
+                clock::format(Time::from_secs(u64::from(ends[0])), 0)
             ));
         }
         if draw.lacks_key {

@@ -63,7 +63,7 @@ impl Cookie {
             |entry: &Entry| u64::from_be_bytes(std::array::from_fn(|index| entry[8 + index]));
         Cookie(
             entries
-                .filter(|entry| expiry(entry) > now.as_micros() / 1_000_000)
+                .filter(|entry| expiry(entry) > now.as_secs())
                 .take(2 * MAX_ACCOUNTS)
                 .collect(),
         )
@@ -86,7 +86,7 @@ impl Cookie {
         scheme: Scheme,
         now: Time,
     ) -> Option<HeaderValue> {
-        let first = owner.entry(&id, &((now + LASTS).as_micros() / 1_000_000).to_be_bytes());
+        let first = owner.entry(&id, &(now + LASTS).as_secs().to_be_bytes());
         let others = self
             .0
             .iter()

@@ -236,7 +236,7 @@ impl IndexWriter<'_, '_> {
         let seconds = (self.now + verdict.reading.after)
             .as_micros()
             .div_ceil(1_000_000);
-        Time::from_micros(seconds.saturating_mul(1_000_000))
+        Time::from_secs(seconds)
     }
 
     fn index_entry(&self, verdict: &Verdict<'_>) -> Option<IndexEntry> {

@@ -164,7 +164,7 @@ fn redis_and_memory_agree_on_holds_queues_lockouts_and_shadows() {
                     0
                 };
                 // A calendar that is changed at every request.
-                let second = now.as_micros() / 1_000_000 + random.u64(..4);
+                let second = now.as_secs() + random.u64(..4);
                 let ends = [second, second + 1 + random.u64(..4)]
                     .map(|end| u32::try_from(end).unwrap_or(u32::MAX));
                 let ask = Ask {

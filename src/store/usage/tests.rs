@@ -16,7 +16,7 @@ use crate::store::usage_rows::{Labels, OTHERS, Row, Selection};
 const TODAY: Day = 20_000;
 
 fn noon(day: Day) -> Time {
-    Time::from_micros((u64::from(day) * 86_400 + 43_200) * 1_000_000)
+    Time::from_secs(u64::from(day) * 86_400 + 43_200)
 }
 
 fn requests(requests: u64) -> Totals {
