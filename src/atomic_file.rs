@@ -1,9 +1,9 @@
 //! Replaces a file in one step: whenever the process dies, the path has either the old content or
 //! all of the new. Only the owner can read the new file.
 
-use std::fs::File;
+use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use tempfile::{Builder, NamedTempFile};
@@ -49,6 +49,11 @@ pub fn write(path: &Path, content: &[u8]) -> io::Result<()> {
     let mut draft = Draft::new(folder_of(path)?)?;
     draft.file().write_all(content)?;
     draft.commit(path)
+}
+
+/// Creates a folder that only the owner can open, with any missing parents.
+pub fn create_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 fn folder_of(path: &Path) -> io::Result<&Path> {

@@ -3,9 +3,8 @@
 //! In the folder a record is a file that only its owner can read. In Redis it is sealed with
 //! `secret`. A record in the format of a later release is neither read nor replaced.
 
-use std::fs::{self, DirBuilder};
+use std::fs;
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -249,9 +248,6 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
         return Ok(());
     }
     let folder = path.parent().ok_or(io::ErrorKind::NotFound)?;
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)?;
+    atomic_file::create_private_folder(folder)?;
     atomic_file::write(path, bytes)
 }

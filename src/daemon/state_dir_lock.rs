@@ -4,10 +4,10 @@
 //! lock exclusively, which shows that the folder is free. The new process of an upgrade skips that
 //! step for its predecessor's folder. The file `owner` says whose the folder was last.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tracing::{info, warn};
 
-use crate::clock;
 use crate::config::{Settings, StateChoice};
+use crate::{atomic_file, clock};
 
 /// What a stopping gateway needs after `timeouts.drain`, to save.
 const TIME_TO_SAVE: Duration = Duration::from_secs(10);
@@ -203,7 +203,7 @@ impl Search<'_> {
     }
 
     fn lock(&self, folder: &Path) -> Result<FolderLock, Failure> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+        let made = atomic_file::create_private_folder(folder);
         made.map_err(|error| unusable("make", folder, &error))?;
         let file = File::open(folder).map_err(|error| unusable("open", folder, &error))?;
         let exclusive = match &self.moment {

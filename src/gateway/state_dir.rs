@@ -1,8 +1,7 @@
 //! The folder in which counts and the generated secret survive a restart.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +10,7 @@ use parking_lot::Mutex;
 use tracing::{info, warn};
 
 use super::Process;
-use crate::atomic_file::Draft;
+use crate::atomic_file::{self, Draft};
 use crate::policy::Secret;
 use crate::store::{Memory, StateError};
 use crate::{clock, engine};
@@ -34,7 +33,7 @@ enum Saving {
 
 impl StateDir {
     pub fn open(folder: &Path) -> Result<StateDir, String> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+        let made = atomic_file::create_private_folder(folder);
         made.map_err(|error| format!("cannot make the state_dir {}: {error}", folder.display()))?;
         Ok(StateDir {
             folder: folder.to_owned(),

@@ -4,13 +4,14 @@
 //! an upgrade. Lines stay in memory until they are written. Without a folder they stay there for good.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
+use crate::atomic_file;
 use crate::store::usage::{Day, date_of, day_at};
 
 /// A day is kept for this many days after its end.
@@ -99,10 +100,7 @@ impl Journal {
         };
         let days = self.memory.lock().unwritten.clone();
         for (day, text) in days.into_iter().filter(|(_, text)| !text.is_empty()) {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(folder)?;
+            atomic_file::create_private_folder(folder)?;
             let size = append_to(&self.path(folder, day), &text)?;
             let mut memory = self.memory.lock();
             memory.written.insert(day, size);

@@ -1,8 +1,7 @@
 //! Keeps the history in `state_dir/history`, and passes it to the next process in an upgrade.
 
-use std::fs::{self, DirBuilder};
+use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -11,7 +10,7 @@ use tracing::{info, warn};
 use super::journal::is_absent;
 use super::pending::Pending;
 use super::recording::{DAY_OF_EVENTS_BYTES, DAY_OF_MINUTES_BYTES, History, Live};
-use crate::atomic_file::Draft;
+use crate::atomic_file::{self, Draft};
 use crate::limit::Time;
 use crate::store::usage::{Day, day_of};
 
@@ -128,10 +127,7 @@ impl History {
             }
         };
         let write = || {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(folder)?;
+            atomic_file::create_private_folder(folder)?;
             let mut draft = Draft::named(folder, "pending.new")?;
             draft.file().write_all(&serde_json::to_vec(&pending)?)?;
             draft.commit(&folder.join(PENDING_FILE))

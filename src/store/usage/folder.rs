@@ -3,10 +3,10 @@
 //! Two processes write here during an upgrade, so each change is made under a lock on the folder.
 //! Nothing that takes long holds that lock. An append that fails is undone, so it can be repeated.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::ops::ControlFlow;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::day_file::{Format, Heading, Section, Snapshot};
@@ -159,10 +159,7 @@ impl Folder<'_> {
 
     /// Locks the folder, which is created if need be, until the result is dropped.
     fn lock(self) -> io::Result<File> {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(self.0)?;
+        atomic_file::create_private_folder(self.0)?;
         let handle = File::open(self.0)?;
         handle.lock()?;
         Ok(handle)
