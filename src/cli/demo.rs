@@ -1,7 +1,8 @@
 //! `weir demo`.
 
+use std::fs::Permissions;
 use std::net::{SocketAddr, TcpListener};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use clap::Args;
@@ -41,16 +42,15 @@ pub fn run(options: Options) -> Outcome {
         .replace("@BACKEND@", &backend.local_addr()?.to_string())
         .replace("@FREE@", &digest("demo-free"))
         .replace("@PRO@", &digest("demo-pro"));
-    let folder = std::env::temp_dir().join(format!("weir-demo-{:08x}", fastrand::u32(..)));
-    let path = folder.join("weir.yaml");
-    let written = std::fs::DirBuilder::new()
-        .mode(0o700)
-        .create(&folder)
-        .and_then(|()| std::fs::write(&path, policy));
-    written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
-    let outcome = serve(&path, backend);
-    let _ = std::fs::remove_dir_all(folder);
-    outcome
+    let folder = tempfile::Builder::new()
+        .prefix("weir-demo-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir()
+        .map_err(|error| format!("cannot write the demo's config: {error}"))?;
+    let path = folder.path().join("weir.yaml");
+    std::fs::write(&path, policy)
+        .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+    serve(&path, backend)
 }
 
 fn serve(path: &Path, backend: TcpListener) -> Outcome {

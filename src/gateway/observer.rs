@@ -1,6 +1,5 @@
 //! Feeds the history once a second: with the traffic, and with events about servers and certificates.
 
-use std::hash::Hasher;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -190,9 +189,9 @@ fn check_certificates(snapshot: &Snapshot, history: &History, wall: Time) {
         }
         let (hosts, condition) = (state.hosts.join(", "), <&str>::from(state.condition));
         let expires = state.expires.map(|time| clock::format(time, 0));
-        let mut id = SipHasher13::new();
-        id.write(format!("certificate {hosts} {condition} {expires:?}").as_bytes());
-        if !history.is_first(id.finish(), wall + REMIND_AFTER, wall) {
+        let description = format!("certificate {hosts} {condition} {expires:?}");
+        let id = SipHasher13::new().hash(description.as_bytes());
+        if !history.is_first(id, wall + REMIND_AFTER, wall) {
             continue;
         }
         let trouble = match &state.error {

@@ -246,19 +246,7 @@ pub fn parse_network(text: &str) -> Option<IpNet> {
 
 /// The network around `ip`, with the prefix length of its family.
 pub fn mask(ip: IpAddr, v4_prefix: u8, v6_prefix: u8) -> IpNet {
-    match ip {
-        IpAddr::V4(ip) => {
-            let bits = ip.to_bits() & u32::MAX.checked_shl(32 - u32::from(v4_prefix)).unwrap_or(0);
-            IpNet::new_assert(Ipv4Addr::from_bits(bits).into(), v4_prefix)
-        }
-        IpAddr::V6(ip) => {
-            let bits = ip.to_bits()
-                & u128::MAX
-                    .checked_shl(128 - u32::from(v6_prefix))
-                    .unwrap_or(0);
-            IpNet::new_assert(Ipv6Addr::from_bits(bits).into(), v6_prefix)
-        }
-    }
+    IpNet::new_assert(ip, if ip.is_ipv4() { v4_prefix } else { v6_prefix }).trunc()
 }
 
 #[cfg(test)]

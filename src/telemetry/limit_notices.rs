@@ -3,7 +3,6 @@
 //! Most such requests are repeats. A table of atomic words filters those out with no lock and no allocation.
 //! The table may forget, so the background task that takes the notices has the last word on what is new.
 
-use std::hash::Hasher;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -56,11 +55,7 @@ pub(super) fn limit_id(limit: &Limit) -> Option<u64> {
     let has_events = limit.lockout.is_some()
         || limit.warn_at.is_some()
         || quotas.any(|quota| limit.is_long(quota));
-    (has_events && !limit.shadow).then(|| {
-        let mut hasher = SipHasher13::new();
-        hasher.write(limit.identity().as_bytes());
-        hasher.finish()
-    })
+    (has_events && !limit.shadow).then(|| SipHasher13::new().hash(limit.identity().as_bytes()))
 }
 
 impl LimitNotices {
