@@ -55,7 +55,9 @@ pub struct Wait {
 }
 
 /// The `store` field.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames, strum::IntoStaticStr,
+)]
 #[strum(serialize_all = "snake_case")]
 pub enum StoreKind {
     Local,
@@ -305,10 +307,6 @@ impl Limit {
 
 impl StoreKind {
     pub fn word(self) -> &'static str {
-        match self {
-            StoreKind::Local => "local",
-            StoreKind::Shared => "shared",
-            StoreKind::Leased => "leased",
-        }
+        self.into()
     }
 }

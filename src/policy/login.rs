@@ -86,7 +86,8 @@ pub struct Name {
 }
 
 /// What the response to an attempt means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum LoginResult {
     Success,
     Ignored,
@@ -101,11 +102,7 @@ impl LoginResult {
     ];
 
     pub fn word(self) -> &'static str {
-        match self {
-            LoginResult::Success => "success",
-            LoginResult::Ignored => "ignored",
-            LoginResult::Failure => "failure",
-        }
+        self.into()
     }
 }
 

@@ -50,7 +50,8 @@ impl Record<'_> {
 }
 
 /// What became of a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Outcome {
     Allowed,
     Delayed,
@@ -74,22 +75,7 @@ pub enum Outcome {
 
 impl Outcome {
     pub fn word(self) -> &'static str {
-        match self {
-            Outcome::Allowed => "allowed",
-            Outcome::Delayed => "delayed",
-            Outcome::Refused => "refused",
-            Outcome::Challenged => "challenged",
-            Outcome::Solved => "solved",
-            Outcome::Blocked => "blocked",
-            Outcome::Denied => "denied",
-            Outcome::Unauthenticated => "unauthenticated",
-            Outcome::Invalid => "invalid",
-            Outcome::NoRoute => "no_route",
-            Outcome::Shed => "shed",
-            Outcome::Unavailable => "unavailable",
-            Outcome::Answered => "answered",
-            Outcome::Abandoned => "abandoned",
-        }
+        self.into()
     }
 
     pub fn is_forwarded(self) -> bool {
