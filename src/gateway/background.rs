@@ -10,7 +10,8 @@ use crate::server::{Handler, Service};
 /// Also keeps the connection to Redis from looking idle.
 const TICK: Duration = Duration::from_millis(250);
 
-const STORE_USAGE_EVERY: Duration = Duration::from_secs(1);
+/// How often usage and the history are written to disk.
+const STORE_EVERY: Duration = Duration::from_secs(1);
 
 /// Starts the first snapshot's tasks, the exchange of blocks, the history and its events, the
 /// sweeping of idle keys, and the watch on the files.
@@ -18,11 +19,20 @@ pub async fn start(gateway: &Arc<Gateway>) -> std::io::Result<()> {
     *gateway.tasks.lock().await = gateway.snapshot().start_tasks();
     tokio::spawn(sync_forever(gateway.clone()));
     tokio::spawn(refresh_keys(gateway.clone()));
-    tokio::spawn(store_usage(gateway.clone()));
-    tokio::spawn(share_key_index(gateway.clone()));
-    tokio::spawn(maintain_api_holds(gateway.clone()));
+    repeat(gateway, STORE_EVERY, |gateway| async move {
+        // The usage ledger logs its own failures.
+        let _ = gateway.process.engine.usage.store(clock::wall_now()).await;
+    });
+    repeat(gateway, TICK, |gateway| async move {
+        let engine = &gateway.snapshot().proxy.engine;
+        engine.share_key_index(clock::now()).await;
+    });
+    repeat(gateway, TICK, |gateway| async move {
+        let engine = &gateway.snapshot().proxy.engine;
+        engine.maintain_api_holds(clock::now()).await;
+    });
     tokio::spawn(super::observer::sample_traffic(gateway.clone()));
-    tokio::spawn(super::observer::store_history(gateway.clone()));
+    repeat(gateway, STORE_EVERY, super::observer::store_history);
     tokio::spawn(super::observer::watch_health(gateway.clone()));
     tokio::spawn(super::limit_events::run(gateway.clone()));
     tokio::spawn(super::webhook::run(gateway.clone()));
@@ -81,41 +91,24 @@ async fn refresh_keys(gateway: Arc<Gateway>) {
     }
 }
 
-async fn store_usage(gateway: Arc<Gateway>) {
-    loop {
-        tokio::time::sleep(STORE_USAGE_EVERY).await;
-        // A failure is the ledger's to report.
-        let _ = gateway.process.engine.usage.store(clock::wall_now()).await;
-    }
+/// Starts a task that runs `work` for ever, with a pause before each run.
+fn repeat<F>(gateway: &Arc<Gateway>, pause: Duration, work: fn(Arc<Gateway>) -> F)
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let gateway = gateway.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(pause).await;
+            work(gateway.clone()).await;
+        }
+    });
 }
 
-async fn share_key_index(gateway: Arc<Gateway>) {
-    loop {
-        tokio::time::sleep(TICK).await;
-        gateway
-            .snapshot()
-            .proxy
-            .engine
-            .share_key_index(clock::now())
-            .await;
-    }
-}
-
-async fn maintain_api_holds(gateway: Arc<Gateway>) {
-    loop {
-        tokio::time::sleep(TICK).await;
-        gateway
-            .snapshot()
-            .proxy
-            .engine
-            .maintain_api_holds(clock::now())
-            .await;
-    }
-}
-
+/// Exchanges blocks and resets with other instances. The first exchange starts at once.
 async fn sync_forever(gateway: Arc<Gateway>) {
     loop {
-        // A failure is the link's to report.
+        // The connection to Redis logs its own failures.
         let _ = gateway.snapshot().proxy.engine.sync(clock::now()).await;
         tokio::time::sleep(TICK).await;
     }

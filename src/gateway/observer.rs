@@ -30,14 +30,11 @@ pub(super) async fn sample_traffic(gateway: Arc<Gateway>) {
 
 /// Writes the history to disk. It has a task of its own, so that a slow disk delays no sample.
 pub(super) async fn store_history(gateway: Arc<Gateway>) {
-    loop {
-        tokio::time::sleep(SECOND).await;
-        let (telemetry, wall) = (gateway.process.telemetry.clone(), clock::wall_now());
-        let state_dir = gateway.snapshot().settings.state_dir.clone();
-        if telemetry.history.needs_storing(state_dir.as_deref(), wall) {
-            let store = move || telemetry.history.store(state_dir.as_deref(), wall);
-            let _ = tokio::task::spawn_blocking(store).await;
-        }
+    let (telemetry, wall) = (gateway.process.telemetry.clone(), clock::wall_now());
+    let state_dir = gateway.snapshot().settings.state_dir.clone();
+    if telemetry.history.needs_storing(state_dir.as_deref(), wall) {
+        let store = move || telemetry.history.store(state_dir.as_deref(), wall);
+        let _ = tokio::task::spawn_blocking(store).await;
     }
 }
 
