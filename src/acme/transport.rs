@@ -39,31 +39,31 @@ impl HttpClient for Transport {
                 .headers
                 .iter()
                 .map(|(name, value)| (name.clone(), value.clone()));
-            let fetch = HttpCall {
+            let call = HttpCall {
                 method: head.method,
                 headers: headers.collect(),
                 body: body.to_bytes(),
                 tls,
                 ..HttpCall::get(TIMEOUT)
             };
-            let fetched = fetch.to(&head.uri.to_string()).await;
-            let fetched = fetched.map_err(|cause| Temporary {
+            let response = call.to(&head.uri.to_string()).await;
+            let response = response.map_err(|cause| Temporary {
                 cause: format!("the authority cannot be reached: {cause}"),
                 retry_after: None,
             })?;
-            let retry_after = fetched.header("retry-after");
-            if let Some(failure) = temporary_failure(fetched.status, retry_after, &fetched.body) {
+            let retry_after = response.header("retry-after");
+            if let Some(failure) = temporary_failure(response.status, retry_after, &response.body) {
                 return Err(failure.into());
             }
 
             let (mut parts, ()) = http::Response::builder()
-                .status(fetched.status)
+                .status(response.status)
                 .body(())?
                 .into_parts();
-            parts.headers = fetched.headers;
+            parts.headers = response.headers;
             Ok(BytesResponse {
                 parts,
-                body: Box::new(Bytes::from(fetched.body)),
+                body: Box::new(Bytes::from(response.body)),
             })
         })
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use clap::Args;
 use http::Method;
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::header::AUTHORIZATION;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -151,8 +151,8 @@ impl Gateway {
         command: &str,
         body: Bytes,
     ) -> Result<T, Failure> {
-        let (fetch, url) = (self.fetch(method, body)?, self.url_of(command));
-        let response = block_on(fetch.to(&url))?.map_err(|cause| self.unreachable(&cause))?;
+        let (call, url) = (self.prepare(method, body)?, self.url_of(command));
+        let response = block_on(call.to(&url))?.map_err(|cause| self.unreachable(&cause))?;
         if response.status != 200 {
             return Err(self.refusal(response.status, &response.body));
         }
@@ -161,12 +161,15 @@ impl Gateway {
 
     /// As [`Gateway::get`], for a response that is too large to hold in memory.
     pub fn stream(&self, command: &str) -> Result<Stream, Failure> {
-        let (fetch, url) = (self.fetch(Method::GET, Bytes::new())?, self.url_of(command));
+        let (call, url) = (
+            self.prepare(Method::GET, Bytes::new())?,
+            self.url_of(command),
+        );
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
         let download = runtime
-            .block_on(fetch.download(&url))
+            .block_on(call.download(&url))
             .map_err(|cause| self.unreachable(&cause))?;
         let status = download.head.status;
         let stream = Stream {
@@ -182,26 +185,18 @@ impl Gateway {
         Ok(stream)
     }
 
-    fn fetch(&self, method: Method, body: Bytes) -> Result<HttpCall, Failure> {
-        let mut headers = vec![(
-            CONTENT_TYPE,
-            http::HeaderValue::from_static("application/json"),
-        )];
-        if let Some(token) = &self.token {
-            headers.push((
-                AUTHORIZATION,
-                format!("Bearer {}", token.trim())
-                    .parse()
-                    .map_err(|_| "the admin token has a control character".to_owned())?,
-            ));
-        }
-        Ok(HttpCall {
+    fn prepare(&self, method: Method, body: Bytes) -> Result<HttpCall, Failure> {
+        let mut call = HttpCall {
             method,
-            headers,
-            body,
             max_response: 1 << 30,
-            ..HttpCall::get(Duration::from_secs(60))
-        })
+            ..HttpCall::post_json(body, Duration::from_secs(60))
+        };
+        if let Some(token) = &self.token {
+            let value = format!("Bearer {}", token.trim()).parse();
+            let value = value.map_err(|_| "the admin token has a control character".to_owned())?;
+            call.headers.push((AUTHORIZATION, value));
+        }
+        Ok(call)
     }
 
     fn url_of(&self, command: &str) -> String {

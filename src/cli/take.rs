@@ -6,7 +6,6 @@ use std::process::Command;
 use std::time::Duration;
 
 use clap::Args;
-use http::Method;
 use http::header::AUTHORIZATION;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -182,15 +181,10 @@ impl Api {
             .token
             .as_ref()
             .and_then(|token| format!("Bearer {}", token.trim()).parse().ok());
-        let call = HttpCall {
-            method: Method::POST,
-            headers: bearer
-                .into_iter()
-                .map(|value| (AUTHORIZATION, value))
-                .collect(),
-            body: serde_json::to_vec(body).unwrap_or_default().into(),
-            ..HttpCall::get(self.timeout)
-        };
+        let body = serde_json::to_vec(body).unwrap_or_default();
+        let mut call = HttpCall::post_json(body, self.timeout);
+        call.headers
+            .extend(bearer.map(|value| (AUTHORIZATION, value)));
         let response = block_on(call.to(&format!("{}/v1/{name}", self.url)))?;
         Ok(response
             .map_err(|cause| format!("cannot reach the decision API at {}: {cause}", self.url))?)

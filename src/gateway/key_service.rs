@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use foldhash::HashSet;
 use futures_util::FutureExt;
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{HeaderValue, Method};
+use http::HeaderValue;
+use http::header::AUTHORIZATION;
 use parking_lot::Mutex;
 use tracing::warn;
 
@@ -48,20 +48,12 @@ pub fn key_service(verify: &Verify, policy: &Policy) -> KeyService {
 
 impl KeyClient {
     async fn ask(&self, sha256: [u8; 32]) -> KeyVerdict {
-        let mut headers = vec![(CONTENT_TYPE, HeaderValue::from_static("application/json"))];
-        headers.extend(
-            self.authorization
-                .clone()
-                .map(|value| (AUTHORIZATION, value)),
-        );
         let body = serde_json::json!({ "sha256": hex::encode(sha256) });
-        let fetch = HttpCall {
-            method: Method::POST,
-            headers,
-            body: body.to_string().into(),
-            ..HttpCall::get(TIMEOUT)
-        };
-        let response = self.service.call(&fetch).await?;
+        let mut call = HttpCall::post_json(body.to_string(), TIMEOUT);
+        if let Some(value) = &self.authorization {
+            call.headers.push((AUTHORIZATION, value.clone()));
+        }
+        let response = self.service.call(&call).await?;
         let key = match response.status {
             200 => ApiKey::from_json(&response.body)
                 .map_err(|cause| format!("its answer is no entry: {cause}"))?,

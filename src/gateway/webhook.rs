@@ -6,8 +6,7 @@ use std::time::Duration;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
-use http::header::CONTENT_TYPE;
-use http::{HeaderName, HeaderValue, Method};
+use http::HeaderName;
 use sha2::Sha256;
 
 use super::Gateway;
@@ -74,19 +73,13 @@ async fn send(service: &Service, webhook: &Webhook, event: &Event) -> Result<(),
         ("webhook-timestamp", Some(timestamp)),
         ("webhook-signature", signature),
     ];
-    let mut headers = vec![(CONTENT_TYPE, HeaderValue::from_static("application/json"))];
-    headers.extend(
+    let mut call = HttpCall::post_json(body, TIMEOUT);
+    call.max_response = 1 << 20;
+    call.headers.extend(
         fields.into_iter().filter_map(|(name, value)| {
             Some((HeaderName::from_static(name), value?.parse().ok()?))
         }),
     );
-    let call = HttpCall {
-        method: Method::POST,
-        headers,
-        body: body.into(),
-        max_response: 1 << 20,
-        ..HttpCall::get(TIMEOUT)
-    };
     match service.call(&call).await.map(|response| response.status) {
         Ok(200..300) => Ok(()),
         Ok(status) => Err(Failure {

@@ -39,16 +39,16 @@ async fn check(
     settings: &HealthCheck,
 ) -> Option<Result<(), String>> {
     let upstream = &upstream.settings;
-    let mut fetch = HttpCall::get(settings.timeout);
-    fetch.headers = settings.headers.clone();
+    let mut call = HttpCall::get(settings.timeout);
+    call.headers = settings.headers.clone();
     if let Some(host) = &settings.host {
-        fetch.headers.push((HOST, host.clone()));
+        call.headers.push((HOST, host.clone()));
     } else if let HostHeader::Literal(host) = &upstream.host {
-        fetch.headers.push((HOST, host.clone()));
+        call.headers.push((HOST, host.clone()));
     }
     let connecting = server.connect(Needs::Any, settings.timeout, upstream.idle_timeout);
     let response = match connecting.await {
-        Ok(mut connection) => fetch.over(server, &mut connection, &settings.path).await,
+        Ok(mut connection) => call.over(server, &mut connection, &settings.path).await,
         Err(error) if descriptor_shortage::is_shortage(&error) => return None,
         Err(error) => Err(error.to_string()),
     };

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
-use tokio::time::timeout;
 
 use super::resolve::addresses;
 use super::tls::Tls;
@@ -16,10 +16,10 @@ pub struct HttpCall {
     pub method: Method,
     pub headers: Vec<(HeaderName, HeaderValue)>,
     pub body: Bytes,
-    /// For each of resolving, connecting and the exchange.
-    pub within: Duration,
+    /// It applies separately to resolving, to connecting and to the exchange.
+    pub timeout: Duration,
     pub tls: UpstreamTls,
-    /// Of the response's body, in bytes.
+    /// The largest response body that is accepted, in bytes.
     pub max_response: usize,
 }
 
@@ -31,14 +31,23 @@ pub struct HttpResponse {
 }
 
 impl HttpCall {
-    pub fn get(within: Duration) -> HttpCall {
+    pub fn get(timeout: Duration) -> HttpCall {
         HttpCall {
             method: Method::GET,
             headers: Vec::new(),
             body: Bytes::new(),
-            within,
+            timeout,
             tls: UpstreamTls::default(),
             max_response: 16 << 20,
+        }
+    }
+
+    pub fn post_json(body: impl Into<Bytes>, timeout: Duration) -> HttpCall {
+        HttpCall {
+            method: Method::POST,
+            headers: vec![(CONTENT_TYPE, HeaderValue::from_static("application/json"))],
+            body: body.into(),
+            ..HttpCall::get(timeout)
         }
     }
 
@@ -49,14 +58,14 @@ impl HttpCall {
     }
 
     /// Sends the request and reads the response's head. The body may be of any size and take any
-    /// time, so long as it is never silent for `within`.
+    /// time, so long as it is never silent for `timeout`.
     pub async fn download(&self, url: &str) -> Result<Download, String> {
         let (server, mut connection, target) = self.open(url).await?;
-        with_timeout(self.within, self.send(&server, &mut connection, &target)).await?;
+        with_timeout(self.timeout, self.send(&server, &mut connection, &target)).await?;
         let mut download = Download {
             head: HttpResponse::default(),
             connection,
-            within: self.within,
+            timeout: self.timeout,
             is_over: false,
         };
         while download.head.status < 200 && download.next().await?.is_some() {}
@@ -92,14 +101,17 @@ impl HttpCall {
         endpoint: &Endpoint,
         tls: Option<Arc<Tls>>,
     ) -> Result<(Server, Connection), String> {
-        let addresses = timeout(self.within, addresses(endpoint))
+        let addresses = tokio::time::timeout(self.timeout, addresses(endpoint))
             .await
-            .map_err(|_| format!("cannot resolve {} within {:?}", endpoint.host, self.within))??;
+            .map_err(|_| format!("cannot resolve {} within {:?}", endpoint.host, self.timeout))??;
 
         let mut cause = "its name has no address".to_owned();
         for address in addresses {
             let server = Server::new(endpoint.clone(), address, tls.clone());
-            match server.connect(self.needs(), self.within, self.within).await {
+            match server
+                .connect(self.needs(), self.timeout, self.timeout)
+                .await
+            {
                 Ok(connection) => return Ok((server, connection)),
                 Err(error) => cause = error.to_string(),
             }
@@ -113,7 +125,7 @@ impl HttpCall {
         connection: &mut Connection,
         target: &str,
     ) -> Result<HttpResponse, String> {
-        with_timeout(self.within, self.exchange(server, connection, target)).await
+        with_timeout(self.timeout, self.exchange(server, connection, target)).await
     }
 
     async fn send(
@@ -156,19 +168,12 @@ impl HttpCall {
         target: &str,
     ) -> pingora::Result<HttpResponse> {
         self.send(server, connection, target).await?;
-        let mut fetched = HttpResponse::default();
-        while fetched.body.len() <= self.max_response {
-            let event = connection.receive().await?;
-            match &event {
-                Event::Head { status, .. } => {
-                    fetched.status = status.as_u16();
-                    fetched.headers = connection.head()?.headers.clone();
-                }
-                Event::Body(chunk) => fetched.body.extend_from_slice(&chunk.bytes),
-                Event::Trailers(_) => {}
-            }
-            if event.is_last() {
-                return Ok(fetched);
+        let mut response = HttpResponse::default();
+        while response.body.len() <= self.max_response {
+            let chunk = response.receive(connection).await?;
+            response.body.extend_from_slice(&chunk.bytes);
+            if chunk.is_last {
+                return Ok(response);
             }
         }
         Err(pingora::Error::new_str("the answer is too large"))
@@ -180,7 +185,7 @@ pub struct Download {
     /// The status and the headers, with no body.
     pub head: HttpResponse,
     connection: Connection,
-    within: Duration,
+    timeout: Duration,
     is_over: bool,
 }
 
@@ -190,33 +195,42 @@ impl Download {
         if self.is_over {
             return Ok(None);
         }
-        let event = with_timeout(self.within, self.connection.receive()).await?;
-        self.is_over = event.is_last();
-        match event {
-            Event::Head { status, .. } => {
-                let head = self.connection.head().map_err(|error| describe(&error))?;
-                self.head.headers = head.headers.clone();
-                self.head.status = status.as_u16();
-            }
-            Event::Body(chunk) => return Ok(Some(chunk.bytes)),
-            Event::Trailers(_) => {}
-        }
-        Ok(Some(Bytes::new()))
+        let chunk = with_timeout(self.timeout, self.head.receive(&mut self.connection)).await?;
+        self.is_over = chunk.is_last;
+        Ok(Some(chunk.bytes))
     }
 }
 
 /// Runs `work` with a timeout, and puts either kind of failure in words.
 async fn with_timeout<T>(
-    within: Duration,
+    timeout: Duration,
     work: impl Future<Output = pingora::Result<T>>,
 ) -> Result<T, String> {
-    match timeout(within, work).await {
+    match tokio::time::timeout(timeout, work).await {
         Ok(outcome) => outcome.map_err(|error| describe(&error)),
-        Err(_) => Err(format!("no answer within {within:?}")),
+        Err(_) => Err(format!("no answer within {timeout:?}")),
     }
 }
 
 impl HttpResponse {
+    /// Receives the next part of the response. A head is stored in `self`, and gives an empty chunk.
+    async fn receive(&mut self, connection: &mut Connection) -> pingora::Result<Chunk> {
+        let event = connection.receive().await?;
+        let is_last = event.is_last();
+        match event {
+            Event::Head { status, .. } => {
+                self.status = status.as_u16();
+                self.headers = connection.head()?.headers.clone();
+            }
+            Event::Body(chunk) => return Ok(chunk),
+            Event::Trailers(_) => {}
+        }
+        Ok(Chunk {
+            bytes: Bytes::new(),
+            is_last,
+        })
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()
     }

@@ -28,43 +28,43 @@ impl Service {
     }
 
     /// Makes one call. It must be safe to repeat, since a kept connection may turn out to be closed.
-    pub async fn call(&self, fetch: &HttpCall) -> Result<HttpResponse, String> {
+    pub async fn call(&self, call: &HttpCall) -> Result<HttpResponse, String> {
         let (endpoint, target) = parse_url(&self.url)?;
         let started = clock::now();
         let last = self.server.lock().clone();
         if let Some(server) = &last
-            && let Some(connection) = server.reuse(fetch.needs(), started).await
+            && let Some(connection) = server.reuse(call.needs(), started).await
         {
-            let outcome = call_and_keep(fetch, server, connection, &target).await;
-            if outcome.is_ok() || clock::now().since(started) >= fetch.within {
+            let outcome = call_and_keep(call, server, connection, &target).await;
+            if outcome.is_ok() || clock::now().since(started) >= call.timeout {
                 return outcome;
             }
         }
         let tls = match self.tls.get() {
             Some(tls) => tls,
             None => {
-                let tls = fetch.tls_for(&endpoint)?;
+                let tls = call.tls_for(&endpoint)?;
                 self.tls.get_or_init(|| tls)
             }
         };
-        let (server, connection) = fetch.connect(&endpoint, tls.clone()).await?;
+        let (server, connection) = call.connect(&endpoint, tls.clone()).await?;
         let server = match &mut *self.server.lock() {
             Some(same) if same.address == server.address => same.clone(),
             other => other.insert(Arc::new(server)).clone(),
         };
-        call_and_keep(fetch, &server, connection, &target).await
+        call_and_keep(call, &server, connection, &target).await
     }
 }
 
 async fn call_and_keep(
-    fetch: &HttpCall,
+    call: &HttpCall,
     server: &Server,
     mut connection: Connection,
     target: &str,
 ) -> Result<HttpResponse, String> {
-    let fetched = fetch.over(server, &mut connection, target).await?;
+    let response = call.over(server, &mut connection, target).await?;
     if let Some(idle) = connection.into_idle(clock::now()).await {
         server.keep(idle);
     }
-    Ok(fetched)
+    Ok(response)
 }
