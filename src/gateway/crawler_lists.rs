@@ -25,7 +25,6 @@ const REFRESH_EVERY: Duration = Duration::from_secs(12 * 3_600);
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 const LAST_RETRY: Duration = Duration::from_secs(3_600);
 const TIMEOUT: Duration = Duration::from_secs(20);
-const MAX_REDIRECTS: usize = 5;
 const MAX_BYTES: usize = 4 << 20;
 const FORMAT_VERSION: u64 = 1;
 
@@ -113,31 +112,12 @@ pub async fn refresh(state: Arc<EngineState>, url: String, state_dir: Option<Pat
 
 /// The error is the cause, in words.
 async fn download(url: &str) -> Result<AddressSet, String> {
-    let mut url = Url::parse(url).map_err(|error| error.to_string())?;
+    let url = Url::parse(url).map_err(|error| error.to_string())?;
     let call = HttpCall {
         max_response: MAX_BYTES,
         ..HttpCall::get(TIMEOUT)
     };
-    for _ in 0..=MAX_REDIRECTS {
-        let response = call.to(url.as_str()).await?;
-        let location = match (response.status, response.header("location")) {
-            (200, _) => return config::parse_address_list(&response.body),
-            (301..=303 | 307 | 308, Some(location)) => location,
-            (status, _) => return Err(format!("it answered {status}")),
-        };
-        let next = url
-            .join(location)
-            .map_err(|error| format!("it redirects to no URL: {error}"))?;
-        if next.scheme() != "https" && next.scheme() != url.scheme() {
-            return Err(format!(
-                "it redirects from `{}` to `{}`",
-                url.scheme(),
-                next.scheme()
-            ));
-        }
-        url = next;
-    }
-    Err(format!("it redirects more than {MAX_REDIRECTS} times"))
+    config::parse_address_list(&call.follow(url.as_str(), |_| None).await?)
 }
 
 fn path_of(state_dir: &Path, url: &str) -> PathBuf {

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use tracing::warn;
-use url::Url;
 
 use crate::policy::{Jwt, KeySet, Policy};
 use crate::upstream::{HttpCall, parse_url};
@@ -12,8 +11,6 @@ pub const EVERY: Duration = Duration::from_secs(300);
 
 /// The least time between two fetches, since any client can send a token that no key verifies.
 pub const PAUSE: Duration = Duration::from_secs(5);
-
-const MAX_REDIRECTS: usize = 5;
 
 pub fn url(policy: &Policy) -> Option<&str> {
     policy.jwt.as_ref()?.url.as_deref()
@@ -24,7 +21,7 @@ pub async fn fetch_keys(url: &str) -> Option<KeySet> {
     let server = parse_url(url)
         .map(|(endpoint, _)| endpoint.to_string())
         .unwrap_or_default();
-    let keys = follow(url.to_owned())
+    let keys = download(url)
         .await
         .inspect_err(|cause| {
             warn!("cannot fetch the JWKS from {server}, so only keys that were fetched earlier verify tokens: {cause}")
@@ -53,37 +50,20 @@ pub async fn fetch_keys(url: &str) -> Option<KeySet> {
 }
 
 /// Goes through redirects, and through an OpenID discovery document, to the keys.
-async fn follow(mut url: String) -> Result<KeySet, String> {
+async fn download(url: &str) -> Result<KeySet, String> {
+    let text = |body: &[u8]| encoding_rs::UTF_8.decode(body).0.into_owned();
     let mut issuer = None;
-    for _ in 0..=MAX_REDIRECTS {
-        let response = HttpCall::get(Duration::from_secs(5)).to(&url).await?;
-        let (text, ..) = encoding_rs::UTF_8.decode(&response.body);
-        let document: serde_json::Value = serde_json::from_str(&text).unwrap_or_default();
-        let next = match (
-            response.status,
-            response.header("location"),
-            document["jwks_uri"].as_str(),
-        ) {
-            (301..=303 | 307 | 308, Some(next), _) => next,
-            (200, _, Some(next)) => {
-                issuer = issuer.or_else(|| document["issuer"].as_str().map(str::to_owned));
-                next
-            }
-            (200, _, None) => {
-                let mut keys = KeySet::from_jwks(&text)?;
-                keys.issuer = issuer;
-                return Ok(keys);
-            }
-            (status, ..) => return Err(format!("it answered {status}")),
-        };
-        let before = Url::parse(&url).map_err(|error| error.to_string())?;
-        let after = before
-            .join(next)
-            .map_err(|error| format!("it redirects to no URL: {error}"))?;
-        if before.scheme() == "https" && after.scheme() != "https" {
-            return Err("it redirects from `https` to a URL that is not".to_owned());
-        }
-        url = after.into();
-    }
-    Err(format!("it redirects more than {MAX_REDIRECTS} times"))
+    let find_keys = |body: &[u8]| {
+        let document: serde_json::Value = serde_json::from_str(&text(body)).ok()?;
+        let keys_url = document["jwks_uri"].as_str()?;
+        issuer = issuer
+            .take()
+            .or(document["issuer"].as_str().map(str::to_owned));
+        Some(keys_url.to_owned())
+    };
+    let call = HttpCall::get(Duration::from_secs(5));
+    let body = call.follow(url, find_keys).await?;
+    let mut keys = KeySet::from_jwks(&text(&body))?;
+    keys.issuer = issuer;
+    Ok(keys)
 }

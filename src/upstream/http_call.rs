@@ -6,12 +6,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use url::Url;
 
 use super::resolve::addresses;
 use super::tls::Tls;
 use super::{Connection, Endpoint, Event, Needs, Scheme, Server, UpstreamTls, describe, parse_url};
 use crate::wire::{Chunk, HeaderBuf};
 
+const MAX_REDIRECTS: usize = 5;
+
+/// One request, with the limits under which it is sent.
 pub struct HttpCall {
     pub method: Method,
     pub headers: Vec<(HeaderName, HeaderValue)>,
@@ -55,6 +59,35 @@ impl HttpCall {
     pub async fn to(&self, url: &str) -> Result<HttpResponse, String> {
         let (server, mut connection, target) = self.open(url).await?;
         self.over(&server, &mut connection, &target).await
+    }
+
+    /// Follows redirects from `url` to a 200, and returns its body. `find_link` may find another URL in
+    /// that body, which is then followed as a redirect is. An `https` URL may lead only to another.
+    pub async fn follow(
+        &self,
+        url: &str,
+        mut find_link: impl FnMut(&[u8]) -> Option<String>,
+    ) -> Result<Vec<u8>, String> {
+        let mut url = url.to_owned();
+        for _ in 0..=MAX_REDIRECTS {
+            let response = self.to(&url).await?;
+            let link = match (response.status, response.header("location")) {
+                (301..=303 | 307 | 308, Some(location)) => location.to_owned(),
+                (200, _) => match find_link(&response.body) {
+                    Some(link) => link,
+                    None => return Ok(response.body),
+                },
+                (status, _) => return Err(format!("it answered {status}")),
+            };
+            let current = Url::parse(&url).map_err(|error| error.to_string())?;
+            let next = current.join(&link);
+            let next = next.map_err(|error| format!("it redirects to no URL: {error}"))?;
+            if current.scheme() == "https" && next.scheme() != "https" {
+                return Err(format!("it redirects from `https` to `{}`", next.scheme()));
+            }
+            url = next.into();
+        }
+        Err(format!("it redirects more than {MAX_REDIRECTS} times"))
     }
 
     /// Sends the request and reads the response's head. The body may be of any size and take any
