@@ -8,10 +8,10 @@ use bytes::Bytes;
 use clap::Args;
 use http::Method;
 use http::header::AUTHORIZATION;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::output::runtime;
 use super::{Failure, File, Outcome, block_on, complain, print, print_json};
 use crate::admin::json_types::Order;
 use crate::config;
@@ -45,15 +45,25 @@ pub fn token() -> Option<String> {
 }
 
 /// A command with a query of those arguments that have a value.
-pub fn query(command: &str, arguments: &[(&str, Option<&str>)]) -> String {
-    let pair = |(name, value): &(&str, Option<&str>)| {
-        Some(format!(
-            "{name}={}",
-            utf8_percent_encode((*value)?, NON_ALPHANUMERIC)
-        ))
+pub fn query<'a>(
+    command: &str,
+    arguments: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
+) -> String {
+    let given = arguments
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value?)));
+    let mut query = url::form_urlencoded::Serializer::new(String::new());
+    format!("{command}?{}", query.extend_pairs(given).finish())
+}
+
+/// An address from the command line, as a URL with a scheme and with no final slash.
+pub fn base_url(address: &str) -> String {
+    let scheme = if address.contains("://") {
+        ""
+    } else {
+        "http://"
     };
-    let pairs: Vec<String> = arguments.iter().filter_map(pair).collect();
-    format!("{command}?{}", pairs.join("&"))
+    format!("{scheme}{}", address.trim_end_matches('/'))
 }
 
 impl Options {
@@ -71,9 +81,8 @@ impl Options {
     pub fn connect(&self) -> Result<Gateway, Failure> {
         let token = token();
         if let Some(url) = &self.admin {
-            let scheme = if url.contains("://") { "" } else { "http://" };
             return Ok(Gateway {
-                url: format!("{scheme}{}", url.trim_end_matches('/')),
+                url: base_url(url),
                 token,
             });
         }
@@ -105,7 +114,7 @@ impl Options {
         })
     }
 
-    /// Prints `answer` as JSON, or else as `render` has it.
+    /// Prints `response` as JSON with `--json`, and otherwise as the text that `render` makes.
     pub fn show<T: Serialize>(&self, response: &T, render: impl FnOnce(&T) -> String) -> Outcome {
         if self.json {
             print_json(response)
@@ -122,17 +131,12 @@ impl Gateway {
             ("plan", &order.plan),
             ("units", &order.units),
         ];
-        let given = order
-            .names()
-            .into_iter()
-            .chain(options)
-            .filter_map(|(name, value)| Some((name, value.as_ref()?)));
-        let pairs = given.chain(order.key.iter().map(|value| ("key", value)));
-        let query: Vec<String> = pairs
-            .map(|(name, value)| format!("{name}={}", utf8_percent_encode(value, NON_ALPHANUMERIC)))
-            .collect();
-        self.get(&format!("why?{}", query.join("&")))
+        let named = order.names().into_iter().chain(options);
+        let named = named.map(|(name, value)| (name, value.as_deref()));
+        let keys = order.key.iter().map(|value| ("key", Some(value.as_str())));
+        self.get(&query("why", named.chain(keys)))
     }
+
     pub fn get<T: DeserializeOwned>(&self, command: &str) -> Result<T, Failure> {
         self.call(Method::GET, command, Bytes::new())
     }
@@ -165,9 +169,7 @@ impl Gateway {
             self.prepare(Method::GET, Bytes::new())?,
             self.url_of(command),
         );
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = runtime()?;
         let download = runtime
             .block_on(call.download(&url))
             .map_err(|cause| self.unreachable(&cause))?;

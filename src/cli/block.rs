@@ -142,7 +142,7 @@ pub fn blocks(
     }: &Blocks,
 ) -> Outcome {
     if *addresses {
-        let command = query("addresses", &[("limit", limit.as_deref())]);
+        let command = query("addresses", [("limit", limit.as_deref())]);
         return gateway.show(
             &gateway.connect()?.get(&command)?,
             |all: &json_types::Addresses| {

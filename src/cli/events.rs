@@ -63,7 +63,7 @@ impl Listing {
             ("until", self.until.as_deref()),
             ("type", self.types.as_deref()),
         ];
-        gateway.get(&query("events", &arguments))
+        gateway.get(&query("events", arguments))
     }
 
     /// Polls until it is interrupted. It outlasts a restart of the gateway.

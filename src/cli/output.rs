@@ -61,10 +61,14 @@ pub fn show(diagnostics: &Diagnostics) {
     }
 }
 
-/// For a command that makes a request or two.
-pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
-    Ok(tokio::runtime::Builder::new_current_thread()
+/// A runtime on the command's own thread.
+pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .build()?
-        .block_on(work))
+        .build()
+}
+
+/// Runs `work` to its end, for a command that makes a request or two.
+pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
+    Ok(runtime()?.block_on(work))
 }

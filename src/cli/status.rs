@@ -234,7 +234,7 @@ pub fn top(
     let arguments = [("by", by), ("since", since), ("until", until)];
     let command = query(
         "top",
-        &arguments.map(|(name, value)| (name, value.as_deref())),
+        arguments.map(|(name, value)| (name, value.as_deref())),
     );
     let gateway = options.connect()?;
     if options.json || since.is_some() || !std::io::stdout().is_terminal() {

@@ -10,6 +10,7 @@ use http::header::AUTHORIZATION;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::admin_client::base_url;
 use super::{Failure, File, Outcome, block_on, complain, load, print_json};
 use crate::proxy::{TakeEntry, TakeReply};
 use crate::server::Asker;
@@ -147,10 +148,9 @@ impl Api {
             .and_then(|wait| parse_duration(wait).ok());
         let timeout = TIMEOUT + wait.unwrap_or_default();
         if let Some(url) = &options.api {
-            let scheme = if url.contains("://") { "" } else { "http://" };
             let token = std::env::var("WEIR_DECIDE_TOKEN").ok();
             return Ok(Api {
-                url: format!("{scheme}{}", url.trim_end_matches('/')),
+                url: base_url(url),
                 token,
                 timeout,
             });

@@ -87,13 +87,9 @@ pub fn run(options: &Options) -> Outcome {
     let given = fields
         .into_iter()
         .chain(named.map(|(payer, name)| (payer.word(), name)))
-        .filter_map(|(name, value)| Some((name, value.as_ref()?)));
-    let query = url::form_urlencoded::Serializer::new(String::new())
-        .extend_pairs(given)
-        .finish();
-
+        .map(|(name, value)| (name, value.as_deref()));
     let gateway = options.gateway.connect()?;
-    let stream = gateway.stream(&format!("usage?{query}"))?;
+    let stream = gateway.stream(&admin_client::query("usage", given))?;
     let incomplete = stream.header(USAGE_INCOMPLETE).map(describe_loss);
     let rows = Rows { gateway, stream };
     if options.csv {
