@@ -109,6 +109,15 @@ pub fn table(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Strin
     rows.iter().map(line).collect()
 }
 
+/// A [`table`] whose first row is `heading`.
+pub fn headed_table(
+    indent: &str,
+    heading: Vec<String>,
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> String {
+    table(indent, [heading].into_iter().chain(rows))
+}
+
 /// A row of [`table`], from anything that can be shown.
 macro_rules! row {
     ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };

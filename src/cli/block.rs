@@ -6,7 +6,7 @@ use super::admin_client::{Options, query};
 use super::{Outcome, complain};
 use crate::admin::json_types;
 use crate::admin::json_types::Order;
-use crate::text::{printable, row, table};
+use crate::text::{headed_table, printable, row};
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
@@ -170,32 +170,15 @@ pub fn blocks(
                     usage.limit
                 ]
             });
-            let blocks = table(
-                "",
-                [row!["BLOCKED", "UNTIL", "REASON"]]
-                    .into_iter()
-                    .chain(blocks),
-            );
-            let lockouts = format!(
-                "\n{}",
-                table(
-                    "",
-                    [row!["LOCKED OUT", "UNTIL", "LIMIT"]]
-                        .into_iter()
-                        .chain(lockouts)
-                )
-            );
-            (if all.blocks.is_empty() {
-                "Nobody is blocked.\n"
-            } else {
-                &blocks
-            })
-            .to_owned()
-                + if all.lockouts.is_empty() {
-                    ""
-                } else {
-                    &lockouts
-                }
+            let mut text = match all.blocks.is_empty() {
+                true => "Nobody is blocked.\n".to_owned(),
+                false => headed_table("", row!["BLOCKED", "UNTIL", "REASON"], blocks),
+            };
+            if !all.lockouts.is_empty() {
+                text += "\n";
+                text += &headed_table("", row!["LOCKED OUT", "UNTIL", "LIMIT"], lockouts);
+            }
+            text
         },
     )
 }

@@ -7,7 +7,7 @@ use super::admin_client::Options;
 use super::block::Who;
 use crate::admin::json_types;
 use crate::admin::json_types::Order;
-use crate::text::{printable, row, table};
+use crate::text::{headed_table, printable, row};
 
 #[derive(Args)]
 pub struct Grant {
@@ -134,11 +134,10 @@ pub fn grants(gateway: &Options) -> Outcome {
                     grant.reason.as_deref().unwrap_or_default()
                 ]
             });
-            table(
+            headed_table(
                 "",
-                [row!["CLIENT", "LIMIT", "ALLOWS", "UNTIL", "REASON"]]
-                    .into_iter()
-                    .chain(rows),
+                row!["CLIENT", "LIMIT", "ALLOWS", "UNTIL", "REASON"],
+                rows,
             )
         },
     )

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::admin_client::{Options, query};
 use super::{Failure, Outcome, complain, print};
 use crate::admin::json_types::{CrawlerStatus, Order, Reloaded, Status, TopReport, TopRow};
-use crate::text::{counted, grouped, row, table};
+use crate::text::{counted, grouped, headed_table, row, table};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -186,13 +186,12 @@ fn render_status(status: &Status) -> String {
         });
         text += &format!(
             "\n{}",
-            table(
+            headed_table(
                 "",
-                [row![
+                row![
                     "LIMIT", "KEY", "ALLOWS", "STORE", "KEYS", "ALLOWED", "REFUSED"
-                ]]
-                .into_iter()
-                .chain(limits)
+                ],
+                limits
             )
         );
     }
@@ -266,18 +265,17 @@ fn render_top(report: &TopReport, most: usize) -> String {
                 grouped(client.over_share)
             ]
         });
-        table(
+        headed_table(
             "",
-            [row![
+            row![
                 title,
                 "KIND",
                 "REQUESTS",
                 "A SECOND",
                 "REFUSED",
                 "OVER SHARE"
-            ]]
-            .into_iter()
-            .chain(rows),
+            ],
+            rows,
         )
     };
     let (busiest, refused) = (

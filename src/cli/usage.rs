@@ -11,7 +11,7 @@ use super::admin_client::{Gateway, Stream};
 use super::{Failure, Outcome, print};
 use crate::admin::json_types::{USAGE_INCOMPLETE, UsageRow};
 use crate::store::usage::{Column, Payer};
-use crate::text::{grouped, printable, table};
+use crate::text::{grouped, headed_table, printable};
 
 /// A table's columns are as wide as their widest cell, so a long one is printed in blocks.
 const ROWS_PER_BLOCK: usize = 10_000;
@@ -156,8 +156,7 @@ fn print_table(rows: Rows, layout: &Layout, is_complete: bool) -> Outcome {
         .headings()
         .map(|heading| heading.replace('_', " ").to_uppercase())
         .collect();
-    let print_block =
-        |block: Vec<Vec<String>>| print(&table("", [headings.clone()].into_iter().chain(block)));
+    let print_block = |block: Vec<Vec<String>>| print(&headed_table("", headings.clone(), block));
     let mut block = Vec::new();
     rows.each(|row| {
         if block.len() == ROWS_PER_BLOCK {

@@ -9,7 +9,7 @@ use super::block::{Who, describe_block};
 use super::{Outcome, complain};
 use crate::admin::json_types;
 use crate::admin::json_types::{Order, Usage};
-use crate::text::{grouped, printable, roughly, row, shell_word, table};
+use crate::text::{grouped, headed_table, printable, roughly, row, shell_word};
 
 const NONE_FOUND: &str = "No allowance was found. One that is counted by a header, query or cookie needs `--limit NAME --key VALUE`.\n";
 
@@ -90,18 +90,10 @@ fn render(why: &json_types::Why, flags: &str) -> String {
     if why.limits.is_empty() {
         text += NONE_FOUND;
     } else {
-        text += &table(
+        text += &headed_table(
             "",
-            [row![
-                "LIMIT",
-                "COUNTED AS",
-                "ALLOWS",
-                "USED",
-                "LEFT",
-                "STATE"
-            ]]
-            .into_iter()
-            .chain(rows),
+            row!["LIMIT", "COUNTED AS", "ALLOWS", "USED", "LEFT", "STATE"],
+            rows,
         );
     }
     lifts.extend(why.limits.iter().filter_map(|usage| usage.lift.clone()));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::report::{Against, ClientReport, LimitReport, Report, Timeline};
 use crate::policy::describe_duration;
-use crate::text::{counted, grouped, printable, row, table};
+use crate::text::{counted, grouped, headed_table, printable, row, table};
 
 /// `against` names the second config.
 pub fn render(report: &Report, against: &str) -> String {
@@ -151,12 +151,7 @@ fn limit_section(limit: &LimitReport) -> String {
                 "peak in 1s",
                 format!("peak in {}", limit.period)
             ];
-            text += &table(
-                "  ",
-                [heading[..columns].to_vec()]
-                    .into_iter()
-                    .chain(clients.iter().map(line)),
-            );
+            text += &headed_table("  ", heading[..columns].to_vec(), clients.iter().map(line));
         }
     }
     text
@@ -227,12 +222,7 @@ fn comparison(first: &Report, other: &Against, name: &str) -> String {
                 grouped(change.newly_allowed)
             ]
         });
-        text += &table(
-            "  ",
-            [row!["client", "newly refused", "newly allowed"]]
-                .into_iter()
-                .chain(rows),
-        );
+        text += &headed_table("  ", row!["client", "newly refused", "newly allowed"], rows);
     }
     text + &gaps(&other.report)
 }

@@ -19,7 +19,7 @@ use crate::clock;
 use crate::limit::Time;
 use crate::policy::Value;
 use crate::request::Target;
-use crate::text::{counted, grouped, row, table};
+use crate::text::{counted, grouped, headed_table, row};
 
 pub const MAX_PATHS: usize = 20_000;
 /// In bytes. Longer paths are counted by their start.
@@ -230,23 +230,17 @@ impl Description {
             ]
         });
         text += "\n";
-        text += &table(
+        text += &headed_table(
             "",
-            [row![
-                "BUSIEST",
-                "REQUESTS",
-                "PEAK A SECOND",
-                "PEAK A MINUTE"
-            ]]
-            .into_iter()
-            .chain(clients),
+            row!["BUSIEST", "REQUESTS", "PEAK A SECOND", "PEAK A MINUTE"],
+            clients,
         );
         let paths = self
             .paths
             .iter()
             .map(|path| row![path.path, grouped(path.requests)]);
         text += "\n";
-        text += &table("", [row!["PATH", "REQUESTS"]].into_iter().chain(paths));
+        text += &headed_table("", row!["PATH", "REQUESTS"], paths);
         if let Some(caveat) = &self.caveat {
             text += &format!("\n{caveat}\n");
         }
