@@ -54,14 +54,18 @@ impl Order {
 
     /// The client, as the command line names it.
     pub fn flag(&self) -> Option<String> {
-        self.names().into_iter().find_map(|(field, name)| {
-            Some(format!(
-                "--{} {}",
-                field.replace('_', "-"),
-                crate::text::shell_word(name.as_ref()?)
-            ))
-        })
+        let mut names = self.names().into_iter();
+        names.find_map(|(kind, name)| Some(client_flag(kind, name.as_ref()?)))
     }
+}
+
+/// The flag that names a client on the command line, such as `--api-key acme-ci`.
+pub fn client_flag(kind: &str, name: &str) -> String {
+    format!(
+        "--{} {}",
+        kind.replace('_', "-"),
+        crate::text::shell_word(name)
+    )
 }
 
 /// The query of `top`.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::json_types::{AdvisedGrant, Order};
+use super::json_types::{AdvisedGrant, Order, client_flag};
 use crate::engine::{Usage, Who};
 use crate::limit::{Cause, MAX_COUNT, Quota, micros};
 use crate::policy::{describe_duration, describe_numbers};
@@ -66,7 +66,7 @@ pub fn command(usage: &Usage<'_>, grant: Option<&AdvisedGrant>, order: &Order, i
     let limit = shell_word(&usage.limit.name);
     if let Some(AdvisedGrant { who, rate, span }) = grant {
         let (kind, name) = who.split_once(' ').unwrap_or_default();
-        let who = format!("--{} {}", kind.replace('_', "-"), shell_word(name));
+        let who = client_flag(kind, name);
         let numbers = match rate.as_str() {
             "unlimited" => "--unlimited".to_owned(),
             rate => format!("--rate {rate}"),

@@ -9,7 +9,7 @@ use super::block::{Who, describe_block};
 use super::{Outcome, complain};
 use crate::admin::json_types;
 use crate::admin::json_types::{Order, Usage};
-use crate::text::{grouped, headed_table, printable, roughly, row, shell_word};
+use crate::text::{grouped, headed_table, printable, roughly, row};
 
 const NONE_FOUND: &str = "No allowance was found. One that is counted by a header, query or cookie needs `--limit NAME --key VALUE`.\n";
 
@@ -109,11 +109,7 @@ fn render(why: &json_types::Why, flags: &str) -> String {
 
 pub fn unblock_command(block: &json_types::Block) -> String {
     let (kind, name) = block.who.split_once(' ').unwrap_or_default();
-    format!(
-        "weir unblock --{} {}",
-        kind.replace('_', "-"),
-        shell_word(name)
-    )
+    format!("weir unblock {}", json_types::client_flag(kind, name))
 }
 
 pub fn state(usage: &Usage) -> String {
