@@ -13,12 +13,9 @@ use crate::store::Blocked;
 /// The blocked addresses and networks, and those that the limit in `order` has locked out.
 pub async fn list(engine: &Engine, order: &Order, now: Time) -> Result<Addresses, Invalid> {
     let mut networks = Vec::new();
-    if let Some(limit) = arguments::limit(engine, order)? {
-        check(limit)?;
-        let index = (engine.policy.limits.iter()).position(|other| other.name == limit.name);
-        networks = engine
-            .locked_out_networks(index.unwrap_or_default(), now)
-            .await;
+    if let Some(index) = arguments::limit(engine, order)? {
+        check(&engine.policy.limits[index])?;
+        networks = engine.locked_out_networks(index, now).await;
     }
     for rule in engine.state.memory.blocks.records() {
         match rule.target {

@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 
 use super::json_types::Order;
 use crate::engine::{Engine, Who};
-use crate::policy::{ApiKey, Credential, Limit};
+use crate::policy::{ApiKey, Credential};
 use crate::request::{Invalid, carried, parse_network, query_pairs};
 use crate::server::Downstream;
 use crate::units::parse_duration;
@@ -173,14 +173,11 @@ pub fn one_client(engine: &Engine, order: &Order, takes: &[&str]) -> Result<Who,
     }
 }
 
-pub fn limit<'e>(engine: &'e Engine, order: &Order) -> Result<Option<&'e Limit>, Invalid> {
+/// The index of the limit that the command names, if it names one.
+pub fn limit(engine: &Engine, order: &Order) -> Result<Option<usize>, Invalid> {
     let find = |name: &String| {
-        let found = engine
-            .policy
-            .limits
-            .iter()
-            .find(|limit| limit.name == *name);
-        found.ok_or_else(|| Invalid::new(404, format!("no limit is named {name:?}")))
+        let index = engine.policy.limit_index(name);
+        index.ok_or_else(|| Invalid::new(404, format!("no limit is named {name:?}")))
     };
     order.limit.as_ref().map(find).transpose()
 }

@@ -136,7 +136,8 @@ pub async fn grant(engine: &Engine, order: Order) -> Result<json_types::Grant, I
         &order,
         &["limit", "for", "reason", "rate", "concurrency", "unlimited"],
     )?;
-    let limit = arguments::limit(engine, &order)?.ok_or_else(|| bad("a grant needs `limit`"))?;
+    let index = arguments::limit(engine, &order)?.ok_or_else(|| bad("a grant needs `limit`"))?;
+    let limit = &engine.policy.limits[index];
     let span = arguments::span(&order, "a grant")?;
     let name = &limit.name;
     let is_concurrency = limit.quota().is_concurrency();

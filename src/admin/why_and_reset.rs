@@ -92,13 +92,7 @@ fn question(engine: &Engine, order: &Order, takes: &[&str]) -> Result<AllowanceQ
     arguments::check_options(order, takes)?;
     let limit = arguments::limit(engine, order)?;
     let mut question = AllowanceQuery {
-        limit: limit.and_then(|limit| {
-            engine
-                .policy
-                .limits
-                .iter()
-                .position(|other| other.name == limit.name)
-        }),
+        limit,
         plan: order.plan.clone(),
         ..AllowanceQuery::default()
     };
@@ -110,7 +104,7 @@ fn question(engine: &Engine, order: &Order, takes: &[&str]) -> Result<AllowanceQ
         return Ok(question);
     }
 
-    let limit = limit.ok_or_else(|| bad("`key` needs `limit`"))?;
+    let limit = &engine.policy.limits[limit.ok_or_else(|| bad("`key` needs `limit`"))?];
     if let [id] = &order.key[..]
         && let Some((digest, share)) = parse_id(id)
     {

@@ -99,7 +99,7 @@ impl Engine {
         amount: u64,
         now: Time,
     ) -> UseCheck {
-        let index = (self.policy.limits.iter()).position(|other| other.name == limit);
+        let index = self.policy.limit_index(limit);
         let tiers = index
             .into_iter()
             .flat_map(|index| self.bound[index].all_tiers());

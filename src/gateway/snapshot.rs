@@ -204,7 +204,7 @@ fn crawler_domains(policy: &Policy) -> Vec<&String> {
 fn announce_limit(policy: &Policy, index: usize, old: &Policy) {
     let limit = &policy.limits[index];
     let name = &limit.name;
-    let Some(was) = old.limits.iter().position(|old| old.name == *name) else {
+    let Some(was) = old.limit_index(name) else {
         return info!("limit `{name}` is new, and starts afresh");
     };
     if old.limits[was].identity() != limit.identity() {

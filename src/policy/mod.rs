@@ -357,6 +357,11 @@ impl Policy {
             })
     }
 
+    /// The index of the limit that has this name.
+    pub fn limit_index(&self, name: &str) -> Option<usize> {
+        self.limits.iter().position(|limit| limit.name == name)
+    }
+
     /// The client at `ip`, as `key: ip` counts it.
     pub fn address_subject<'a>(&self, ip: std::net::IpAddr) -> Subject<'a> {
         Subject::of(Value::Network(self.client_ip.client(ip)))

@@ -114,9 +114,8 @@ impl Engine {
     /// Forgets the recent use by which each client's fair share is judged. Every instance keeps its own.
     fn clear_shares(&self, clients: &[(String, u64, u64)]) {
         for (name, allowance, client) in clients {
-            let mut limits = self.policy.limits.iter().zip(&self.bound);
-            let bound = limits.find(|(limit, _)| limit.name == *name);
-            if let Some(shares) = bound.and_then(|(_, bound)| bound.shares.as_ref()) {
+            let index = self.policy.limit_index(name);
+            if let Some(shares) = index.and_then(|index| self.bound[index].shares.as_ref()) {
                 shares.forget(&FairClient::new(*allowance, *client, 1));
             }
         }
@@ -132,12 +131,7 @@ impl Engine {
     ) -> Result<(), Unavailable> {
         let mut remote = Vec::new();
         for (name, subject) in allowances {
-            let Some(index) = self
-                .policy
-                .limits
-                .iter()
-                .position(|limit| limit.name == *name)
-            else {
+            let Some(index) = self.policy.limit_index(name) else {
                 continue;
             };
             let bound = &self.bound[index];
