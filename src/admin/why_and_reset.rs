@@ -13,7 +13,9 @@ use super::lift_advice;
 use crate::clock;
 use crate::engine::{AllowanceQuery, Engine, Usage, Who};
 use crate::limit::{Cause, Time, micros};
-use crate::policy::{Kind, Limit, Part, Subject, Value, describe_numbers};
+use crate::policy::{
+    Kind, Limit, Part, Subject, Value, describe_numbers, parse_digest, show_digest,
+};
 use crate::request::Invalid;
 use crate::store::Unavailable;
 
@@ -134,17 +136,15 @@ fn question(engine: &Engine, order: &Order, takes: &[&str]) -> Result<AllowanceQ
 /// by the `id` clears what the row is about, and no more.
 fn id_of(usage: &Usage<'_>) -> String {
     match usage.over_share {
-        Some(client) => format!("#{:016x}/#{client:016x}", usage.subject),
-        None => format!("#{:016x}", usage.subject),
+        Some(client) => [usage.subject, client].map(show_digest).join("/"),
+        None => show_digest(usage.subject),
     }
 }
 
 fn parse_id(id: &str) -> Option<(u64, Option<u64>)> {
     match id.split_once('/') {
-        Some((allowance, client)) => {
-            Some((Who::digest_in(allowance)?, Some(Who::digest_in(client)?)))
-        }
-        None => Some((Who::digest_in(id)?, None)),
+        Some((allowance, client)) => Some((parse_digest(allowance)?, Some(parse_digest(client)?))),
+        None => Some((parse_digest(id)?, None)),
     }
 }
 

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use super::operator::key_index;
 use super::{DecisionInfo, Engine, Take, Verdict, Who};
 use crate::limit::{Ask, Cause, Reading, Time};
-use crate::policy::{Auth, AuthKind, Identity, Subject, Value};
+use crate::policy::{Auth, AuthKind, Identity, Subject, Value, show_digest};
 use crate::request::{Head, Request, Target, parse_network};
 use crate::store::{BoundQuota, Charge, Memory, Mode};
 
@@ -49,7 +49,7 @@ impl Engine {
             let subject = info.subject(&self.policy, &request, verdict.index)?;
             (subject.digest(&self.secret) == verdict.subject).then(|| subject.label(&self.secret))
         };
-        (indexed.or_else(from_head)).unwrap_or_else(|| format!("#{:016x}", verdict.subject))
+        (indexed.or_else(from_head)).unwrap_or_else(|| show_digest(verdict.subject))
     }
 
     /// The client whose allowance a verdict is about. A call of the decision API names one for each entry.
@@ -81,7 +81,7 @@ impl Engine {
             .auth
             .iter()
             .any(is_listed)
-            .then(|| format!("#{:016x}", digest()))
+            .then(|| show_digest(digest()))
     }
 
     /// Whether the counts of the limit with this name are shared with other instances.

@@ -90,7 +90,7 @@ impl<'a> Subject<'a> {
             Value::Text(kind @ (Kind::Field | Kind::Account | Kind::KnownClient), _) => {
                 Value::Text(
                     *kind,
-                    format!("#{:016x}", Subject::of(value.clone()).digest(secret))
+                    show_digest(Subject::of(value.clone()).digest(secret))
                         .into_bytes()
                         .into(),
                 )
@@ -127,4 +127,15 @@ impl fmt::Display for Value<'_> {
             Value::Text(_, text) => String::from_utf8_lossy(text).fmt(f),
         }
     }
+}
+
+/// A digest as logs, lists and commands show it, such as `#00ff00ff00ff00ff`.
+pub fn show_digest(digest: u64) -> String {
+    format!("#{digest:016x}")
+}
+
+/// Reads what [`show_digest`] writes.
+pub fn parse_digest(text: &str) -> Option<u64> {
+    let digits = text.strip_prefix('#').filter(|digits| digits.len() == 16)?;
+    u64::from_str_radix(digits, 16).ok()
 }

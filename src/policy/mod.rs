@@ -69,7 +69,7 @@ pub use jwks::KeySet;
 pub use jwt::{Claims, Jwt, Rejection, Unverified};
 pub use limit::{Limit, OnStoreError, Statuses, StoreKind, Tier, Wait};
 pub use limit_key::{Key, Missing, Part};
-pub use limit_subject::{Kind, Subject, Value};
+pub use limit_subject::{Kind, Subject, Value, parse_digest, show_digest};
 pub use limit_text::{LimitText, describe_duration, describe_numbers};
 #[cfg(any(test, feature = "internals"))]
 pub use llm::{Api, TokenMeter};

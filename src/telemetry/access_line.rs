@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::Record;
 use crate::clock;
 use crate::engine::Refusal;
-use crate::policy::{Basis, Bill, LoginResult, Unit};
+use crate::policy::{Basis, Bill, LoginResult, Unit, show_digest};
 
 /// Longer paths and hosts are cut.
 const MAX_FIELD: usize = 2_048;
@@ -276,7 +276,7 @@ pub(super) fn line<'a>(request: &Record<'a>, route: Option<&'a str>) -> Line<'a>
         crawler: identity.crawler().map(Cow::Borrowed),
         asn: identity.asn(),
         country: identity.country().map(Cow::Borrowed),
-        account: info.account_digest.map(|digest| format!("#{digest:016x}")),
+        account: info.account_digest.map(show_digest),
         login: info
             .result()
             .map(LoginResult::word)

@@ -7,7 +7,7 @@ use crate::cli::check::{describe_limit, manners};
 use crate::clock;
 use crate::limit::Time;
 use crate::policy::{
-    Limit, MatchContext, Operation, Pipeline, Policy, Skip, Value, describe_numbers,
+    Limit, MatchContext, Operation, Pipeline, Policy, Skip, Value, describe_numbers, show_digest,
 };
 use crate::request::Invalid;
 
@@ -123,9 +123,8 @@ impl Step {
         let values = if is_private {
             draw.subject.0.iter().map(Value::to_string).collect()
         } else {
-            vec![format!(
-                "#{:016x}",
-                draw.subject.digest(&crate::policy::Secret::new(""))
+            vec![show_digest(
+                draw.subject.digest(&crate::policy::Secret::new("")),
             )]
         };
         let sharer = limit

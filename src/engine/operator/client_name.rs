@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 
 use crate::engine::Engine;
-use crate::policy::{Claims, Credential, Identity, Kind, Value};
+use crate::policy::{Claims, Credential, Identity, Kind, Value, parse_digest, show_digest};
 
 /// The client that an operator's command is about.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,14 +14,6 @@ pub enum Who {
     Tenant(String),
     User(String),
     Account(String),
-}
-
-impl Who {
-    /// Parses a digest in the form in which lists show one, such as `#00ff00ff00ff00ff`.
-    pub fn digest_in(text: &str) -> Option<u64> {
-        let digits = text.strip_prefix('#').filter(|digits| digits.len() == 16)?;
-        u64::from_str_radix(digits, 16).ok()
-    }
 }
 
 impl Engine {
@@ -36,7 +28,7 @@ impl Engine {
             Who::ApiKey(id) => format!("api_key {id}"),
             Who::Tenant(id) => format!("tenant {id}"),
             Who::User(id) => format!("user {id}"),
-            Who::Account(_) => format!("account #{:016x}", self.client_digest(who)),
+            Who::Account(_) => format!("account {}", show_digest(self.client_digest(who))),
         }
     }
 
@@ -49,7 +41,7 @@ impl Engine {
             Who::ApiKey(id) => self.digest(Kind::ApiKey, id.as_bytes()),
             Who::Tenant(id) => self.digest(Kind::Tenant, id.as_bytes()),
             Who::User(id) => self.digest(Kind::User, id.as_bytes()),
-            Who::Account(name) => Who::digest_in(name).unwrap_or_else(|| {
+            Who::Account(name) => parse_digest(name).unwrap_or_else(|| {
                 self.digest(
                     Kind::Account,
                     self.policy.account_name(name.as_bytes()).as_bytes(),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bounded_map::BoundedMap;
 use crate::limit::Time;
-use crate::policy::Secret;
+use crate::policy::{Secret, show_digest};
 use crate::store::Table;
 
 const VERSION: u32 = 1;
@@ -122,7 +122,7 @@ impl IndexEntry {
             limit: stored.limit,
             tier: stored.tier,
             subject: stored.subject,
-            label: label.unwrap_or_else(|| format!("#{:016x}", stored.subject)),
+            label: label.unwrap_or_else(|| show_digest(stored.subject)),
             parts: stored.parts,
             locked_until: Time::from_micros(stored.locked_until),
             expires: Time::from_micros(stored.expires),
