@@ -9,6 +9,7 @@ mod handover;
 mod known_addresses;
 mod known_clients;
 mod memory;
+mod random_id;
 mod redis;
 mod state_file;
 #[cfg(test)]
@@ -25,4 +26,5 @@ pub use known_clients::KnownClients;
 #[cfg(any(test, feature = "internals"))]
 pub use memory::Extent;
 pub use memory::{BoundQuota, Memory, News, PredecessorServer, Table, Unsaved};
+pub use random_id::random_id;
 pub use state_file::StateError;

@@ -11,7 +11,7 @@ use crate::engine::fair::claims::FairClaims;
 use crate::engine::holds::{RedisHolds, end_hold};
 use crate::engine::{Engine, EngineState, Permit};
 use crate::limit::Time;
-use crate::store::{Hold, Unsaved};
+use crate::store::{Hold, Unsaved, random_id};
 
 /// How long a settlement by another instance stays in Redis for the hold's owner to find.
 const SETTLEMENT_LASTS: Duration = Duration::from_secs(600);
@@ -191,8 +191,7 @@ impl Engine {
             redis: self.redis.clone(),
             claims,
         };
-        let random = || getrandom::u64().unwrap_or_else(|_| fastrand::u64(..));
-        let id = u128::from(random()) << 64 | u128::from(random());
+        let id = u128::from(random_id()) << 64 | u128::from(random_id());
         let record = hold
             .is_in_redis()
             .then(|| to_json(id, hold.describe(&self.state)));

@@ -12,7 +12,7 @@ use super::limit_changes::Tiers;
 use super::shard::{Copied, Extent, Loaded, Shard, cell_key};
 use super::successor_client::{Call, SuccessorClient};
 use crate::limit::{Cell, Ends, Quota, Time};
-use crate::store::BoundQuota;
+use crate::store::{BoundQuota, random_id};
 
 /// Keys in a shard when the table is at `max_keys`. Growing, sweeping and saving lock one shard at
 /// a time, so this bounds every pause.
@@ -68,7 +68,7 @@ impl Table {
         };
         let mut id = SipHasher13::new_with_key(b"weir limit id v1");
         id.write(identity.as_bytes());
-        let random = || getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)) | 1;
+        let random = || random_id() | 1;
         let slot_salt = random();
         Table {
             identity: identity.to_owned(),

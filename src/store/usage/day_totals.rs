@@ -3,6 +3,7 @@
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
+use crate::store::random_id;
 use crate::store::redis::usage::Changes;
 use crate::store::usage_rows::{Day, Labels, OTHERS, Part, Payer, Row, Selection, Source};
 
@@ -167,5 +168,5 @@ impl DayTotals {
 
 /// A new source's id. It is never 0, and is small enough for any JSON reader to keep exact.
 pub(super) fn new_source() -> Source {
-    (getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)) >> 11).max(1)
+    (random_id() >> 11).max(1)
 }
