@@ -88,6 +88,7 @@ pub use route_alias::RouteAlias;
 pub use route_options::{HeaderEdit, Reply, ReplyBody, RouteOptions};
 pub use router::Router;
 pub use secret_key::Secret;
+pub use set_cookie::own_cookie;
 pub use sign_in::SignIn;
 pub use template::{OutputContext, Template, TemplateError, Variable};
 pub use template_vars::TemplateVars;

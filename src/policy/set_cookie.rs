@@ -1,10 +1,13 @@
-//! The cookies that a response leaves a browser with.
+//! `Set-Cookie` headers: reads those of a response, and writes Weir's own.
+
+use std::time::Duration;
 
 use http::HeaderMap;
 use http::header::SET_COOKIE;
 use jiff::civil::Date;
 
 use crate::limit::Time;
+use crate::request::Scheme;
 
 /// The names and values of those that are set, and not deleted. The last line for a name decides.
 pub fn live(headers: &HeaderMap, now: Time) -> Vec<(String, String)> {
@@ -70,6 +73,17 @@ fn cookie_date(text: &str) -> Option<Time> {
         .duration_since(Date::constant(1970, 1, 1));
     let seconds = midnight.as_secs().saturating_add(seconds);
     Some(Time::from_secs(seconds.max(0) as u64))
+}
+
+/// The `Set-Cookie` value for one of Weir's own cookies that scripts need not read.
+pub fn own_cookie(name: &str, value: &str, lasts: Duration, scheme: Scheme) -> String {
+    let secure = if scheme == Scheme::Https {
+        "; Secure"
+    } else {
+        ""
+    };
+    let age = lasts.as_secs();
+    format!("{name}={value}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}")
 }
 
 #[cfg(test)]

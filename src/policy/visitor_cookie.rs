@@ -8,7 +8,7 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use http::HeaderMap;
 use subtle::ConstantTimeEq;
 
-use super::{Secret, VisitorCookie};
+use super::{Secret, VisitorCookie, own_cookie};
 use crate::limit::Time;
 use crate::request::{Scheme, cookies};
 
@@ -81,12 +81,7 @@ impl StoredCookie {
 
     /// The value of the `Set-Cookie` header that gives it to a browser.
     pub fn header(&self, secret: &Secret, scheme: Scheme) -> String {
-        let (value, age) = (self.encode(secret), LASTS.as_secs());
-        let secure = match scheme {
-            Scheme::Https => "; Secure",
-            Scheme::Http => "",
-        };
-        format!("{VISITOR_COOKIE}={value}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}")
+        own_cookie(VISITOR_COOKIE, &self.encode(secret), LASTS, scheme)
     }
 }
 

@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue};
 use subtle::ConstantTimeEq;
 
 use crate::limit::Time;
-use crate::policy::{DEVICE_COOKIE, Secret};
+use crate::policy::{DEVICE_COOKIE, Secret, own_cookie};
 use crate::request::{Scheme, cookies};
 
 const VERSION: u8 = 1;
@@ -100,13 +100,7 @@ impl Cookie {
             .copied()
             .collect();
         let value = BASE64_URL_SAFE_NO_PAD.encode(bytes);
-        let age = LASTS.as_secs();
-        let secure = if scheme == Scheme::Https {
-            "; Secure"
-        } else {
-            ""
-        };
-        format!("{DEVICE_COOKIE}={value}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}")
+        own_cookie(DEVICE_COOKIE, &value, LASTS, scheme)
             .parse()
             .ok()
     }
