@@ -33,11 +33,9 @@ pub fn samples(snapshot: &Snapshot) -> Vec<Sample> {
             .or_insert(left);
         *least = left.min(*least);
     }
-    let sample = |(host, value)| Sample {
-        name: "weir_certificate_expiry_seconds",
-        help: "Time until the certificate expires. 0 if it has, or if there is none yet.",
-        labels: vec![("host", host)],
-        value,
+    let help = "Time until the certificate expires. 0 if it has, or if there is none yet.";
+    let sample = |(host, left): (String, u64)| {
+        Sample::new("weir_certificate_expiry_seconds", help, left).label("host", &host)
     };
     by_host.into_iter().map(sample).collect()
 }

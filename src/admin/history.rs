@@ -192,10 +192,5 @@ pub fn samples(gateway: &Gateway) -> [Sample; 3] {
             dropped,
         ),
     ];
-    values.map(|(name, help, value)| Sample {
-        name,
-        help,
-        labels: Vec::new(),
-        value,
-    })
+    values.map(|(name, help, value)| Sample::new(name, help, value))
 }

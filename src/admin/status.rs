@@ -188,13 +188,10 @@ fn capacity(report: &CapacityReport) -> CapacityStatus {
 fn upstream_samples(upstream: &UpstreamStatus) -> Vec<Sample> {
     let mut samples = Vec::new();
     let mut add = |name, help, server: Option<&ServerStatus>, value| {
-        let mut labels = vec![("upstream", upstream.name.clone())];
-        labels.extend(server.map(|server| ("server", server.server.clone())));
-        samples.push(Sample {
-            name,
-            help,
-            labels,
-            value,
+        let sample = Sample::new(name, help, value).label("upstream", &upstream.name);
+        samples.push(match server {
+            Some(server) => sample.label("server", &server.server),
+            None => sample,
         });
     };
     for server in &upstream.servers {
@@ -252,43 +249,24 @@ pub fn metrics(gateway: &Gateway) -> String {
     let is_valid = gateway
         .last_reload()
         .is_none_or(|reload| !reload.diagnostics.has_errors());
-    let blocks = snapshot
-        .proxy
-        .engine
-        .state
-        .memory
-        .blocks
-        .records()
+    let (engine, now) = (&snapshot.proxy.engine, clock::now());
+    let records = engine.state.memory.blocks.records();
+    let blocks = records
         .iter()
-        .filter(|block| block.blocks_at(clock::now()))
+        .filter(|record| record.blocks_at(now))
         .count();
+    let grants = super::blocks_and_grants::grants(engine, now).grants.len();
     let mut samples = vec![
-        Sample {
-            name: "weir_config_valid",
-            help: "0 while the last reload has failed.",
-            labels: Vec::new(),
-            value: is_valid.into(),
-        },
-        Sample {
-            name: "weir_blocks",
-            help: "Blocks in force.",
-            labels: Vec::new(),
-            value: blocks as u64,
-        },
+        Sample::new(
+            "weir_config_valid",
+            "0 while the last reload has failed.",
+            is_valid.into(),
+        ),
+        Sample::new("weir_blocks", "Blocks in force.", blocks as u64),
+        Sample::new("weir_grants", "Grants in force.", grants as u64),
     ];
-    let grants = super::blocks_and_grants::grants(&snapshot.proxy.engine, clock::now()).grants;
-    samples.push(Sample {
-        name: "weir_grants",
-        help: "Grants in force.",
-        labels: Vec::new(),
-        value: grants.len() as u64,
-    });
     samples.extend(super::history::samples(gateway));
     samples.extend(certificates::samples(&snapshot));
     samples.extend(upstreams(&snapshot).iter().flat_map(upstream_samples));
-    gateway
-        .process
-        .telemetry
-        .metrics
-        .render(&snapshot.proxy.engine, samples)
+    gateway.process.telemetry.metrics.render(engine, samples)
 }

@@ -36,10 +36,26 @@ pub struct Metrics {
 
 /// A value that is read when metrics are scraped. A name that ends in `_total` is a counter.
 pub struct Sample {
-    pub name: &'static str,
-    pub help: &'static str,
-    pub labels: Vec<(&'static str, String)>,
-    pub value: u64,
+    name: &'static str,
+    help: &'static str,
+    labels: Vec<(&'static str, String)>,
+    value: u64,
+}
+
+impl Sample {
+    pub fn new(name: &'static str, help: &'static str, value: u64) -> Sample {
+        Sample {
+            name,
+            help,
+            labels: Vec::new(),
+            value,
+        }
+    }
+
+    pub fn label(mut self, name: &'static str, value: &str) -> Sample {
+        self.labels.push((name, value.to_owned()));
+        self
+    }
 }
 
 fn register<C: Collector + Clone + 'static>(
@@ -216,12 +232,8 @@ fn samples(engine: &Engine) -> Vec<Sample> {
     use std::sync::atomic::Ordering::Relaxed;
     let mut samples = Vec::new();
     for (limit, table) in engine.tables() {
-        let labelled = |(name, help, value)| Sample {
-            name,
-            help,
-            labels: vec![("limit", limit.name.clone())],
-            value,
-        };
+        let labelled =
+            |(name, help, value)| Sample::new(name, help, value).label("limit", &limit.name);
         samples.extend(
             [
                 (
@@ -250,30 +262,32 @@ fn samples(engine: &Engine) -> Vec<Sample> {
     }
     let state = &engine.state;
     if engine.policy.visitors.is_some() {
-        samples.extend(ChallengeEvent::iter().map(|event| Sample {
-            name: "weir_challenges_total",
-            help: "Challenges that were issued, and what became of them.",
-            labels: vec![("result", <&str>::from(event).to_owned())],
-            value: state.visitors.total(event),
+        samples.extend(ChallengeEvent::iter().map(|event| {
+            let help = "Challenges that were issued, and what became of them.";
+            Sample::new("weir_challenges_total", help, state.visitors.total(event))
+                .label("result", event.into())
         }));
     }
-    let mut gauge = |name, help, value| {
-        samples.push(Sample {
-            name,
-            help,
-            labels: Vec::new(),
-            value,
-        })
-    };
-    if engine.redis.is_some() {
-        gauge(
+    let mut add = |name, help, value| samples.push(Sample::new(name, help, value));
+    if let Some(redis) = &engine.redis {
+        add(
+            "weir_store_errors_total",
+            "Calls to Redis that failed or timed out.",
+            redis.errors(),
+        );
+        add(
+            "weir_store_fallback",
+            "1 while Redis is down and on_store_error is in force.",
+            redis.outage().is_some().into(),
+        );
+        add(
             "weir_store_pending_charges",
             "Charges that wait to be applied in Redis.",
             state.redis_backlog.waiting() as u64,
         );
     }
     if state.usage.is_on() {
-        gauge(
+        add(
             "weir_usage_unstored",
             "1 while usage cannot be stored.",
             state.usage.failure().is_some().into(),
@@ -285,38 +299,15 @@ fn samples(engine: &Engine) -> Vec<Sample> {
         .as_ref()
         .is_some_and(|keys| keys.verify.is_some())
     {
-        gauge(
+        add(
             "weir_verified_keys",
             "Keys that the service has vouched for, in memory.",
             state.verified.count() as u64,
         );
-        gauge(
+        add(
             "weir_verify_failing",
             "1 if the last call to verify a key failed.",
             state.verified.failure().is_some().into(),
-        );
-    }
-    if let Some(redis) = &engine.redis {
-        let plain = |(name, help, value)| Sample {
-            name,
-            help,
-            labels: Vec::new(),
-            value,
-        };
-        samples.extend(
-            [
-                (
-                    "weir_store_errors_total",
-                    "Calls to Redis that failed or timed out.",
-                    redis.errors(),
-                ),
-                (
-                    "weir_store_fallback",
-                    "1 while Redis is down and on_store_error is in force.",
-                    redis.outage().is_some().into(),
-                ),
-            ]
-            .map(plain),
         );
     }
     samples
