@@ -5,6 +5,7 @@
 //! no exit can leak it.
 
 mod admission;
+mod agenda;
 mod api;
 mod billing;
 mod bound_limit;
@@ -29,6 +30,7 @@ mod verdict;
 use std::sync::Arc;
 
 pub use admission::AuthService;
+pub use agenda::{Agenda, Pending};
 pub use api::hold_table::HoldId;
 pub use api::holds::SettleError;
 pub use api::replies::IdLock;

@@ -1,19 +1,15 @@
 //! Drives the engine through a log's requests, with their waits and their time in flight.
 
-use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
-use foldhash::HashMap;
 use futures_util::FutureExt;
 use http::HeaderMap;
-use parking_lot::Mutex;
 
 use super::missing_fields::Gaps;
 use super::record::{Format, Record};
-use crate::engine::{DecisionInfo, Engine, LoggedRequest, Permit, Phase, Refusal, Waiting};
+use crate::engine::{Agenda, DecisionInfo, Engine, LoggedRequest, Pending, Permit, Phase, Refusal};
 use crate::limit::Time;
 use crate::policy::{ApiKey, Credential, Identity, Policy, UpstreamResponse};
 use crate::request::{Request, Scheme, Target};
@@ -37,19 +33,8 @@ type Report<'r> = &'r mut dyn FnMut(Decided<'_>);
 pub struct Simulation<'e> {
     engine: &'e Engine,
     pub gaps: Gaps<'e>,
-    /// Requests that wait or are in flight, by number, with the time at which each is due.
-    pending: HashMap<u64, (Time, Box<Pending<'e>>)>,
-    /// At one moment, requests end before others try again, and those before new ones arrive.
-    agenda: BTreeSet<(Time, Due, u64)>,
-    /// Waiters whose turn may have come.
-    woken: Arc<Mutex<Vec<u64>>>,
+    agenda: Agenda<'e, Line, Rc<Record>>,
     arrivals: u64,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Due {
-    End,
-    Retry,
 }
 
 /// One line of the log, on its way through the engine.
@@ -60,20 +45,6 @@ struct Line {
     target: Target,
     /// The limit for which it last waited.
     waited_for: Option<usize>,
-}
-
-enum Pending<'e> {
-    Waiting(Line, Waiting<'e>),
-    InFlight(Rc<Record>, Box<Permit<'e>>),
-}
-
-/// Adds a request's number to a list when it is woken.
-struct Alarm(u64, Arc<Mutex<Vec<u64>>>);
-
-impl Wake for Alarm {
-    fn wake(self: Arc<Self>) {
-        self.1.lock().push(self.0);
-    }
 }
 
 /// Without Redis, nothing in the engine waits.
@@ -98,9 +69,7 @@ impl<'e> Simulation<'e> {
         Simulation {
             engine,
             gaps: Gaps::new(&engine.policy),
-            pending: HashMap::default(),
-            agenda: BTreeSet::new(),
-            woken: Arc::default(),
+            agenda: Agenda::new(),
             arrivals: 0,
         }
     }
@@ -108,22 +77,19 @@ impl<'e> Simulation<'e> {
     /// Runs up to the record's time and then takes it in. `None` runs to the end.
     pub fn feed(&mut self, record: Option<Rc<Record>>, report: Report<'_>) {
         let until = record.as_ref().map_or(Time::NEVER, |record| record.time);
-        while let Some(&(now, _, number)) = self.agenda.first().filter(|(time, ..)| *time <= until)
-        {
-            self.agenda.pop_first();
-            match self.pending.remove(&number).map(|(_, pending)| *pending) {
-                Some(Pending::Waiting(line, waiting)) => {
+        while let Some((now, pending)) = self.agenda.take_due(until) {
+            match pending {
+                Pending::Waiting(line, waiting) => {
                     let phase = at_once(waiting.retry(&line.request(), now));
                     self.enter(line, phase, now, report);
                 }
-                Some(Pending::InFlight(record, permit)) => end(&record, *permit, now),
-                None => {}
+                Pending::InFlight(record, permit) => end(&record, *permit, now),
             }
-            self.schedule_woken(now);
+            self.agenda.retry_woken_at(now);
         }
         if let Some(record) = record {
             self.arrive(record, report);
-            self.schedule_woken(until);
+            self.agenda.retry_woken_at(until);
         }
     }
 
@@ -256,12 +222,8 @@ impl<'e> Simulation<'e> {
                 decided(permit.info(), None);
                 if permit.is_holding() {
                     let end = now + line.record.duration.unwrap_or_default();
-                    self.schedule(
-                        line.number,
-                        end,
-                        Due::End,
-                        Pending::InFlight(line.record, Box::new(permit)),
-                    );
+                    self.agenda
+                        .add_in_flight(line.number, line.record, permit, end);
                 }
             }
             Phase::Waiting(waiting) => {
@@ -270,35 +232,7 @@ impl<'e> Simulation<'e> {
                     .verdicts
                     .decisive()
                     .map(|verdict| verdict.index);
-                let connection_timer =
-                    Waker::from(Arc::new(Alarm(line.number, self.woken.clone())));
-                let is_woken = waiting
-                    .poll_woken(&mut Context::from_waker(&connection_timer))
-                    .is_ready();
-                let retry = if is_woken { now } else { waiting.until };
-                self.schedule(
-                    line.number,
-                    retry,
-                    Due::Retry,
-                    Pending::Waiting(line, waiting),
-                );
-            }
-        }
-    }
-
-    fn schedule(&mut self, number: u64, time: Time, due: Due, pending: Pending<'e>) {
-        self.agenda.insert((time, due, number));
-        self.pending.insert(number, (time, Box::new(pending)));
-    }
-
-    fn schedule_woken(&mut self, now: Time) {
-        let woken = std::mem::take(&mut *self.woken.lock());
-        for number in woken {
-            if let Some((time, _)) = self.pending.get_mut(&number)
-                && self.agenda.remove(&(*time, Due::Retry, number))
-            {
-                *time = now;
-                self.agenda.insert((now, Due::Retry, number));
+                self.agenda.add_waiting(line.number, line, waiting, now);
             }
         }
     }

@@ -3,18 +3,11 @@
 //! A step does not wait for the requests before it. They stay in their queues or in flight until their time
 //! has come, so a test can fill a concurrency limit or a queue.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::task::{Context, Wake, Waker};
-
-use foldhash::HashMap;
-use parking_lot::Mutex;
-
 use super::identity;
 use super::judge::{self, Decision};
 use crate::cli::explain::read_whole_body;
 use crate::config::{Config, PolicyTest, TestRequest, TestResponse, TestStep};
-use crate::engine::{DecisionInfo, Engine, Permit, Phase, Refusal, Refused, Waiting};
+use crate::engine::{Agenda, DecisionInfo, Engine, Pending, Permit, Phase, Refusal, Refused};
 use crate::limit::Time;
 use crate::policy::{Action, UpstreamResponse};
 use crate::request::{Body, Head, MAX_BODY, Request, Scheme, Target, stated_scheme};
@@ -40,35 +33,11 @@ struct Sent<'t> {
     body: Option<Body>,
 }
 
-enum Pending<'t> {
-    Waiting(Box<Sent<'t>>, Waiting<'t>),
-    InFlight(Box<Permit<'t>>, &'t TestResponse, Scheme),
-}
-
-/// At one moment, requests end before others try again.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Event {
-    End,
-    Retry,
-}
-
-/// Adds a waiting request's id to a list when its turn may have come.
-struct NoteWoken(u64, Arc<Mutex<Vec<u64>>>);
-
-impl Wake for NoteWoken {
-    fn wake(self: Arc<Self>) {
-        self.1.lock().push(self.0);
-    }
-}
-
 struct Timeline<'t> {
     test: &'t PolicyTest,
     engine: &'t Engine,
     config: &'t Config,
-    /// The requests that wait or are in flight, by id, each with the time of its entry in `events`.
-    pending: HashMap<u64, (Time, Pending<'t>)>,
-    events: BTreeSet<(Time, Event, u64)>,
-    woken: Arc<Mutex<Vec<u64>>>,
+    agenda: Agenda<'t, Sent<'t>, (&'t TestResponse, Scheme)>,
 }
 
 /// Runs a test until it ends or a request is not as expected.
@@ -77,9 +46,7 @@ pub async fn run(test: &PolicyTest, engine: &Engine, config: &Config) -> Result<
         test,
         engine,
         config,
-        pending: HashMap::default(),
-        events: BTreeSet::new(),
-        woken: Arc::default(),
+        agenda: Agenda::new(),
     };
     let requests = test.steps.iter();
     let requests = requests.flat_map(|step| (1..=step.repeat).map(move |number| (step, number)));
@@ -87,7 +54,7 @@ pub async fn run(test: &PolicyTest, engine: &Engine, config: &Config) -> Result<
         let now = step.at + step.every.saturating_mul(number as u32 - 1);
         timeline.run_until(now).await?;
         timeline.arrive(id, step, number, now).await?;
-        timeline.retry_woken_at(now);
+        timeline.agenda.retry_woken_at(now);
     }
     timeline.run_until(Time::NEVER).await
 }
@@ -114,19 +81,17 @@ impl Sent<'_> {
 impl<'t> Timeline<'t> {
     /// Ends and retries the requests that are due by `until`, in order.
     async fn run_until(&mut self, until: Time) -> Result<(), Failed> {
-        while let Some(&(now, _, id)) = self.events.first().filter(|(time, ..)| *time <= until) {
-            self.events.pop_first();
-            match self.pending.remove(&id).map(|(_, pending)| pending) {
-                Some(Pending::Waiting(sent, waiting)) => {
+        while let Some((now, pending)) = self.agenda.take_due(until) {
+            match pending {
+                Pending::Waiting(sent, waiting) => {
                     let phase = waiting.retry(&sent.request(self.engine), now).await;
-                    self.enter(*sent, phase, now).await?;
+                    self.enter(sent, phase, now).await?;
                 }
-                Some(Pending::InFlight(permit, response, scheme)) => {
-                    respond(*permit, response, scheme, now).await;
+                Pending::InFlight((response, scheme), permit) => {
+                    respond(*permit, response, scheme, now).await
                 }
-                None => {}
             }
-            self.retry_woken_at(now);
+            self.agenda.retry_woken_at(now);
         }
         Ok(())
     }
@@ -138,7 +103,7 @@ impl<'t> Timeline<'t> {
         number: u64,
         now: Time,
     ) -> Result<(), Failed> {
-        if self.pending.len() >= MAX_PENDING {
+        if self.agenda.count() >= MAX_PENDING {
             let message = format!("more than {MAX_PENDING} requests are waiting or in flight");
             return Err(judge::at_step(step, message));
         }
@@ -196,19 +161,7 @@ impl<'t> Timeline<'t> {
                     };
                     continue;
                 }
-                Phase::Waiting(waiting) => {
-                    let waker = Waker::from(Arc::new(NoteWoken(sent.id, self.woken.clone())));
-                    let is_woken = waiting
-                        .poll_woken(&mut Context::from_waker(&waker))
-                        .is_ready();
-                    let (id, retry) = (sent.id, if is_woken { now } else { waiting.until });
-                    self.schedule(
-                        id,
-                        retry,
-                        Event::Retry,
-                        Pending::Waiting(Box::new(sent), waiting),
-                    );
-                }
+                Phase::Waiting(waiting) => self.agenda.add_waiting(sent.id, sent, waiting, now),
                 Phase::Refused(Refused { refusal, info }) => {
                     self.judge(&sent, &info, Err(&refusal), now)?;
                 }
@@ -216,8 +169,9 @@ impl<'t> Timeline<'t> {
                     let response = &sent.step.response;
                     self.judge(&sent, permit.info(), Ok(status_of(&permit, response)), now)?;
                     let scheme = sent.request(engine).head.scheme;
-                    let in_flight = Pending::InFlight(Box::new(permit), response, scheme);
-                    self.schedule(sent.id, now + response.takes, Event::End, in_flight);
+                    let ends = now + response.takes;
+                    self.agenda
+                        .add_in_flight(sent.id, (response, scheme), permit, ends);
                 }
             }
             return Ok(());
@@ -241,23 +195,6 @@ impl<'t> Timeline<'t> {
             decided: now,
         };
         judge::check(&decision, sent.step, self.test, self.config)
-    }
-
-    fn schedule(&mut self, id: u64, time: Time, event: Event, pending: Pending<'t>) {
-        self.events.insert((time, event, id));
-        self.pending.insert(id, (time, pending));
-    }
-
-    /// Moves the retry of each waiter that has been woken forward to `now`.
-    fn retry_woken_at(&mut self, now: Time) {
-        for id in std::mem::take(&mut *self.woken.lock()) {
-            if let Some((time, _)) = self.pending.get_mut(&id)
-                && self.events.remove(&(*time, Event::Retry, id))
-            {
-                *time = now;
-                self.events.insert((now, Event::Retry, id));
-            }
-        }
     }
 }
 
