@@ -23,8 +23,7 @@ use crate::boxed_futures::cold_boxed;
 use crate::clock;
 use crate::limit::Time;
 use crate::policy::{
-    Action, Key, Login, LoginResult, Pipeline, Reply, Route, Subject, Unit, UpstreamResponse,
-    UsageMeter, Value,
+    Action, Key, Login, LoginResult, Pipeline, Reply, Route, Unit, UpstreamResponse, UsageMeter,
 };
 use crate::request::{Request, Scheme};
 
@@ -127,7 +126,7 @@ impl<'e> Permit<'e> {
         let Engine { policy, secret, .. } = self.engine();
         let context = self.info.context(policy, request, self.info.route?);
         let subject = key.subject(&context, &policy.client_ip).ok().flatten();
-        let by_address = || Subject::of(Value::Network(policy.client_ip.client(request.ip)));
+        let by_address = || policy.address_subject(request.ip);
         Some(subject.unwrap_or_else(by_address).digest(secret))
     }
 

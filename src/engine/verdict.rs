@@ -48,13 +48,17 @@ impl Verdict<'_> {
             && matches!(self.reading.refused, Some(Cause::Share | Cause::Queued))
     }
 
+    /// The units that are spent or held, as far as the reading shows them.
+    pub fn used(&self) -> u64 {
+        self.quota.capacity.saturating_sub(self.reading.remaining)
+    }
+
     /// Whether use has reached `warn_at`.
     pub fn warns(&self) -> bool {
         let Some(percent) = self.limit.warn_at else {
             return false;
         };
-        let used = self.quota.capacity.saturating_sub(self.reading.remaining);
-        self.reading.refused.is_none() && used * 100 >= percent * self.quota.capacity
+        self.reading.refused.is_none() && self.used() * 100 >= percent * self.quota.capacity
     }
 
     /// The wait to report with a refusal. It is one second if it cannot be known, and `None` if no wait will

@@ -66,7 +66,7 @@ impl LimitNotices {
             // The verdict may be from before the bill. Too high a guess only costs a check.
             (unit, Some(bill)) => unit.of(bill.amounts),
         };
-        let used = used(verdict).saturating_add(billed);
+        let used = verdict.used().saturating_add(billed);
         for candidate in candidates(request, verdict, limit_id) {
             if used >= candidate.amount {
                 let now = request.started;
@@ -129,14 +129,6 @@ impl LimitNotices {
     pub fn expect_again(&self, id: u64) {
         self.slot(id).store(0, Relaxed);
     }
-}
-
-/// The units that are used or held, as far as the verdict shows them.
-fn used(verdict: &Verdict<'_>) -> u64 {
-    verdict
-        .quota
-        .capacity
-        .saturating_sub(verdict.reading.remaining)
 }
 
 fn candidates<'a>(
@@ -239,7 +231,7 @@ impl Candidate<'_> {
             numbers: quota.to_numbers(),
             capacity: quota.capacity,
             unit: limit.unit.word().to_owned(),
-            used: used(verdict),
+            used: verdict.used(),
             warn_at: limit.warn_at,
             must_reach: (!is_certain).then_some(self.amount),
             until: until.nearest_secs(),

@@ -166,6 +166,14 @@ pub fn for_test(
     explanation.render()
 }
 
+fn find_pipeline<'p>(
+    policy: &'p Policy,
+    request: &Request<'_>,
+    identity: &Identity<'_>,
+) -> Result<Pipeline<'p>, Refusal> {
+    policy.pipeline(request, identity)?.ok_or(Refusal::NoRoute)
+}
+
 /// The port that a URL names, or else that of its scheme.
 fn port_of(url: &str) -> u16 {
     let port = url::Url::parse(url)
@@ -267,14 +275,10 @@ impl Explanation {
         bytes: Bytes,
     ) -> Result<(), Refusal> {
         let policy = &config.policy;
-        let mut pipeline = policy
-            .pipeline(&request, &identity)?
-            .ok_or(Refusal::NoRoute)?;
+        let mut pipeline = find_pipeline(policy, &request, &identity)?;
         if let Disposition::NeedsSignIn(auth) = pipeline.disposition {
             self.assume_sign_in(policy, auth, &request, &mut identity);
-            pipeline = policy
-                .pipeline(&request, &identity)?
-                .ok_or(Refusal::NoRoute)?;
+            pipeline = find_pipeline(policy, &request, &identity)?;
         }
         self.route = Some(pipeline.route.name.clone());
         self.route_words = describe_route(pipeline.route, config);
@@ -287,16 +291,12 @@ impl Explanation {
             ..request
         };
         if pipeline.awaits_method {
-            pipeline = policy
-                .pipeline(&request, &identity)?
-                .ok_or(Refusal::NoRoute)?;
+            pipeline = find_pipeline(policy, &request, &identity)?;
         }
         // The method in the body may lead to a route with `auth`.
         if let Disposition::NeedsSignIn(auth) = pipeline.disposition {
             self.assume_sign_in(policy, auth, &request, &mut identity);
-            pipeline = policy
-                .pipeline(&request, &identity)?
-                .ok_or(Refusal::NoRoute)?;
+            pipeline = find_pipeline(policy, &request, &identity)?;
         }
         pipeline.discard_unused(&mut identity);
         self.note_destination(

@@ -11,7 +11,7 @@ use crate::policy::{
 };
 use crate::request::Invalid;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Step {
     pub name: String,
     pub applies: bool,
@@ -105,10 +105,15 @@ impl Step {
         }
         words.extend(draw.others.iter().map(|other| format!("also for {other}")));
         words.extend(manners(limit));
-        let fair = limit.fair.as_ref().map(|fair| Share {
-            client: fair.client(context, &policy.client_ip).to_string(),
-            weight: fair.weight(context.identity),
-        });
+        let sharer = (limit.fair.as_ref()).map(|fair| fair.client(context, &policy.client_ip));
+        let fair = limit
+            .fair
+            .as_ref()
+            .zip(sharer.as_ref())
+            .map(|(fair, client)| Share {
+                client: client.to_string(),
+                weight: fair.weight(context.identity),
+            });
         if let Some(Share { client, weight }) = &fair {
             words.push(format!(
                 "this request shares as {client}, with weight {weight}"
@@ -127,10 +132,6 @@ impl Step {
                 draw.subject.digest(&crate::policy::Secret::new("")),
             )]
         };
-        let sharer = limit
-            .fair
-            .as_ref()
-            .map(|fair| fair.client(context, &policy.client_ip));
         let is_by_address = matches!(
             sharer.as_ref().unwrap_or(&draw.subject).0[..],
             [Value::Network(_)]
@@ -152,15 +153,8 @@ impl Step {
     pub fn skipped(limit: &Limit, why: &str) -> Step {
         Step {
             name: limit.name.clone(),
-            applies: false,
-            key: None,
-            numbers: None,
-            units: None,
-            fair: None,
-            live: None,
-            values: Vec::new(),
-            is_by_address: false,
             words: why.to_owned(),
+            ..Step::default()
         }
     }
 }

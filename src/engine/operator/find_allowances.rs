@@ -266,23 +266,6 @@ impl Engine {
         now: Time,
     ) -> Found<'_> {
         let (limit, identity) = (&self.policy.limits[index], &asked.identity);
-        let names = match asked.who {
-            Some(Who::Account(name)) => Names {
-                identity,
-                account: Some(name.as_bytes()),
-                ip: None,
-            },
-            Some(Who::Ip(network)) => Names {
-                identity,
-                account: None,
-                ip: Some(network.addr()),
-            },
-            _ => Names {
-                identity,
-                account: None,
-                ip: None,
-            },
-        };
         let user = match asked.who {
             Some(Who::User(id)) => Some(id.clone()),
             _ => None,
@@ -305,9 +288,15 @@ impl Engine {
             key: identity.key.clone(),
             claims: Some(Arc::new(claims)),
         };
+        let (account, ip) = match asked.who {
+            Some(Who::Account(name)) => (Some(name.as_bytes()), None),
+            Some(Who::Ip(network)) => (None, Some(network.addr())),
+            _ => (None, None),
+        };
         let names = Names {
             identity: &with_names,
-            ..names
+            account,
+            ip,
         };
 
         let is_plan_known = identity.listed().is_some() || identity.claims.is_some();
