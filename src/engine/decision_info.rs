@@ -56,6 +56,7 @@ pub struct LoginAttempt {
 }
 
 /// What an access log records of a request. `replay` uses it in place of the request's body and response.
+#[derive(Default)]
 pub struct LoggedRequest {
     pub account: Option<Vec<u8>>,
     /// `false` if the log shows that it was no attempt at a login.

@@ -46,15 +46,7 @@ fn visit_accepting<'e>(
         visitor: visitor.map(Box::new),
         ..Identity::default()
     };
-    let logged = LoggedRequest {
-        account: None,
-        may_be_attempt: false,
-        was_unauthorized: false,
-        cost: None,
-        tokens: None,
-        model: None,
-        skip: [].into(),
-    };
+    let logged = LoggedRequest::default();
     let get = call("GET /").header("accept", accept).from(number);
     let request = Request {
         head: get.head(),

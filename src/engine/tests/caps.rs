@@ -1,8 +1,7 @@
 //! Nobody waits for another client's limit, or loses a place to a client that has more.
 
-use super::{Flight, Phase, Refusal, Step, call, engine, is_woken};
+use super::{Flight, Phase, Refusal, Step, call, engine, fill_log, is_woken};
 use crate::fair_cap::Cap;
-use crate::limit::{Cell, Meter};
 use crate::store::tests::{START, at};
 
 #[test]
@@ -123,21 +122,7 @@ fn a_known_client_logs_in_when_made_up_names_have_filled_the_logs() {
         .tables()
         .find(|(limit, _)| limit.name.ends_with("per_account"))
         .unwrap();
-    let meter = Meter {
-        at: START,
-        used: 10_000_000,
-        rest: 0,
-        log: vec![(START, 1); 10_000_000].into(),
-    };
-    table.import(
-        u64::MAX,
-        table.adopt("", *limit.quota(), START).id,
-        Cell {
-            meter,
-            ..Cell::default()
-        },
-        START,
-    );
+    fill_log(limit, table, 10_000_000);
     assert_eq!(
         call("POST /").body("user=sam").start(&engine, START).1,
         Step::Refuse(Refusal::Full(Cap::LogEntries))

@@ -2,8 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use super::{Refusal, Step, build, call, engine};
-use crate::limit::{Cell, Meter};
+use super::{Refusal, Step, build, call, engine, fill_log};
 use crate::store::tests::{HOUR, START, at};
 
 pub(super) fn sha256(key: &str) -> String {
@@ -426,22 +425,7 @@ fn past_the_cap_on_log_entries_only_sliding_logs_respond_with_503_until_some_exp
         .tables()
         .find(|(limit, _)| limit.name == "log")
         .unwrap();
-    let used = 10_000_000 - 2;
-    let meter = Meter {
-        at: START,
-        used,
-        rest: 0,
-        log: vec![(START, 1); used as usize].into(),
-    };
-    table.import(
-        u64::MAX,
-        table.adopt("", *limit.quota(), START).id,
-        Cell {
-            meter,
-            ..Cell::default()
-        },
-        START,
-    );
+    fill_log(limit, table, 10_000_000 - 2);
 
     let (log, other) = (call("GET /log"), call("GET /"));
     assert_eq!(log.status(&engine), 200);

@@ -28,11 +28,11 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::{
     AssumedIdentity, DecisionInfo, Engine, EngineState, Phase, Refusal, Verdict, Visibility,
 };
-use crate::limit::Time;
-use crate::policy::{Attempt, BodyNeed, Route, Secret, UpstreamResponse};
+use crate::limit::{Cell, Meter, Time};
+use crate::policy::{Attempt, BodyNeed, Limit, Route, Secret, UpstreamResponse};
 use crate::request::{Body, Head, Request, Scheme, Target};
-use crate::store::RedisStore;
 use crate::store::tests::START;
+use crate::store::{RedisStore, Table};
 
 fn engine(policy: &str) -> Engine {
     build(policy, Arc::default(), None, Time::EPOCH)
@@ -318,4 +318,24 @@ fn limited(wait: Duration) -> Step {
     Step::Refuse(Refusal::Limited {
         retry_after: Some(wait),
     })
+}
+
+/// Gives a sliding log's table one key with this many entries, to bring the table near its cap.
+fn fill_log(limit: &Limit, table: &Table, entries: usize) {
+    let meter = Meter {
+        at: START,
+        used: entries as u64,
+        rest: 0,
+        log: vec![(START, 1); entries].into(),
+    };
+    let cell = Cell {
+        meter,
+        ..Cell::default()
+    };
+    table.import(
+        u64::MAX,
+        table.adopt("", *limit.quota(), START).id,
+        cell,
+        START,
+    );
 }

@@ -168,15 +168,7 @@ impl<'e> World<'e> {
         let phase = match waiting {
             Some(waiting) => waiting.retry(&request, now).await,
             None => {
-                let logged = LoggedRequest {
-                    account: None,
-                    may_be_attempt: false,
-                    was_unauthorized: false,
-                    cost: None,
-                    tokens: None,
-                    model: None,
-                    skip: Arc::default(),
-                };
+                let logged = LoggedRequest::default();
                 let mut identity = sender.identity(now);
                 let crawlers = &self.engine.state.crawlers;
                 crawlers.identify(&self.engine.policy, &request, &mut identity, now);
