@@ -39,6 +39,7 @@ mod geo;
 mod graphql;
 mod guards;
 mod half_working;
+mod history;
 mod includes;
 mod keys;
 mod layout;

@@ -3,7 +3,8 @@
 use serde_json::json;
 
 use crate::browser::{look_up, open_view, page_of};
-use crate::events::{expiring_certificate, flood};
+use crate::events::expiring_certificate;
+use crate::history::flood;
 use crate::support::*;
 
 /// The text of each element that has too little contrast with its background, or that is wider than its place.
