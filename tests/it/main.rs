@@ -59,6 +59,7 @@ mod providers;
 mod proxies;
 mod quotas;
 mod real_clients;
+mod redirects;
 mod redis;
 mod redis_failures;
 mod redis_services;
