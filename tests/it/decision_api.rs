@@ -191,6 +191,17 @@ fn holds_and_ids_last_through_a_reload_and_an_upgrade() {
 }
 
 #[test]
+fn a_hold_of_under_a_millisecond_does_not_make_redis_count_as_down() {
+    let redis = Redis::start("save ''", &[]);
+    let (weir, _) = serve(&with_redis(&redis));
+    for _ in 0..6 {
+        let body = json!({ "limit": "exports", "key": "acme", "hold": "0.5ms" });
+        assert_eq!(take(&weir, body)["allowed"], true);
+    }
+    assert_eq!(weir.metric("weir_store_errors_total"), 0);
+}
+
+#[test]
 fn another_instance_settles_a_hold_once_and_knows_its_id() {
     let redis = Redis::start("save ''", &[]);
     let policy = with_redis(&redis).replace("concurrency: 1,", "concurrency: 1, store: local,");

@@ -18,7 +18,7 @@ use serde_json::Value;
 use super::connection::RedisLink;
 use super::ids::Ids;
 use super::{Unavailable, script};
-use crate::limit::{Time, micros};
+use crate::limit::Time;
 use crate::store::{Blocked, Blocks, ClientRule};
 
 /// How long a reset stays in the hash, for instances that have not seen it.
@@ -179,7 +179,7 @@ impl Broadcast {
             return Ok(());
         }
         let key = self.key("records");
-        let millis = micros(BROADCAST_TTL) / 1_000;
+        let millis = script::ttl_millis(BROADCAST_TTL);
         let mut store = cmd("HSET");
         store.arg(&key);
         for (field, record) in records {
@@ -191,16 +191,8 @@ impl Broadcast {
         self.link
             .command::<()>(cmd("PEXPIRE").arg(&key).arg(millis))
             .await?;
-        let version = self.ids.next();
-        self.link
-            .command(
-                cmd("SET")
-                    .arg(self.key("version"))
-                    .arg(version)
-                    .arg("PX")
-                    .arg(millis),
-            )
-            .await
+        let version = script::set_expiring(&self.key("version"), self.ids.next(), BROADCAST_TTL);
+        self.link.command(&version).await
     }
 
     fn key(&self, name: &str) -> String {

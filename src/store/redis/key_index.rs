@@ -37,7 +37,7 @@ impl RedisKeyIndex {
             .arg(self.key(part))
             .arg(field)
             .arg(text)
-            .arg(lasts.as_millis().max(1) as u64);
+            .arg(script::ttl_millis(lasts));
         self.0.command(&command).await
     }
 

@@ -50,15 +50,8 @@ impl RedisKv {
     }
 
     pub async fn put(&self, name: &str, value: &[u8], lasts: Duration) -> Result<(), Unavailable> {
-        self.link
-            .command(
-                cmd("SET")
-                    .arg(self.key(name))
-                    .arg(value)
-                    .arg("PX")
-                    .arg(millis(lasts)),
-            )
-            .await
+        let set = script::set_expiring(&self.key(name), value, lasts);
+        self.link.command(&set).await
     }
 
     pub async fn remove(&self, name: &str) -> Result<(), Unavailable> {
@@ -87,24 +80,15 @@ impl RedisKv {
             .arg(self.key(name))
             .arg(old)
             .arg(new)
-            .arg(millis(lasts));
+            .arg(script::ttl_millis(lasts));
         self.link.command(&command).await
     }
 
     /// Tries to take a lock for `lasts`. Returns `None` if it is already held.
     pub async fn lock(&self, name: &str, lasts: Duration) -> Result<Option<Lock<'_>>, Unavailable> {
         let (key, id) = (self.key(name), self.ids.next());
-        let set: Option<String> = self
-            .link
-            .command(
-                cmd("SET")
-                    .arg(&key)
-                    .arg(id)
-                    .arg("NX")
-                    .arg("PX")
-                    .arg(millis(lasts)),
-            )
-            .await?;
+        let mut command = script::set_expiring(&key, id, lasts);
+        let set: Option<String> = self.link.command(command.arg("NX")).await?;
         Ok(set.map(|_| Lock {
             kv: self,
             key,
@@ -132,7 +116,7 @@ impl RedisKv {
             .arg(1)
             .arg(key)
             .arg(claimant)
-            .arg(millis(lasts).max(1));
+            .arg(script::ttl_millis(lasts));
         let left: i64 = self.link.command(&command).await?;
         Ok(u64::try_from(left).ok().map(Duration::from_millis))
     }
@@ -159,7 +143,7 @@ impl Lock<'_> {
         output
     }
 
-    /// Sets the lock's time to live. If the call fails, the lock expires by itself.
+    /// Sets the lock's time to live, which frees it if that is zero. If the call fails, the lock expires by itself.
     async fn extend(&self, lasts: Duration) {
         let mut command = cmd("EVAL");
         command
@@ -167,11 +151,7 @@ impl Lock<'_> {
             .arg(1)
             .arg(&self.key)
             .arg(self.id)
-            .arg(millis(lasts));
+            .arg(lasts.as_millis() as u64);
         let _ = self.kv.link.command::<()>(&command).await;
     }
-}
-
-fn millis(span: Duration) -> u64 {
-    span.as_millis() as u64
 }

@@ -253,12 +253,8 @@ impl RedisStore {
 
     /// Lets every instance find a ticket's sealed accounts. It is tried once.
     pub async fn note_ticket(&self, note: &Note<Vec<u8>>, now: Time) {
-        let mut command = redis::cmd("SET");
-        command
-            .arg(self.ticket_key(note.key))
-            .arg(&note.value)
-            .arg("PX")
-            .arg(note.expires.since(now).as_millis() as u64);
+        let lasts = note.expires.since(now);
+        let command = script::set_expiring(&self.ticket_key(note.key), &note.value, lasts);
         if let Some(_turn) = self.line.turn(|| note.client).await {
             let _ = self.link.command::<()>(&command).await;
         }

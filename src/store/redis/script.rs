@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use redis::Cmd;
+use redis::{Cmd, ToRedisArgs};
 use serde::{Deserialize, Serialize};
 
 use crate::limit::{Algorithm, Ask, Cause, Quota, Reading, Time, micros};
@@ -278,4 +278,17 @@ pub fn balances(reply: &[i64], count: usize) -> Option<impl Iterator<Item = Bala
             rest,
         }
     }))
+}
+
+/// A time to live in milliseconds. It is at least 1: Redis responds to 0 with an error, and errors count toward an
+/// outage.
+pub fn ttl_millis(lasts: Duration) -> u64 {
+    (micros(lasts) / 1_000).max(1)
+}
+
+/// A `SET` of a value that expires after `lasts`.
+pub fn set_expiring(key: &str, value: impl ToRedisArgs, lasts: Duration) -> Cmd {
+    let mut command = redis::cmd("SET");
+    command.arg(key).arg(value).arg("PX").arg(ttl_millis(lasts));
+    command
 }
