@@ -73,18 +73,14 @@ pub fn read(file: &Fields<'_>, listeners: &[Listener]) -> Option<Settings> {
             "add `hosts`, or give a route a `host`",
         );
     }
-    let directory = fields
-        .get("directory")
-        .and_then(|entry| entry.parse("a directory's URL", directory));
+    let directory = fields.parse("directory", "a directory's URL", directory);
     let account = Account {
         directory: directory.unwrap_or_else(|| LETS_ENCRYPT.to_owned()),
         ca: fields
             .get("ca")
             .and_then(certificates::pem_certificates)
             .unwrap_or_default(),
-        email: fields
-            .get("email")
-            .and_then(|entry| entry.parse("an email address", email)),
+        email: fields.parse("email", "an email address", email),
         external: fields
             .section("eab", &schema::EAB)
             .and_then(|fields| external(&fields)),
@@ -101,7 +97,7 @@ pub fn read(file: &Fields<'_>, listeners: &[Listener]) -> Option<Settings> {
 
 /// Those that can be certified, and for which no file and no wildcard has a certificate.
 fn hosts_of_routes(file: &Fields<'_>, listeners: &[Listener], has_dns: bool) -> Vec<String> {
-    let routes = file.get("routes").map(Entry::list).unwrap_or_default();
+    let routes = file.list("routes");
     let named = routes
         .into_iter()
         .filter_map(|route| route.member("host"))
@@ -156,9 +152,7 @@ fn dns(fields: &Fields<'_>) -> Option<DnsHook> {
         command,
         timeout: fields.duration("timeout", Duration::from_secs(120)),
         wait: fields.get("wait").and_then(Entry::duration),
-        resolver: fields
-            .get("resolver")
-            .and_then(|entry| entry.parse("an address", resolver)),
+        resolver: fields.parse("resolver", "an address", resolver),
     })
 }
 

@@ -126,11 +126,7 @@ pub fn read(
 
 /// A map, or a bare URL.
 fn verify(entry: Entry<'_>) -> Option<Verify> {
-    let fields = if entry.is_map() {
-        Some(entry.fields(&schema::VERIFY)?)
-    } else {
-        None
-    };
+    let fields = entry.fields_if_map(&schema::VERIFY);
     let get = |name| fields.and_then(|fields| fields.get(name));
     let url = fields.map_or(Some(entry), |_| get("url"))?;
     let url = url.parse("the service's URL", |text| {
@@ -189,10 +185,7 @@ impl List<'_, '_> {
         if !self.ids.insert(id.clone()) {
             return name.error(format!("`{id}` is given twice"), "");
         }
-        let hashes = fields
-            .get("sha256")
-            .map(|hashes| hashes.each(|hash| self.hash(hash)))
-            .unwrap_or_default();
+        let hashes = fields.each("sha256", |hash| self.hash(hash));
         let tenant = fields
             .get("tenant")
             .and_then(Entry::label)
@@ -226,10 +219,8 @@ impl List<'_, '_> {
                 format!("give all keys of a tenant the same billing day; another of its keys has {other}"),
             );
         }
-        let expires = fields
-            .get("expires")
-            .and_then(|entry| entry.parse("a time", crate::units::parse_moment));
-        let own = fields.get("limits").map(Entry::pairs).unwrap_or_default();
+        let expires = fields.parse("expires", "a time", crate::units::parse_moment);
+        let own = fields.pairs("limits");
         let own = own
             .into_iter()
             .filter_map(|(limit, numbers)| self.own_numbers(limit, numbers))

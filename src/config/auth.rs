@@ -82,7 +82,7 @@ fn preset(kind: AuthPreset) -> Preset {
 
 /// Adds the budgets of each `basic` entry to `limits`.
 pub fn read<'a>(file: &Fields<'a>, limits: &mut Vec<DeclaredLimit<'a>>) -> Vec<DeclaredAuth<'a>> {
-    let pairs = file.get("auth").map(Entry::pairs).unwrap_or_default();
+    let pairs = file.pairs("auth");
     let declare = |(name, entry): (Entry<'a>, Entry<'a>)| {
         let (name, fields) = (name.name()?, entry.fields(&schema::AUTH)?);
         let (kind, own_pages) = match (fields.get("basic"), fields.get("forward")) {

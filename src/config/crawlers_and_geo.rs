@@ -94,7 +94,7 @@ const PRESETS: [Preset; 10] = [
 
 pub fn read(file: &Fields<'_>) -> Vec<Crawler> {
     let mut crawlers: Vec<Crawler> = Vec::new();
-    for entry in file.get("crawlers").map(Entry::list).unwrap_or_default() {
+    for entry in file.list("crawlers") {
         let crawler = if entry.is_map() {
             custom(entry)
         } else {
@@ -139,7 +139,7 @@ fn custom(entry: Entry<'_>) -> Option<Crawler> {
             "add `ranges` or `reverse_dns`, so that Weir can verify it",
         );
     }
-    let ranges = fields.get("ranges").map(Entry::list).unwrap_or_default();
+    let ranges = fields.list("ranges");
     let is_url =
         |item: &Entry<'_>| !item.is_map() && item.text().is_some_and(|text| text.contains("://"));
     let (urls, others): (Vec<_>, Vec<_>) = ranges.into_iter().partition(is_url);
@@ -201,8 +201,5 @@ fn domain(entry: Entry<'_>) -> Option<String> {
 
 /// The files are inputs of the config, so a change to one causes a reload.
 pub fn geo(file: &Fields<'_>) -> Geo {
-    let files = file
-        .get("geo")
-        .map(|entry| entry.each(|item| item.decoded_file(GeoFile::new)));
-    Geo(files.unwrap_or_default())
+    Geo(file.each("geo", |item| item.decoded_file(GeoFile::new)))
 }

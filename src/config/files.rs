@@ -14,11 +14,9 @@ pub fn read(entry: Entry<'_>, has_upstream: bool) -> Option<Files> {
                 "with `upstream`, which gets the requests for missing files",
             );
         }
-        fallback = fields.get("fallback").and_then(|entry| {
-            entry.parse("a file's path within the root", |text| {
-                let path = Files::relative_path(text.as_bytes()).filter(|_| !text.ends_with('/'));
-                path.ok_or("write it as `/index.html`")
-            })
+        fallback = fields.parse("fallback", "a file's path within the root", |text| {
+            let path = Files::relative_path(text.as_bytes()).filter(|_| !text.ends_with('/'));
+            path.ok_or("write it as `/index.html`")
         });
         place = fields.get("root")?;
     }

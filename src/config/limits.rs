@@ -77,10 +77,7 @@ fn limit<'a>(
         parts,
         fold: fields.get("fold").and_then(limit_keys::fold),
     };
-    let queue = fields
-        .get("queue")
-        .and_then(|queue| queue.count(1, 10_000))
-        .unwrap_or(100) as usize;
+    let queue = fields.count("queue", 1, 10_000).unwrap_or(100) as usize;
     let mut limit = Limit::new(name?, key, quota, StoreKind::Local);
     limit.unit = fields.word("unit").unwrap_or(Unit::Requests);
     if let Some(entry) = fields.get("calendar") {
@@ -106,10 +103,9 @@ fn limit<'a>(
         .map(statuses);
     limit.lockout = fields.get("lockout").and_then(lockout);
     limit.max_keys = fields
-        .get("max_keys")
-        .and_then(|max| max.count(1, 1_000_000_000))
+        .count("max_keys", 1, 1_000_000_000)
         .map_or(limit.max_keys, |max| max as usize);
-    for (plan, entry) in fields.get("plans").map(Entry::pairs).unwrap_or_default() {
+    for (plan, entry) in fields.pairs("plans") {
         if let (Some(plan), Some(quota)) = (plan.label(), tier(entry, algorithm)) {
             limit.plans.insert(plan.clone(), limit.tiers.len());
             limit.tiers.push(Tier {
@@ -275,14 +271,10 @@ pub fn statuses(entry: Entry<'_>) -> Statuses {
 
 /// A map, a bare term, or `off`.
 pub fn lockout(entry: Entry<'_>) -> Option<Lockout> {
-    if entry.is_one_of(&["off", "false"]) {
+    if entry.is_off() {
         return None;
     }
-    let fields = if entry.is_map() {
-        Some(entry.fields(&schema::LOCKOUT)?)
-    } else {
-        None
-    };
+    let fields = entry.fields_if_map(&schema::LOCKOUT);
     let term = fields
         .map_or(Some(entry), |fields| fields.get("for"))?
         .duration()?;

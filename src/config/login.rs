@@ -240,7 +240,7 @@ fn add_budgets<'a>(
 
 fn budget_quota(entry: Option<Entry<'_>>, default: &str) -> Option<Quota> {
     match entry {
-        Some(entry) if entry.is_one_of(&["off", "false"]) => None,
+        Some(entry) if entry.is_off() => None,
         Some(entry) => limits::quota(entry, None, Some(Algorithm::SlidingLog)),
         None => parse_rate(default)
             .ok()

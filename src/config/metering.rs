@@ -2,7 +2,7 @@
 
 use jiff::tz::TimeZone;
 
-use super::did_you_mean::suggest;
+use super::did_you_mean::nearest;
 use super::keywords::Weekday;
 use super::schema;
 use super::yaml_entry::{Entry, Fields};
@@ -28,33 +28,25 @@ pub fn llm(entry: Entry<'_>, route: &Fields<'_>) -> Option<Llm> {
         return entry.flag()?.then_some(defaults);
     }
     let fields = entry.fields(&schema::LLM)?;
-    let listed = fields.get("prices").map(Entry::pairs).unwrap_or_default();
+    let listed = fields.pairs("prices");
     let prices = listed
         .into_iter()
         .filter_map(|(model, entry)| Some((Glob::any_case(&model.text()?), price(entry)?)));
     let allowed = |item: Entry<'_>| Some(Glob::any_case(&item.text()?));
     Some(Llm {
         max_output: fields
-            .get("max_output")
-            .and_then(|most| most.count(1, MAX_COUNT))
+            .count("max_output", 1, MAX_COUNT)
             .unwrap_or(defaults.max_output),
         prices: Prices::new(prices.collect()),
         ask_usage: fields.flag("ask_usage", defaults.ask_usage),
-        allow: fields
-            .get("allow")
-            .map(|list| list.each(allowed))
-            .unwrap_or_default(),
+        allow: fields.each("allow", allowed),
     })
 }
 
 /// The defaults for writing to the cache are what Anthropic charges.
 fn price(entry: Entry<'_>) -> Option<Price> {
     let fields = entry.fields(&schema::PRICE)?;
-    let read = |name| {
-        fields
-            .get(name)
-            .and_then(|entry| entry.parse("a price", parse_millionths))
-    };
+    let read = |name| fields.parse(name, "a price", parse_millionths);
     let [input, output, cached, cache_write, cache_write_1h] =
         ["input", "output", "cached", "cache_write", "cache_write_1h"].map(read);
     let input = input?;
@@ -90,11 +82,9 @@ fn zone(entry: Entry<'_>) -> Option<TimeZone> {
                 .available()
                 .map(|name| name.to_string())
                 .collect();
-            let help = suggest(name, names.iter().map(String::as_str));
-            if help.starts_with("did you mean") {
-                help
-            } else {
-                "write the time zone's IANA name, such as `Europe/Berlin`".to_owned()
+            match nearest(name, names.iter().map(String::as_str)) {
+                Some(known) => format!("did you mean `{known}`?"),
+                None => "write the time zone's IANA name, such as `Europe/Berlin`".to_owned(),
             }
         })
     })
@@ -114,9 +104,9 @@ pub fn usage_days(file: &Fields<'_>) -> Option<u32> {
             "add `api_keys` or `jwt`",
         );
     }
-    let Some(keep) = Some(entry)
-        .filter(|entry| entry.is_map())
-        .and_then(|entry| entry.fields(&schema::USAGE)?.get("keep"))
+    let Some(keep) = entry
+        .fields_if_map(&schema::USAGE)
+        .and_then(|fields| fields.get("keep"))
     else {
         return Some(KEEP_DAYS);
     };

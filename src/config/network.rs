@@ -36,11 +36,7 @@ pub fn listeners(entry: Entry<'_>, client_ip: &ClientIp) -> Vec<Listener> {
         .into_iter()
         .any(|item| item.member("tls").is_some());
     entry.each(|item| {
-        let fields = if item.is_map() {
-            item.fields(&schema::LISTENER)
-        } else {
-            None
-        };
+        let fields = item.fields_if_map(&schema::LISTENER);
         let tls = fields.and_then(|fields| fields.get("tls"));
         let is_acme = |item: Entry<'_>| item.is_one_of(&["acme"]);
         let acme = tls.is_some_and(|tls| tls.list().into_iter().any(is_acme));
@@ -138,9 +134,7 @@ pub fn client_ip(entry: Entry<'_>) -> Option<ClientIp> {
             );
         }
     }
-    let prefix = fields
-        .get("ipv6_prefix")
-        .and_then(|prefix| prefix.count(1, 128));
+    let prefix = fields.count("ipv6_prefix", 1, 128);
     Some(ClientIp {
         ipv6_prefix: prefix.map_or(settings.ipv6_prefix, |prefix| prefix as u8),
         trust_forwarded_host: fields.flag("trust_forwarded_host", settings.trust_forwarded_host),

@@ -7,9 +7,9 @@ use http::header::{CONNECTION, CONTENT_LENGTH, DATE, HOST, TRANSFER_ENCODING, UP
 use http::{HeaderName, HeaderValue};
 
 use super::yaml_entry::{Entry, Fields};
-use super::{schema, templates};
+use super::{limits, schema, templates};
 use crate::policy::{HeaderEdit, OutputContext, Route, RouteOptions, Statuses};
-use crate::units::{parse_size, parse_statuses};
+use crate::units::parse_size;
 use crate::upstream;
 
 /// The default of `max_spilled`, unless a body may be over half of it.
@@ -58,7 +58,7 @@ pub fn of_route(outer: &RouteOptions, fields: &Fields<'_>, route: &Route) -> Rou
     }
     // `max_body: off` on one route also lifts the file's `buffer_body` from it.
     let is_lifted =
-        fields.get("buffer_body").is_none() && fields.get("max_body").is_some_and(is_off);
+        fields.get("buffer_body").is_none() && fields.get("max_body").is_some_and(Entry::is_off);
     if route.upstream().is_none() || is_lifted {
         options.buffer_body = false;
     }
@@ -76,7 +76,7 @@ pub fn max_spilled<'r>(
         let is_bounded = entry
             .member("max_body")
             .or(file.get("max_body"))
-            .is_some_and(|most| !is_off(most));
+            .is_some_and(|most| !most.is_off());
         if !is_bounded && let Some(place) = entry.member("buffer_body").or(file.get("buffer_body"))
         {
             place.reject(
@@ -98,10 +98,6 @@ pub fn max_spilled<'r>(
     cap
 }
 
-fn is_off(entry: Entry<'_>) -> bool {
-    entry.is_one_of(&["off", "false"])
-}
-
 fn refine(mut options: RouteOptions, map: Entry<'_>, route: Option<&Route>) -> RouteOptions {
     if let Some(entry) = map.member("max_body") {
         options.max_body = max_body(entry);
@@ -119,7 +115,7 @@ fn refine(mut options: RouteOptions, map: Entry<'_>, route: Option<&Route>) -> R
 }
 
 fn max_body(entry: Entry<'_>) -> Option<u64> {
-    if is_off(entry) {
+    if entry.is_off() {
         return None;
     }
     let most = entry.parse("a size", parse_size)?;
@@ -144,9 +140,7 @@ fn add_edits(options: &mut RouteOptions, map: Entry<'_>, route: Option<&Route>) 
         return;
     };
     for fields in of_responses.each(|entry| entry.fields(&schema::RESPONSE_HEADERS)) {
-        let statuses = fields
-            .get("status")
-            .map(|list| Statuses(list.each(|item| item.parse("a status", parse_statuses))));
+        let statuses = fields.get("status").map(limits::statuses);
         let edits = edits(&fields, statuses, route);
         options
             .response_headers
@@ -168,12 +162,9 @@ fn edits(
             statuses: statuses.clone(),
         })
     };
-    let mut edits = fields
-        .get("remove")
-        .map(|list| list.each(removal))
-        .unwrap_or_default();
+    let mut edits = fields.each("remove", removal);
     for (verb, replaces) in [("set", true), ("add", false)] {
-        for (key, values) in fields.get(verb).map(Entry::pairs).unwrap_or_default() {
+        for (key, values) in fields.pairs(verb) {
             values.conceal();
             let Some(name) = header_name(key) else {
                 continue;

@@ -75,7 +75,7 @@ pub fn read<'a>(
     settings: &mut [upstream::Settings],
     limits: &mut Vec<DeclaredLimit<'a>>,
 ) -> Vec<DeclaredRoute<'a>> {
-    let declared = file.get("upstreams").map(Entry::pairs).unwrap_or_default();
+    let declared = file.pairs("upstreams");
     let upstreams: Vec<String> = declared
         .iter()
         .map(|(name, _)| name.text().unwrap_or_default())
@@ -282,10 +282,7 @@ fn route<'a>(
     route.strip_prefix = fields
         .get("strip_prefix")
         .and_then(|entry| strip_prefix(entry, &route.paths));
-    route.upgrades = fields
-        .get("upgrades")
-        .map(|list| list.each(upgrade))
-        .unwrap_or_default();
+    route.upgrades = fields.each("upgrades", upgrade);
     route.dot_dot = fields.word("dot_dot").unwrap_or(DotDot::Reject);
     let is_statement = matches!(route.action, Action::Reply(Reply::Usage));
     // A client that has used all that it may must still be able to see that.
@@ -398,9 +395,7 @@ fn cost(entry: Entry<'_>) -> Option<Cost> {
     }
     let fields = entry.fields(&schema::COST)?;
     // A request that holds nothing is always admitted, however far its client is over the limit.
-    let units = fields
-        .get("estimate")
-        .and_then(|estimate| estimate.count(1, MAX_COUNT));
+    let units = fields.count("estimate", 1, MAX_COUNT);
     let from = fields.get("from")?;
     conditions::source(from, &from.text()?, &["header.NAME", "json.NAME"])?;
     Some(Cost {

@@ -87,11 +87,7 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
         let default = Duration::from_secs(seconds);
         timeouts.map_or(default, |timeouts| timeouts.duration(name, default))
     };
-    let count = |name, most| {
-        file.get(name)
-            .and_then(|entry| entry.count(1, most))
-            .map(|count| count as usize)
-    };
+    let count = |name, most| file.count(name, 1, most).map(|count| count as usize);
     let listeners = file
         .get("listen")
         .map(|entry| network::listeners(entry, client_ip))
@@ -108,9 +104,7 @@ pub fn read(file: &Fields<'_>, client_ip: &ClientIp) -> Settings {
                 drain: timeout("drain", 30),
             },
             max_connections: count("max_connections", 100_000_000).unwrap_or(50_000),
-            max_connections_per_ip: file
-                .get("max_connections_per_ip")
-                .and_then(|entry| entry.count(1, 100_000_000)),
+            max_connections_per_ip: file.count("max_connections_per_ip", 1, 100_000_000),
             max_buffered: file
                 .get("max_buffered")
                 .and_then(max_buffered)
@@ -139,8 +133,7 @@ fn state_dir(file: &Fields<'_>) -> (StateChoice, Option<PathBuf>) {
     let Some(entry) = file.get("state_dir") else {
         return (StateChoice::Unneeded, None);
     };
-    // YAML 1.1 tools write `off` as `false`.
-    if !entry.is_one_of(&["off", "false"]) {
+    if !entry.is_off() {
         return (
             StateChoice::Named,
             entry.private_path("the state directory"),

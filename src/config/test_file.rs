@@ -86,9 +86,7 @@ pub fn load(path: &Path, policy: &Policy) -> Result<Vec<PolicyTest>, Diagnostics
 
 fn test(entry: Entry<'_>, policy: &Policy) -> Option<PolicyTest> {
     let fields = entry.fields(&schema::TEST)?;
-    let start = fields
-        .get("start")
-        .and_then(|start| start.parse("a time", parse_moment));
+    let start = fields.parse("start", "a time", parse_moment);
     let start = start.unwrap_or(DEFAULT_START);
     let (list, mut clock) = (fields.get("steps")?, start);
     let steps = list.each(|entry| step(entry, policy, &mut clock));

@@ -227,7 +227,7 @@ fn check_names(step: &Fields<'_>, policy: &Policy) {
 /// The lines under `headers`. A list gives several lines with one name.
 fn headers(fields: &Fields<'_>) -> Vec<(HeaderName, String)> {
     let mut lines = Vec::new();
-    for (key, values) in fields.get("headers").map(Entry::pairs).unwrap_or_default() {
+    for (key, values) in fields.pairs("headers") {
         if let Some(name) = key.text().and_then(|name| key.header_name(&name)) {
             let values = values.each(Entry::text_or_empty).into_iter();
             lines.extend(values.map(|value| (name.clone(), value.trim().to_owned())));

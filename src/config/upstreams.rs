@@ -35,11 +35,7 @@ pub fn read(entry: Entry<'_>) -> Vec<Settings> {
 }
 
 pub fn upstream(name: Option<String>, entry: Entry<'_>) -> Option<Settings> {
-    let fields = if entry.is_map() {
-        entry.fields(&schema::UPSTREAM)
-    } else {
-        None
-    };
+    let fields = entry.fields_if_map(&schema::UPSTREAM);
     let get = |name| fields.and_then(|fields| fields.get(name));
     let list = fields.map_or(Some(entry), |_| get("servers"));
     let weighted = list.map(|list| list.each(weighted_server));
@@ -209,10 +205,8 @@ fn health_check(fields: &Fields<'_>) -> Option<HealthCheck> {
         path,
         every,
         timeout: fields.duration("timeout", every.max(Duration::from_secs(1))),
-        host: fields.get("host").and_then(|entry| {
-            entry.parse("a host", |text| {
-                literal_host(text).ok_or("write a name such as `api.example.com`")
-            })
+        host: fields.parse("host", "a host", |text| {
+            literal_host(text).ok_or("write a name such as `api.example.com`")
         }),
         fail_open: fields.flag("fail_open", true),
         // They are read with the routes' options.
@@ -244,9 +238,7 @@ fn tls(fields: &Fields<'_>) -> UpstreamTls {
             "set `ca` and `name` instead, so that Weir can verify the server",
         );
     }
-    let name = fields
-        .get("name")
-        .and_then(|entry| entry.parse("a server's name", name));
+    let name = fields.parse("name", "a server's name", name);
     UpstreamTls {
         authorities: authorities.unwrap_or_default(),
         name,

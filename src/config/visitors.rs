@@ -32,18 +32,10 @@ pub fn read<'a>(
     };
     let fields = entry.fields(&schema::VISITORS)?;
     settings.challenge = fields.word("challenge").unwrap_or(settings.challenge);
-    let returning_after = fields
-        .get("returning_after")
-        .and_then(|entry| entry.duration());
-    settings.returning_after = returning_after.unwrap_or(settings.returning_after);
-    if let Some(shares) = fields
-        .get("shares")
-        .and_then(|entry| entry.fields(&schema::SHARES))
-    {
+    settings.returning_after = fields.duration("returning_after", settings.returning_after);
+    if let Some(shares) = fields.section("shares", &schema::SHARES) {
         for (share, class) in settings.shares.iter_mut().zip(Class::VARIANTS) {
-            let stated = shares
-                .get(class)
-                .and_then(|entry| entry.count(1, MAX_SHARE));
+            let stated = shares.count(class, 1, MAX_SHARE);
             *share = stated.unwrap_or(*share);
         }
     }

@@ -164,6 +164,11 @@ impl<'a> Entry<'a> {
         })
     }
 
+    /// Whether this is `off`, which YAML 1.1 tools write as `false`. Reports nothing.
+    pub fn is_off(self) -> bool {
+        self.is_one_of(&["off", "false"])
+    }
+
     /// The text, with environment variables replaced, exactly as it stands. Messages must not quote
     /// it.
     pub fn secret(self) -> Option<String> {
@@ -327,6 +332,11 @@ impl<'a> Entry<'a> {
             .map(|(_, node)| Entry { node, ..self })
     }
 
+    /// As [`Entry::fields`], for a setting that also has a short form. `None` if this is not a map.
+    pub fn fields_if_map(self, section: &'static Section) -> Option<Fields<'a>> {
+        self.is_map().then(|| self.fields(section))?
+    }
+
     /// Reports unknown keys and missing ones.
     pub fn fields(self, section: &'static Section) -> Option<Fields<'a>> {
         if !self.is_map() {
@@ -414,6 +424,34 @@ impl<'a> Fields<'a> {
 
     pub fn word<T: VariantNames + FromStr>(&self, name: &str) -> Option<T> {
         self.get(name)?.word()
+    }
+
+    pub fn count(&self, name: &str, least: u64, most: u64) -> Option<u64> {
+        self.get(name)?.count(least, most)
+    }
+
+    pub fn parse<T, E: Into<String>>(
+        &self,
+        name: &str,
+        what: &str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Option<T> {
+        self.get(name)?.parse(what, parse)
+    }
+
+    /// The items of the list under `name`. There are none if the field is absent.
+    pub fn list(&self, name: &str) -> Vec<Entry<'a>> {
+        self.get(name).map(Entry::list).unwrap_or_default()
+    }
+
+    /// The keys and values of the map under `name`. There are none if the field is absent.
+    pub fn pairs(&self, name: &str) -> Vec<(Entry<'a>, Entry<'a>)> {
+        self.get(name).map(Entry::pairs).unwrap_or_default()
+    }
+
+    /// Reads each item of the list under `name`, as [`Entry::each`] does. There are none if the field is absent.
+    pub fn each<T>(&self, name: &str, read: impl FnMut(Entry<'a>) -> Option<T>) -> Vec<T> {
+        self.get(name).map_or(Vec::new(), |list| list.each(read))
     }
 
     pub fn flag(&self, name: &str, default: bool) -> bool {

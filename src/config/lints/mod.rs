@@ -221,12 +221,7 @@ impl Lints<'_, '_> {
     }
 
     fn route_names(&self, declared: &DeclaredLimit<'_>) {
-        for entry in declared
-            .fields
-            .get("routes")
-            .map(Entry::list)
-            .unwrap_or_default()
-        {
+        for entry in declared.fields.list("routes") {
             let Some(name) = entry.text() else { continue };
             if self.is_ambiguous(&name, entry) {
                 continue;
