@@ -9,7 +9,7 @@
 //! A permit that is detached before a response ends as a hang-up. That counts against the client only
 //! if the upstream may have seen the request.
 
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue};
 
 use super::billing::record_usage::payers;
 use super::billing::settlement::{Metering, Open};
@@ -185,6 +185,14 @@ impl<'e> Permit<'e> {
             return None;
         }
         cold_boxed(|| self.conclude_logins(response, scheme, now)).await
+    }
+
+    /// As [`Permit::responded`], for a response that Weir makes itself. Only its status can matter to a limit.
+    pub async fn responded_locally(&mut self, status: u16, scheme: Scheme, now: Time) {
+        self.sent();
+        let no_headers = HeaderMap::new();
+        self.responded(&UpstreamResponse::new(status, &no_headers), scheme, now)
+            .await;
     }
 
     async fn conclude_logins(

@@ -16,18 +16,10 @@ use crate::telemetry::log::Throttle;
 use crate::wire::Chunk;
 
 /// Where large bodies wait.
+#[derive(Default)]
 pub struct Disk {
     spills: Arc<Spills>,
     complaints: Throttle,
-}
-
-impl Default for Disk {
-    fn default() -> Disk {
-        Disk {
-            spills: Arc::default(),
-            complaints: Throttle::new(),
-        }
-    }
 }
 
 impl Disk {

@@ -6,7 +6,6 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderMap;
 use tracing::warn;
 
 use super::client_info::Caller;
@@ -15,7 +14,7 @@ use super::original_request::{self, NGINX_REQUEST_ID};
 use super::{End, Proxy, error_response};
 use crate::engine::{DecisionInfo, Permit, Refusal};
 use crate::limit::Time;
-use crate::policy::{AuthKind, UpstreamResponse};
+use crate::policy::AuthKind;
 use crate::request::Invalid;
 use crate::server::{Asker, Downstream, Peer};
 use crate::telemetry::{Outcome, Record};
@@ -125,11 +124,7 @@ impl Proxy {
         permit: &mut Permit<'_>,
         now: Time,
     ) {
-        let no_headers = HeaderMap::new();
-        permit.sent();
-        permit
-            .responded(&UpstreamResponse::new(200, &no_headers), caller.scheme, now)
-            .await;
+        permit.responded_locally(200, caller.scheme, now).await;
         permit.finish(now).await;
         let mut headers = self.identity_headers(permit.info());
         let request = self.context(caller).decided(client, permit.info());

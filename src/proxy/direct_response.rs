@@ -1,13 +1,11 @@
 //! The responses of routes that have no upstream: `redirect` and `respond`.
 
-use http::HeaderMap;
-
 use super::context::{Decided, Origin, RequestContext};
 use super::local_reply::Response;
 use super::usage_response;
 use crate::engine::Permit;
 use crate::limit::Time;
-use crate::policy::{Reply, ReplyBody, TemplateVars, UpstreamResponse};
+use crate::policy::{Reply, ReplyBody, TemplateVars};
 use crate::server::Downstream;
 
 /// Responds to an admitted request, and finishes its permit.
@@ -18,10 +16,10 @@ pub async fn send(
     reply: &Reply,
     now: Time,
 ) {
-    let (status, headers) = (reply.status(), &HeaderMap::new());
-    permit.sent();
-    let head = UpstreamResponse::new(status, headers);
-    permit.responded(&head, context.caller.scheme, now).await;
+    let status = reply.status();
+    permit
+        .responded_locally(status, context.caller.scheme, now)
+        .await;
     permit.finish(now).await;
 
     let mut usage = serde_json::Value::Null;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, Method, StatusCode};
+use http::{Method, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use tracing::warn;
 
@@ -16,7 +16,7 @@ use super::file_conditions::{Selection, Validators};
 use super::local_reply::Response;
 use crate::engine::Permit;
 use crate::limit::Time;
-use crate::policy::{Files, UpstreamResponse};
+use crate::policy::Files;
 use crate::request::Head;
 use crate::server::Downstream;
 use crate::static_files::{Lookup, OpenFile};
@@ -99,11 +99,9 @@ impl FileResponder<'_, '_> {
 
     /// Tells the limits of the response's status.
     async fn settle(&mut self, status: u16) {
-        let headers = HeaderMap::new();
-        self.permit.sent();
-        let response = UpstreamResponse::new(status, &headers);
+        let scheme = self.context.caller.scheme;
         self.permit
-            .responded(&response, self.context.caller.scheme, self.now)
+            .responded_locally(status, scheme, self.now)
             .await;
     }
 
