@@ -32,7 +32,7 @@ use crate::engine::EngineState;
 use crate::gateway::Process;
 use crate::limit::Time;
 use crate::policy::Secret;
-use crate::store::{Memory, News, PredecessorServer, Unsaved};
+use crate::store::{Memory, PredecessorEvent, PredecessorServer, Unsaved};
 
 const VARIABLE: &str = "WEIR_TAKEOVER";
 const FOLDER_VARIABLE: &str = "WEIR_TAKEOVER_STATE_DIR";
@@ -112,25 +112,34 @@ impl Predecessor {
             return Ok(());
         };
         let serve = move || {
-            predecessor_server.serve(&state.memory, self.channel, responses, |news| match news {
-                News::Freed(cell) => state.queues.wake(cell, None),
-                News::Awaited(cell, units) => {
-                    state
+            predecessor_server.serve(
+                &state.memory,
+                self.channel,
+                responses,
+                |event| match event {
+                    PredecessorEvent::Freed(cell) => state.queues.wake(cell, None),
+                    PredecessorEvent::Awaited(cell, units) => state
                         .queues
                         .inherited_waiters
-                        .await_units(cell, units, clock::now())
-                }
-                News::Unsaved(Unsaved::Capacity(text)) => {
-                    state.in_flight.import(&text, clock::now())
-                }
-                News::Unsaved(Unsaved::ApiHold(text)) => state.api_holds.import(&text),
-                News::Unsaved(Unsaved::ApiReplies(text)) => state.api_replies.import(&text),
-                News::Unsaved(Unsaved::History(text)) => telemetry.history.adopt(&text),
-                News::Unsaved(Unsaved::Usage(text)) => state.usage.adopt(&text),
-                News::Unsaved(Unsaved::RedisBacklog(text)) => {
-                    state.redis_backlog.import(&text, clock::now())
-                }
-            });
+                        .await_units(cell, units, clock::now()),
+                    PredecessorEvent::Unsaved(Unsaved::Capacity(text)) => {
+                        state.in_flight.import(&text, clock::now())
+                    }
+                    PredecessorEvent::Unsaved(Unsaved::ApiHold(text)) => {
+                        state.api_holds.import(&text)
+                    }
+                    PredecessorEvent::Unsaved(Unsaved::ApiReplies(text)) => {
+                        state.api_replies.import(&text)
+                    }
+                    PredecessorEvent::Unsaved(Unsaved::History(text)) => {
+                        telemetry.history.adopt(&text)
+                    }
+                    PredecessorEvent::Unsaved(Unsaved::Usage(text)) => state.usage.adopt(&text),
+                    PredecessorEvent::Unsaved(Unsaved::RedisBacklog(text)) => {
+                        state.redis_backlog.import(&text, clock::now())
+                    }
+                },
+            );
             state.queues.inherited_waiters.forget();
             state.queues.wake_all();
             drop(needed);

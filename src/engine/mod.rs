@@ -88,9 +88,9 @@ pub struct EngineState {
     pub key_index: operator::key_index::KeyIndex,
     /// Digests of the last four wrong passwords for each account and address, so that a repeat is not counted
     /// twice.
-    wrong_passwords: crate::store::Notes<(), 100_000, 4>,
+    wrong_passwords: crate::store::ExpiringMap<(), 100_000, 4>,
     /// Digests of the Basic credentials that an upstream has recently been shown to require.
-    proved_passwords: crate::store::Notes<(), 100_000, 4>,
+    proved_passwords: crate::store::ExpiringMap<(), 100_000, 4>,
     pub in_flight: in_flight::InFlight,
 }
 

@@ -12,11 +12,11 @@ use crate::fair_cap::{ClientId, FairCap, Ticket};
 use crate::limit::Time;
 
 /// A map of expiring entries, which holds at most `TOTAL` in all and `EACH` for one client.
-pub struct Notes<V, const TOTAL: usize, const EACH: u64>(Mutex<Entries<V>>);
+pub struct ExpiringMap<V, const TOTAL: usize, const EACH: u64>(Mutex<Entries<V>>);
 
 /// One entry of the map, with the client that it counts against.
 #[derive(Clone)]
-pub struct Note<V> {
+pub struct ExpiringEntry<V> {
     pub key: u128,
     pub client: ClientId,
     pub expires: Time,
@@ -25,14 +25,14 @@ pub struct Note<V> {
 
 /// The map's entries, indexed by client, by key and by expiry.
 struct Entries<V> {
-    per_client: FairCap<Note<V>>,
+    per_client: FairCap<ExpiringEntry<V>>,
     by_key: HashMap<u128, Ticket>,
     by_expiry: BTreeSet<(Time, u128)>,
 }
 
-impl<V, const TOTAL: usize, const EACH: u64> Default for Notes<V, TOTAL, EACH> {
+impl<V, const TOTAL: usize, const EACH: u64> Default for ExpiringMap<V, TOTAL, EACH> {
     fn default() -> Self {
-        Notes(Mutex::new(Entries {
+        ExpiringMap(Mutex::new(Entries {
             per_client: FairCap::default(),
             by_key: HashMap::default(),
             by_expiry: BTreeSet::new(),
@@ -40,18 +40,18 @@ impl<V, const TOTAL: usize, const EACH: u64> Default for Notes<V, TOTAL, EACH> {
     }
 }
 
-impl<V: Clone, const TOTAL: usize, const EACH: u64> Notes<V, TOTAL, EACH> {
+impl<V: Clone, const TOTAL: usize, const EACH: u64> ExpiringMap<V, TOTAL, EACH> {
     pub fn get(&self, key: u128, now: Time) -> Option<V> {
         let maps = self.0.lock();
-        let note = maps.per_client.get(*maps.by_key.get(&key)?)?;
-        (now < note.expires).then(|| note.value.clone())
+        let entry = maps.per_client.get(*maps.by_key.get(&key)?)?;
+        (now < entry.expires).then(|| entry.value.clone())
     }
 
     /// Inserts an entry. Returns whether it replaces one that had not yet expired.
-    pub fn put(&self, note: Note<V>, now: Time) -> bool {
+    pub fn put(&self, entry: ExpiringEntry<V>, now: Time) -> bool {
         let mut maps = self.0.lock();
         let was_there = maps
-            .remove(note.key)
+            .remove(entry.key)
             .is_some_and(|earlier| now < earlier.expires);
         // Each insert removes at most two expired entries, so that no call takes long.
         for _ in 0..2 {
@@ -63,7 +63,7 @@ impl<V: Clone, const TOTAL: usize, const EACH: u64> Notes<V, TOTAL, EACH> {
                 maps.remove(key);
             }
         }
-        let held = maps.per_client.held_by(note.client);
+        let held = maps.per_client.held_by(entry.client);
         if held >= EACH || maps.per_client.len() >= TOTAL {
             let heavier = maps
                 .per_client
@@ -71,15 +71,15 @@ impl<V: Clone, const TOTAL: usize, const EACH: u64> Notes<V, TOTAL, EACH> {
                 .next()
                 .filter(|_| held < EACH);
             if let Some(key) = heavier
-                .or_else(|| maps.per_client.places_of(note.client).next())
+                .or_else(|| maps.per_client.places_of(entry.client).next())
                 .map(|(_, oldest)| oldest.key)
             {
                 maps.remove(key);
             }
         }
-        let key = note.key;
-        maps.by_expiry.insert((note.expires, key));
-        let ticket = maps.per_client.enter(note.client, note);
+        let key = entry.key;
+        maps.by_expiry.insert((entry.expires, key));
+        let ticket = maps.per_client.enter(entry.client, entry);
         maps.by_key.insert(key, ticket);
         was_there
     }
@@ -88,22 +88,22 @@ impl<V: Clone, const TOTAL: usize, const EACH: u64> Notes<V, TOTAL, EACH> {
         self.0.lock().remove(key);
     }
 
-    pub fn all(&self, now: Time) -> Vec<Note<V>> {
+    pub fn all(&self, now: Time) -> Vec<ExpiringEntry<V>> {
         let maps = self.0.lock();
         maps.per_client
             .occupants()
-            .map(|(_, note)| note)
-            .filter(|note| now < note.expires)
+            .map(|(_, entry)| entry)
+            .filter(|entry| now < entry.expires)
             .cloned()
             .collect()
     }
 }
 
 impl<V> Entries<V> {
-    fn remove(&mut self, key: u128) -> Option<Note<V>> {
-        let note = self.per_client.leave(self.by_key.remove(&key)?)?;
-        self.by_expiry.remove(&(note.expires, key));
-        Some(note)
+    fn remove(&mut self, key: u128) -> Option<ExpiringEntry<V>> {
+        let entry = self.per_client.leave(self.by_key.remove(&key)?)?;
+        self.by_expiry.remove(&(entry.expires, key));
+        Some(entry)
     }
 }
 
@@ -113,10 +113,10 @@ mod tests {
 
     #[test]
     fn a_flood_of_notes_costs_only_its_maker_its_own() {
-        let notes = Notes::<(), 10, 8>::default();
+        let map = ExpiringMap::<(), 10, 8>::default();
         let put = |client, key| {
-            notes.put(
-                Note {
+            map.put(
+                ExpiringEntry {
                     key,
                     client,
                     expires: Time::from_micros(5),
@@ -129,11 +129,11 @@ mod tests {
         assert!(put(1, 1));
         assert!((100..200).all(|key| !put(2, key)));
         assert!((2..5).all(|key| !put(3, key)));
-        let mut kept: Vec<u128> = notes.all(Time::EPOCH).iter().map(|note| note.key).collect();
+        let mut kept: Vec<u128> = map.all(Time::EPOCH).iter().map(|entry| entry.key).collect();
         kept.sort_unstable();
         assert_eq!(kept, [1, 2, 3, 4, 194, 195, 196, 197, 198, 199]);
         assert_eq!(
-            [4, 5].map(|now| notes.get(1, Time::from_micros(now))),
+            [4, 5].map(|now| map.get(1, Time::from_micros(now))),
             [Some(()), None]
         );
     }

@@ -51,7 +51,7 @@ impl Memory {
     pub fn finish_handover(&self, mut channel: UnixStream, began: Time) -> io::Result<()> {
         channel.set_read_timeout(Some(TIMEOUT))?;
         channel.set_write_timeout(Some(TIMEOUT))?;
-        self.successor.appoint(|| {
+        self.successor.connect_after(|| {
             self.send(&channel, Extent::Rest, began)?;
             channel.read_exact(&mut [0])?;
             Ok(channel)

@@ -20,11 +20,11 @@ mod usage_rows;
 pub use self::redis::{RedisBacklog, RedisLock, RedisSettings, RedisStore, Topology, Unavailable};
 pub use blocks_and_grants::{Blocked, Blocks, ClientRule, Effect, Grant};
 pub use charge::{CellId, Charge, Hold, Mode, Taken};
-pub use expiring_map::{Note, Notes};
+pub use expiring_map::{ExpiringEntry, ExpiringMap};
 pub use known_addresses::KnownAddress;
 pub use known_clients::KnownClients;
 #[cfg(any(test, feature = "internals"))]
 pub use memory::Extent;
-pub use memory::{BoundQuota, Memory, News, PredecessorServer, Table, Unsaved};
+pub use memory::{BoundQuota, Memory, PredecessorEvent, PredecessorServer, Table, Unsaved};
 pub use random_id::random_id;
 pub use state_file::StateError;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::memory::{Extent, PredecessorServer};
-use super::{ClientRule, KnownAddress, Memory, Note, Table};
+use super::{ClientRule, ExpiringEntry, KnownAddress, Memory, Table};
 use crate::limit::{Algorithm, Cell, Lock, Meter, Quota, Time};
 
 const MAGIC: &[u8; 8] = b"WEIRSTAT";
@@ -106,7 +106,7 @@ impl Memory {
             out.text(BLOCK, &serde_json::to_string(&block.shifted(skew))?)?;
         }
         if extent == Extent::Rest {
-            for Note {
+            for ExpiringEntry {
                 key,
                 client,
                 expires,
@@ -202,7 +202,7 @@ impl Memory {
                     let [high, low, client, expires] = input.numbers()?;
                     let key = u128::from(high) << 64 | u128::from(low);
                     self.tickets.put(
-                        Note {
+                        ExpiringEntry {
                             key,
                             client,
                             expires: Time::from_micros(expires),

@@ -15,7 +15,7 @@ use crate::policy::{
     UpstreamResponse, Value,
 };
 use crate::request::{Invalid, Request, Scheme};
-use crate::store::{KnownAddress, KnownClients, Note, RedisStore};
+use crate::store::{ExpiringEntry, KnownAddress, KnownClients, RedisStore};
 
 /// How long a ticket is remembered, and a wrong password after it was last tried.
 const REMEMBERED_FOR: Duration = Duration::from_secs(3_600);
@@ -328,7 +328,7 @@ impl<'e> LoginClient<'e> {
         let Some(value) = sealed.filter(|_| !spellings.is_empty()) else {
             return;
         };
-        let note = Note {
+        let note = ExpiringEntry {
             key,
             client: self.address,
             expires: now + REMEMBERED_FOR,
@@ -342,9 +342,9 @@ impl<'e> LoginClient<'e> {
     }
 
     /// A note about the password with the digest `key`. Its client is the account and address together.
-    fn note(&self, key: u128, attempt: &Attempt, now: Time) -> Note<()> {
+    fn note(&self, key: u128, attempt: &Attempt, now: Time) -> ExpiringEntry<()> {
         let entry = self.entry(attempt, Recognition::Address, self.address);
-        Note {
+        ExpiringEntry {
             key,
             client: entry.account ^ entry.address,
             expires: now + REMEMBERED_FOR,

@@ -21,14 +21,14 @@ pub struct Slot {
 }
 
 impl Slot {
-    pub fn new(key: u64, at: Time, used: u64, rest: u64, tier: u32, has_aside: bool) -> Slot {
+    pub fn new(key: u64, at: Time, used: u64, rest: u64, tier: u32, has_extras: bool) -> Slot {
         let used = used.min((1 << 44) - 1);
         Slot {
             key,
             at,
             packed: [
                 used | rest << 44,
-                rest >> 20 | u64::from(tier) << 32 | u64::from(has_aside) << 63,
+                rest >> 20 | u64::from(tier) << 32 | u64::from(has_extras) << 63,
             ],
         }
     }
@@ -45,7 +45,7 @@ impl Slot {
         (self.packed[1] >> 32) as u32 & 0x7fff_ffff
     }
 
-    pub fn has_aside(&self) -> bool {
+    pub fn has_extras(&self) -> bool {
         self.packed[1] >> 63 == 1
     }
 }
@@ -210,7 +210,8 @@ mod tests {
             ((1 << 44) - 2, (1 << 52) - 3, (1 << 31) - 4)
         );
         assert!(
-            slot.has_aside() && !Slot::new(9, Time::EPOCH, 1, 1, (1 << 31) - 1, false).has_aside()
+            slot.has_extras()
+                && !Slot::new(9, Time::EPOCH, 1, 1, (1 << 31) - 1, false).has_extras()
         );
     }
 

@@ -16,14 +16,14 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 pub use limit_changes::BoundQuota;
-pub use predecessor_server::{News, PredecessorServer};
+pub use predecessor_server::{PredecessorEvent, PredecessorServer};
 pub use shard::Extent;
 pub(super) use shard::cell_key;
 pub use successor_client::Unsaved;
 pub use table::Table;
 
 use super::known_addresses::Known;
-use super::{Blocks, KnownAddress, Note, Notes};
+use super::{Blocks, ExpiringEntry, ExpiringMap, KnownAddress};
 use crate::limit::Time;
 use successor_client::{Call, SuccessorClient};
 
@@ -38,7 +38,7 @@ pub struct Memory {
     skew: AtomicI64,
     pub known: Known,
     /// For each ticket that a login has handed out, the names of its accounts, encrypted.
-    pub tickets: Notes<Vec<u8>, 100_000, 10_000>,
+    pub tickets: ExpiringMap<Vec<u8>, 100_000, 10_000>,
     pub blocks: Blocks,
 }
 
@@ -115,14 +115,14 @@ impl Memory {
         }
     }
 
-    pub fn note_ticket(&self, note: Note<Vec<u8>>, now: Time) {
+    pub fn note_ticket(&self, entry: ExpiringEntry<Vec<u8>>, now: Time) {
         if self.is_handed_over() {
-            let Note {
+            let ExpiringEntry {
                 key,
                 client,
                 expires,
                 ref value,
-            } = note;
+            } = entry;
             self.successor.ask::<()>(&Call::Ticket {
                 key: key.to_le_bytes(),
                 client,
@@ -130,7 +130,7 @@ impl Memory {
                 sealed: value.clone(),
             });
         }
-        self.tickets.put(note, now);
+        self.tickets.put(entry, now);
     }
 
     /// Has fixed windows turn by a calendar that is `skew` microseconds ahead, from `now` on.

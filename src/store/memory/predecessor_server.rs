@@ -12,7 +12,7 @@ use super::successor_client::{Call, ChargeRequest, TakeReply, Unsaved};
 use super::{BoundQuota, Memory, Table, handover_charges};
 use crate::clock;
 use crate::limit::{Cause, Quota, Time};
-use crate::store::{CellId, Charge, Hold, KnownAddress, Note, Taken};
+use crate::store::{CellId, Charge, ExpiringEntry, Hold, KnownAddress, Taken};
 
 /// Serves the old process's calls, and tracks the holds that it has in this process's tables.
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub struct PredecessorServer {
 }
 
 /// An event from the old process's calls, which the rest of this process must act on.
-pub enum News {
+pub enum PredecessorEvent {
     /// A hold in this allowance has ended.
     Freed(CellId),
     /// A request in the old process waits for this many units of this allowance.
@@ -52,16 +52,16 @@ impl PredecessorServer {
         memory: &Memory,
         calls: impl BufRead,
         mut answers: impl Write,
-        tell: impl Fn(News),
+        notify: impl Fn(PredecessorEvent),
     ) {
         let _ = calls.lines().try_for_each(|line| {
-            let granted = self.run(memory, serde_json::from_str(&line?)?, &tell, clock::now());
+            let granted = self.run(memory, serde_json::from_str(&line?)?, &notify, clock::now());
             answers.write_all((serde_json::to_string(&granted)? + "\n").as_bytes())?;
             io::Result::Ok(())
         });
         for ((id, home, key), (table, units)) in self.holds {
             table.settle(home, key, units, table.spent_if_lost(units), clock::now());
-            tell(News::Freed(CellId {
+            notify(PredecessorEvent::Freed(CellId {
                 table: id,
                 key: home,
             }));
@@ -72,11 +72,11 @@ impl PredecessorServer {
         &mut self,
         memory: &Memory,
         call: Call,
-        tell: &impl Fn(News),
+        notify: &impl Fn(PredecessorEvent),
         now: Time,
     ) -> Option<TakeReply> {
         match call {
-            Call::Take(wanted) => return Some(self.take(memory, &wanted, tell, now)),
+            Call::Take(wanted) => return Some(self.take(memory, &wanted, notify, now)),
             Call::Settle {
                 table: id,
                 home,
@@ -89,7 +89,7 @@ impl PredecessorServer {
                 if units > held {
                     self.add_hold(&table, home, key, units - held);
                 }
-                tell(News::Freed(CellId {
+                notify(PredecessorEvent::Freed(CellId {
                     table: id,
                     key: home,
                 }));
@@ -111,15 +111,15 @@ impl PredecessorServer {
                 expires,
                 sealed,
             } => {
-                let note = Note {
+                let entry = ExpiringEntry {
                     key: u128::from_le_bytes(key),
                     client,
                     expires: Time::from_micros(expires),
                     value: sealed,
                 };
-                memory.note_ticket(note, now);
+                memory.note_ticket(entry, now);
             }
-            Call::Adopt(unsaved) => tell(News::Unsaved(unsaved)),
+            Call::Adopt(unsaved) => notify(PredecessorEvent::Unsaved(unsaved)),
             Call::Reset { table, key } => memory.table_by_id(table)?.clear(key),
             Call::Remember { account, address } => {
                 memory.remember(KnownAddress { account, address }, now)
@@ -132,7 +132,7 @@ impl PredecessorServer {
         &mut self,
         memory: &Memory,
         wanted: &[ChargeRequest],
-        tell: &impl Fn(News),
+        notify: &impl Fn(PredecessorEvent),
         now: Time,
     ) -> TakeReply {
         let bound: Vec<_> = wanted
@@ -150,7 +150,7 @@ impl PredecessorServer {
 
         for charge in &charges {
             if charge.reading.refused == Some(Cause::Held) && !charge.ask.patience.is_zero() {
-                tell(News::Awaited(charge.cell(), charge.ask.units));
+                notify(PredecessorEvent::Awaited(charge.cell(), charge.ask.units));
             }
         }
         let mut charges = charges.iter();

@@ -18,7 +18,7 @@ pub const OWN: u64 = 1 << 63;
 pub struct Shard {
     slots: Slots,
     /// The holds, lockouts and logs of the cells that have them, so that other cells need no room for them.
-    aside: HashMap<u64, CellExtras>,
+    extras: HashMap<u64, CellExtras>,
     /// The latest time at which an idle cell was forgotten. New cells start no earlier, so that a
     /// caller whose clock is behind cannot spend again what had already come back.
     forgotten: Time,
@@ -114,7 +114,7 @@ impl Shard {
     pub fn new(salt: u64) -> Shard {
         Shard {
             slots: Slots::new(salt),
-            aside: HashMap::default(),
+            extras: HashMap::default(),
             forgotten: Time::EPOCH,
             new_keys: 0,
             new_log_entries: 0,
@@ -139,8 +139,8 @@ impl Shard {
         };
         loaded.index = Some(index);
         loaded.unpack(slot);
-        if slot.has_aside() {
-            loaded.join(self.aside.remove(&loaded.key).unwrap_or_default());
+        if slot.has_extras() {
+            loaded.join(self.extras.remove(&loaded.key).unwrap_or_default());
         }
         true
     }
@@ -188,12 +188,12 @@ impl Shard {
             held,
             lock,
         } = *cell;
-        let has_aside = held > 0 || lock.strikes > 0 || !log.is_empty();
-        if has_aside {
+        let has_extras = held > 0 || lock.strikes > 0 || !log.is_empty();
+        if has_extras {
             if log.capacity() > 4 * log.len() + 4 {
                 log.shrink_to(2 * log.len());
             }
-            self.aside.insert(
+            self.extras.insert(
                 key,
                 CellExtras {
                     held,
@@ -202,7 +202,7 @@ impl Shard {
                 },
             );
         }
-        let slot = || Slot::new(key, at, used, rest, tier, has_aside);
+        let slot = || Slot::new(key, at, used, rest, tier, has_extras);
         match index {
             Some(index) => self.slots.set(index, slot()),
             None => {
@@ -228,7 +228,7 @@ impl Shard {
     pub fn sweep(&mut self, tiers: &Tiers, now: Time) {
         // A cell under old numbers is stored again, so that it has to catch up only once.
         let due = |slot: &Slot| {
-            slot.has_aside()
+            slot.has_extras()
                 || tiers.is_replaced(slot.tier())
                 || self.copy(*slot, tiers, now).cell.is_idle()
         };
@@ -248,8 +248,8 @@ impl Shard {
         if self.slots.is_sparse() {
             self.slots.fit(0);
         }
-        if self.aside.capacity() > 4 * self.aside.len() {
-            self.aside.shrink_to(2 * self.aside.len());
+        if self.extras.capacity() > 4 * self.extras.len() {
+            self.extras.shrink_to(2 * self.extras.len());
         }
     }
 
@@ -297,9 +297,9 @@ impl Shard {
         };
         if extent == Extent::Rest {
             changed.extend(
-                self.aside
+                self.extras
                     .iter()
-                    .filter(|(_, aside)| aside.held > 0)
+                    .filter(|(_, extras)| extras.held > 0)
                     .map(|(key, _)| *key),
             );
         }
@@ -317,8 +317,8 @@ impl Shard {
     fn copy(&self, slot: Slot, tiers: &Tiers, now: Time) -> Loaded {
         let mut loaded = Loaded::new(slot.key, 0);
         loaded.unpack(&slot);
-        if slot.has_aside() {
-            loaded.join(self.aside.get(&slot.key).cloned().unwrap_or_default());
+        if slot.has_extras() {
+            loaded.join(self.extras.get(&slot.key).cloned().unwrap_or_default());
         }
         loaded.advance(tiers, now);
         loaded

@@ -123,7 +123,7 @@ impl SuccessorClient {
 
     /// Runs `hand_over`, and from then on sends calls to the socket that it returns. Calls wait while it
     /// runs, and are not sent if it fails.
-    pub fn appoint(
+    pub fn connect_after(
         &self,
         hand_over: impl FnOnce() -> std::io::Result<UnixStream>,
     ) -> std::io::Result<()> {

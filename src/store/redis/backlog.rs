@@ -152,7 +152,7 @@ impl RedisBacklog {
                 None => self.pending().add(item),
             }
         }
-        self.balances().hurry();
+        self.balances().check_all_soon();
         self.note_change();
     }
 

@@ -40,7 +40,7 @@ pub struct CallPermit<'a>(&'a CallLimiter);
 
 /// A call's place in the queue. Dropping it gives the place up.
 struct QueuedCall<'a> {
-    line: &'a CallLimiter,
+    limiter: &'a CallLimiter,
     ticket: Ticket,
     called: oneshot::Receiver<()>,
 }
@@ -72,7 +72,7 @@ impl CallLimiter {
             }
             let (sender, called) = oneshot::channel();
             QueuedCall {
-                line: self,
+                limiter: self,
                 ticket: state.waiting.enter(client, sender),
                 called,
             }
@@ -100,10 +100,10 @@ impl Drop for CallPermit<'_> {
 
 impl Drop for QueuedCall<'_> {
     fn drop(&mut self) {
-        self.line.state.lock().waiting.leave(self.ticket);
+        self.limiter.state.lock().waiting.leave(self.ticket);
         // The call was given a permit just as its request went away, so the permit is passed on.
         if self.called.try_recv().is_ok() {
-            drop(CallPermit(self.line));
+            drop(CallPermit(self.limiter));
         }
     }
 }
@@ -116,23 +116,23 @@ mod tests {
 
     #[tokio::test]
     async fn a_light_client_goes_first_and_no_turn_is_lost() {
-        let line = CallLimiter::new(Duration::ZERO);
+        let limiter = CallLimiter::new(Duration::ZERO);
         let ask = |client| {
-            let mut asking = Box::pin(line.turn(move || client));
+            let mut asking = Box::pin(limiter.turn(move || client));
             assert!((&mut asking).now_or_never().is_none());
             asking
         };
         let mut turns: Vec<_> = (0..32)
-            .map(|_| line.turn(|| 1).now_or_never().unwrap())
+            .map(|_| limiter.turn(|| 1).now_or_never().unwrap())
             .collect();
         let mut heavy: Vec<_> = (32..MAX_CALLS).map(|_| ask(1)).collect();
-        assert!(line.turn(|| 1).await.is_none());
+        assert!(limiter.turn(|| 1).await.is_none());
         let light = ask(2);
         assert!(heavy.pop().unwrap().await.is_none());
 
         turns.pop();
         assert!(light.await.is_some());
         drop((turns, heavy));
-        assert_eq!(line.state.lock().sent, 0);
+        assert_eq!(limiter.state.lock().sent, 0);
     }
 }

@@ -18,7 +18,7 @@ use redis::{
     RedisFuture, RedisResult, Value, cmd,
 };
 
-use super::settings::PATIENT;
+use super::settings::BACKGROUND_TIMEOUT;
 
 /// A host and port, as a node announces them.
 type Node = (String, u16);
@@ -50,7 +50,7 @@ impl Cluster {
         // The retries are enough to follow a slot that is moving, within a request's deadline.
         ClusterClientBuilder::new([seed])
             .tcp_settings(TcpSettings::default().set_nodelay(true))
-            .connection_timeout(PATIENT / 2)
+            .connection_timeout(BACKGROUND_TIMEOUT / 2)
             .retries(4)
             .min_retry_wait(1)
             .max_retry_wait(10)
@@ -153,8 +153,8 @@ async fn ask_for_slots(
     };
     let alias = aliases.of(&host, port).map(|alias| at(&info, &alias));
     let config = AsyncConnectionConfig::new()
-        .set_connection_timeout(Some(PATIENT / 2))
-        .set_response_timeout(Some(PATIENT / 2))
+        .set_connection_timeout(Some(BACKGROUND_TIMEOUT / 2))
+        .set_response_timeout(Some(BACKGROUND_TIMEOUT / 2))
         .set_dns_resolver(aliases);
     let client = Client::open(alias.unwrap_or_else(|| info.clone()))?;
     let mut connection = client

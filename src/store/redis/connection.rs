@@ -29,7 +29,7 @@ use super::call_timeout::Deadlines;
 use super::cluster::Cluster;
 use super::script::Call;
 use super::sentinel::Sentinels;
-use super::settings::{PATIENT, RedisSettings, Topology};
+use super::settings::{BACKGROUND_TIMEOUT, RedisSettings, Topology};
 
 /// Failures in a row after which Redis is not called until a probe succeeds.
 const TRIP_AFTER: u32 = 3;
@@ -118,7 +118,7 @@ impl RedisLink {
     ) -> Result<T, Unavailable> {
         self.guarded(
             &self.failed_commands,
-            PATIENT.max(self.settings.timeout),
+            BACKGROUND_TIMEOUT.max(self.settings.timeout),
             self.send(command),
         )
         .await
@@ -131,7 +131,7 @@ impl RedisLink {
             self.connection().await.map_err(|error| describe(&error))?;
             self.within(self.settings.timeout, self.run(call)).await?;
             if !self.has_slots() {
-                let _ = self.within(PATIENT, self.run(across)).await;
+                let _ = self.within(BACKGROUND_TIMEOUT, self.run(across)).await;
             }
             Ok(())
         };
@@ -279,7 +279,7 @@ impl RedisLink {
         let connecting = self
             .deadlines
             .home()
-            .spawn(timeout(2 * PATIENT, async move {
+            .spawn(timeout(2 * BACKGROUND_TIMEOUT, async move {
                 let mut finder = link.finder.lock().await;
                 if let Some(connection) = link.connection.load_full() {
                     return Ok(connection);
@@ -310,7 +310,7 @@ impl RedisLink {
         };
         let address = server.addr().clone();
         let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(PATIENT))
+            .set_connection_timeout(Some(BACKGROUND_TIMEOUT))
             .set_response_timeout(None);
         let client = Client::open(server.set_tcp_settings(tcp))?;
         let connection = client

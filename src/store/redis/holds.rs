@@ -19,7 +19,7 @@ const ROUTINE_CHECKS: usize = 16;
 impl RedisStore {
     /// Ends holds that [`RedisStore::take`] made, each given as its id and the units to spend.
     pub async fn settle(&self, holds: &[(u64, u64)], now: Time) {
-        self.run_or_owe(Operation::Settle, self.stop_renewing(holds, now), now)
+        self.run_or_queue(Operation::Settle, self.stop_renewing(holds, now), now)
             .await;
     }
 
@@ -80,7 +80,7 @@ impl RedisStore {
             Some(_) => item.used_at(clock::wall(now)),
             None => capacity - capacity.div_ceil(10),
         };
-        let used = known + self.backlog.pending().owed(&item.key);
+        let used = known + self.backlog.pending().unapplied_units(&item.key);
         charge
             .table
             .set_used(charge.subject, charge.numbers, charge.ask.ends, used, now);
@@ -93,7 +93,7 @@ impl RedisStore {
         self.backlog.note_change();
     }
 
-    pub(super) fn owe(&self, items: impl IntoIterator<Item = Item>) {
+    pub(super) fn queue_settlements(&self, items: impl IntoIterator<Item = Item>) {
         let mut pending = self.backlog.pending();
         items.into_iter().for_each(|item| pending.add(item));
         self.backlog.note_change();

@@ -16,7 +16,7 @@
 //! | `sentinel`, `cluster` | The servers are found, and a failover is followed |
 //! | `broadcast` | Operators' blocks and resets reach every instance |
 //! | `usage` | Usage is written as whole totals, so a write can be repeated |
-//! | `kv` | Instances share certificates, and only one of them places each order |
+//! | `kv` | Instances share certificates and the decision API's records, and take locks |
 //!
 //! The invariant: whatever this instance has claimed in Redis runs out by itself. A hold lasts only while
 //! [`RedisStore::maintain`] renews it, so an instance that dies leaves nothing behind for long.
@@ -58,7 +58,7 @@ pub use kv::Lock as RedisLock;
 pub use settings::{RedisSettings, Topology};
 
 use super::known_addresses::{KNOWN_FOR, PER_ACCOUNT};
-use super::{Charge, KnownAddress, Mode, Note};
+use super::{Charge, ExpiringEntry, KnownAddress, Mode};
 use crate::clock;
 use crate::limit::{Time, micros};
 use broadcast::Broadcast;
@@ -93,7 +93,7 @@ pub struct RedisStore {
     backlog: Arc<RedisBacklog>,
     renewed: Mutex<Time>,
     ids: Ids,
-    line: call_limiter::CallLimiter,
+    limiter: call_limiter::CallLimiter,
     in_background: Semaphore,
     /// Whether the script runs on the callers' clock instead of Redis's.
     simulated: bool,
@@ -129,7 +129,7 @@ impl RedisStore {
             key_index: key_index::RedisKeyIndex(link.clone()),
             kv: kv::RedisKv::new(link.clone()),
             ledger: usage::Ledger(link.clone()),
-            line: call_limiter::CallLimiter::new(link.settings.timeout),
+            limiter: call_limiter::CallLimiter::new(link.settings.timeout),
             link,
             refusals: refusal_cache::Refusals::default(),
             leases: leases::Leases::default(),
@@ -196,9 +196,9 @@ impl RedisStore {
 
     /// Runs an operation on the items. If a settlement fails, it is queued to be sent again. Any other
     /// operation is tried only once.
-    async fn run_or_owe(&self, operation: Operation, items: Vec<Item>, now: Time) {
+    async fn run_or_queue(&self, operation: Operation, items: Vec<Item>, now: Time) {
         if self.run_each(operation, &items, now).await.is_err() && operation == Operation::Settle {
-            self.owe(items);
+            self.queue_settlements(items);
         }
     }
 
@@ -237,7 +237,7 @@ impl RedisStore {
     /// Runs an operation on an account's set of known addresses. Returns whether the address is known
     /// afterwards, and `false` if Redis cannot be reached.
     async fn on_account(&self, operation: Operation, pair: KnownAddress, now: Time) -> bool {
-        let Some(_turn) = self.line.turn(|| pair.address).await else {
+        let Some(_turn) = self.limiter.turn(|| pair.address).await else {
             return false;
         };
         let key = script::key(
@@ -252,17 +252,17 @@ impl RedisStore {
     }
 
     /// Lets every instance find a ticket's sealed accounts. It is tried once.
-    pub async fn note_ticket(&self, note: &Note<Vec<u8>>, now: Time) {
-        let lasts = note.expires.since(now);
-        let command = script::set_expiring(&self.ticket_key(note.key), &note.value, lasts);
-        if let Some(_turn) = self.line.turn(|| note.client).await {
+    pub async fn note_ticket(&self, entry: &ExpiringEntry<Vec<u8>>, now: Time) {
+        let lasts = entry.expires.since(now);
+        let command = script::set_expiring(&self.ticket_key(entry.key), &entry.value, lasts);
+        if let Some(_turn) = self.limiter.turn(|| entry.client).await {
             let _ = self.link.command::<()>(&command).await;
         }
     }
 
     /// A ticket's encrypted accounts. Returns `None` if there is no such ticket, or Redis cannot be reached.
     pub async fn find_ticket(&self, key: u128, client: u64) -> Option<Vec<u8>> {
-        let _turn = self.line.turn(|| client).await?;
+        let _turn = self.limiter.turn(|| client).await?;
         self.link
             .command(redis::cmd("GET").arg(self.ticket_key(key)))
             .await
@@ -286,8 +286,8 @@ impl RedisStore {
         let was_down = self.link.is_down();
         self.link.probe(&call, &across).await;
         if was_down && !self.link.is_down() {
-            self.backlog.pending().hurry();
-            self.backlog.balances().hurry();
+            self.backlog.pending().retry_now();
+            self.backlog.balances().check_all_soon();
         }
     }
 
@@ -381,7 +381,7 @@ impl RedisStore {
         replies.into_iter().try_for_each(|reply| reply.map(drop))
     }
 
-    /// As [`RedisStore::run_or_owe`], in the background.
+    /// As [`RedisStore::run_or_queue`], in the background.
     fn run_later(self: &Arc<Self>, operation: Operation, items: Vec<Item>, now: Time) {
         if items.is_empty() {
             return;
@@ -392,8 +392,8 @@ impl RedisStore {
         let store = self.clone();
         runtime.spawn(async move {
             match store.in_background.try_acquire() {
-                Ok(_place) => store.run_or_owe(operation, items, now).await,
-                Err(_) if operation == Operation::Settle => store.owe(items),
+                Ok(_place) => store.run_or_queue(operation, items, now).await,
+                Err(_) if operation == Operation::Settle => store.queue_settlements(items),
                 Err(_) => {}
             }
         });

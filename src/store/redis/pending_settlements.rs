@@ -89,7 +89,7 @@ impl PendingSettlements {
     }
 
     /// The units that are still to be spent in the cell at `key`.
-    pub fn owed(&self, key: &str) -> u64 {
+    pub fn unapplied_units(&self, key: &str) -> u64 {
         let pending = self.by_key.get(key).into_iter().flatten();
         pending.map(|settlement| settlement.item.amount).sum()
     }
@@ -108,7 +108,7 @@ impl PendingSettlements {
     }
 
     /// Makes every settlement that has had no reply due at once, when an outage has ended.
-    pub fn hurry(&mut self) {
+    pub fn retry_now(&mut self) {
         let pending = self.by_key.values_mut().flatten();
         pending
             .filter(|settlement| settlement.responded == 0)

@@ -30,7 +30,7 @@ pub struct Balances {
     /// Indexes into `entries`, by the key of the cell.
     by_key: HashMap<String, usize>,
     next: usize,
-    /// How many entries must still be compared in a hurry, since Redis is known to have lost a cell.
+    /// How many entries must still be compared without delay, since Redis is known to have lost a cell.
     urgent: usize,
 }
 
@@ -89,7 +89,7 @@ impl Balances {
     }
 
     /// Has every balance compared with Redis soon, since an outage may have hidden a restart.
-    pub fn hurry(&mut self) {
+    pub fn check_all_soon(&mut self) {
         self.urgent = self.entries.len();
     }
 

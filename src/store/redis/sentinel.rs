@@ -5,7 +5,7 @@ use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
 use redis::{Client, ConnectionAddr, ErrorKind, RedisResult, TlsMode, cmd};
 use tokio::time::timeout;
 
-use super::settings::{PATIENT, Topology};
+use super::settings::{BACKGROUND_TIMEOUT, Topology};
 
 /// The connections to the sentinels, which are kept between queries. Each part is taken out while in use, so
 /// that a failure or a timeout leaves none with a half-read connection.
@@ -45,9 +45,12 @@ impl Sentinels {
             .all
             .take()
             .map_or_else(|| Sentinel::build(urls.clone()), Ok)?;
-        let client = timeout(2 * PATIENT, all.async_master_for(master, Some(&node)))
-            .await
-            .map_err(std::io::Error::from)??;
+        let client = timeout(
+            2 * BACKGROUND_TIMEOUT,
+            all.async_master_for(master, Some(&node)),
+        )
+        .await
+        .map_err(std::io::Error::from)??;
         self.all = Some(all);
         Ok(client)
     }
@@ -76,7 +79,7 @@ impl Sentinels {
                 .await?;
             RedisResult::Ok((one, named))
         };
-        let Ok(Ok((one, named))) = timeout(PATIENT, asking).await else {
+        let Ok(Ok((one, named))) = timeout(BACKGROUND_TIMEOUT, asking).await else {
             self.turn += 1;
             return false;
         };

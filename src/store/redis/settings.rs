@@ -6,7 +6,7 @@ use std::time::Duration;
 use redis::IntoConnectionInfo;
 
 /// The deadline for connecting, and for work that no request waits on.
-pub(super) const PATIENT: Duration = Duration::from_secs(1);
+pub(super) const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The `redis` section of the config.
 #[derive(Clone, PartialEq, Eq)]

@@ -80,7 +80,7 @@ impl RedisStore {
         if sent.is_empty() {
             return Ok(Taken::All);
         }
-        let outcome = match self.line.turn(client).await {
+        let outcome = match self.limiter.turn(client).await {
             Some(_turn) => Box::pin(self.exchange(sent, now)).await,
             None => Ok(Taken::Full(Cap::RedisCalls)),
         };
@@ -164,7 +164,7 @@ impl RedisStore {
             .collect();
         if has_failed {
             // A call that has timed out may yet be run.
-            self.owe(pending.holds.iter().cloned());
+            self.queue_settlements(pending.holds.iter().cloned());
             for (operation, item) in undoing {
                 self.run_later(operation, vec![item], now);
             }

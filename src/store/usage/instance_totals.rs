@@ -57,16 +57,16 @@ struct Unstored {
 impl Local {
     /// Moves the journal's rows to the day files, or else to diskless totals for Redis. Rows that can go to
     /// neither stay in memory, and the error says why.
-    pub fn write(&self, place: &UsageStorage) -> io::Result<()> {
+    pub fn write(&self, storage: &UsageStorage) -> io::Result<()> {
         let state = &mut *self.state.lock();
         self.collect(state);
-        let is_redis_up = place
+        let is_redis_up = storage
             .redis
             .as_ref()
             .is_some_and(|redis| redis.outage().is_none());
         let mut outcome = Ok(());
         for (day, accounts) in std::mem::take(&mut state.unwritten) {
-            let written = match place.folder() {
+            let written = match storage.folder() {
                 Some(folder) => state.append(folder, day, &accounts),
                 None => Err(io::Error::other(
                     "Redis is down, and there is no `state_dir`",
@@ -88,13 +88,13 @@ impl Local {
     /// must skip in Redis.
     pub fn read(
         &self,
-        place: &UsageStorage,
+        storage: &UsageStorage,
         day: Day,
         selection: &Selection,
         found: &mut impl FnMut(Row<'_>),
     ) -> io::Result<Vec<Source>> {
         let mut state = self.state.lock();
-        let mut file = place.open(day, Format::V2)?;
+        let mut file = storage.open(day, Format::V2)?;
         let sources = state.sources(day, file.as_ref());
         if selection.name.is_none() {
             self.collect(&mut state);
@@ -115,24 +115,24 @@ impl Local {
             accounts.read(selection, found);
         }
         drop(state);
-        for file in [file, place.open(day, Format::V1)?].into_iter().flatten() {
+        for file in [file, storage.open(day, Format::V1)?].into_iter().flatten() {
             file.read(selection, found)?;
         }
         Ok(sources)
     }
 
     /// The sources that [`Local::read`] would return. It fails if a file cannot be opened.
-    pub fn sources(&self, place: &UsageStorage, day: Day) -> io::Result<Vec<Source>> {
-        place.open(day, Format::V1)?;
-        let file = place.open(day, Format::V2)?;
+    pub fn sources(&self, storage: &UsageStorage, day: Day) -> io::Result<Vec<Source>> {
+        storage.open(day, Format::V1)?;
+        let file = storage.open(day, Format::V2)?;
         Ok(self.state.lock().sources(day, file.as_ref()))
     }
 
     /// Loads today's file, if there is one, and lists the days that have totals in memory.
-    pub fn open_days(&self, place: &UsageStorage, today: Day) -> Vec<Day> {
+    pub fn open_days(&self, storage: &UsageStorage, today: Day) -> Vec<Day> {
         let mut state = self.state.lock();
         // Whoever appends to the file or reads it reports its errors.
-        if let Ok(Some(file)) = place.open(today, Format::V2) {
+        if let Ok(Some(file)) = storage.open(today, Format::V2) {
             let _ = file.update(state.files.entry(today).or_default());
         }
         let diskless = state.diskless.iter().map(|diskless| diskless.day);
@@ -143,12 +143,12 @@ impl Local {
     }
 
     /// The changes to a day's totals that Redis lacks, if it has `versions`.
-    pub fn changes(&self, place: &UsageStorage, day: Day, versions: &Versions) -> Vec<Changes> {
+    pub fn changes(&self, storage: &UsageStorage, day: Day, versions: &Versions) -> Vec<Changes> {
         let in_redis = |totals: &DayTotals| versions.get(&totals.source).copied().unwrap_or(0);
         let state = &mut *self.state.lock();
         let mut changes = Vec::new();
         if let Some(totals) = state.files.get_mut(&day)
-            && let Ok(Some(file)) = place.open(day, Format::V2)
+            && let Ok(Some(file)) = storage.open(day, Format::V2)
             && file.update(totals).is_ok()
         {
             changes.extend(totals.changes(day, in_redis(totals)));

@@ -18,7 +18,7 @@ const SHORT_TAIL: u64 = 16 << 10;
 /// A billing period never starts more than this many days ago.
 const PERIOD_DAYS: u32 = 31;
 /// Rounds are about a second apart. Work that is seldom needed is done once in this many.
-const SELDOM: u32 = 10;
+const ROUNDS_PER_FULL_PASS: u32 = 10;
 
 /// The state that one round of maintenance leaves for the next.
 #[derive(Default)]
@@ -32,28 +32,28 @@ pub(super) struct Maintenance {
 impl Maintenance {
     /// Runs one round of maintenance. Whatever fails is tried again in a later round, and loses nothing
     /// meanwhile.
-    pub async fn round(&mut self, replica: &Replica, place: &Arc<UsageStorage>, today: Day) {
-        let is_due = self.rounds.is_multiple_of(SELDOM);
+    pub async fn round(&mut self, replica: &Replica, storage: &Arc<UsageStorage>, today: Day) {
+        let is_due = self.rounds.is_multiple_of(ROUNDS_PER_FULL_PASS);
         self.rounds = self.rounds.wrapping_add(1);
-        if let Some(redis) = &place.redis {
-            replica.load(place).await;
+        if let Some(redis) = &storage.redis {
+            replica.load(storage).await;
             if self
-                .check_redis(replica, place, redis, today)
+                .check_redis(replica, storage, redis, today)
                 .await
                 .is_err()
             {
                 self.checked = None;
             }
-            replica.save(place, is_due).await;
+            replica.save(storage, is_due).await;
         }
         let must_prune = self.files_pruned.replace(today) != Some(today);
         let days_back = if is_due || must_prune { PERIOD_DAYS } else { 0 };
-        let tidied = place.blocking(move |place| {
+        let tidied = storage.blocking(move |storage| {
             for day in (today.saturating_sub(days_back)..=today).rev() {
-                compact(place, day, today);
+                compact(storage, day, today);
             }
-            let folder = place.folder().filter(|_| must_prune);
-            folder.map_or(Ok(()), |folder| folder.prune(today, place.days))
+            let folder = storage.folder().filter(|_| must_prune);
+            folder.map_or(Ok(()), |folder| folder.prune(today, storage.days))
         });
         let _ = tidied.await;
     }
@@ -63,7 +63,7 @@ impl Maintenance {
     async fn check_redis(
         &mut self,
         replica: &Replica,
-        place: &Arc<UsageStorage>,
+        storage: &Arc<UsageStorage>,
         redis: &RedisStore,
         today: Day,
     ) -> Result<(), String> {
@@ -72,37 +72,39 @@ impl Maintenance {
             replica.versions(redis, newest).await?;
         }
         // A report fails for as long as the outbox cannot be delivered, and says why.
-        let _ = replica.deliver_outbox(place).await;
+        let _ = replica.deliver_outbox(storage).await;
         let is_checked = self
             .checked
             .as_ref()
-            .is_some_and(|(checked, day)| Arc::ptr_eq(checked, place) && *day == today);
+            .is_some_and(|(checked, day)| Arc::ptr_eq(checked, storage) && *day == today);
         // Today's file is sent each time that usage is stored.
-        let other_days = place.kept_days(today).rev().filter(|&day| day != today);
+        let other_days = storage.kept_days(today).rev().filter(|&day| day != today);
         if !replica.is_in_doubt.swap(false, Relaxed) && is_checked {
             let day = other_days
                 .clone()
-                .nth((self.rounds % (place.days + 1)) as usize);
-            return replica.restore(place, redis, day.unwrap_or(today)).await;
+                .nth((self.rounds % (storage.days + 1)) as usize);
+            return replica.restore(storage, redis, day.unwrap_or(today)).await;
         }
         for day in other_days {
-            replica.restore(place, redis, day).await?;
+            replica.restore(storage, redis, day).await?;
         }
         redis
             .ledger
-            .prune(today, place.days)
+            .prune(today, storage.days)
             .await
             .map_err(redis_is_down)?;
-        replica.prune(today, place.days);
-        self.checked = Some((place.clone(), today));
+        replica.prune(today, storage.days);
+        self.checked = Some((storage.clone(), today));
         Ok(())
     }
 }
 
 /// Compacts those of a day's files whose tails are too long. A file that cannot be compacted, as on
 /// a full disk, stays correct and is only slower to read.
-fn compact(place: &UsageStorage, day: Day, today: Day) {
-    let Some(folder) = place.folder() else { return };
+fn compact(storage: &UsageStorage, day: Day, today: Day) {
+    let Some(folder) = storage.folder() else {
+        return;
+    };
     for format in [Format::V2, Format::V1] {
         let Ok(Some(file)) = folder.open(day, format) else {
             continue;

@@ -13,7 +13,7 @@
 //! | `redis_replica` | Copies them to Redis, and notices what Redis has lost |
 //! | `maintenance` | Compacts, restores and prunes in the background |
 //! | `report`, `report_groups` | `weir usage` |
-//! | `billing_period` | `respond: usage` |
+//! | `period_totals_cache` | `respond: usage` |
 
 mod day_file;
 mod day_totals;
@@ -64,7 +64,7 @@ pub struct Ledger {
     is_on: AtomicBool,
     /// The storage that was last configured. It is kept so that pending usage is stored even if `usage` is
     /// removed from the config.
-    place: ArcSwapOption<UsageStorage>,
+    storage: ArcSwapOption<UsageStorage>,
     local: Arc<Local>,
     replica: Arc<Replica>,
     /// Locked while usage is being stored or handed over.
@@ -80,7 +80,7 @@ impl Default for Ledger {
     fn default() -> Ledger {
         Ledger {
             is_on: AtomicBool::new(false),
-            place: ArcSwapOption::empty(),
+            storage: ArcSwapOption::empty(),
             local: Arc::default(),
             replica: Arc::default(),
             storing: tokio::sync::Mutex::default(),
@@ -93,10 +93,10 @@ impl Default for Ledger {
 }
 
 impl Ledger {
-    pub fn configure(&self, place: Option<UsageStorage>) {
-        let is_on = place.is_some();
-        if let Some(place) = place {
-            self.place.store(Some(Arc::new(place)));
+    pub fn configure(&self, storage: Option<UsageStorage>) {
+        let is_on = storage.is_some();
+        if let Some(storage) = storage {
+            self.storage.store(Some(Arc::new(storage)));
         }
         self.is_on.store(is_on, Relaxed);
     }
@@ -135,14 +135,14 @@ impl Ledger {
     /// Stores what has been added. It fails if some usage is then in memory alone. A failure is
     /// logged when it starts and when it ends.
     pub async fn store(&self, wall: Time) -> Result<(), String> {
-        let Some(place) = self.place.load_full() else {
+        let Some(storage) = self.storage.load_full() else {
             return Ok(());
         };
         let _storing = self.storing.lock().await;
         let today = day_of(wall);
-        let written = self.write(&place).await;
-        let pushed = self.push(&place, today).await;
-        self.start_upkeep(place, today);
+        let written = self.write(&storage).await;
+        let pushed = self.push(&storage, today).await;
+        self.start_maintenance(storage, today);
         let stored = written
             .and(pushed)
             .map_err(|cause| format!("cannot store usage, so it waits in memory: {cause}"));
@@ -155,26 +155,29 @@ impl Ledger {
         stored
     }
 
-    async fn write(&self, place: &Arc<UsageStorage>) -> Result<(), String> {
+    async fn write(&self, storage: &Arc<UsageStorage>) -> Result<(), String> {
         let local = self.local.clone();
-        place.blocking(move |place| local.write(place)).await
+        storage.blocking(move |storage| local.write(storage)).await
     }
 
     /// Sends the totals that are in memory to Redis. This fails only if totals that have no file are left
     /// unsent, since a file can be sent at any later time.
-    async fn push(&self, place: &Arc<UsageStorage>, today: Day) -> Result<(), String> {
+    async fn push(&self, storage: &Arc<UsageStorage>, today: Day) -> Result<(), String> {
         let local = self.local.clone();
-        let days = place
-            .blocking(move |place| Ok(local.open_days(place, today)))
+        let days = storage
+            .blocking(move |storage| Ok(local.open_days(storage, today)))
             .await?;
         let mut confirmed = Versions::new();
         let pushed = {
-            let mut push = pin!(self.replica.push(&self.local, place, &days, &mut confirmed));
+            let mut push = pin!(
+                self.replica
+                    .push(&self.local, storage, &days, &mut confirmed)
+            );
             loop {
                 match timeout(WRITE_WHILE_WAITING, &mut push).await {
                     Ok(pushed) => break pushed,
                     // The next `store` meets the same error, and reports it.
-                    Err(_) => drop(self.write(place).await),
+                    Err(_) => drop(self.write(storage).await),
                 }
             }
         };
@@ -182,19 +185,19 @@ impl Ledger {
             self.replica.is_in_doubt.store(true, Relaxed);
         }
         let local = self.local.clone();
-        let has_unsent = place
+        let has_unsent = storage
             .blocking(move |_| Ok(local.settle(&confirmed, today)))
             .await?;
         if has_unsent { pushed } else { Ok(()) }
     }
 
     /// Starts a round of maintenance, unless the last one is still running.
-    fn start_upkeep(&self, place: Arc<UsageStorage>, today: Day) {
+    fn start_maintenance(&self, storage: Arc<UsageStorage>, today: Day) {
         if self.is_on()
             && let Ok(mut maintenance_state) = self.maintenance_state.clone().try_lock_owned()
         {
             let replica = self.replica.clone();
-            tokio::spawn(async move { maintenance_state.round(&replica, &place, today).await });
+            tokio::spawn(async move { maintenance_state.round(&replica, &storage, today).await });
         }
     }
 
@@ -206,8 +209,8 @@ impl Ledger {
 
     /// Starts a report of all that is stored, and of what this instance has yet to store.
     pub async fn report(&self, mut query: Query, wall: Time) -> Result<Report, String> {
-        let place = self.place()?;
-        let kept = place.kept_days(day_of(wall));
+        let storage = self.storage()?;
+        let kept = storage.kept_days(day_of(wall));
         query.days = *kept.start().max(query.days.start())..=*kept.end().min(query.days.end());
         let mut turn = None;
         if query.selection().name.is_none() {
@@ -218,7 +221,7 @@ impl Ledger {
                 })?
                 .ok();
         }
-        Report::open(self.local.clone(), &self.replica, place, query, turn).await
+        Report::open(self.local.clone(), &self.replica, storage, query, turn).await
     }
 
     /// One payer's totals from the day `first` until now. Earlier days may be a few seconds stale.
@@ -229,33 +232,33 @@ impl Ledger {
         first: Day,
         wall: Time,
     ) -> Result<Totals, String> {
-        let place = self.place()?;
-        let first = first.max(*place.kept_days(day_of(wall)).start());
+        let storage = self.storage()?;
+        let first = first.max(*storage.kept_days(day_of(wall)).start());
         let payer = (payer, journal::stored_name(name));
         self.periods
-            .read(&self.local, &place, payer, first, wall)
+            .read(&self.local, &storage, payer, first, wall)
             .await
     }
 
     /// One payer's totals over all the days that are kept, with what is not stored yet.
     #[cfg(test)]
     pub async fn totals_of(&self, payer: Payer, name: &str, wall: Time) -> Result<Totals, String> {
-        let place = self.place()?;
+        let storage = self.storage()?;
         let selection = super::usage_rows::Selection {
             payer,
             name: Some(journal::stored_name(name).to_owned()),
         };
         period_totals_cache::sum(
             &self.local,
-            &place,
+            &storage,
             &selection,
-            place.kept_days(day_of(wall)),
+            storage.kept_days(day_of(wall)),
         )
         .await
     }
 
-    fn place(&self) -> Result<Arc<UsageStorage>, String> {
-        let place = self.place.load_full().filter(|_| self.is_on());
-        place.ok_or_else(|| "the config has no `usage`".to_owned())
+    fn storage(&self) -> Result<Arc<UsageStorage>, String> {
+        let storage = self.storage.load_full().filter(|_| self.is_on());
+        storage.ok_or_else(|| "the config has no `usage`".to_owned())
     }
 }

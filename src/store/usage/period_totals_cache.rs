@@ -53,7 +53,7 @@ impl Periods {
     pub async fn read(
         &self,
         local: &Arc<Local>,
-        place: &Arc<UsageStorage>,
+        storage: &Arc<UsageStorage>,
         (payer, name): (Payer, &str),
         first: Day,
         wall: Time,
@@ -74,7 +74,7 @@ impl Periods {
             Some(earlier) => earlier.totals,
             None if first >= today => Totals::default(),
             None => {
-                let totals = sum(local, place, &selection, first..=today - 1).await?;
+                let totals = sum(local, storage, &selection, first..=today - 1).await?;
                 *cached = Some(EarlierDays {
                     first,
                     read_at: wall,
@@ -83,7 +83,7 @@ impl Periods {
                 totals
             }
         };
-        totals.add(sum(local, place, &selection, today..=today).await?);
+        totals.add(sum(local, storage, &selection, today..=today).await?);
         Ok(totals)
     }
 
@@ -99,23 +99,23 @@ impl Periods {
 /// The selected rows of `days` added up, over all instances.
 pub(super) async fn sum(
     local: &Arc<Local>,
-    place: &Arc<UsageStorage>,
+    storage: &Arc<UsageStorage>,
     selection: &Selection,
     days: RangeInclusive<Day>,
 ) -> Result<Totals, String> {
     let (local, wanted) = (local.clone(), selection.clone());
-    let own = place.blocking(move |place| {
+    let own = storage.blocking(move |storage| {
         let (mut totals, mut sources) = (Totals::default(), Vec::new());
         for day in days {
             sources.push((
                 day,
-                local.read(place, day, &wanted, &mut |row| totals.add(row.totals))?,
+                local.read(storage, day, &wanted, &mut |row| totals.add(row.totals))?,
             ));
         }
         Ok((totals, sources))
     });
     let (mut totals, sources) = own.await?;
-    if let Some(redis) = &place.redis {
+    if let Some(redis) = &storage.redis {
         let reads = sources.into_iter().map(|(day, own)| async move {
             let mut totals = Totals::default();
             redis

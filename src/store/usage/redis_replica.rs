@@ -80,17 +80,17 @@ impl Replica {
     pub async fn push(
         &self,
         local: &Arc<Local>,
-        place: &Arc<UsageStorage>,
+        storage: &Arc<UsageStorage>,
         days: &[Day],
         confirmed: &mut Versions,
     ) -> Result<(), String> {
-        let Some(redis) = &place.redis else {
+        let Some(redis) = &storage.redis else {
             return Ok(());
         };
         for &day in days {
             let (local, versions) = (local.clone(), self.versions(redis, day).await?);
-            for changes in place
-                .blocking(move |place| Ok(local.changes(place, day, &versions)))
+            for changes in storage
+                .blocking(move |storage| Ok(local.changes(storage, day, &versions)))
                 .await?
             {
                 self.write(redis, &changes).await?;
@@ -103,13 +103,13 @@ impl Replica {
     /// Sends a day's file to Redis, if Redis lacks some of it.
     pub async fn restore(
         &self,
-        place: &Arc<UsageStorage>,
+        storage: &Arc<UsageStorage>,
         redis: &RedisStore,
         day: Day,
     ) -> Result<(), String> {
         let versions = self.versions(redis, day).await?;
-        let lacking = place.blocking(move |place| {
-            let Some(file) = place.open(day, Format::V2)? else {
+        let lacking = storage.blocking(move |storage| {
+            let Some(file) = storage.open(day, Format::V2)? else {
                 return Ok(None);
             };
             let since = versions.get(&file.heading.source).copied().unwrap_or(0);
@@ -141,9 +141,9 @@ impl Replica {
     }
 
     /// Sends what a version 1 outbox holds, if there is one.
-    pub async fn deliver_outbox(&self, place: &Arc<UsageStorage>) -> Result<(), String> {
+    pub async fn deliver_outbox(&self, storage: &Arc<UsageStorage>) -> Result<(), String> {
         let runtime = tokio::runtime::Handle::current();
-        let delivered = place.blocking(move |place| match (place.folder(), &place.redis) {
+        let delivered = storage.blocking(move |storage| match (storage.folder(), &storage.redis) {
             (Some(folder), Some(redis)) => folder
                 .deliver_outbox(|batch| runtime.block_on(redis.ledger.add_batch(batch)).is_ok()),
             _ => Ok(false),
@@ -155,17 +155,16 @@ impl Replica {
     }
 
     /// Reads what earlier processes have seen. Only the first call does anything.
-    pub async fn load(&self, place: &Arc<UsageStorage>) {
+    pub async fn load(&self, storage: &Arc<UsageStorage>) {
         let load = async || {
-            let saved =
-                place.blocking(
-                    |place| match place.folder.as_ref().map(|path| path.join(SEEN)) {
-                        Some(path) if path.exists() => {
-                            Ok(serde_json::from_slice(&std::fs::read(path)?)?)
-                        }
-                        _ => Ok(BTreeMap::<Day, Versions>::new()),
-                    },
-                );
+            let saved = storage.blocking(|storage| {
+                match storage.folder.as_ref().map(|path| path.join(SEEN)) {
+                    Some(path) if path.exists() => {
+                        Ok(serde_json::from_slice(&std::fs::read(path)?)?)
+                    }
+                    _ => Ok(BTreeMap::<Day, Versions>::new()),
+                }
+            });
             match saved.await {
                 Ok(saved) => saved
                     .iter()
@@ -180,7 +179,7 @@ impl Replica {
 
     /// Saves what was seen if there is a new source. New versions come each second, so they are
     /// saved only if `is_due`.
-    pub async fn save(&self, place: &Arc<UsageStorage>, is_due: bool) {
+    pub async fn save(&self, storage: &Arc<UsageStorage>, is_due: bool) {
         let highest = {
             let mut seen = self.seen.lock();
             if !(seen.has_new_source || is_due && seen.has_new_version) {
@@ -189,7 +188,7 @@ impl Replica {
             (seen.has_new_source, seen.has_new_version) = (false, false);
             seen.highest.clone()
         };
-        let saved = place.blocking(move |place| match place.folder() {
+        let saved = storage.blocking(move |storage| match storage.folder() {
             Some(folder) => folder.save(SEEN, &serde_json::to_vec(&highest)?),
             None => Ok(()),
         });

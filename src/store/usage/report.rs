@@ -32,7 +32,7 @@ pub struct Report {
     /// The days for which Redis has lost usage that this instance cannot make up for.
     pub incomplete_days: Vec<Day>,
     local: Arc<Local>,
-    place: Arc<UsageStorage>,
+    storage: Arc<UsageStorage>,
     query: Arc<Query>,
     /// What Redis had of each day when the report began.
     versions: BTreeMap<Day, Versions>,
@@ -55,20 +55,20 @@ impl Report {
     pub(super) async fn open(
         local: Arc<Local>,
         replica: &Replica,
-        place: Arc<UsageStorage>,
+        storage: Arc<UsageStorage>,
         query: Query,
         turn: Option<OwnedSemaphorePermit>,
     ) -> Result<Report, String> {
         let (days, reader) = (query.days.clone(), local.clone());
-        let sources = place.blocking(move |place| {
-            days.map(|day| Ok((day, reader.sources(place, day)?)))
+        let sources = storage.blocking(move |storage| {
+            days.map(|day| Ok((day, reader.sources(storage, day)?)))
                 .collect()
         });
         let sources: Vec<(Day, Vec<_>)> = sources.await?;
         let (mut versions, mut incomplete_days) = (BTreeMap::new(), Vec::new());
-        if let Some(redis) = &place.redis {
-            replica.load(&place).await;
-            replica.deliver_outbox(&place).await?;
+        if let Some(redis) = &storage.redis {
+            replica.load(&storage).await;
+            replica.deliver_outbox(&storage).await?;
             for (day, own) in sources {
                 let highest = replica.highest(day);
                 let now = replica.versions(redis, day).await?;
@@ -81,7 +81,7 @@ impl Report {
         let mut report = Report {
             incomplete_days,
             local,
-            place,
+            storage,
             query: Arc::new(query),
             versions,
             pass: None,
@@ -148,9 +148,9 @@ impl Report {
         let selection = self.query.selection();
         let own = self
             .local
-            .read(&self.place, day, &selection, &mut |row| groups.add(row));
-        let own = own.map_err(|error| self.place.describe(&error))?;
-        let (Some(redis), Some(before)) = (&self.place.redis, self.versions.get(&day)) else {
+            .read(&self.storage, day, &selection, &mut |row| groups.add(row));
+        let own = own.map_err(|error| self.storage.describe(&error))?;
+        let (Some(redis), Some(before)) = (&self.storage.redis, self.versions.get(&day)) else {
             return Ok(groups);
         };
         let mut now = redis.ledger.versions(day).await.map_err(redis_is_down)?;

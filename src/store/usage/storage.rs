@@ -38,8 +38,8 @@ impl UsageStorage {
         self: &Arc<Self>,
         work: impl FnOnce(&UsageStorage) -> io::Result<T> + Send + 'static,
     ) -> Result<T, String> {
-        let place = self.clone();
-        let done = tokio::task::spawn_blocking(move || work(&place)).await;
+        let storage = self.clone();
+        let done = tokio::task::spawn_blocking(move || work(&storage)).await;
         done.unwrap_or_else(|error| Err(error.into()))
             .map_err(|error| self.describe(&error))
     }
