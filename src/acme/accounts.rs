@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use super::Account;
-use super::active_config::Job;
+use super::active_config::ActiveConfig;
 use super::ca_client::Authority;
 use super::errors::{is_problem, other};
 use super::records::AccountRecord;
@@ -37,8 +37,8 @@ fn redis_is_down(_: Unavailable) -> Error {
 }
 
 impl Accounts {
-    pub async fn stored(&self, job: &Job) -> Result<Option<Arc<AccountRecord>>, Error> {
-        if let Some(shared) = job
+    pub async fn stored(&self, config: &ActiveConfig) -> Result<Option<Arc<AccountRecord>>, Error> {
+        if let Some(shared) = config
             .storage
             .read_shared(RECORD)
             .await
@@ -48,54 +48,62 @@ impl Accounts {
         }
         let known = self.known.lock().clone();
         match known {
-            Some((directory, record)) if directory == job.settings.account.directory => {
+            Some((directory, record)) if directory == config.settings.account.directory => {
                 Ok(Some(record))
             }
-            _ => Ok(job.storage.read_file(RECORD).await.map(Arc::new)),
+            _ => Ok(config.storage.read_file(RECORD).await.map(Arc::new)),
         }
     }
 
     /// Opens the stored account, or registers the first one.
-    pub async fn sign_in(&self, job: &Job) -> Result<(Authority, Arc<AccountRecord>), Error> {
-        let record = match self.stored(job).await? {
+    pub async fn sign_in(
+        &self,
+        config: &ActiveConfig,
+    ) -> Result<(Authority, Arc<AccountRecord>), Error> {
+        let record = match self.stored(config).await? {
             Some(record) => record,
-            None => self.register(job, None).await?,
+            None => self.register(config, None).await?,
         };
-        let authority = Authority::resume(&job.settings.account, &record).await?;
+        let authority = Authority::resume(&config.settings.account, &record).await?;
         Ok((authority, record))
     }
 
     /// Gives the authority a changed `email`, and stores the account wherever it is missing. If the
     /// authority refuses the address, orders go on under the old one.
-    pub async fn update(&self, job: &Job, authority: &Authority, record: &AccountRecord) {
+    pub async fn update(
+        &self,
+        config: &ActiveConfig,
+        authority: &Authority,
+        record: &AccountRecord,
+    ) {
         let _registering = self.next_replacement.lock().await;
-        let Ok(Some(current)) = self.stored(job).await else {
+        let Ok(Some(current)) = self.stored(config).await else {
             return;
         };
         if current.credentials != record.credentials {
             return;
         }
         let mut updated = AccountRecord::clone(&current);
-        let email = &job.settings.account.email;
+        let email = &config.settings.account.email;
         if updated.email != *email {
             match authority.set_contact(email.as_deref()).await {
                 Ok(()) => updated.email = email.clone(),
                 Err(error) => warn_of_email(&error),
             }
         }
-        self.keep(job, updated).await;
+        self.keep(config, updated).await;
     }
 
     /// Registers an account in place of `gone`, or the first one. If another order or instance has
     /// done so meanwhile, returns that account.
     pub async fn register(
         &self,
-        job: &Job,
+        config: &ActiveConfig,
         gone: Option<&AccountRecord>,
     ) -> Result<Arc<AccountRecord>, Error> {
         let mut next_replacement = self.next_replacement.lock().await;
         let work = async {
-            if let Some(stored) = self.stored(job).await?
+            if let Some(stored) = self.stored(config).await?
                 && gone.is_none_or(|gone| gone.credentials != stored.credentials)
             {
                 return Ok(stored);
@@ -103,23 +111,23 @@ impl Accounts {
             if gone.is_some() && clock::now() < *next_replacement {
                 return Err(other("the authority has closed the new account too"));
             }
-            let record = register_with_fallback(&job.settings.account).await?;
+            let record = register_with_fallback(&config.settings.account).await?;
             if gone.is_some() {
                 warn!("the authority has closed the ACME account, so a new one is registered");
                 *next_replacement = clock::now() + REPLACE_EVERY;
             }
-            Ok(self.keep(job, record).await)
+            Ok(self.keep(config, record).await)
         };
-        let registered = job.storage.locked("_lock", work).await;
+        let registered = config.storage.locked("_lock", work).await;
         registered.map_err(redis_is_down)?
     }
 
-    async fn keep(&self, job: &Job, record: AccountRecord) -> Arc<AccountRecord> {
-        if let Err(cause) = job.storage.write(RECORD, &record).await {
+    async fn keep(&self, config: &ActiveConfig, record: AccountRecord) -> Arc<AccountRecord> {
+        if let Err(cause) = config.storage.write(RECORD, &record).await {
             warn!("the ACME account will not survive a restart: {cause}");
         }
         let record = Arc::new(record);
-        *self.known.lock() = Some((job.settings.account.directory.clone(), record.clone()));
+        *self.known.lock() = Some((config.settings.account.directory.clone(), record.clone()));
         record
     }
 }

@@ -3,7 +3,7 @@
 use super::{CertStorage, Settings};
 
 /// The `acme` settings, with the storage that the same config names.
-pub struct Job {
+pub struct ActiveConfig {
     pub settings: Settings,
     pub storage: CertStorage,
 }

@@ -22,7 +22,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{debug, info, warn};
 
-use super::active_config::Job;
+use super::active_config::ActiveConfig;
 use super::cert_storage::{Filled, LOCK_LASTS};
 use super::issuance::{Issuer, Request};
 use super::records::{CertificateRecord, PendingRecord, RetryAfter};
@@ -47,7 +47,7 @@ const ADVICE_RETRY: Duration = Duration::from_secs(900);
 /// It lasts as long as the process, so a reload neither interrupts an order nor ends a pause.
 pub struct CertManager {
     cert_store: Arc<CertStore>,
-    job: ArcSwapOption<Job>,
+    config: ArcSwapOption<ActiveConfig>,
     hosts: Mutex<HashMap<String, Host>>,
     issuer: Issuer,
     orders: Semaphore,
@@ -89,29 +89,31 @@ impl CertManager {
         CertManager {
             issuer: Issuer::new(cert_store.clone()),
             cert_store,
-            job: ArcSwapOption::empty(),
+            config: ArcSwapOption::empty(),
             hosts: Mutex::default(),
             orders: Semaphore::new(MAX_ORDERS),
         }
     }
 
     /// Puts a config in force, and serves the certificates that are stored for it. It contacts no authority.
-    pub async fn configure(&self, job: Option<(Settings, CertStorage)>) {
-        let job = job.map(|(settings, storage)| Arc::new(Job { settings, storage }));
-        let before = self.job.swap(job.clone());
-        let wanted = job.as_ref().map_or(&[][..], |job| &job.settings.hosts);
+    pub async fn configure(&self, config: Option<(Settings, CertStorage)>) {
+        let config = config.map(|(settings, storage)| Arc::new(ActiveConfig { settings, storage }));
+        let before = self.config.swap(config.clone());
+        let wanted = config
+            .as_ref()
+            .map_or(&[][..], |config| &config.settings.hosts);
         self.cert_store.keep_only(wanted);
         self.hosts.lock().retain(|host, _| wanted.contains(host));
-        let Some(job) = &job else { return };
+        let Some(config) = &config else { return };
 
-        let account = &job.settings.account;
+        let account = &config.settings.account;
         match before.as_ref().map(|before| &before.settings.account) {
             Some(before) if before == account => {}
             Some(before) if before.directory == account.directory => {
                 self.hosts
                     .lock()
                     .values_mut()
-                    .for_each(|host| host.schedule.forgive());
+                    .for_each(|host| host.schedule.reset_backoff());
             }
             // The old authority's certificates stay in use until there are new ones.
             _ => self.hosts.lock().clear(),
@@ -119,7 +121,7 @@ impl CertManager {
         for name in wanted {
             if !self.hosts.lock().contains_key(name) {
                 let mut host = Host::default();
-                self.compare(job, name, &mut host).await;
+                self.compare(config, name, &mut host).await;
                 self.hosts.lock().insert(name.clone(), host);
             }
         }
@@ -135,11 +137,11 @@ impl CertManager {
             tokio::select! {
                 Some(name) = running.next() => drop(busy.take::<String>(&name)),
                 _ = ticks.tick() => {
-                    let hosts = self.job.load_full().map(|job| job.settings.hosts.clone());
+                    let hosts = self.config.load_full().map(|config| config.settings.hosts.clone());
                     for name in hosts.unwrap_or_default() {
                         if busy.insert(name.clone()) {
                             running.push(async move {
-                                self.tend(&name).await;
+                                self.check_host(&name).await;
                                 name
                             });
                         }
@@ -153,53 +155,53 @@ impl CertManager {
     pub async fn follow_challenges(&self) {
         loop {
             sleep(challenges::READ_EVERY).await;
-            if let Some(job) = self.job.load_full() {
-                self.issuer.challenges.refresh(&job.storage).await;
+            if let Some(config) = self.config.load_full() {
+                self.issuer.challenges.refresh(&config.storage).await;
             }
         }
     }
 
-    async fn tend(&self, name: &str) {
-        let Some(job) = self.job.load_full() else {
+    async fn check_host(&self, name: &str) {
+        let Some(config) = self.config.load_full() else {
             return;
         };
         let Some(mut host) = self.hosts.lock().get(name).cloned() else {
             return;
         };
-        let is_shared = job.storage.redis.is_some();
+        let is_shared = config.storage.redis.is_some();
         if clock::wall_now() >= host.next_comparison
             || (is_shared && host.schedule.is_due(clock::wall_now()))
         {
-            self.compare(&job, name, &mut host).await;
+            self.compare(&config, name, &mut host).await;
         }
         if host.schedule.wants_advice(clock::wall_now()) {
-            self.ask_for_advice(&job, &mut host).await;
+            self.ask_for_advice(&config, &mut host).await;
         }
         if host.schedule.is_due(clock::wall_now())
             && let Ok(_slot) = self.orders.try_acquire()
-            && self.order_in_turn(&job, name, &mut host).await.is_err()
+            && self.order_in_turn(&config, name, &mut host).await.is_err()
         {
             self.cert_store
                 .note_failure(name, "Redis is down, so no instance may order");
         }
         // A reload may have changed the account meanwhile.
-        let current = self.job.load_full();
+        let current = self.config.load_full();
         if let Some(kept) = self.hosts.lock().get_mut(name)
-            && current.is_some_and(|current| current.settings.account == job.settings.account)
+            && current.is_some_and(|current| current.settings.account == config.settings.account)
         {
             *kept = host;
         }
     }
 
     /// Takes a stored certificate that is newer, and stores the one in use where that is lacking.
-    async fn compare(&self, job: &Job, name: &str, host: &mut Host) {
+    async fn compare(&self, config: &ActiveConfig, name: &str, host: &mut Host) {
         host.next_comparison = clock::wall_now() + COMPARE_EVERY;
         let mut places = Vec::new();
-        if job.storage.redis.is_some() {
-            places.extend(job.storage.read_shared::<CertificateRecord>(name).await);
+        if config.storage.redis.is_some() {
+            places.extend(config.storage.read_shared::<CertificateRecord>(name).await);
         }
         if host.issued.is_none() {
-            places.push(job.storage.read_file(name).await);
+            places.push(config.storage.read_file(name).await);
         }
         for record in places.into_iter().flatten() {
             let is_newer = |found: &Certificate| {
@@ -216,7 +218,7 @@ impl CertManager {
         }
         // Only the holder of the lock replaces what Redis has, or an old one could undo a renewal.
         if let Some((record, _)) = &host.issued {
-            match job.storage.fill_in(name, record).await {
+            match config.storage.fill_in(name, record).await {
                 Ok(Filled::Everywhere) => self.cert_store.note_storage(name, None),
                 Ok(Filled::RedisUnknown) => {}
                 Err(cause) => self.cert_store.note_storage(name, Some(cause)),
@@ -224,10 +226,10 @@ impl CertManager {
         }
     }
 
-    async fn ask_for_advice(&self, job: &Job, host: &mut Host) {
+    async fn ask_for_advice(&self, config: &ActiveConfig, host: &mut Host) {
         let mut after = None;
         if let Some((_, certificate)) = &host.issued {
-            match self.issuer.advice(job, certificate).await {
+            match self.issuer.advice(config, certificate).await {
                 Ok(advice) => {
                     host.schedule.advise(advice.window, fastrand::f64());
                     after = Some(advice.ask_again_after);
@@ -245,15 +247,15 @@ impl CertManager {
     /// Orders, unless another instance is ordering or has just failed to.
     async fn order_in_turn(
         &self,
-        job: &Job,
+        config: &ActiveConfig,
         name: &str,
         host: &mut Host,
     ) -> Result<(), Unavailable> {
-        let Some(redis) = &job.storage.redis else {
-            self.order(job, name, host).await;
+        let Some(redis) = &config.storage.redis else {
+            self.order(config, name, host).await;
             return Ok(());
         };
-        let pause = job.storage.shared_name(&format!("{name}:pause"));
+        let pause = config.storage.shared_name(&format!("{name}:pause"));
         // An instance's first try heeds no pause, so that a restart tries at once.
         if host.schedule.failures > 0 && redis.kv.get(&pause).await?.is_some() {
             return Ok(());
@@ -261,7 +263,7 @@ impl CertManager {
         let Some(lock) = redis
             .kv
             .lock(
-                &job.storage.shared_name(&format!("{name}:lock")),
+                &config.storage.shared_name(&format!("{name}:lock")),
                 LOCK_LASTS,
             )
             .await?
@@ -269,9 +271,9 @@ impl CertManager {
             return Ok(());
         };
         let work = async {
-            self.compare(job, name, host).await;
+            self.compare(config, name, host).await;
             if host.schedule.is_due(clock::wall_now())
-                && let Some(wait) = self.order(job, name, host).await
+                && let Some(wait) = self.order(config, name, host).await
             {
                 let _ = redis.kv.put(&pause, b"", wait).await;
             }
@@ -281,8 +283,8 @@ impl CertManager {
     }
 
     /// Makes one attempt. Gives the schedule's pause before the next, if this one fails.
-    async fn order(&self, job: &Job, name: &str, host: &mut Host) -> Option<Duration> {
-        if let Some(stored) = job.storage.read_pending(name).await {
+    async fn order(&self, config: &ActiveConfig, name: &str, host: &mut Host) -> Option<Duration> {
+        if let Some(stored) = config.storage.read_pending(name).await {
             host.pending = stored;
         }
         if let Some(wait) = host.pending.retry_after.take()
@@ -295,12 +297,12 @@ impl CertManager {
                 wait.cause
             );
             self.cert_store.note_failure(name, &wait.cause);
-            host.schedule.obey(until);
+            host.schedule.wait_until(until);
             return None;
         }
-        let pause = match self.obtain(job, name, host).await {
+        let pause = match self.obtain(config, name, host).await {
             Ok((record, certificate)) => {
-                let stored = job.storage.write(name, &record).await;
+                let stored = config.storage.write(name, &record).await;
                 self.cert_store.put(name, certificate.clone());
                 self.cert_store.note_storage(name, stored.err());
                 info!(
@@ -314,13 +316,13 @@ impl CertManager {
             }
             Err(error) => Some(self.note_failure(name, host, &error)),
         };
-        job.storage.write_pending(name, &host.pending).await;
+        config.storage.write_pending(name, &host.pending).await;
         pause
     }
 
     async fn obtain(
         &self,
-        job: &Job,
+        config: &ActiveConfig,
         name: &str,
         host: &mut Host,
     ) -> Result<(CertificateRecord, Certificate), Error> {
@@ -330,10 +332,13 @@ impl CertManager {
         }
         let request = Request {
             host: name,
-            kind: challenge_type(&job.settings, name, host.schedule.failures),
+            kind: challenge_type(&config.settings, name, host.schedule.failures),
             replaces: host.issued.as_ref().map(|(_, certificate)| certificate),
         };
-        let record = self.issuer.obtain(job, &request, &mut host.pending).await?;
+        let record = self
+            .issuer
+            .obtain(config, &request, &mut host.pending)
+            .await?;
         // If the download was damaged, the order stays, and the next attempt downloads it again.
         let certificate = record.open(name).ok_or_else(|| {
             errors::other("what the authority has issued is not valid for the host")
@@ -348,7 +353,7 @@ impl CertManager {
         let pause = host.schedule.failed(clock::wall_now());
         let asked = errors::retry_after(error);
         if let Some(until) = asked.map(|wait| clock::wall_now() + wait) {
-            host.schedule.obey(until);
+            host.schedule.wait_until(until);
             host.pending.retry_after = Some(RetryAfter {
                 until: until.as_micros(),
                 cause: cause.clone(),

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::CertStore;
 use super::accounts::Accounts;
-use super::active_config::Job;
+use super::active_config::ActiveConfig;
 use super::ca_client::{Advice, Authority};
 use super::challenges::Challenges;
 use super::dns_hook::DnsChallenges;
@@ -52,11 +52,15 @@ impl Issuer {
     }
 
     /// Asks the authority when `certificate` should be renewed.
-    pub async fn advice(&self, job: &Job, certificate: &Certificate) -> Result<Advice, Error> {
-        let record = self.accounts.stored(job).await?;
+    pub async fn advice(
+        &self,
+        config: &ActiveConfig,
+        certificate: &Certificate,
+    ) -> Result<Advice, Error> {
+        let record = self.accounts.stored(config).await?;
         let record = record.ok_or_else(|| other("there is no account yet"))?;
         self.wait_for_turn().await;
-        let authority = Authority::resume(&job.settings.account, &record).await?;
+        let authority = Authority::resume(&config.settings.account, &record).await?;
         authority.advice(certificate).await
     }
 
@@ -67,13 +71,13 @@ impl Issuer {
     /// for one name.
     pub async fn obtain(
         &self,
-        job: &Job,
+        config: &ActiveConfig,
         request: &Request<'_>,
         pending: &mut PendingRecord,
     ) -> Result<CertificateRecord, Error> {
         self.wait_for_turn().await;
-        let (authority, account) = self.accounts.sign_in(job).await?;
-        self.accounts.update(job, &authority, &account).await;
+        let (authority, account) = self.accounts.sign_in(config).await?;
+        self.accounts.update(config, &authority, &account).await;
 
         let now = clock::wall_now();
         if let Some(unfinished) = &pending.order
@@ -86,13 +90,13 @@ impl Issuer {
 
         let mut order = match place(&authority, request).await {
             Err(error) if authority.is_account_gone(&error, &account).await => {
-                let account = self.accounts.register(job, Some(&account)).await?;
-                let authority = Authority::resume(&job.settings.account, &account).await?;
+                let account = self.accounts.register(config, Some(&account)).await?;
+                let authority = Authority::resume(&config.settings.account, &account).await?;
                 place(&authority, request).await?
             }
             placed => placed?,
         };
-        self.validate(job, &mut order, request).await?;
+        self.validate(config, &mut order, request).await?;
 
         let key = generate_key()?;
         pending.order = Some(UnfinishedOrder {
@@ -100,27 +104,29 @@ impl Issuer {
             key: key.clone(),
             placed: now.as_micros(),
         });
-        job.storage.write_pending(request.host, pending).await;
+        config.storage.write_pending(request.host, pending).await;
         order.finish(&key).await
     }
 
     async fn validate(
         &self,
-        job: &Job,
+        config: &ActiveConfig,
         order: &mut Order,
         request: &Request<'_>,
     ) -> Result<(), Error> {
         if let Some(challenge) = order.challenge(&request.kind).await? {
-            if let (ChallengeType::Dns01, Some(hook)) = (&request.kind, &job.settings.dns) {
+            if let (ChallengeType::Dns01, Some(hook)) = (&request.kind, &config.settings.dns) {
                 return self
                     .dns
                     .with_record(hook, &challenge, order.validate(&request.kind))
                     .await;
             }
-            self.challenges.publish(&job.storage, challenge).await;
+            self.challenges.publish(&config.storage, challenge).await;
         }
         let outcome = order.validate(&request.kind).await;
-        self.challenges.withdraw(&job.storage, request.host).await;
+        self.challenges
+            .withdraw(&config.storage, request.host)
+            .await;
         outcome
     }
 

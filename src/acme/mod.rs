@@ -4,12 +4,13 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `cert_store` | What listeners read: the certificates in use, and the challenges that are pending |
+//! | `cert_resolver` | What listeners read: the certificates in use, and the challenges that are pending |
 //! | `cert_manager` | Decides when to order, and which instance does |
 //! | `renewal_schedule` | When one host is due, and how long a failure puts that off |
-//! | `issuer` | One attempt to obtain a certificate |
+//! | `issuance` | One attempt to obtain a certificate |
 //! | `accounts`, `challenges` | The account and the pending challenges, which instances share |
 //! | `ca_client`, `order`, `transport` | The requests to the authority |
+//! | `dns_hook`, `dns_lookup` | Publishing the record of a DNS challenge, and waiting for it to appear |
 //! | `errors` | Which errors are temporary, and how long to wait after one |
 //! | `cert_storage`, `records` | What is kept in `state_dir` and in Redis |
 //!

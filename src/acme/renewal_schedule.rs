@@ -33,7 +33,7 @@ pub struct Schedule {
     /// When this process was last issued one, and how many in a row the authority has wanted
     /// renewed within two hours.
     issued: Time,
-    hasty: usize,
+    early_renewals: usize,
 }
 
 fn pause_after(earlier: usize) -> Duration {
@@ -76,11 +76,15 @@ impl Schedule {
     /// Notes a certificate that has just been issued.
     pub fn issued(&mut self, life: (Time, Time), now: Time) {
         let failures = self.failures;
-        let was_hasty = self.is_advised() && now < self.issued + 2 * HOUR;
-        let hasty = if was_hasty { self.hasty + 1 } else { 0 };
+        let was_early = self.is_advised() && now < self.issued + 2 * HOUR;
+        let early_renewals = if was_early {
+            self.early_renewals + 1
+        } else {
+            0
+        };
         self.found(life);
-        (self.issued, self.hasty) = (now, hasty);
-        self.not_before = now + pause_after(hasty).clamp(LEAST_AGE, HOUR);
+        (self.issued, self.early_renewals) = (now, early_renewals);
+        self.not_before = now + pause_after(early_renewals).clamp(LEAST_AGE, HOUR);
         if self.renewal() <= now {
             self.failures = failures;
             self.failed(now);
@@ -100,7 +104,7 @@ impl Schedule {
     }
 
     /// Allows no order before `until`, as the authority has asked.
-    pub fn obey(&mut self, until: Time) {
+    pub fn wait_until(&mut self, until: Time) {
         self.retry_after = until;
     }
 
@@ -121,7 +125,7 @@ impl Schedule {
     }
 
     /// Lets a changed config be tried at once, unless the authority has asked Weir to wait.
-    pub fn forgive(&mut self) {
+    pub fn reset_backoff(&mut self) {
         self.failures = 0;
         self.not_before = Time::default();
     }
@@ -196,8 +200,8 @@ mod tests {
     fn retry_after_outlasts_a_shorter_pause_and_a_changed_config() {
         let mut schedule = Schedule::default();
         schedule.failed(day(1));
-        schedule.obey(day(3));
-        schedule.forgive();
+        schedule.wait_until(day(3));
+        schedule.reset_backoff();
         assert_eq!(
             [2, 3].map(|number| schedule.is_due(day(number))),
             [false, true]

@@ -1,4 +1,4 @@
-//! Lends Weir's own HTTP client to the ACME crate.
+//! Sends the ACME crate's requests through Weir's own HTTP client.
 
 use std::pin::Pin;
 use std::time::{Duration, UNIX_EPOCH};

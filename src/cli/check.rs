@@ -439,12 +439,12 @@ fn details(limit: &Limit) -> Vec<String> {
     if limit.missing == Missing::Skip && limit.budget.is_none() {
         lines.push("skipped when the request lacks the key".to_owned());
     }
-    lines.extend(manners(limit));
+    lines.extend(describe_behaviour(limit));
     lines
 }
 
 /// What a limit does beyond counting.
-pub(super) fn manners(limit: &Limit) -> Vec<String> {
+pub(super) fn describe_behaviour(limit: &Limit) -> Vec<String> {
     let mut lines = Vec::new();
     if limit.shadow {
         lines.push("in shadow mode: it never refuses".to_owned());

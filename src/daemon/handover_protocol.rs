@@ -100,7 +100,7 @@ impl Predecessor {
     }
 
     /// Step 4. `needed` is dropped when the old process needs this one no more.
-    pub fn dismiss(self, process: Process, needed: watch::Receiver<()>) -> io::Result<()> {
+    pub fn take_over(self, process: Process, needed: watch::Receiver<()>) -> io::Result<()> {
         let Process {
             engine: state,
             telemetry,
@@ -200,7 +200,7 @@ impl Successor {
 
     /// Returns at the end of step 2.
     pub async fn ready(&self) -> io::Result<()> {
-        self.talk(|mut channel| {
+        self.exchange(|mut channel| {
             let mut letter = [0];
             channel.read_exact(&mut letter)?;
             match letter {
@@ -213,13 +213,13 @@ impl Successor {
 
     /// Sends all but the last round, and gives the time at which it began.
     pub async fn copy_counts(&self, state: Arc<EngineState>) -> io::Result<Time> {
-        self.talk(move |channel| state.memory.begin_handover(&channel))
+        self.exchange(move |channel| state.memory.begin_handover(&channel))
             .await
     }
 
     /// Sends the last round, and returns when the new process serves.
     pub async fn give_rest(&self, state: Arc<EngineState>, began: Time) -> io::Result<()> {
-        self.talk(move |channel| state.memory.finish_handover(channel, began))
+        self.exchange(move |channel| state.memory.finish_handover(channel, began))
             .await
     }
 
@@ -245,11 +245,11 @@ impl Successor {
     }
 
     /// On a thread that may block.
-    async fn talk<T: Send + 'static>(
+    async fn exchange<T: Send + 'static>(
         &self,
-        talk: impl FnOnce(UnixStream) -> io::Result<T> + Send + 'static,
+        exchange: impl FnOnce(UnixStream) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let channel = self.channel.try_clone()?;
-        spawn_blocking(move || talk(channel)).await?
+        spawn_blocking(move || exchange(channel)).await?
     }
 }

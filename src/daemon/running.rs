@@ -177,7 +177,7 @@ impl Daemon {
         ));
         if let Some(predecessor) = predecessor {
             predecessor
-                .dismiss(
+                .take_over(
                     daemon.gateway.process.clone(),
                     daemon.predecessor.subscribe(),
                 )

@@ -168,8 +168,8 @@ impl Search<'_> {
             Some(base) if Owner::of(&base).is_none_or(is_own) => base,
             Some(base) => base.join(of_config),
             None => {
-                let homeless = || Failure::Unusable("there is no home for a state_dir".to_owned());
-                user_folder().ok_or_else(homeless)?.join(of_config)
+                let no_home = || Failure::Unusable("there is no home for a state_dir".to_owned());
+                user_folder().ok_or_else(no_home)?.join(of_config)
             }
         };
         // Further instances of one config each get a folder by their addresses, and return to it.

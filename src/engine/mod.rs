@@ -257,7 +257,7 @@ impl Engine {
             .filter_map(|(kind, name)| Some(self.digest(kind, name?.as_bytes())))
     }
 
-    fn block_on(&self, kind: Kind, name: &str, now: Time) -> Option<ClientRule> {
+    fn find_block(&self, kind: Kind, name: &str, now: Time) -> Option<ClientRule> {
         let target = Blocked::Subject(self.digest(kind, name.as_bytes()));
         self.state.memory.blocks.find(target, now)
     }

@@ -148,7 +148,7 @@ impl<'e> Permit<'e> {
     }
 
     /// Sets the outcome of a login as a log has it. A log lacks the headers and body to judge by.
-    pub fn prejudge(&mut self, judge: impl Fn(&Login) -> LoginResult) {
+    pub fn set_login_results(&mut self, judge: impl Fn(&Login) -> LoginResult) {
         for (attempt, login_client) in self.info.logins.iter_mut().zip(&self.login_clients) {
             attempt.result = Some(judge(login_client.login));
         }

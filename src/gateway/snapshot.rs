@@ -65,11 +65,11 @@ impl Snapshot {
                 secret.clone(),
             )
         };
-        let job = settings
+        let acme_config = settings
             .acme
             .as_ref()
             .map(|acme| (acme.clone(), storage(acme)));
-        process.manager.configure(job).await;
+        process.manager.configure(acme_config).await;
         log::configure(&settings.log);
         process.telemetry.access.send_to(access_log);
         let capacities = settings.capacities();

@@ -19,7 +19,7 @@ use crate::wire::Chunk;
 #[derive(Default)]
 pub struct Disk {
     spills: Arc<Spills>,
-    complaints: Throttle,
+    warnings: Throttle,
 }
 
 impl Disk {
@@ -81,9 +81,7 @@ impl Disk {
 
     fn refusal(&self, error: SpillError) -> Refusal {
         if let SpillError::Disk(error) = error
-            && self
-                .complaints
-                .allows(Duration::from_secs(10), clock::now())
+            && self.warnings.allows(Duration::from_secs(10), clock::now())
         {
             let folder = std::env::temp_dir();
             warn!(

@@ -245,7 +245,7 @@ fn end(record: &Record, mut permit: Permit<'_>, now: Time) {
     if record.status.is_some() || record.cost.is_some() {
         let headers = HeaderMap::new();
         let status = record.status.unwrap_or_default();
-        permit.prejudge(|login| {
+        permit.set_login_results(|login| {
             record
                 .login
                 .unwrap_or_else(|| login.judge_by_status(status))

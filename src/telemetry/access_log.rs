@@ -25,7 +25,7 @@ const MAX_BACKLOG: usize = 8 << 20;
 const SAMPLE: u64 = 100;
 
 pub struct AccessLog {
-    spool: Arc<LogWriter>,
+    writer: Arc<LogWriter>,
     next_destination: Arc<Mutex<Option<Destination>>>,
     /// The current second above 20 bits, and the lines written in it below.
     sampled: AtomicU64,
@@ -71,14 +71,14 @@ impl AccessLog {
         let next_destination = Arc::<Mutex<Option<Destination>>>::default();
         let next = next_destination.clone();
         let mut destination = Destination::default();
-        let complaints = Throttle::new();
+        let warnings = Throttle::new();
         let write = move |lines: &[u8]| {
             if let Some(next) = next.lock().take() {
                 destination = next;
             }
             let written = destination.write(lines);
             if let Err(error) = &written
-                && complaints.allows(Duration::from_secs(60), clock::now())
+                && warnings.allows(Duration::from_secs(60), clock::now())
             {
                 warn!("cannot write the access log, so lines are dropped: {error}");
             }
@@ -86,9 +86,9 @@ impl AccessLog {
             std::thread::sleep(Duration::from_millis(10));
             written
         };
-        let spool = LogWriter::start("access-log", MAX_BACKLOG, dropped, write)?;
+        let writer = LogWriter::start("access-log", MAX_BACKLOG, dropped, write)?;
         Ok(AccessLog {
-            spool,
+            writer,
             next_destination,
             sampled: AtomicU64::new(0),
             unsampled: AtomicU64::new(0),
@@ -101,7 +101,7 @@ impl AccessLog {
 
     /// Waits a moment for the backlog to be written.
     pub fn flush(&self) {
-        self.spool.flush(Duration::from_secs(2));
+        self.writer.flush(Duration::from_secs(2));
     }
 
     /// True for the first requests of each second. The rest are counted into the next line that is
@@ -145,6 +145,6 @@ impl AccessLog {
                 .into_bytes();
         }
         text.push(b'\n');
-        self.spool.push(&text);
+        self.writer.push(&text);
     }
 }

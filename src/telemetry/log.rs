@@ -27,7 +27,7 @@ static JSON: AtomicBool = AtomicBool::new(false);
 const MAX_BACKLOG: usize = 256 << 10;
 const TIMEOUT: Duration = Duration::from_millis(100);
 
-static SPOOL: OnceLock<Arc<LogWriter>> = OnceLock::new();
+static WRITER: OnceLock<Arc<LogWriter>> = OnceLock::new();
 static IS_STALLED: AtomicBool = AtomicBool::new(false);
 pub(super) static DROPPED: LazyLock<IntCounter> = LazyLock::new(|| {
     IntCounter::new(
@@ -38,9 +38,9 @@ pub(super) static DROPPED: LazyLock<IntCounter> = LazyLock::new(|| {
 });
 
 /// Takes one event at a time.
-struct Spooled(&'static LogWriter);
+struct EventWriter(&'static LogWriter);
 
-impl Write for Spooled {
+impl Write for EventWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         self.0.push(line);
         if !IS_STALLED.load(Relaxed) && !self.0.flush(TIMEOUT) {
@@ -56,7 +56,7 @@ impl Write for Spooled {
 
 /// Waits up to `max_wait` for the log to be written, and says whether it is.
 pub fn flush(max_wait: Duration) -> bool {
-    let is_written = SPOOL.get().is_none_or(|spool| spool.flush(max_wait));
+    let is_written = WRITER.get().is_none_or(|writer| writer.flush(max_wait));
     if is_written {
         IS_STALLED.store(false, Relaxed);
     }
@@ -77,10 +77,10 @@ pub fn has_colour(stream: &impl IsTerminal) -> bool {
 /// included.
 pub fn start(settings: &Settings) -> io::Result<()> {
     configure(settings);
-    let spool = LogWriter::start("log", MAX_BACKLOG, DROPPED.clone(), |lines| {
+    let writer = LogWriter::start("log", MAX_BACKLOG, DROPPED.clone(), |lines| {
         io::stderr().write_all(lines)
     })?;
-    let spool = SPOOL.get_or_init(|| spool);
+    let writer = WRITER.get_or_init(|| writer);
     let filter = |json: bool| {
         let wanted = move |event: &Metadata<'_>| {
             *event.level() <= LEVELS[usize::from(LEVEL.load(Relaxed))] && JSON.load(Relaxed) == json
@@ -89,7 +89,7 @@ pub fn start(settings: &Settings) -> io::Result<()> {
     };
     let layer = || {
         tracing_subscriber::fmt::layer()
-            .with_writer(move || Spooled(spool))
+            .with_writer(move || EventWriter(writer))
             .with_target(false)
             .log_internal_errors(false)
     };

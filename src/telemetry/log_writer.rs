@@ -36,17 +36,17 @@ impl LogWriter {
         dropped: IntCounter,
         write: impl FnMut(&[u8]) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Arc<LogWriter>> {
-        let spool = Arc::new(LogWriter {
+        let writer = Arc::new(LogWriter {
             backlog: Mutex::default(),
             changed: Condvar::new(),
             room,
             dropped,
         });
-        let in_thread = spool.clone();
+        let in_thread = writer.clone();
         std::thread::Builder::new()
             .name(name.into())
             .spawn(move || in_thread.write_forever(write))?;
-        Ok(spool)
+        Ok(writer)
     }
 
     pub fn push(&self, line: &[u8]) {

@@ -68,7 +68,7 @@ pub enum By {
 
 pub struct Top {
     /// One for each [`By`].
-    boards: Vec<Ranking>,
+    rankings: Vec<Ranking>,
     hasher: RandomState,
     /// Whether anything has been counted since the history last took it. An idle gateway then does no work.
     has_new: AtomicBool,
@@ -167,9 +167,10 @@ impl By {
 
 impl Top {
     pub(super) fn new(now: Time) -> Top {
-        let board = |_| Ranking([(); 3].map(|()| (0..BUCKETS).map(|_| Mutex::default()).collect()));
+        let ranking =
+            |_| Ranking([(); 3].map(|()| (0..BUCKETS).map(|_| Mutex::default()).collect()));
         Top {
-            boards: By::VARIANTS.iter().map(board).collect(),
+            rankings: By::VARIANTS.iter().map(ranking).collect(),
             hasher: RandomState::default(),
             has_new: AtomicBool::new(false),
             started: now,
@@ -186,12 +187,12 @@ impl Top {
             Outcome::Refused | Outcome::Challenged | Outcome::Blocked
         );
         let columns = [true, is_refused, request.is_over_share()];
-        for (by, Ranking(board)) in By::VARIANTS.iter().zip(&self.boards) {
+        for (by, Ranking(ranking)) in By::VARIANTS.iter().zip(&self.rankings) {
             let Some(name) = by.name(request) else {
                 continue;
             };
             let hash = self.hasher.hash_one((by, &name));
-            for (buckets, _) in board.iter().zip(columns).filter(|(_, counts)| *counts) {
+            for (buckets, _) in ranking.iter().zip(columns).filter(|(_, counts)| *counts) {
                 buckets[hash as usize % BUCKETS]
                     .lock()
                     .count(hash, &name, weight, ended / WINDOW);
@@ -221,8 +222,8 @@ impl Top {
         if !self.has_new.swap(false, Relaxed) {
             return;
         }
-        for (by, Ranking(board)) in By::VARIANTS.iter().zip(&self.boards) {
-            for (column, buckets) in board.iter().enumerate() {
+        for (by, Ranking(ranking)) in By::VARIANTS.iter().zip(&self.rankings) {
+            for (column, buckets) in ranking.iter().enumerate() {
                 let is_all = take_heaviest(buckets, |name, count| {
                     let mut counts = [0; 3];
                     counts[column] = count;
@@ -242,7 +243,7 @@ impl Top {
         let window = now.as_micros() / WINDOW;
         let mut rows = HashMap::<u64, Row>::default();
         for by in By::chosen(by) {
-            for (column, buckets) in self.boards[by as usize].0.iter().enumerate() {
+            for (column, buckets) in self.rankings[by as usize].0.iter().enumerate() {
                 for bucket in buckets {
                     for counter in bucket.lock().current(window) {
                         rows.entry(counter.hash)

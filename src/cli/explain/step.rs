@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::admin::json_types::Usage;
-use crate::cli::check::{describe_limit, manners};
+use crate::cli::check::{describe_behaviour, describe_limit};
 use crate::clock;
 use crate::limit::Time;
 use crate::policy::{
@@ -104,7 +104,7 @@ impl Step {
             words.push("by address, since the request lacks the key".to_owned());
         }
         words.extend(draw.others.iter().map(|other| format!("also for {other}")));
-        words.extend(manners(limit));
+        words.extend(describe_behaviour(limit));
         let sharer = (limit.fair.as_ref()).map(|fair| fair.client(context, &policy.client_ip));
         let fair = limit
             .fair

@@ -51,7 +51,7 @@ impl<'e> Admission<'e> {
             let name = engine.policy.account_name(&attempt.spelling);
             let is_blocked = [&name, &fold(&attempt.spelling)]
                 .iter()
-                .any(|name| engine.block_on(Kind::Account, name, now).is_some());
+                .any(|name| engine.find_block(Kind::Account, name, now).is_some());
             self.info.account_digest = Some(engine.digest(Kind::Account, name.as_bytes()));
             self.info.attempt = Some(attempt);
             if is_blocked {

@@ -19,7 +19,7 @@ use crate::request::{Invalid, Request, Source};
 use crate::store::{Blocked, Hold, Memory, Mode, Taken};
 
 /// Turns an address's digest into that of its allowance of wrong signatures.
-const FORGERIES: u64 = 0x6261_6420_746f_6b65;
+const BAD_CREDENTIALS_SALT: u64 = 0x6261_6420_746f_6b65;
 
 /// An address's allowances of wrong signatures.
 struct BadCredentialBudget<'e> {
@@ -111,7 +111,7 @@ async fn verify_key<'e>(
         Known::Nothing if info.identity.listed().is_some() => None,
         Known::Nothing => match verified.under_way(&sha256) {
             Some(call) => call.await.map_err(|_| Refusal::Unverified)?,
-            None => ask_within_ration(engine, call, request, info, now).await?,
+            None => ask_within_budget(engine, call, request, info, now).await?,
         },
     };
     let Some(key) = key.filter(|key| !key.has_expired(engine.state.memory.wall(now))) else {
@@ -126,19 +126,19 @@ async fn verify_key<'e>(
 
 /// A call that finds no key is charged to the address as a wrong signature is. It is held while it
 /// is under way, so that parallel ones cannot outrun the count.
-async fn ask_within_ration<'e>(
+async fn ask_within_budget<'e>(
     engine: &'e Engine,
     call: impl FnOnce() -> Option<Call>,
     request: &Request<'_>,
     info: &mut DecisionInfo<'e>,
     now: Time,
 ) -> Result<Option<Arc<ApiKey>>, Refusal> {
-    let mut forgeries = BadCredentialBudget::of(engine, request, &info.identity, now)?;
-    if forgeries.take(Mode::Hold, now) != Taken::All {
-        return forgeries.refuse(info);
+    let mut budget = BadCredentialBudget::of(engine, request, &info.identity, now)?;
+    if budget.take(Mode::Hold, now) != Taken::All {
+        return budget.refuse(info);
     }
     let key = call().ok_or(Refusal::Full(Cap::KeyChecks))?.await;
-    forgeries.is_spent = matches!(key, Ok(None));
+    budget.is_spent = matches!(key, Ok(None));
     key.map_err(|_| Refusal::Unverified)
 }
 
@@ -197,15 +197,15 @@ fn read_token<'e>(
         Lookup::Bad => return Ok(None),
         Lookup::Unchecked(unchecked) => unchecked,
     };
-    let mut forgeries = BadCredentialBudget::of(engine, request, &info.identity, now)?;
-    if forgeries.take(Mode::Peek, now) == Taken::Refused {
-        return forgeries.refuse(info);
+    let mut budget = BadCredentialBudget::of(engine, request, &info.identity, now)?;
+    if budget.take(Mode::Peek, now) == Taken::Refused {
+        return budget.refuse(info);
     }
     let claims = unchecked.verify();
     if claims.is_none() {
         // The issuer may have put a new key under an old id.
         engine.state.unknown_key.notify_one();
-        forgeries.take(Mode::Spend, now);
+        budget.take(Mode::Spend, now);
     }
     Ok(claims)
 }
@@ -247,7 +247,7 @@ impl<'e> BadCredentialBudget<'e> {
             let Ok(draw) = policy.draw(index, &context)? else {
                 continue;
             };
-            let subject = draw.subject.digest(&engine.secret) ^ FORGERIES;
+            let subject = draw.subject.digest(&engine.secret) ^ BAD_CREDENTIALS_SALT;
             let ask = Ask {
                 units: 1,
                 ..Ask::default()

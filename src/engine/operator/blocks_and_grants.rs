@@ -60,7 +60,7 @@ impl Engine {
         let blocks = &self.state.memory.blocks;
         let wider = || match who {
             Who::Ip(network) => blocks.find_address(network.addr(), now),
-            _ => self.block_on(Kind::Tenant, self.identity_of(who).tenant()?, now),
+            _ => self.find_block(Kind::Tenant, self.identity_of(who).tenant()?, now),
         };
         blocks.find(self.block_target(who), now).or_else(wider)
     }

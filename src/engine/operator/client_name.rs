@@ -53,16 +53,16 @@ impl Engine {
     /// The claims of a user's last JWT, as the key index remembers them.
     fn token_of(&self, who: &Who) -> Option<Claims> {
         let Who::User(id) = who else { return None };
-        let index_entry = self
+        let entry = self
             .state
             .key_index
             .allowances
             .get(self.client_digest(who))?;
         Some(Claims {
             user: Some(id.clone()),
-            tenant: Some(index_entry.label),
-            plan: Some(index_entry.tier).filter(|plan| !plan.is_empty()),
-            expires: index_entry.expires,
+            tenant: Some(entry.label),
+            plan: Some(entry.tier).filter(|plan| !plan.is_empty()),
+            expires: entry.expires,
         })
     }
 

@@ -74,7 +74,7 @@ impl Engine {
     ) -> Vec<Found<'_>> {
         let who = question.who.as_ref();
         let known = self.key_index_of(who, now).await;
-        if let Some(token) = known.iter().find(|index_entry| index_entry.is_of_token()) {
+        if let Some(token) = known.iter().find(|entry| entry.is_of_token()) {
             self.state
                 .key_index
                 .allowances
@@ -99,10 +99,9 @@ impl Engine {
 
         // Where two ways lead to one allowance, the first is kept.
         let mut all = Vec::new();
-        let index_entry_for = |index: usize, subject: u64| {
-            let stored = known.iter().find(|index_entry| {
-                index_entry.subject == subject
-                    && index_entry.limit == self.policy.limits[index].name
+        let entry_for = |index: usize, subject: u64| {
+            let stored = known.iter().find(|entry| {
+                entry.subject == subject && entry.limit == self.policy.limits[index].name
             });
             self.state
                 .key_index
@@ -112,12 +111,9 @@ impl Engine {
         };
         if let (Some(index), Some(subjects)) = (question.limit, &question.subjects) {
             for (subject, label) in subjects {
-                let index_entry = index_entry_for(index, *subject);
-                let label = index_entry
-                    .as_ref()
-                    .map_or(label, |index_entry| &index_entry.label)
-                    .clone();
-                all.push(self.found(index, (*subject, label), &asked, index_entry.as_ref(), now));
+                let entry = entry_for(index, *subject);
+                let label = entry.as_ref().map_or(label, |entry| &entry.label).clone();
+                all.push(self.found(index, (*subject, label), &asked, entry.as_ref(), now));
             }
             return all;
         }
@@ -125,13 +121,8 @@ impl Engine {
             if let Some(subject) = self.subject_of(index, &asked) {
                 let digest = subject.digest(&self.secret);
                 let named = (digest, subject.label(&self.secret));
-                let found = self.found(
-                    index,
-                    named,
-                    &asked,
-                    index_entry_for(index, digest).as_ref(),
-                    now,
-                );
+                let found =
+                    self.found(index, named, &asked, entry_for(index, digest).as_ref(), now);
                 all.push(Found {
                     own: !self.is_wider(index, who) && !self.is_regional(index, &subject),
                     ..found
@@ -141,14 +132,13 @@ impl Engine {
         all.extend(
             known
                 .iter()
-                .filter_map(|index_entry| self.follow(index_entry, Some(&asked), now)),
+                .filter_map(|entry| self.follow(entry, Some(&asked), now)),
         );
         all.sort_by_key(|found| (found.limit, found.subject));
         all.dedup_by_key(|found| (found.limit, found.subject));
 
         let refusing = refused.iter().flat_map(|refused| &refused.by);
-        for found in refusing.filter_map(|index_entry| self.follow(index_entry, Some(&asked), now))
-        {
+        for found in refusing.filter_map(|entry| self.follow(entry, Some(&asked), now)) {
             if all
                 .iter()
                 .all(|known| (known.limit, known.subject) != (found.limit, found.subject))
@@ -179,22 +169,22 @@ impl Engine {
             parts.push(self.digest(Kind::Account, name.as_bytes()));
             parts.dedup();
         }
-        let mut key_index = Vec::new();
+        let mut entries = Vec::new();
         for part in parts {
-            key_index.extend(self.state.key_index.of(part, now));
+            entries.extend(self.state.key_index.of(part, now));
             if let Some(redis) = &self.redis {
                 let stored = redis.key_index.of(part).await.unwrap_or_default();
-                key_index.extend(
+                entries.extend(
                     stored
                         .iter()
                         .filter_map(|text| IndexEntry::decode(text, &self.secret)),
                 );
             }
         }
-        key_index.retain(|index_entry| now < index_entry.expires);
-        key_index.sort_by_key(|index_entry| Reverse(index_entry.expires));
-        key_index.truncate(MAX_INDEX_ENTRIES);
-        key_index
+        entries.retain(|entry| now < entry.expires);
+        entries.sort_by_key(|entry| Reverse(entry.expires));
+        entries.truncate(MAX_INDEX_ENTRIES);
+        entries
     }
 
     /// Sends new key index entries to Redis, so that they outlive this process. An entry that cannot be sent
@@ -202,17 +192,12 @@ impl Engine {
     pub async fn share_key_index(&self, now: Time) {
         let unsent = self.state.key_index.take_unsent();
         let Some(redis) = &self.redis else { return };
-        for index_entry in unsent {
-            let text = index_entry.encode(&self.secret);
-            for part in &index_entry.parts {
+        for entry in unsent {
+            let text = entry.encode(&self.secret);
+            for part in &entry.parts {
                 if redis
                     .key_index
-                    .add(
-                        *part,
-                        index_entry.key,
-                        &text,
-                        index_entry.expires.since(now),
-                    )
+                    .add(*part, entry.key, &text, entry.expires.since(now))
                     .await
                     .is_err()
                 {
@@ -224,35 +209,34 @@ impl Engine {
 
     /// The lockouts that this instance has enforced and that may be in force, the longest first.
     pub(in crate::engine) fn locked(&self, now: Time) -> impl Iterator<Item = Found<'_>> {
-        let mut key_index = self
+        let mut entries = self
             .state
             .key_index
             .allowances
-            .find(|index_entry| index_entry.locked_until > now);
-        key_index.sort_by_key(|index_entry| Reverse(index_entry.locked_until));
-        key_index
+            .find(|entry| entry.locked_until > now);
+        entries.sort_by_key(|entry| Reverse(entry.locked_until));
+        entries
             .into_iter()
-            .filter_map(move |index_entry| self.follow(&index_entry, None, now))
+            .filter_map(move |entry| self.follow(&entry, None, now))
     }
 
     /// The allowance that a key index entry points to. Returns `None` if the entry's limit is gone, or now
     /// has another key.
     fn follow(
         &self,
-        index_entry: &IndexEntry,
+        entry: &IndexEntry,
         asked: Option<&Asked<'_>>,
         now: Time,
     ) -> Option<Found<'_>> {
-        let is_its_table = |index: &usize| {
-            key_index::key(&self.bound[*index].table, index_entry.subject) == index_entry.key
-        };
+        let is_its_table =
+            |index: &usize| key_index::key(&self.bound[*index].table, entry.subject) == entry.key;
         let index = (0..self.policy.limits.len()).find(is_its_table)?;
         let nobody = Asked::default();
         Some(self.found(
             index,
-            (index_entry.subject, index_entry.label.clone()),
+            (entry.subject, entry.label.clone()),
             asked.unwrap_or(&nobody),
-            Some(index_entry),
+            Some(entry),
             now,
         ))
     }
@@ -262,7 +246,7 @@ impl Engine {
         index: usize,
         (subject, label): (u64, String),
         asked: &Asked<'_>,
-        index_entry: Option<&IndexEntry>,
+        entry: Option<&IndexEntry>,
         now: Time,
     ) -> Found<'_> {
         let (limit, identity) = (&self.policy.limits[index], &asked.identity);
@@ -300,14 +284,10 @@ impl Engine {
         };
 
         let is_plan_known = identity.listed().is_some() || identity.claims.is_some();
-        let seen = index_entry.and_then(|index_entry| {
-            limit
-                .tiers
-                .iter()
-                .position(|tier| tier.name == index_entry.tier)
-        });
+        let seen =
+            entry.and_then(|entry| limit.tiers.iter().position(|tier| tier.name == entry.tier));
         // An allowance that is named by its digest alone is still its client's.
-        let parts = index_entry.map_or(Vec::new(), |index_entry| index_entry.parts.clone());
+        let parts = entry.map_or(Vec::new(), |entry| entry.parts.clone());
         let by_digest = || self.granted_to(limit, parts.iter().copied().chain([subject]), now);
         let grant = self.granted(limit, names, now).or_else(by_digest);
         let granted_until = grant.as_ref().map(|grant| grant.until);

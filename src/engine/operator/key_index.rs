@@ -132,20 +132,20 @@ impl IndexEntry {
 
 impl KeyIndex {
     /// Adds an entry as [`KeyIndex::add`] does, and queues it for Redis too.
-    pub(in crate::engine) fn share(&self, index_entry: IndexEntry) {
-        self.queue_for_redis(&index_entry);
-        self.add(index_entry);
+    pub(in crate::engine) fn share(&self, entry: IndexEntry) {
+        self.queue_for_redis(&entry);
+        self.add(entry);
     }
 
-    pub(in crate::engine) fn add(&self, index_entry: IndexEntry) {
-        self.allowances.put(index_entry.key, index_entry);
+    pub(in crate::engine) fn add(&self, entry: IndexEntry) {
+        self.allowances.put(entry.key, entry);
         self.is_unsaved.store(true, Ordering::Relaxed);
     }
 
-    fn queue_for_redis(&self, index_entry: &IndexEntry) {
+    fn queue_for_redis(&self, entry: &IndexEntry) {
         let mut unsent = self.unsent.lock();
         if unsent.len() < MAX_UNSENT {
-            unsent.push(index_entry.clone());
+            unsent.push(entry.clone());
         }
     }
 
@@ -162,7 +162,7 @@ impl KeyIndex {
     /// The unexpired entries for the client name that has this digest.
     pub(in crate::engine) fn of(&self, part: u64, now: Time) -> Vec<IndexEntry> {
         self.allowances
-            .find(|index_entry| now < index_entry.expires && index_entry.parts.contains(&part))
+            .find(|entry| now < entry.expires && entry.parts.contains(&part))
     }
 
     pub(in crate::engine) fn count_unlimited(
@@ -201,13 +201,11 @@ impl KeyIndex {
             return None;
         }
         let secret = self.secret.lock().clone()?;
-        let key_index = self
-            .allowances
-            .find(|index_entry| now < index_entry.expires);
+        let key_index = self.allowances.find(|entry| now < entry.expires);
         Some(
             key_index
                 .iter()
-                .map(|index_entry| index_entry.encode(&secret) + "\n")
+                .map(|entry| entry.encode(&secret) + "\n")
                 .collect(),
         )
     }
@@ -217,11 +215,11 @@ impl KeyIndex {
         let Some(secret) = self.secret.lock().clone() else {
             return;
         };
-        for index_entry in text
+        for entry in text
             .lines()
             .filter_map(|line| IndexEntry::decode(line, &secret))
         {
-            self.allowances.put(index_entry.key, index_entry);
+            self.allowances.put(entry.key, entry);
         }
     }
 }

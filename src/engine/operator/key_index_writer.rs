@@ -75,7 +75,7 @@ impl IndexWriter<'_, '_> {
             (last.at, last.ip) = (at, ip);
             last.by
                 .iter()
-                .map(|index_entry| index_entry.key)
+                .map(|entry| entry.key)
                 .eq(refusing.clone().map(|verdict| self.key(verdict)))
         };
         if refusals.update(client, renew) != Some(true) {
@@ -96,17 +96,17 @@ impl IndexWriter<'_, '_> {
         );
         let user = self.engine.digest(Kind::User, identity.user()?.as_bytes());
         let key_index = &self.engine.state.key_index;
-        let is_current = |index_entry: &mut IndexEntry| {
-            index_entry.label == tenant
-                && index_entry.tier == plan
-                && index_entry.expires >= self.now + TOKEN_LIFE / 2
+        let is_current = |entry: &mut IndexEntry| {
+            entry.label == tenant
+                && entry.tier == plan
+                && entry.expires >= self.now + TOKEN_LIFE / 2
         };
         if tenant.len() + plan.len() > MAX_NAMES
             || key_index.allowances.update(user, is_current) == Some(true)
         {
             return None;
         }
-        let index_entry = IndexEntry {
+        let entry = IndexEntry {
             key: user,
             limit: String::new(),
             tier: plan.to_owned(),
@@ -117,9 +117,9 @@ impl IndexWriter<'_, '_> {
             expires: self.now + TOKEN_LIFE,
         };
         if self.engine.redis.is_some() {
-            key_index.share(index_entry);
+            key_index.share(entry);
         } else {
-            key_index.add(index_entry);
+            key_index.add(entry);
         }
         Some(())
     }
@@ -131,31 +131,31 @@ impl IndexWriter<'_, '_> {
             .info
             .verdicts
             .iter()
-            .filter(|verdict| self.needs_lead(verdict))
+            .filter(|verdict| self.needs_entry(verdict))
         {
             let (tier, locked_until) = (self.tier(verdict), self.locked_until(verdict));
             let needed_until = self.now.max(locked_until) + life(verdict);
-            let is_current = |index_entry: &mut IndexEntry| {
-                index_entry.tier == tier
-                    && index_entry.limit == verdict.limit.name
-                    && index_entry.expires >= needed_until
-                    && index_entry.locked_until >= locked_until
+            let is_current = |entry: &mut IndexEntry| {
+                entry.tier == tier
+                    && entry.limit == verdict.limit.name
+                    && entry.expires >= needed_until
+                    && entry.locked_until >= locked_until
             };
             if key_index.allowances.update(self.key(verdict), is_current) == Some(true) {
                 continue;
             }
-            let Some(index_entry) = self.index_entry(verdict) else {
+            let Some(entry) = self.index_entry(verdict) else {
                 continue;
             };
             if self.engine.redis_for(verdict.limit).is_some() {
-                key_index.share(index_entry);
+                key_index.share(entry);
             } else {
-                key_index.add(index_entry);
+                key_index.add(entry);
             }
         }
     }
 
-    fn needs_lead(&self, verdict: &Verdict<'_>) -> bool {
+    fn needs_entry(&self, verdict: &Verdict<'_>) -> bool {
         let limit = verdict.limit;
         let has_plan_from_token = || !limit.plans.is_empty() && self.info.identity.claims.is_some();
         limit.key.parts.len() > 1
@@ -202,10 +202,10 @@ impl IndexWriter<'_, '_> {
                 && state
                     .key_index
                     .allowances
-                    .update(key, |index_entry| index_entry.tier == self.tier_in(index))
+                    .update(key, |entry| entry.tier == self.tier_in(index))
                     != Some(true)
             {
-                state.key_index.add(self.index_entry_for(
+                state.key_index.add(self.entry_for(
                     index,
                     &subject,
                     self.now + LEAST_LIFE.max(limit.quota().period()),
@@ -249,11 +249,11 @@ impl IndexWriter<'_, '_> {
             key: self.key(verdict),
             subject: verdict.subject,
             locked_until,
-            ..self.index_entry_for(verdict.index, &subject, expires)
+            ..self.entry_for(verdict.index, &subject, expires)
         })
     }
 
-    fn index_entry_for(&self, index: usize, subject: &Subject<'_>, expires: Time) -> IndexEntry {
+    fn entry_for(&self, index: usize, subject: &Subject<'_>, expires: Time) -> IndexEntry {
         let secret = &self.engine.secret;
         let limit: &Limit = &self.engine.policy.limits[index];
         let digest = subject.digest(secret);

@@ -99,8 +99,8 @@ impl Engine {
             // since.
             self.clear(&reset.allowances, Reach::Memory, now).await?;
             let mut seen_only_here = Vec::new();
-            for index_entry in self.state.key_index.of(reset.client, now) {
-                let allowance = (index_entry.limit, index_entry.subject);
+            for entry in self.state.key_index.of(reset.client, now) {
+                let allowance = (entry.limit, entry.subject);
                 let is_wanted = reset.limit.as_ref().is_none_or(|name| *name == allowance.0);
                 if is_wanted && !reset.allowances.contains(&allowance) {
                     seen_only_here.push(allowance);

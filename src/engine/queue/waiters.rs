@@ -37,7 +37,7 @@ pub struct Queues {
 /// Tells a waiter that its turn may have come, or that it has lost its place.
 struct Wakeup {
     number: u64,
-    rung: AtomicBool,
+    is_woken: AtomicBool,
     displaced: Mutex<Option<Displaced>>,
     waker: AtomicWaker,
 }
@@ -92,14 +92,14 @@ impl Queues {
             && let Some((_, first)) = self.queues.lock().get(&cell).and_then(Queue::front)
             && except != Some(first.number)
         {
-            first.ring();
+            first.wake();
         }
     }
 
     /// Wakes the first waiter of every queue.
     pub fn wake_all(&self) {
         for (_, first) in self.queues.lock().values().filter_map(Queue::front) {
-            first.ring();
+            first.wake();
         }
     }
 
@@ -136,20 +136,20 @@ fn remove(queue: &mut Queue<Arc<Wakeup>>, order: Order) -> Option<Arc<Wakeup>> {
     if let Some((first, next)) = queue.front()
         && order < first
     {
-        next.ring();
+        next.wake();
     }
     Some(wakeup)
 }
 
 impl Wakeup {
-    fn ring(&self) {
-        self.rung.store(true, SeqCst);
+    fn wake(&self) {
+        self.is_woken.store(true, SeqCst);
         self.waker.wake();
     }
 
     fn displace(&self, from: Displaced) {
         *self.displaced.lock() = Some(from);
-        self.ring();
+        self.wake();
     }
 }
 
@@ -170,7 +170,7 @@ impl Waiter {
         }
         let wakeup = Arc::new(Wakeup {
             number: arrival.1,
-            rung: AtomicBool::new(false),
+            is_woken: AtomicBool::new(false),
             displaced: Mutex::new(None),
             waker: AtomicWaker::new(),
         });
@@ -203,7 +203,7 @@ impl Waiter {
 
     pub fn poll_woken(&self, task: &mut Context<'_>) -> Poll<()> {
         self.wakeup.waker.register(task.waker());
-        if self.wakeup.rung.swap(false, SeqCst) {
+        if self.wakeup.is_woken.swap(false, SeqCst) {
             Poll::Ready(())
         } else {
             Poll::Pending
@@ -236,7 +236,7 @@ impl Waiter {
         self.places.push((cell, order));
         // Whatever the request waits for may have ended before it was in the queue to be told.
         if position(queue, order) == Position::Front {
-            self.wakeup.ring();
+            self.wakeup.wake();
         }
         Some(position(queue, order))
     }

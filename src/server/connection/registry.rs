@@ -206,7 +206,7 @@ impl Connections {
     }
 
     /// Closes the heaviest clients' largest connections, until a tenth of `most` is free.
-    fn relieve(&self, most: usize) {
+    fn evict_over_cap(&self, most: usize) {
         let configured = self.configuration.current();
         let open = self.open.lock();
         if self.buffered.load(Relaxed) <= most as isize {
@@ -313,7 +313,7 @@ impl ConnectionPermit {
         self.add(bytes as isize);
         let most = self.max_buffered();
         if self.connections.buffered.load(Relaxed) > most as isize {
-            self.connections.relieve(most);
+            self.connections.evict_over_cap(most);
         }
         Buffered {
             permit: self.clone(),
