@@ -5,7 +5,7 @@ use http::{HeaderMap, StatusCode, Version};
 use pingora::http::RequestHeader;
 
 use crate::request::list_items;
-use crate::static_files::Twin;
+use crate::static_files::Precompressed;
 use crate::wire::{Framing, HeaderBuf};
 
 /// A smaller body is not worth compressing, in bytes.
@@ -55,19 +55,19 @@ impl Coding {
     }
 }
 
-/// The compressed twins of a file that a request accepts, the best first.
-pub fn accepted_twins(headers: &HeaderMap) -> Vec<Twin> {
-    let weight_of = |twin: &Twin| {
-        weight(headers, twin.coding)
+/// The precompressed copies of a file that a request accepts, the best first.
+pub fn accepted_precompressed(headers: &HeaderMap) -> Vec<Precompressed> {
+    let weight_of = |variant: &Precompressed| {
+        weight(headers, variant.coding)
             .or_else(|| weight(headers, "*"))
             .unwrap_or(0.0)
     };
-    let mut twins: Vec<Twin> = Twin::ALL
+    let mut accepted: Vec<Precompressed> = Precompressed::ALL
         .into_iter()
-        .filter(|twin| weight_of(twin) > 0.0)
+        .filter(|variant| weight_of(variant) > 0.0)
         .collect();
-    twins.sort_by(|one, other| weight_of(other).total_cmp(&weight_of(one)));
-    twins
+    accepted.sort_by(|one, other| weight_of(other).total_cmp(&weight_of(one)));
+    accepted
 }
 
 /// The `q` that `Accept-Encoding` gives `name`, if it names it.

@@ -39,7 +39,9 @@ impl Validators {
     pub fn of(file: &OpenFile) -> Validators {
         let since_epoch = file.modified.duration_since(SystemTime::UNIX_EPOCH);
         let seconds = since_epoch.unwrap_or_default().as_secs().min(LAST_SECOND);
-        let (dash, coding) = file.twin.map_or(("", ""), |twin| ("-", twin.coding));
+        let (dash, coding) = file
+            .precompressed
+            .map_or(("", ""), |variant| ("-", variant.coding));
         Validators {
             etag: format!("\"{seconds:x}-{:x}{dash}{coding}\"", file.length),
             modified: SystemTime::UNIX_EPOCH + Duration::from_secs(seconds),

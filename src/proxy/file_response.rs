@@ -70,13 +70,13 @@ impl FileResponder<'_, '_> {
             ..vars.head
         }
         .path();
-        let twins = content_encoding::accepted_twins(vars.head.headers);
+        let accepted = content_encoding::accepted_precompressed(vars.head.headers);
         let found = self
             .context
             .engine
             .state
             .files
-            .find(files, path, &twins, self.now)
+            .find(files, path, &accepted, self.now)
             .await;
         Some(match found {
             Lookup::File(file) => self.send_file(file).await,
@@ -200,10 +200,10 @@ impl FileResponder<'_, '_> {
             httpdate::fmt_http_date(validators.modified).as_bytes(),
         );
         headers.add_spelled("ETag", validators.etag.as_bytes());
-        if let Some(twin) = file.twin {
-            headers.add("Content-Encoding", twin.coding);
+        if let Some(variant) = file.precompressed {
+            headers.add("Content-Encoding", variant.coding);
         }
-        if file.has_twins {
+        if file.has_precompressed {
             content_encoding::vary(&mut headers);
         }
         // A shared cache would otherwise give a protected file to anyone.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 
-pub use open::{Content, Lookup, OpenFile, Twin};
+pub use open::{Content, Lookup, OpenFile, Precompressed};
 
 use crate::limit::Time;
 use crate::policy::Files;
@@ -25,24 +25,26 @@ static DISK_THREADS: Semaphore = Semaphore::const_new(64);
 pub struct StaticFiles(HotCache);
 
 impl StaticFiles {
-    /// Looks for the file that an undecoded URL path names. `twins` are the compressed forms that the client
+    /// Looks for the file that an undecoded URL path names. `accepted` are the compressed forms that the client
     /// accepts, the best first.
     pub async fn find(
         &self,
         files: &Arc<Files>,
         url_path: &[u8],
-        twins: &[Twin],
+        accepted: &[Precompressed],
         now: Time,
     ) -> Lookup {
-        let key = self.0.key((files, url_path, twins));
+        let key = self.0.key((files, url_path, accepted));
         if let Some(file) = self.0.get(key, now) {
             return Lookup::File(file);
         }
         let Some(path) = Files::relative_path(url_path) else {
             return Lookup::Missing;
         };
-        let (files, twins, has_slash) = (files.clone(), twins.to_vec(), url_path.ends_with(b"/"));
-        let found = on_disk_thread(move || open::look_up(&files, &path, has_slash, &twins)).await;
+        let (files, accepted, has_slash) =
+            (files.clone(), accepted.to_vec(), url_path.ends_with(b"/"));
+        let found =
+            on_disk_thread(move || open::look_up(&files, &path, has_slash, &accepted)).await;
         if let Ok(Lookup::File(file)) = &found {
             self.0.offer(key, file, now);
         }

@@ -29,24 +29,24 @@ const PASS_THROUGH: OFlag = OFlag::O_RDONLY;
 
 /// A compressed copy that stands beside a file, such as `app.js.br`.
 #[derive(Clone, Copy, Debug, Hash, PartialEq)]
-pub struct Twin {
+pub struct Precompressed {
     /// Its `Content-Encoding`.
     pub coding: &'static str,
     extension: &'static str,
 }
 
-impl Twin {
+impl Precompressed {
     /// The smallest kind first.
-    pub const ALL: [Twin; 3] = [
-        Twin {
+    pub const ALL: [Precompressed; 3] = [
+        Precompressed {
             coding: "br",
             extension: ".br",
         },
-        Twin {
+        Precompressed {
             coding: "zstd",
             extension: ".zst",
         },
-        Twin {
+        Precompressed {
             coding: "gzip",
             extension: ".gz",
         },
@@ -77,10 +77,10 @@ pub struct OpenFile {
     pub length: u64,
     pub modified: SystemTime,
     pub media_type: &'static str,
-    /// Set if the content is that of a twin.
-    pub twin: Option<Twin>,
+    /// Set if the content is that of a precompressed copy.
+    pub precompressed: Option<Precompressed>,
     /// Whether another client could get other bytes, by its `Accept-Encoding`.
-    pub has_twins: bool,
+    pub has_precompressed: bool,
 }
 
 pub enum Content {
@@ -93,15 +93,20 @@ pub enum Content {
 }
 
 /// Looks up `path`, which is relative to the root. `has_slash` says whether its URL ends in a slash.
-pub fn look_up(files: &Files, path: &Path, has_slash: bool, twins: &[Twin]) -> io::Result<Lookup> {
+pub fn look_up(
+    files: &Files,
+    path: &Path,
+    has_slash: bool,
+    accepted: &[Precompressed],
+) -> io::Result<Lookup> {
     let found = files.root.canonicalize().and_then(|real| {
         let root = Root { files, real };
         match (
-            root.find(path, has_slash, twins).or_else(classify)?,
+            root.find(path, has_slash, accepted).or_else(classify)?,
             &files.fallback,
         ) {
             (Lookup::Missing | Lookup::Forbidden, Some(fallback)) => {
-                root.find(fallback, false, twins)
+                root.find(fallback, false, accepted)
             }
             (found, _) => Ok(found),
         }
@@ -128,18 +133,18 @@ struct Root<'a> {
 }
 
 impl Root<'_> {
-    fn find(&self, path: &Path, has_slash: bool, twins: &[Twin]) -> io::Result<Lookup> {
+    fn find(&self, path: &Path, has_slash: bool, accepted: &[Precompressed]) -> io::Result<Lookup> {
         let resolved = self.resolve(path)?;
         if !self.real.join(&resolved).is_dir() {
             return if has_slash {
                 Ok(Lookup::Missing)
             } else {
-                self.open_best(path, &resolved, twins)
+                self.open_best(path, &resolved, accepted)
             };
         }
         let index = path.join(INDEX);
         match self.resolve(&index) {
-            Ok(resolved) if has_slash => self.open_best(&index, &resolved, twins),
+            Ok(resolved) if has_slash => self.open_best(&index, &resolved, accepted),
             Ok(_) => Ok(Lookup::NeedsSlash),
             // Only a folder's index page goes before an upstream or a fallback.
             Err(_) if has_slash || self.files.has_upstream || self.files.fallback.is_some() => {
@@ -159,33 +164,38 @@ impl Root<'_> {
         Ok(inside.ok_or(ErrorKind::NotFound)?.to_owned())
     }
 
-    /// Opens the file at `path`, or the best of its twins that the client accepts.
-    fn open_best(&self, path: &Path, resolved: &Path, twins: &[Twin]) -> io::Result<Lookup> {
+    /// Opens the file at `path`, or the best of its precompressed copies that the client accepts.
+    fn open_best(
+        &self,
+        path: &Path,
+        resolved: &Path,
+        accepted: &[Precompressed],
+    ) -> io::Result<Lookup> {
         if !self.files.serves_type_of(path) || !self.files.serves_type_of(resolved) {
             return Ok(Lookup::Missing);
         }
         let mut file = self.open(resolved)?;
-        let is_there = |twin: &Twin| self.real.join(twin.beside(resolved)).exists();
-        let present: Vec<Twin> = Twin::ALL.into_iter().filter(is_there).collect();
-        let open_twin = |twin: &Twin| {
+        let is_there = |variant: &Precompressed| self.real.join(variant.beside(resolved)).exists();
+        let present: Vec<Precompressed> = Precompressed::ALL.into_iter().filter(is_there).collect();
+        let open_variant = |variant: &Precompressed| {
             let copy = self
-                .open(&self.resolve(&twin.beside(resolved)).ok()?)
+                .open(&self.resolve(&variant.beside(resolved)).ok()?)
                 .ok()?;
-            // An older twin was made from an earlier version. Some tools round its time down to a second.
+            // An older precompressed copy was made from an earlier version. Some tools round its time down to a second.
             let is_current = copy.modified + Duration::from_secs(1) > file.modified;
             is_current.then_some(OpenFile {
-                twin: Some(*twin),
+                precompressed: Some(*variant),
                 ..copy
             })
         };
-        if let Some(twin) = twins
+        if let Some(variant) = accepted
             .iter()
-            .filter(|twin| present.contains(twin))
-            .find_map(open_twin)
+            .filter(|variant| present.contains(variant))
+            .find_map(open_variant)
         {
-            file = twin;
+            file = variant;
         }
-        file.has_twins = !present.is_empty();
+        file.has_precompressed = !present.is_empty();
         file.media_type = mime_guess::from_path(path)
             .first_raw()
             .unwrap_or(file.media_type);
@@ -225,8 +235,8 @@ impl Root<'_> {
             length: metadata.len(),
             modified: metadata.modified()?,
             media_type: "application/octet-stream",
-            twin: None,
-            has_twins: false,
+            precompressed: None,
+            has_precompressed: false,
         })
     }
 }
@@ -337,8 +347,9 @@ mod tests {
                 );
                 url.extend(random.choice(names));
             }
-            let found = Files::relative_path(url.as_bytes())
-                .map(|path| look_up(&files, &path, url.ends_with('/'), &Twin::ALL).unwrap());
+            let found = Files::relative_path(url.as_bytes()).map(|path| {
+                look_up(&files, &path, url.ends_with('/'), &Precompressed::ALL).unwrap()
+            });
             if let Some(Lookup::File(file)) = found {
                 assert!(
                     matches!(&file.content, Content::Memory(text) if text == "yes"),

@@ -11,7 +11,7 @@ use super::Pipeline;
 use crate::policy::{Files, Identity, Route};
 use crate::request::{Head, Invalid, Request, Target};
 
-const TWIN_EXTENSIONS: [&str; 3] = [".br", ".zst", ".gz"];
+const PRECOMPRESSED_EXTENSIONS: [&str; 3] = [".br", ".zst", ".gz"];
 const INDEX: &str = "/index.html";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.');
 
@@ -55,7 +55,7 @@ impl<'p> Pipeline<'p> {
 
 /// The other URL paths that give the content of the file at an undecoded path.
 fn other_paths(url_path: &[u8]) -> Vec<String> {
-    let mut endings = ["/", "/.", INDEX].iter().chain(&TWIN_EXTENSIONS);
+    let mut endings = ["/", "/.", INDEX].iter().chain(&PRECOMPRESSED_EXTENSIONS);
     let may_have_others =
         url_path.contains(&b'%') || endings.any(|ending| url_path.ends_with(ending.as_bytes()));
     let Some(Some(file)) = may_have_others.then(|| Files::relative_path(url_path)) else {
@@ -65,7 +65,7 @@ fn other_paths(url_path: &[u8]) -> Vec<String> {
     if url_path.ends_with(b"/") {
         return vec![format!("{}{INDEX}", path.trim_end_matches('/'))];
     }
-    let original = TWIN_EXTENSIONS
+    let original = PRECOMPRESSED_EXTENSIONS
         .iter()
         .find_map(|extension| path.strip_suffix(extension));
     let folder = original.unwrap_or(&path).strip_suffix(INDEX);
