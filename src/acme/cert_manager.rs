@@ -35,9 +35,9 @@ use crate::store::Unavailable;
 use crate::text::printable;
 use crate::wire::Certificate;
 
-/// Between looks at what is due.
+/// How often the manager looks for hosts that are due.
 const TICK: Duration = Duration::from_millis(500);
-/// Between comparisons of what is in use with what is stored.
+/// How often the certificate in use is compared with the stored one.
 const COMPARE_EVERY: Duration = Duration::from_secs(30);
 /// The most orders that one instance has in progress.
 const MAX_ORDERS: usize = 100;

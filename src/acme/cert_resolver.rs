@@ -19,7 +19,7 @@ pub const PROTOCOL: &[u8] = b"acme-tls/1";
 /// It lasts as long as the process.
 #[derive(Debug, Default)]
 pub struct CertStore {
-    /// By host.
+    /// Each host's certificate and errors.
     slots: RwLock<BTreeMap<String, Slot>>,
     /// At most one for each host.
     pending: ArcSwap<Vec<Arc<Pending>>>,

@@ -61,14 +61,14 @@ pub struct UnfinishedOrder {
     pub url: String,
     /// The certificate's private key, in PEM.
     pub key: String,
-    /// In microseconds since the epoch.
+    /// When the order was placed, in microseconds since the epoch.
     pub placed: u64,
 }
 
 /// The authority's request to wait.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RetryAfter {
-    /// In microseconds since the epoch.
+    /// The end of the wait, in microseconds since the epoch.
     pub until: u64,
     /// The error that came with it.
     pub cause: String,

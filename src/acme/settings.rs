@@ -13,7 +13,7 @@ pub const LETS_ENCRYPT_STAGING: &str = "https://acme-staging-v02.api.letsencrypt
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// In lower case, each once.
+    /// The hosts that get certificates, in lower case and without duplicates.
     pub hosts: Vec<String>,
     pub account: Account,
     /// Whether any listener could answer an HTTP-01 challenge.

@@ -9,7 +9,7 @@ use crate::request::{Invalid, carried, parse_network, query_pairs};
 use crate::server::Downstream;
 use crate::units::parse_duration;
 
-/// Of a name or a reason, in bytes.
+/// The longest name or reason, in bytes.
 const MAX_TEXT: usize = 512;
 
 pub fn bad(detail: impl Into<String>) -> Invalid {

@@ -13,7 +13,7 @@ pub enum Failure {
     Config(Diagnostics),
     /// The command has said all that there is to say.
     Reported,
-    /// The same, with this exit status in place of 1.
+    /// The command has reported its failure, and exits with this status in place of 1.
     Status(u8),
 }
 

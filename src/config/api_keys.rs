@@ -153,7 +153,7 @@ fn verify(entry: Entry<'_>) -> Option<Verify> {
 
 #[derive(Default)]
 struct List<'l, 'a> {
-    /// By tenant.
+    /// Each tenant's billing day.
     billing_days: HashMap<String, i8>,
     limits: &'l mut [DeclaredLimit<'a>],
     keys: Vec<(ApiKey, Vec<[u8; 32]>)>,
@@ -163,7 +163,7 @@ struct List<'l, 'a> {
     tenants: HashMap<String, (Option<String>, String)>,
     /// Keys with the same own numbers share a tier.
     tiers: HashMap<(usize, Option<Quota>), usize>,
-    /// Those that need no warning: they have a weight, or have been checked.
+    /// The plans that need no warning: they have a weight, or have been checked.
     settled_plans: HashSet<String>,
 }
 

@@ -23,9 +23,9 @@ pub struct Diagnostic {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Location {
     pub file: String,
-    /// From 1.
+    /// The line's number, counted from 1.
     pub line: usize,
-    /// In characters, from 1.
+    /// The column in characters, counted from 1.
     pub column: usize,
     /// The line, with anything that may be a secret masked.
     #[serde(skip)]

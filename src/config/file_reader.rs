@@ -22,7 +22,7 @@ const MAX_FILE: u64 = 64 << 20;
 const MAX_MMDB_FILE: u64 = 1 << 30;
 /// How much of a digest makes a config's version.
 const VERSION_BYTES: usize = 6;
-/// Of errors, and again of warnings. A wrong key file could otherwise have one for each of its
+/// The most errors, and the most warnings. A wrong key file could otherwise have one for each of its
 /// lines.
 const MAX_DIAGNOSTICS: usize = 100;
 

@@ -62,7 +62,7 @@ pub fn fair(entry: Entry<'_>) -> Option<Fair> {
     })
 }
 
-/// `None` for `false` too.
+/// Reads `fold`. Returns `None` for `false`, and after an error.
 pub fn fold(entry: Entry<'_>) -> Option<Fold> {
     if entry.is_map() {
         let region = |text: &str| {
@@ -91,7 +91,7 @@ pub fn fold(entry: Entry<'_>) -> Option<Fold> {
     entry.flag()?.then_some(Fold::Name)
 }
 
-/// None for `global`.
+/// Reads the parts of a key. `global` has none.
 pub fn parts(entry: Entry<'_>) -> Vec<Part> {
     if entry.is_one_of(&["global"])
         || matches!(entry.list()[..], [only] if only.is_one_of(&["global"]))

@@ -287,7 +287,7 @@ pub fn link_steps(routes: &mut [(&mut Route, Entry<'_>)], limits: &mut [Declared
     }
 }
 
-/// With its realm, and how it folds.
+/// The login step that `after` names, with that step's realm and its way of folding names.
 fn earlier_step(
     after: Entry<'_>,
     own: &str,

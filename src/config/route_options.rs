@@ -148,7 +148,7 @@ fn add_edits(options: &mut RouteOptions, map: Entry<'_>, route: Option<&Route>) 
     }
 }
 
-/// In the order in which they apply: `remove`, `set`, `add`.
+/// Reads header edits, in the order in which they apply: `remove`, `set`, `add`.
 fn edits(
     fields: &Fields<'_>,
     statuses: Option<Statuses>,

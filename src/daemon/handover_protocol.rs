@@ -36,7 +36,7 @@ use crate::store::{Memory, PredecessorEvent, PredecessorServer, Unsaved};
 
 const VARIABLE: &str = "WEIR_TAKEOVER";
 const FOLDER_VARIABLE: &str = "WEIR_TAKEOVER_STATE_DIR";
-/// For each step of the new process.
+/// The timeout for each step of the new process.
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// The first descriptor on which systemd passes a socket.
 const FIRST_SOCKET: i32 = 3;
@@ -91,7 +91,7 @@ impl Predecessor {
         }))
     }
 
-    /// Steps 2 and 3.
+    /// Steps 2 and 3: tells the old process that this one is ready, and receives its counts.
     pub fn take_counts(&mut self, memory: &Memory) -> io::Result<()> {
         let mut responses = self.channel.get_ref().try_clone()?;
         responses.write_all(&[READY])?;
@@ -99,7 +99,7 @@ impl Predecessor {
         Ok(())
     }
 
-    /// Step 4. `needed` is dropped when the old process needs this one no more.
+    /// Step 4: tells the old process to drain, and counts its last requests. `needed` is dropped when it has exited.
     pub fn take_over(self, process: Process, needed: watch::Receiver<()>) -> io::Result<()> {
         let Process {
             engine: state,
@@ -158,7 +158,7 @@ pub struct Successor {
 }
 
 impl Successor {
-    /// Step 1.
+    /// Step 1: starts the new process, and passes it the sockets.
     pub fn start<'a>(
         sockets: impl Iterator<Item = &'a TcpListener>,
         secret: &Secret,
@@ -244,7 +244,7 @@ impl Successor {
         }
     }
 
-    /// On a thread that may block.
+    /// Runs an exchange with the new process, on a thread that may block.
     async fn exchange<T: Send + 'static>(
         &self,
         exchange: impl FnOnce(UnixStream) -> io::Result<T> + Send + 'static,

@@ -29,7 +29,7 @@ const ADMIN: Role = Role::Private {
     max_connections: 256,
 };
 
-/// For the holds of requests that are cut to be settled.
+/// How long a drain waits for the holds of requests that it has cut off to be settled.
 const LAST_CHARGES: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// What to run.

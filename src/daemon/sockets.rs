@@ -13,7 +13,7 @@ use crate::config::Settings;
 const BACKLOG: i32 = 65_535;
 
 pub struct Sockets {
-    /// In the order of the config.
+    /// The sockets for clients, in the order of the config's `listen`.
     pub listeners: Vec<TcpListener>,
     pub admin: Option<TcpListener>,
 }

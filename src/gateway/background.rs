@@ -7,7 +7,7 @@ use super::{Gateway, config_watch, jwks};
 use crate::clock;
 use crate::server::{Handler, Service};
 
-/// Also keeps the connection to Redis from looking idle.
+/// The pause between rounds of background work. It also keeps the connection to Redis from looking idle.
 const TICK: Duration = Duration::from_millis(250);
 
 /// How often usage and the history are written to disk.

@@ -25,7 +25,7 @@ pub struct CertificateState {
     pub hosts: Vec<String>,
     /// `file` or `acme`.
     pub source: &'static str,
-    /// By the wall clock.
+    /// When the certificate expires, by the wall clock. `None` while there is none yet.
     pub expires: Option<Time>,
     pub condition: Condition,
     /// That it has expired, and why it could not be obtained or stored.

@@ -32,7 +32,7 @@ const FORMAT_VERSION: u64 = 1;
 #[derive(Serialize, Deserialize)]
 struct StoredList {
     version: u64,
-    /// In seconds since 1970.
+    /// When the list was downloaded, in seconds since the epoch.
     fetched: u64,
     networks: Vec<IpNet>,
 }

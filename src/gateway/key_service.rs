@@ -14,7 +14,7 @@ use crate::engine::{KeyService, KeyVerdict};
 use crate::policy::{ApiKey, Glob, Policy, Verify};
 use crate::upstream::{HttpCall, Service};
 
-/// For each of resolving, connecting and the exchange.
+/// The timeout for each of resolving, connecting and the exchange.
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// The most plans that are warned of under one config.
 const MAX_WARNINGS: usize = 100;

@@ -19,7 +19,7 @@ const SAVE_EVERY: Duration = Duration::from_secs(5);
 
 pub struct StateDir {
     folder: PathBuf,
-    /// Held during a save.
+    /// Whether saving works. The lock is held during a save.
     saving: Mutex<Saving>,
 }
 

@@ -14,7 +14,7 @@ use crate::clock;
 use crate::history::{Event, Webhook};
 use crate::upstream::{HttpCall, Service};
 
-/// For each of resolving, connecting and the exchange.
+/// The timeout for each of resolving, connecting and the exchange.
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The pause after a failure doubles from the first of these to the second.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);

@@ -54,7 +54,7 @@ pub struct History {
 /// One line of a day's minutes. Several lines for one minute add up.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Minute {
-    /// In seconds since the epoch.
+    /// The start of the minute, in seconds since the epoch.
     pub start: u64,
     pub totals: Totals,
 }

@@ -10,7 +10,7 @@ pub struct ApiKey {
     pub id: String,
     pub tenant: String,
     pub plan: Option<String>,
-    /// By the wall clock.
+    /// When the key expires, by the wall clock.
     pub expires: Option<Time>,
     pub billing_day: Option<i8>,
     /// A listed key's own numbers: the index of a limit, and of a tier in it.

@@ -31,7 +31,7 @@ pub struct ApiKeys {
     pub keys: Vec<ApiKey>,
     /// Indexes into `keys`.
     pub by_sha256: HashMap<[u8; 32], usize>,
-    /// By tenant.
+    /// Each tenant's billing day.
     pub billing_days: HashMap<String, i8>,
 }
 
@@ -51,7 +51,7 @@ pub enum Credential<'p> {
     #[default]
     None,
     Listed(&'p ApiKey),
-    /// One that the service has vouched for. It counts as listed.
+    /// A key that the key service has confirmed. It counts as listed.
     Verified(Arc<ApiKey>),
     /// A key presented where there is no list, under an id made from its hash.
     Unlisted(String),

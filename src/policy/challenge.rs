@@ -32,7 +32,7 @@ const MOST_TRIES: u32 = 64;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Challenge {
     pub id: u64,
-    /// By the wall clock.
+    /// When the challenge was issued, by the wall clock.
     pub issued: Time,
     /// The tries that each puzzle takes on average.
     tries: u8,

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::hash::Hasher;
 
-/// Of each part of a subject that is shown, in bytes. Labels are kept, and a client chooses their
+/// The most bytes of each part of a subject that a label shows. Labels are kept, and a client chooses their
 /// text.
 const MAX_LABEL: usize = 128;
 

@@ -11,7 +11,7 @@ use crate::request::{
     Body, BodyScanner, Fold, Invalid, Request, Source, ValueTest, as_latin, fold, method_override,
 };
 
-/// In bytes. An email address has at most 254.
+/// The longest name of an account, in bytes. An email address has at most 254.
 const MAX_NAME: usize = 256;
 
 /// The accounts that one request may name.
@@ -67,7 +67,7 @@ pub enum MissingAccount {
 /// An attempt, as its request states it.
 #[derive(Default)]
 pub struct LoginGuess {
-    /// Each that a backend could take for the account, or for the ticket.
+    /// Each value that a backend could take for the account, or for the ticket.
     pub names: Vec<Name>,
     /// All that the `password` places hold. `None` if they are empty.
     pub password: Option<Vec<Vec<u8>>>,

@@ -118,11 +118,11 @@ pub struct Policy {
     pub router: Router,
     /// The index of the route that stands for the decision API, if a listener has that.
     pub api_route: Option<usize>,
-    /// In the order of [`Limit::order`]. Login budgets are among them.
+    /// Every limit and login budget, in the order of [`Limit::order`].
     pub limits: Vec<Limit>,
     /// Origins whose scripts may read a refusal.
     pub cors_origins: Vec<Glob>,
-    /// Those that a request's override is held against.
+    /// The methods with which a request's method override is compared.
     pub methods: Vec<String>,
 }
 

@@ -12,13 +12,13 @@ use super::{Statuses, Template};
 /// A route's settings, with those of its upstream and of the whole file worked in.
 #[derive(Clone, Debug, Default)]
 pub struct RouteOptions {
-    /// In bytes.
+    /// The largest request body, in bytes.
     pub max_body: Option<u64>,
     pub buffer_body: bool,
     pub compress: bool,
     /// Whether the upstream's request is closed as soon as its client leaves, even if it holds a slot.
     pub cancel: bool,
-    /// In the order in which they apply.
+    /// The edits of headers, in the order in which they apply.
     pub request_headers: Vec<Arc<HeaderEdit>>,
     pub response_headers: Vec<Arc<HeaderEdit>>,
     /// The route's own pages for browsers by status, the narrowest range first.

@@ -18,7 +18,7 @@ pub struct TemplateVars<'a> {
     pub route: Option<(&'a Route, usize)>,
     pub request_id: &'a str,
     pub status: Option<u16>,
-    /// In seconds.
+    /// The response's `Retry-After`, in seconds.
     pub retry_after: Option<u64>,
 }
 

@@ -55,7 +55,7 @@ pub struct VisitorSettings {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct VisitorCookie {
     pub id: u64,
-    /// By the wall clock.
+    /// When the cookie was first issued, by the wall clock.
     pub issued: Time,
     /// The digest of the account whose login has marked it.
     pub account: Option<u64>,

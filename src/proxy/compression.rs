@@ -48,7 +48,7 @@ pub struct Encoder {
     codec: Option<Codec>,
     encoders: Arc<Encoders>,
     ticket: Ticket,
-    /// In bytes.
+    /// The memory that this encoder counts as, in bytes.
     memory: usize,
     /// Keeps `memory` counted against `max_buffered`.
     _buffered: Buffered,

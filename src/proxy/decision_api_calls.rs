@@ -12,7 +12,7 @@ use crate::request::Invalid;
 use crate::units::parse_duration;
 
 const MAX_ENTRIES: usize = 32;
-/// Of an `id`, a plan and each value of a key, in bytes.
+/// The longest `id`, plan or value of a key, in bytes.
 const MAX_TEXT: usize = 512;
 const MAX_WAIT: Duration = Duration::from_secs(3_600);
 const MAX_HOLD: Duration = Duration::from_secs(86_400);

@@ -49,7 +49,7 @@ impl FileBody {
         }
     }
 
-    /// In bytes, before any compression.
+    /// The body's length in bytes, before any compression.
     pub fn length(&self) -> u64 {
         self.parts
             .iter()

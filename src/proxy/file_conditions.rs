@@ -21,7 +21,7 @@ const LAST_SECOND: u64 = 253_402_300_799;
 /// What tells one version of a file from another.
 pub struct Validators {
     pub etag: String,
-    /// In whole seconds.
+    /// The file's time of modification, in whole seconds.
     pub modified: SystemTime,
 }
 

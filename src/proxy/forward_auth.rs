@@ -18,11 +18,11 @@ use crate::request::Request;
 use crate::telemetry::log::Throttle;
 use crate::upstream::{HttpCall, HttpResponse, Service};
 
-/// For each of resolving, connecting and the exchange.
+/// The timeout for each of resolving, connecting and the exchange.
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Of the body of the service's response, in bytes.
+/// The largest body of the service's response, in bytes.
 const MAX_RESPONSE: usize = 256 << 10;
-/// Of a user's name, in bytes.
+/// The longest name of a user, in bytes.
 const MAX_USER: usize = 512;
 /// The starts of the names of headers that the service does not get. They describe a body, which is not sent,
 /// or would change the form of the service's response, or could pose as Weir's own.

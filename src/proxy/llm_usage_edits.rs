@@ -15,7 +15,7 @@ const MAX_EVENT: usize = 16 * 1024;
 
 /// Applies edits to a request's body, chunk by chunk.
 pub struct BodyEditor {
-    /// Those that have not been finished, in the order of their positions.
+    /// The edits that are not finished, in the order of their positions.
     edits: VecDeque<BodyEdit>,
     /// The offset of the next chunk in the body as the client sent it.
     offset: u64,

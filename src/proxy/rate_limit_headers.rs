@@ -10,7 +10,7 @@ use crate::engine::{Verdict, Verdicts};
 use crate::limit::Time;
 use crate::wire::HeaderBuf;
 
-/// Rounded up.
+/// A duration in whole seconds, rounded up.
 pub fn seconds(span: Duration) -> u64 {
     span.as_secs()
         .saturating_add(u64::from(span.subsec_nanos() > 0))

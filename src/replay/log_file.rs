@@ -46,7 +46,7 @@ pub struct LogFile {
     pub name: String,
     /// `None` at its end.
     input: Option<Box<dyn BufRead>>,
-    /// Of the next line.
+    /// The position of the next line.
     pub place: LinePosition,
     /// The requests that have been read and not yet taken, by time and line.
     held: BTreeMap<(Time, u64), Box<Record>>,

@@ -51,7 +51,7 @@ pub struct Record {
 pub struct LinePosition {
     /// An index into the logs given.
     pub file: usize,
-    /// From 1.
+    /// The line's number, counted from 1.
     pub line: u64,
     /// How many requests come before it in its file.
     pub ordinal: u64,

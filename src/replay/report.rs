@@ -36,7 +36,7 @@ pub struct LimitReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fair: Option<String>,
     pub shadow: bool,
-    /// Those that it covers.
+    /// The number of requests that the limit covers.
     pub requests: u64,
     /// For a shadow limit, those that it would refuse.
     pub refused: u64,

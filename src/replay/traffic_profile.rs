@@ -22,7 +22,7 @@ use crate::request::Target;
 use crate::text::{counted, grouped, headed_table, row};
 
 pub const MAX_PATHS: usize = 20_000;
-/// In bytes. Longer paths are counted by their start.
+/// The longest path that is kept, in bytes. Longer paths are counted by their start.
 const MAX_PATH: usize = 200;
 const ROWS: usize = 10;
 
@@ -66,7 +66,7 @@ pub struct Traffic {
     pub proxies: BTreeSet<IpNet>,
 }
 
-/// The same in every run, so that a report is too.
+/// A hash that is the same in every run, so that a report is too.
 pub fn id(of: impl Hash) -> u64 {
     FixedState::default().hash_one(of)
 }

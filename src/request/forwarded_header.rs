@@ -3,7 +3,7 @@
 use http::HeaderMap;
 use http::header::FORWARDED;
 
-/// One for each hop, the nearest first.
+/// The elements of `Forwarded`: one for each hop, the nearest first.
 pub fn elements(headers: &HeaderMap) -> impl DoubleEndedIterator<Item = &str> {
     let lines = headers.get_all(FORWARDED).iter().rev();
     let elements = lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','));

@@ -15,7 +15,7 @@ pub struct Head<'a> {
     /// The `Host` header or HTTP/2 authority. Empty if there is none.
     pub authority: &'a [u8],
     pub headers: &'a HeaderMap,
-    /// That of the client's own connection.
+    /// The scheme of the client's own connection.
     pub scheme: Scheme,
     /// The port of the listener that has received it, or 0 if that is not known.
     pub port: u16,

@@ -4,7 +4,7 @@
 //! `usage.input_tokens`. Lists add nothing to a path. It does not check the grammar, and passes over
 //! whatever stands outside a top-level object or list, so it also reads events and NDJSON.
 
-/// Of a member's name, and of a number. The rest is dropped.
+/// The most bytes that are kept of a member's name, or of a number. The rest is dropped.
 const MAX_NAME: usize = 64;
 
 /// Values that are nested deeper have no path, and are not reported.

@@ -10,7 +10,7 @@ use http::header::CONTENT_TYPE;
 use memchr::memmem;
 use regex::bytes::Regex;
 
-/// Of a part's head, in bytes. A part with a longer one is no file.
+/// The longest head of a part, in bytes. A part with a longer one does not count as a file.
 const MAX_HEAD: usize = 2_048;
 
 /// The name is a number, as in the multipart convention of GraphQL, or starts with `file`.

@@ -16,7 +16,7 @@ pub struct LiveSettings {
 /// One version of the settings, with the acceptors that are built from it.
 pub(super) struct Configured {
     pub settings: Settings,
-    /// One for each of the listeners.
+    /// One acceptor for each listener.
     pub acceptors: Vec<Acceptor>,
 }
 

@@ -100,21 +100,21 @@ pub struct Blocks {
     /// Whether the list has any record. Each request asks several times, and this is cheaper.
     has_any: AtomicBool,
     writing: Mutex<()>,
-    /// Told when anyone is blocked.
+    /// Notified when any client is blocked.
     news: Notify,
 }
 
 #[derive(Default)]
 struct List {
     by_target: HashMap<Blocked, ClientRule>,
-    /// Those that occur among the networks.
+    /// The prefix lengths that occur among the networks.
     prefix_lengths: Vec<u8>,
     /// The limits in which anyone has a grant.
     granted: HashSet<String>,
 }
 
 impl ClientRule {
-    /// With its times restated for a clock that is `micros` ahead.
+    /// The rule, with its times restated for a clock that is `micros` ahead.
     pub(super) fn shifted(self, micros: i64) -> ClientRule {
         ClientRule {
             stamp: self.stamp.saturating_add_signed(micros),

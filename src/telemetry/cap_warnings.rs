@@ -12,7 +12,7 @@ use crate::fair_cap::Cap;
 
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
 
-/// In the order of [`Cap`]'s variants.
+/// A counter and a throttle on warnings for each [`Cap`], in the order of its variants.
 pub struct Caps(Vec<(IntCounter, Throttle)>);
 
 impl Caps {

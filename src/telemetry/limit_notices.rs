@@ -18,7 +18,7 @@ use crate::limit::{Cause, Time};
 use crate::policy::{Bill, Limit, Part, Unit};
 
 const FILTER_SLOTS: usize = 32_768;
-/// In seconds. After this long, a repeat passes the filter again.
+/// After this many seconds, a repeat passes the filter again.
 const FILTER_LASTS: u64 = 60;
 /// The most notices that may wait to be taken: of any client, and of customers' long limits. One that finds no
 /// room is made again by the client's next request.

@@ -19,9 +19,9 @@ pub struct Record<'a> {
     pub client: IpNet,
     pub head: Head<'a>,
     pub version: http::Version,
-    /// Of the response's body, as it was sent.
+    /// The size of the response's body, as it was sent.
     pub bytes: u64,
-    /// The one to which it was forwarded, and the time until its response began.
+    /// The upstream to which it was forwarded, and the time until its response began.
     pub upstream: Option<&'a str>,
     pub upstream_time: Option<Duration>,
     /// The upstream's server that responded, or else the last one that was tried.

@@ -34,7 +34,7 @@ pub enum Decision {
 /// The counters of one config, looked up once.
 pub struct Recorder {
     telemetry: Arc<Telemetry>,
-    /// One for each route, and a last for requests that have none.
+    /// The counters of each route, and last those of requests that have no route.
     routes: Vec<RouteCounters>,
     decisions: Vec<[IntCounter; 4]>,
     /// For each limit that is fair.

@@ -28,9 +28,9 @@ const BUCKETS: usize = 256;
 const WAYS: usize = 4;
 /// In microseconds. A report covers the current window and the one before.
 const WINDOW: u64 = 30_000_000;
-/// In bytes. Longer names are cut.
+/// The longest name of a client, in bytes. Longer names are cut.
 const MAX_NAME: usize = 256;
-/// In characters. The history cuts names further.
+/// The longest name that the history stores, in characters.
 const MAX_STORED_NAME: usize = 128;
 /// How many clients of each kind the history takes each second, so that its work does not grow with their number.
 const MAX_TAKEN: usize = 32;
@@ -67,7 +67,7 @@ pub enum By {
 }
 
 pub struct Top {
-    /// One for each [`By`].
+    /// One ranking for each [`By`].
     rankings: Vec<Ranking>,
     hasher: RandomState,
     /// Whether anything has been counted since the history last took it. An idle gateway then does no work.

@@ -52,7 +52,8 @@ pub struct Explanation {
     /// With `--live`, the commands that would let the request through.
     #[serde(skip)]
     pub lifts: Vec<String>,
-    /// Set if Weir would respond with: whatever has been used, or with `--live` at this moment.
+    /// The status of the refusal, if Weir refuses the request whatever the counts are. With `--live`, also if
+    /// the present counts refuse it.
     pub status: Option<u16>,
     pub detail: Option<String>,
 }

@@ -28,7 +28,7 @@ struct Lints<'w, 'a> {
     ambiguous_names: HashSet<&'w str>,
     /// The routes that take every request for their paths.
     unconditional: Router,
-    /// Those that listed keys have.
+    /// The plans of the listed API keys.
     plans: HashSet<&'w str>,
     /// `None` unless keys are listed.
     keys: Option<&'w ApiKeys>,

@@ -20,7 +20,7 @@ pub struct ApiReplies {
 pub struct Remembered {
     pub(super) version: u32,
     pub(super) id: u128,
-    /// In microseconds, by the wall clock.
+    /// When the reply is forgotten, in microseconds by the wall clock.
     pub(super) expires: u64,
     /// A digest of what the call took, by which another call with the same `id` is told from a retry.
     pub call: u64,

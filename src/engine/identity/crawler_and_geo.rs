@@ -14,7 +14,7 @@ use crate::request::{AddressSet, Request};
 /// background tasks, so that no request waits for a download or for DNS.
 #[derive(Default)]
 pub struct CrawlerAddresses {
-    /// By URL.
+    /// Each published list of addresses, by its URL.
     pub lists: ArcSwap<HashMap<String, CrawlerList>>,
     pub reverse_dns: ReverseDns,
 }

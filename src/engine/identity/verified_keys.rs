@@ -20,7 +20,7 @@ use crate::fair_cap::{ClientId, FairCap};
 use crate::limit::Time;
 use crate::policy::{ApiKey, Verify};
 
-/// Of good keys, and of unknown ones. Made-up keys therefore never push a good one out.
+/// Good keys and unknown keys have separate caps, so made-up keys never push a good one out.
 const MAX_GOOD: usize = 262_144;
 const MAX_UNKNOWN: usize = 65_536;
 
@@ -58,7 +58,7 @@ pub struct VerifiedKeys {
     /// Whether the last call, for any key, failed.
     is_failing: AtomicBool,
     pub billing_days: BillingDays,
-    /// That of the service whose responses these are.
+    /// The URL of the service whose responses these are.
     url: Mutex<String>,
 }
 

@@ -42,7 +42,7 @@ pub struct LoginClient<'e> {
     cookie: Cookie,
     /// The digest of its address.
     address: u64,
-    /// Each that a backend could take the request to name.
+    /// One attempt for each account that a backend could take the request to name.
     pub attempts: Vec<Attempt>,
     /// A keyed digest of its account, address and password.
     password: Option<u128>,
@@ -55,7 +55,7 @@ pub struct LoginClient<'e> {
 }
 
 impl Recognition {
-    /// In the order in which they are tried.
+    /// Every kind of recognition, in the order in which they are tried.
     pub const ALL: [Recognition; 5] = [
         Recognition::Device,
         Recognition::ProtectedDevice,
@@ -73,7 +73,7 @@ impl Recognition {
 }
 
 impl<'e> LoginClient<'e> {
-    /// One that tries the accounts of these `spellings`.
+    /// A client that tries the accounts with these `spellings`.
     pub fn new(
         engine: &'e Engine,
         login: &'e Login,
@@ -99,7 +99,7 @@ impl<'e> LoginClient<'e> {
         }
     }
 
-    /// The one that makes `guess` at `login`, which belongs to the route at index `route`.
+    /// The client that makes `guess` at `login`, which belongs to the route at index `route`.
     pub async fn of(
         engine: &'e Engine,
         route: usize,

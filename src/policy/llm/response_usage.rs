@@ -89,7 +89,7 @@ struct Iterations {
 
 /// The tokens that a response has used.
 pub(super) struct Usage {
-    /// Those of the response's own model.
+    /// The tokens that the response's own model has used.
     pub tokens: Tokens,
     pub has_input: bool,
     pub has_output: bool,

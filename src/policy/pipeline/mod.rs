@@ -21,7 +21,7 @@ use super::{
 };
 use crate::request::{Invalid, Request};
 
-/// In bytes, where there is no `max_body`.
+/// The largest prompt on a route without `max_body`, in bytes.
 const MAX_PROMPT: u64 = 32 << 20;
 
 /// What is to be done with one request.

@@ -38,9 +38,9 @@ pub enum Certainty {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Counted {
     All,
-    /// Those that get a 4xx.
+    /// The tries that get a 4xx.
     Errors,
-    /// Those that get 200 or a 4xx, at a form that redirects after a success.
+    /// The tries that get 200 or a 4xx, at a form that redirects after a success.
     ErrorsAndOk,
 }
 
@@ -60,11 +60,11 @@ pub struct Finding {
     pub counted: Counted,
     /// The highest peaks of counted tries in a quarter of an hour. The first is of the suspects.
     pub suspect_peak: u64,
-    /// Of the other clients that got in, or may be people who did.
+    /// The peak of the other clients that got in, or may be people who did.
     pub accepted_peak: u64,
-    /// Of the programs that Weir is unsure about, beside suspects that it is sure about.
+    /// The peak of the programs that Weir is unsure about, beside suspects that it is sure about.
     pub unsure_peak: u64,
-    /// Of the remaining clients.
+    /// The peak of the remaining clients.
     pub other_peak: u64,
 }
 
