@@ -8,6 +8,7 @@ use serde::de::IgnoredAny;
 use super::{Glob, Statuses, set_cookie};
 use crate::limit::Time;
 use crate::request::{MAX_BODY, json};
+use crate::text::without_byte_order_mark;
 
 /// The response that a forwarded request got: the upstream's, or Weir's own 502 or 504.
 #[derive(Clone, Copy)]
@@ -64,7 +65,7 @@ impl<'a> UpstreamResponse<'a> {
     fn json(&self, path: &str) -> Vec<Vec<u8>> {
         let body = self.body.unwrap_or_default();
         let is_cut = body.len() >= MAX_BODY;
-        let body = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body);
+        let body = without_byte_order_mark(body);
         if serde_json::from_slice::<IgnoredAny>(body)
             .is_err_and(|error| !(error.is_eof() && is_cut))
         {

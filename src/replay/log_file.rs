@@ -15,6 +15,7 @@ use serde::Serialize;
 use super::formats::{LogFormat, Parser, is_usual_reason};
 use super::record::{LinePosition, Record};
 use crate::limit::Time;
+use crate::text::without_byte_order_mark;
 
 /// How far out of order a line may be and still be put back.
 pub const DISORDER: Duration = Duration::from_secs(120);
@@ -165,11 +166,7 @@ impl LogFile {
                 }
                 Err(error) => return Err(error),
             };
-            let line = self
-                .line
-                .strip_prefix(b"\xef\xbb\xbf")
-                .unwrap_or(&self.line)
-                .trim_ascii();
+            let line = without_byte_order_mark(&self.line).trim_ascii();
             let parsed = match memchr::memchr(b'\r', line) {
                 Some(_) => Err("it holds a carriage return; lines must end in LF or CRLF"),
                 None if !is_whole => Err("it is over 1 MiB long"),

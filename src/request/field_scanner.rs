@@ -12,6 +12,7 @@ use super::json::{Scanner, Token};
 use super::method_override::Syntax;
 use super::urlencoded::decode;
 use super::{Source, multipart};
+use crate::text::BYTE_ORDER_MARK;
 
 /// The bytes that are kept of a field's name, and of its value. A longer value is taken to match.
 const MAX_TEXT: usize = 1_024;
@@ -227,7 +228,7 @@ fn part_has(field: &Field, part: &[u8], delimiter: &[u8]) -> Option<bool> {
 
 impl JsonReader {
     fn finds(&mut self, field: &Field, bytes: &[u8]) -> bool {
-        let is_blank = |byte: &&u8| byte.is_ascii_whitespace() || b"\xef\xbb\xbf".contains(byte);
+        let is_blank = |byte: &&u8| byte.is_ascii_whitespace() || BYTE_ORDER_MARK.contains(byte);
         if self.is_json.is_none() {
             let first = bytes.iter().find(|byte| !is_blank(byte));
             self.is_json = first.map(|first| self.claims_json || matches!(first, b'{' | b'['));

@@ -17,6 +17,7 @@ pub(super) use super::json_members::members;
 use super::name_folding::{as_text, fold_unicode, fold_up_to};
 use super::urlencoded::{decode, pairs};
 use super::{Invalid, Request, Values, fold};
+use crate::text::without_byte_order_mark;
 
 /// What a field is wanted for.
 #[derive(Clone, Copy, PartialEq)]
@@ -87,9 +88,7 @@ fn claims_json(request: &Request<'_>) -> bool {
 
 /// Without a byte order mark, or white space at either end.
 pub(super) fn without_mark(text: &[u8]) -> &[u8] {
-    text.strip_prefix(b"\xef\xbb\xbf")
-        .unwrap_or(text)
-        .trim_ascii()
+    without_byte_order_mark(text).trim_ascii()
 }
 
 /// The values in the query, and in the body as a form.

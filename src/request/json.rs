@@ -4,13 +4,13 @@
 //! `usage.input_tokens`. Lists add nothing to a path. It does not check the grammar, and passes over
 //! whatever stands outside a top-level object or list, so it also reads events and NDJSON.
 
+use crate::text::BYTE_ORDER_MARK;
+
 /// The most bytes that are kept of a member's name, or of a number. The rest is dropped.
 const MAX_NAME: usize = 64;
 
 /// Values that are nested deeper have no path, and are not reported.
 const MAX_DEPTH: usize = 32;
-
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// A part of the value at some path.
 #[derive(Clone, Copy, Debug, PartialEq)]
