@@ -31,7 +31,7 @@ pub(crate) struct Ask {
 }
 
 /// Why a cell refuses. The discriminants are what the Lua script replies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub(crate) enum Cause {
     /// Settled use leaves no room.
     Used = 1,
@@ -58,17 +58,9 @@ pub(crate) struct Reading {
 }
 
 impl Cause {
-    /// From its discriminant.
+    /// The cause whose discriminant is `code`.
     pub fn from_code(code: i64) -> Option<Cause> {
-        let all = [
-            Cause::Used,
-            Cause::Held,
-            Cause::Locked,
-            Cause::Queued,
-            Cause::Never,
-            Cause::Share,
-        ];
-        all.into_iter().find(|cause| *cause as i64 == code)
+        Cause::from_repr(code.try_into().ok()?)
     }
 }
 

@@ -12,7 +12,7 @@ const MAX_PERIOD: Duration = Duration::from_secs(366 * 86_400);
 const NOMINAL_MONTH: Duration = Duration::from_secs(30 * 86_400);
 
 /// The numbers are part of the stored formats.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::FromRepr)]
 pub(crate) enum Algorithm {
     TokenBucket = 1,
     SlidingWindow = 2,
@@ -26,17 +26,7 @@ pub(crate) enum Algorithm {
 
 impl Algorithm {
     pub(crate) fn from_code(code: u8) -> Option<Algorithm> {
-        use Algorithm::*;
-        [
-            TokenBucket,
-            SlidingWindow,
-            SlidingLog,
-            FixedWindow,
-            Month,
-            Concurrency,
-        ]
-        .into_iter()
-        .find(|a| *a as u8 == code)
+        Algorithm::from_repr(code.into())
     }
 }
 
