@@ -1,15 +1,14 @@
 //! Who fares differently under two configs.
 
 use std::cmp::Reverse;
-use std::hash::BuildHasher;
 
 use foldhash::HashMap;
-use foldhash::fast::FixedState;
 
 use super::record::LinePosition;
 use super::report::{Against, Change, Report};
 use super::simulation::Decided;
-use super::totals::{MAX_CLIENTS, ROWS, keep_heavier_half};
+use super::totals::{MAX_CLIENTS, ROWS, make_room};
+use super::traffic_profile::id;
 use crate::policy::Value;
 
 #[derive(Default)]
@@ -31,32 +30,20 @@ impl Comparison {
         if other == refused {
             return;
         }
-        if self.clients.len() >= MAX_CLIENTS {
-            keep_heavier_half(&mut self.clients, |change| {
-                change.newly_refused + change.newly_allowed
-            });
-        }
+        make_room(&mut self.clients, MAX_CLIENTS, |change| {
+            change.newly_refused + change.newly_allowed
+        });
         let identity = &decided.info.identity;
-        let address = || {
-            Value::Network(
-                decided
-                    .policy
-                    .client_ip
-                    .client(record.client(&decided.policy.client_ip)),
-            )
-            .to_string()
-        };
+        let client_ip = &decided.policy.client_ip;
+        let address = || Value::Network(client_ip.client(record.client(client_ip))).to_string();
         let client = identity
             .user()
             .or(identity.api_key())
             .map_or_else(address, str::to_owned);
-        let change = self
-            .clients
-            .entry(FixedState::default().hash_one(&client))
-            .or_insert(Change {
-                client,
-                ..Change::default()
-            });
+        let change = self.clients.entry(id(&client)).or_insert(Change {
+            client,
+            ..Change::default()
+        });
         for change in [change, &mut self.total] {
             *(if refused == (side == 1) {
                 &mut change.newly_refused

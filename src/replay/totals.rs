@@ -180,10 +180,10 @@ impl LimitTally {
     ) {
         if self.clients.len() >= MAX_CLIENTS {
             self.floor = Some(self.client_counts());
-            keep_heavier_half(&mut self.clients, |client| {
-                (client.report.refused, client.report.requests)
-            });
         }
+        make_room(&mut self.clients, MAX_CLIENTS, |client| {
+            (client.report.refused, client.report.requests)
+        });
         let refused = u64::from(verdict.reading.refused.is_some());
         (self.requests, self.refused) = (self.requests + 1, self.refused + refused);
         let new = || Client {
@@ -260,10 +260,15 @@ impl LimitTally {
     }
 }
 
-pub fn keep_heavier_half<T, W: Ord + Copy>(
+/// Forgets the lighter half of `clients` if there are `cap` of them or more.
+pub fn make_room<T, W: Ord + Copy>(
     clients: &mut HashMap<u64, T>,
+    cap: usize,
     weight: impl Fn(&T) -> W,
 ) {
+    if clients.len() < cap {
+        return;
+    }
     let mut weights: Vec<(W, u64)> = clients
         .iter()
         .map(|(key, client)| (weight(client), *key))

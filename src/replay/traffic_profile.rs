@@ -14,7 +14,7 @@ use super::log_file::Reading;
 use super::logs::{Input, Logs};
 use super::proxy_detection::{Sender, SuspectedProxy};
 use super::record::Record;
-use super::totals::{MAX_CLIENTS, keep_heavier_half};
+use super::totals::{MAX_CLIENTS, make_room};
 use crate::clock;
 use crate::limit::Time;
 use crate::policy::Value;
@@ -95,9 +95,7 @@ impl Traffic {
             *self.statuses.entry(status).or_default() += 1;
         }
 
-        if self.clients.len() >= MAX_CLIENTS {
-            keep_heavier_half(&mut self.clients, |client| client.requests);
-        }
+        make_room(&mut self.clients, MAX_CLIENTS, |client| client.requests);
         let address = sender.client();
         let client = self.clients.entry(id(address)).or_insert(Client {
             address,
@@ -109,9 +107,7 @@ impl Traffic {
         client.second.count(time);
         client.minute.count(time);
 
-        if self.paths.len() >= MAX_PATHS {
-            keep_heavier_half(&mut self.paths, |(_, requests)| *requests);
-        }
+        make_room(&mut self.paths, MAX_PATHS, |(_, requests)| *requests);
         if let Some(path) = clean_path(record) {
             self.paths.entry(id(&path)).or_insert((path, 0)).1 += 1;
         }

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use super::path_names::{is_asset, is_probed};
 use crate::replay::proxy_detection::Sender;
 use crate::replay::record::Record;
-use crate::replay::totals::{MAX_CLIENTS, keep_heavier_half};
+use crate::replay::totals::{MAX_CLIENTS, make_room};
 use crate::replay::traffic_profile::{Peak, clean_path, id};
 
 /// A client that is never served is a scanner from this many 404s, if they are at `PROBED_PATHS` paths or more.
@@ -92,9 +92,9 @@ pub fn is_served(record: &Record) -> bool {
 
 impl Clients {
     pub fn count(&mut self, record: &Record, sender: &Sender) {
-        if self.0.len() >= MAX_CLIENTS {
-            keep_heavier_half(&mut self.0, |client| client.requests + client.assets);
-        }
+        make_room(&mut self.0, MAX_CLIENTS, |client| {
+            client.requests + client.assets
+        });
         let client = self.0.entry(id(sender.client())).or_default();
         client.is_proxy = sender.suspected_proxy.is_some();
         if is_asset(record) {

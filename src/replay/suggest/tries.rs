@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use super::clients::{Distinct, is_served};
 use super::path_names::Location;
 use crate::replay::record::{Format, Record};
-use crate::replay::totals::{MAX_CLIENTS, keep_heavier_half};
+use crate::replay::totals::{MAX_CLIENTS, make_room};
 use crate::replay::traffic_profile::{MAX_PATHS, Peak, id};
 
 /// Fewer tries at a URL show nothing.
@@ -42,6 +42,7 @@ pub struct Counts {
 }
 
 /// One client at one URL, with either its POSTs or its other requests.
+#[derive(Default)]
 pub struct Caller {
     location: u64,
     pub is_post: bool,
@@ -138,9 +139,7 @@ impl Candidates {
         if is_try(record)
             && let Some(location) = Location::of(record)
         {
-            if self.0.len() >= MAX_PATHS {
-                keep_heavier_half(&mut self.0, |(_, tries)| *tries);
-            }
+            make_room(&mut self.0, MAX_PATHS, |(_, tries)| *tries);
             self.0.entry(id(&location)).or_insert((location, 0)).1 += 1;
         }
     }
@@ -171,11 +170,9 @@ impl Tries {
         else {
             return;
         };
-        if self.callers.len() >= MAX_CLIENTS {
-            keep_heavier_half(&mut self.callers, |caller| {
-                (caller.counts.tries, caller.served)
-            });
-        }
+        make_room(&mut self.callers, MAX_CLIENTS, |caller| {
+            (caller.counts.tries, caller.served)
+        });
         let is_post = record.head().method == "POST";
         let caller = self
             .callers
@@ -184,12 +181,7 @@ impl Tries {
                 location,
                 is_post,
                 address,
-                counts: Counts::default(),
-                quarter: Peak::default(),
-                error_quarter: Peak::default(),
-                error_or_ok_quarter: Peak::default(),
-                users: Distinct::default(),
-                served: 0,
+                ..Caller::default()
             });
         if !is_try {
             caller.served += 1;
