@@ -133,23 +133,15 @@ fn in_json(text: &[u8]) -> Result<Vec<Envelope>, Invalid> {
 }
 
 fn envelope(json: &[u8]) -> Result<Envelope, Invalid> {
-    let members = |path: &[&str]| {
-        field_search::members(
-            json,
-            &path
-                .iter()
-                .map(|name| (*name).to_owned())
-                .collect::<Vec<_>>(),
-        )
-    };
     // Variables may be JSON inside a string.
-    let texts = |name| -> Result<Vec<String>, Invalid> {
+    let texts = |name: &str| -> Result<Vec<String>, Invalid> {
         let text = |raw: &RawValue| match serde_json::from_str(raw.get()) {
             Ok(Value::Null) => None,
             Ok(Value::String(text)) => Some(text),
             _ => Some(raw.get().to_owned()),
         };
-        Ok(members(&[name])?.into_iter().filter_map(text).collect())
+        let members = field_search::members(json, &[name.to_owned()])?;
+        Ok(members.into_iter().filter_map(text).collect())
     };
     let extensions = texts("extensions")?.concat();
     Ok(Envelope {
