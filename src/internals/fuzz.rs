@@ -310,13 +310,13 @@ fn scanned(input: &[u8]) {
 /// A template and a value. No value breaks out of where it is put.
 fn template(input: &[u8]) {
     let [text, value] = lines(input);
-    for (medium, marks) in [
+    for (context, marks) in [
         (OutputContext::Url, &b"\r\n <"[..]),
         (OutputContext::Header, b"\r\n\0"),
         (OutputContext::Html, b"<>\"'"),
         (OutputContext::Json, b"\n"),
     ] {
-        if let Ok(template) = Template::parse(&String::from_utf8_lossy(text), medium) {
+        if let Ok(template) = Template::parse(&String::from_utf8_lossy(text), context) {
             let count = |value: &[u8]| {
                 template
                     .fill(|_| value.into())

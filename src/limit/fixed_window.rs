@@ -101,7 +101,7 @@ pub fn convert(meter: &mut Meter, from: &Quota, to: &Quota) {
     }
 }
 
-/// On the caller's clock.
+/// The end of the meter's window, on the caller's clock.
 fn own_end(meter: &Meter, quota: &Quota) -> Time {
     let end = match meter.rest {
         0 => calendar_end(quota, meter.at.shifted(quota.skew)),

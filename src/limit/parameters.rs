@@ -37,7 +37,7 @@ impl Algorithm {
 pub struct Quota {
     pub(crate) algorithm: Algorithm,
     pub(crate) count: u64,
-    /// Microseconds.
+    /// The period, in microseconds.
     pub(crate) period: u64,
     /// The most that can be in use at once: a bucket's burst, otherwise the count.
     pub(crate) capacity: u64,
@@ -126,7 +126,7 @@ impl Quota {
         }
     }
 
-    /// As it is stored, and sent to another process.
+    /// The quota as it is stored, and as it is sent to another process.
     pub(crate) fn to_numbers(self) -> [u64; 4] {
         [
             self.algorithm as u64,

@@ -83,7 +83,7 @@ impl Bill {
 }
 
 impl Tokens {
-    /// With nothing cached.
+    /// Input and output tokens, of which none are cached.
     pub fn of(input: u64, output: u64) -> Tokens {
         Tokens {
             input,

@@ -9,7 +9,7 @@ use crate::request::ClientIp;
 #[derive(Clone, Debug)]
 pub struct Fair {
     pub by: Key,
-    /// By plan. Any other client weighs 1.
+    /// The weight of each plan. Any other client weighs 1.
     pub weights: BTreeMap<String, u64>,
 }
 

@@ -22,9 +22,9 @@ pub const EVERYONE: &[u8] = b"none";
 
 #[derive(Debug)]
 pub struct Login {
-    /// Its route's.
+    /// The name of its route.
     pub name: String,
-    /// Empty for `none`.
+    /// The places that hold the account's name. There are none for `account: none`.
     pub account: Vec<Source>,
     /// The places whose values together make one guess.
     pub password: Vec<Source>,
@@ -339,7 +339,11 @@ impl Login {
             }
             for path in self.json_paths() {
                 // Otherwise a client could make any field of the response look like a success.
-                if let Some(name) = path.split('.').skip(1).find(|name| call.has_impostor(name)) {
+                if let Some(name) = path
+                    .split('.')
+                    .skip(1)
+                    .find(|name| call.is_alias_of_other_field(name))
+                {
                     return Err(Invalid::new(
                         400,
                         format!("`{name}` cannot be an alias in a request that logs in"),

@@ -6,7 +6,7 @@ use regex::bytes::{Regex, RegexBuilder};
 
 use crate::request::{CleanPath, RawPath};
 
-/// Of the compiled expression, in bytes. With the path's length, it bounds the time of a match.
+/// The largest compiled expression, in bytes. With the path's length, it bounds the time of a match.
 const MAX_SIZE: usize = 256 << 10;
 
 /// It runs in linear time, on bytes, so that no odd character can hide from `.`.

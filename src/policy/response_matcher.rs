@@ -24,7 +24,7 @@ pub struct UpstreamResponse<'a> {
 
 /// Where a GraphQL response has what is tested, given the aliases in its request.
 pub struct GraphqlAlias {
-    /// As the file has it.
+    /// The path as the config has it.
     pub path: String,
     pub in_response: String,
 }
@@ -36,7 +36,7 @@ pub struct ResponseTest {
     pub headers: Vec<(HeaderName, Vec<Glob>)>,
     pub cookies: Vec<Glob>,
     pub body: Vec<Glob>,
-    /// By path, as `data.login.token`.
+    /// The patterns for each JSON path, such as `data.login.token`.
     pub json: Vec<(String, Vec<Glob>)>,
 }
 
@@ -49,7 +49,7 @@ pub enum ResponseField {
 }
 
 impl<'a> UpstreamResponse<'a> {
-    /// One whose body is not looked at.
+    /// A response whose body is not looked at.
     pub fn new(status: u16, headers: &'a HeaderMap) -> UpstreamResponse<'a> {
         UpstreamResponse {
             status,

@@ -33,7 +33,7 @@ pub struct Route {
     pub llm: Option<Arc<Llm>>,
     pub exempt: bool,
     pub require_auth: bool,
-    /// In place of `visitors.challenge`.
+    /// The route's own mode, in place of `visitors.challenge`.
     pub challenge: Option<ChallengeMode>,
     pub priority: Priority,
     pub login: Option<Login>,

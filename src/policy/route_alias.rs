@@ -13,7 +13,7 @@ use crate::request::{Head, Invalid, Request, Target, method_override};
 #[derive(Clone, Copy)]
 pub struct RouteAlias<'p> {
     pub found: Match,
-    /// Set if it is not the request's own.
+    /// The alias's method, if that is not the request's own.
     pub method: Option<&'p str>,
     pub path: AliasPath,
 }
@@ -31,7 +31,7 @@ pub enum AliasPath {
 
 /// A request's aliases.
 pub(super) struct Aliases<'p> {
-    /// By its forwarded path, by its other method, and by both.
+    /// The aliases by the forwarded path, by the other method, and by both.
     pub route_aliases: SmallVec<[RouteAlias<'p>; 3]>,
     /// Set if the route changes the path.
     forwarded: Option<ForwardedTarget>,

@@ -25,7 +25,7 @@ pub struct RouteOptions {
     pub pages: Vec<(RangeInclusive<u16>, Template)>,
     /// The headers that tell this route's upstream who has signed in. A client's own are removed.
     pub auth_headers: Vec<HeaderName>,
-    /// In place of the upstream's.
+    /// The route's own timeouts, in place of the upstream's.
     pub response_timeout: Option<Duration>,
     pub idle_timeout: Option<Duration>,
 }
@@ -33,7 +33,7 @@ pub struct RouteOptions {
 /// One change to a message's headers.
 #[derive(Debug)]
 pub struct HeaderEdit {
-    /// As the file spells it.
+    /// The header's name, as the config spells it.
     pub name: String,
     /// Whether the message's own lines of that name go.
     pub removes: bool,

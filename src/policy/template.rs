@@ -28,7 +28,7 @@ const NOT_IN_COMPONENT: &AsciiSet = &NOT_IN_LABEL.remove(b'.').remove(b'_').remo
 #[derive(Clone, Debug)]
 pub struct Template {
     pieces: Vec<TemplatePart>,
-    /// As the file has it.
+    /// The template as the config has it.
     pub text: String,
 }
 
@@ -112,8 +112,8 @@ impl Variable {
 }
 
 impl Template {
-    pub fn parse(text: &str, medium: OutputContext) -> Result<Template, TemplateError> {
-        let escape = match medium {
+    pub fn parse(text: &str, context: OutputContext) -> Result<Template, TemplateError> {
+        let escape = match context {
             OutputContext::Url | OutputContext::Text => Escape::None,
             OutputContext::Header => Escape::Header,
             OutputContext::Html => Escape::Html,
@@ -131,7 +131,7 @@ impl Template {
         pieces.push(TemplatePart::Text(rest.to_owned()));
 
         // A page may have braces of its own, in a script or a style.
-        if matches!(medium, OutputContext::Url | OutputContext::Header) {
+        if matches!(context, OutputContext::Url | OutputContext::Header) {
             if text.contains(|letter: char| letter.is_control() && letter != '\t') {
                 return Err(TemplateError::Malformed("it may hold no line break"));
             }
@@ -144,7 +144,7 @@ impl Template {
                 ));
             }
         }
-        if medium == OutputContext::Url {
+        if context == OutputContext::Url {
             escape_as_url(&mut pieces)?;
         }
         Ok(Template {
@@ -265,14 +265,14 @@ impl Escape {
 mod tests {
     use super::*;
 
-    fn filled(template: &str, medium: OutputContext, value: &str) -> String {
-        let template = Template::parse(template, medium).unwrap();
+    fn filled(template: &str, context: OutputContext, value: &str) -> String {
+        let template = Template::parse(template, context).unwrap();
         String::from_utf8(template.fill(|_| value.as_bytes().into())).unwrap()
     }
 
     #[test]
     fn a_value_is_escaped_for_where_it_stands() {
-        for (template, medium, value, wanted) in [
+        for (template, context, value, wanted) in [
             (
                 "https://a.test{{uri}}",
                 OutputContext::Url,
@@ -318,7 +318,7 @@ mod tests {
                 r#"{"a":{"b":"\",\n"}}"#,
             ),
         ] {
-            assert_eq!(filled(template, medium, value), wanted);
+            assert_eq!(filled(template, context, value), wanted);
         }
     }
 

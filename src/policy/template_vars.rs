@@ -14,7 +14,7 @@ pub struct TemplateVars<'a> {
     pub head: Head<'a>,
     pub ip: IpAddr,
     pub identity: &'a Identity<'a>,
-    /// With the index of the path's reading that it matched.
+    /// The route, with the index of the path's reading that it matched.
     pub route: Option<(&'a Route, usize)>,
     pub request_id: &'a str,
     pub status: Option<u16>,
@@ -42,7 +42,7 @@ impl<'a> TemplateVars<'a> {
     pub fn upstream_target(&self, route: &Route) -> Cow<'a, [u8]> {
         let head = self.head;
         if let Some(template) = &route.rewrite {
-            // The plan has refused any request that cannot be rewritten.
+            // The pipeline has refused any request that cannot be rewritten.
             return Cow::Owned(self.rewritten(template).unwrap_or_else(|_| b"/".to_vec()));
         }
         let Some(prefix) = &route.strip_prefix else {

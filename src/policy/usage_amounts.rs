@@ -27,7 +27,7 @@ impl Unit {
         self.into()
     }
 
-    /// One of it, for a sentence.
+    /// The unit's name in the singular, for a sentence.
     pub fn noun(self) -> &'static str {
         match self {
             Unit::Requests => "request",

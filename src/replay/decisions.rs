@@ -30,7 +30,7 @@ pub struct Decisions(Vec<File>);
 
 #[derive(Default)]
 struct File {
-    /// Given only when there are several.
+    /// The file's name, if there are several files.
     name: Option<String>,
     next: u64,
     early: BTreeMap<u64, Vec<u8>>,

@@ -10,7 +10,7 @@ use super::missing_fields::Gap;
 #[derive(Serialize)]
 pub struct Report {
     pub requests: u64,
-    /// The delayed included.
+    /// The requests that were allowed, including those that were delayed.
     pub allowed: u64,
     pub delayed: u64,
     pub refused: u64,
@@ -38,7 +38,7 @@ pub struct LimitReport {
     pub shadow: bool,
     /// The number of requests that the limit covers.
     pub requests: u64,
-    /// For a shadow limit, those that it would refuse.
+    /// The requests that it refused. For a shadow limit, those that it would refuse.
     pub refused: u64,
     pub delayed: u64,
     pub clients: usize,
@@ -77,7 +77,7 @@ pub struct Against {
     /// Requests that the first config allows and the second refuses.
     pub newly_refused: u64,
     pub newly_allowed: u64,
-    /// Those who fare most differently.
+    /// The clients whose outcomes differ most.
     pub clients: Vec<Change>,
 }
 

@@ -60,7 +60,7 @@ pub struct Traffic {
     pub clients: HashMap<u64, Client>,
     pub paths: HashMap<u64, (String, u64)>,
     statuses: BTreeMap<u16, u64>,
-    /// The requests whose lines name nobody behind the middleman.
+    /// The requests whose lines name no client behind the proxy.
     hidden: BTreeMap<SuspectedProxy, u64>,
     /// The networks of the proxies that have named a client.
     pub proxies: BTreeSet<IpNet>,
@@ -71,7 +71,7 @@ pub fn id(of: impl Hash) -> u64 {
     FixedState::default().hash_one(of)
 }
 
-/// As routes see it. `None` if the line has none, or a bad one.
+/// The request's path as routes see it. `None` if the line has none, or a bad one.
 pub fn clean_path(record: &Record) -> Option<String> {
     record.target.as_ref()?;
     let target = Target::parse(record.head().path()).ok()?;
@@ -113,7 +113,7 @@ impl Traffic {
         }
     }
 
-    /// The middleman whose addresses stand for the clients' in much of the log, and in what
+    /// The proxy whose addresses stand for the clients' in much of the log, and in what
     /// percentage.
     pub fn suspected_proxy(&self) -> Option<(SuspectedProxy, u64)> {
         let (whose, requests) = self.hidden.iter().max_by_key(|(_, requests)| **requests)?;

@@ -86,7 +86,7 @@ fn claims_json(request: &Request<'_>) -> bool {
     claim.is_some_and(|claim| memchr::memmem::find(&claim, b"json").is_some())
 }
 
-/// Without a byte order mark, or white space at either end.
+/// The text without a byte order mark, and without white space at either end.
 pub(super) fn without_mark(text: &[u8]) -> &[u8] {
     without_byte_order_mark(text).trim_ascii()
 }

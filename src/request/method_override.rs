@@ -56,7 +56,7 @@ static NAMES: LazyLock<[Regex; 3]> = LazyLock::new(|| {
 });
 
 impl Syntax {
-    /// Those in which a backend may read a body with this head.
+    /// The syntaxes in which a backend may read a body with this head.
     pub(super) fn of(headers: &HeaderMap) -> SmallVec<[Syntax; 3]> {
         let lines = headers.get_all(CONTENT_TYPE).iter();
         let claim: String = lines

@@ -43,7 +43,7 @@ impl fmt::Display for Fold {
     }
 }
 
-/// Without a `+tag`, and for Gmail without dots.
+/// The address without a `+tag`, and for Gmail without dots.
 fn mailbox(address: &str) -> Option<String> {
     let (local, domain) = address.rsplit_once('@')?;
     let local = local
@@ -64,7 +64,7 @@ fn wiki_name(name: &[u8]) -> Option<String> {
     Some(name.replace(['_', '&'], "")).filter(|name| !name.is_empty())
 }
 
-/// In E.164. `None` for what is no phone number, since the same field may take a user's name.
+/// The number in E.164. `None` for what is no phone number, since the same field may take a user's name.
 fn phone_number(text: &str, region: country::Id) -> Option<String> {
     /// With fewer digits it is no subscriber's number, and with more than this it is none at all.
     const DIGITS: std::ops::RangeInclusive<usize> = 6..=24;

@@ -98,12 +98,12 @@ impl Spill {
     /// uploads together.
     pub async fn append(&mut self, bytes: Bytes, cap: u64) -> Result<(), SpillError> {
         let offset = self.length;
-        let losers = self.grow(bytes.len() as u64, cap)?;
+        let evicted = self.grow(bytes.len() as u64, cap)?;
         let upload = self.upload.clone();
         let write = move || {
             // The evicted files are emptied here, since their own tasks may be busy and the space is needed
             // now.
-            losers.iter().try_for_each(|loser| loser.file.set_len(0))?;
+            evicted.iter().try_for_each(|other| other.file.set_len(0))?;
             upload.file.write_all_at(&bytes, offset)
         };
         on_disk(write).await.map_err(SpillError::Disk)
@@ -115,7 +115,7 @@ impl Spill {
         if self.upload.size.borrow().is_none() {
             return Err(SpillError::Full);
         }
-        let mut losers = Vec::new();
+        let mut evicted = Vec::new();
         while ledger.bytes + more > cap {
             let held = ledger.uploads.held_by(self.client);
             let heavier = ledger
@@ -123,11 +123,11 @@ impl Spill {
                 .heavier_than(held)
                 .next()
                 .map(|(ticket, _)| ticket);
-            let loser = heavier
+            let other = heavier
                 .and_then(|ticket| ledger.remove(ticket))
                 .ok_or(SpillError::Full)?;
-            loser.size.send_replace(None);
-            losers.push(loser);
+            other.size.send_replace(None);
+            evicted.push(other);
         }
         if let Some(ticket) = self.ticket {
             ledger.remove(ticket);
@@ -140,7 +140,7 @@ impl Spill {
             self.length,
             self.upload.clone(),
         ));
-        Ok(losers)
+        Ok(evicted)
     }
 
     /// Returns when the upload has been evicted.

@@ -110,7 +110,7 @@ impl<H: Handler> Service<H> {
     /// Waits for the connections that the kernel [holds back](super::listener::defer_accept), if there may be any.
     /// Closing their port would reset them. Half of `timeouts.drain` is left for their requests.
     pub async fn accept_held(&self) {
-        if let Some(wait) = self.deferral.let_go() {
+        if let Some(wait) = self.deferral.stop() {
             info!("accepting the connections that a flood has held back");
             tokio::time::sleep(wait.min(self.timeouts().drain / 2)).await;
         }
@@ -118,7 +118,7 @@ impl<H: Handler> Service<H> {
 
     /// Stops accepting, and closes each connection after its current request.
     pub fn drain(&self) {
-        self.deferral.let_go();
+        self.deferral.stop();
         self.draining_since.store(clock::now().as_micros(), SeqCst);
         self.draining.send_replace(true);
         self.connections.wake_all();

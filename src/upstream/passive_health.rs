@@ -54,7 +54,7 @@ pub enum Repeatable {
 
 #[derive(Default)]
 pub(super) struct PassiveHealth {
-    /// In a row. All that a working server's requests look at.
+    /// Failures in a row. Requests check only this number to tell that a server works.
     failures: AtomicU32,
     /// Requests in a row whose clients left early.
     abandoned: AtomicU32,

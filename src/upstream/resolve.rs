@@ -13,13 +13,13 @@ use super::server::Address;
 use super::{Endpoint, Scheme, Server, Upstream};
 use crate::clock;
 
-const EVERY: Duration = Duration::from_secs(5);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 
 /// After a failure, a name is resolved again this soon.
-const SOON: Duration = Duration::from_millis(500);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 /// How long a start or a reload waits for new names. Later DNS results are used when they come.
-const AT_FIRST: Duration = Duration::from_secs(2);
+const FIRST_LOOKUP_WAIT: Duration = Duration::from_secs(2);
 
 /// Resolves one server's name. This takes as long as the system's resolver does, which has timeouts of its
 /// own.
@@ -48,7 +48,7 @@ pub async fn resolve_new(upstream: &Arc<Upstream>) {
         let upstream = upstream.clone();
         tokio::spawn(async move { resolve(&upstream, index).await })
     });
-    let _ = timeout(AT_FIRST, join_all(lookups)).await;
+    let _ = timeout(FIRST_LOOKUP_WAIT, join_all(lookups)).await;
 }
 
 /// Keeps the name at `index` resolved, until it is dropped.
@@ -56,9 +56,13 @@ pub(super) async fn follow(upstream: &Upstream, index: usize) {
     let mut trouble = upstream.trouble.subscribe();
     let mut last = *upstream.refreshed.lock();
     loop {
-        sleep((last + SOON).since(clock::now())).await;
+        sleep((last + RETRY_INTERVAL).since(clock::now())).await;
         if !upstream.servers_of(index).is_empty() {
-            let _ = timeout((last + EVERY).since(clock::now()), trouble.changed()).await;
+            let _ = timeout(
+                (last + REFRESH_INTERVAL).since(clock::now()),
+                trouble.changed(),
+            )
+            .await;
         }
         resolve(upstream, index).await;
         last = clock::now();

@@ -49,7 +49,7 @@ pub struct Server {
     pub endpoint: Endpoint,
     /// Its URL, and its address if the URL has a host name.
     name: String,
-    /// As a `Host` header.
+    /// Its host and port, as a `Host` header.
     pub authority: http::HeaderValue,
     pub(super) address: Address,
     tls: Option<Arc<Tls>>,
@@ -167,16 +167,16 @@ impl Server {
             .map(|session| Connection::http2(session, self.tls.is_some()))
     }
 
-    /// A new connection. One that is shared, over HTTP/2, fails if a write stalls for `timeout`.
+    /// A new connection. One that is shared, over HTTP/2, fails if a write stalls for `write_timeout`.
     pub async fn connect(
         &self,
         needs: Needs,
-        within: Duration,
-        timeout: Duration,
+        connect_timeout: Duration,
+        write_timeout: Duration,
     ) -> io::Result<Connection> {
         let h2 = self.speaks_h2(needs);
         let connecting = async {
-            let stream = self.open(h2, timeout).await?;
+            let stream = self.open(h2, write_timeout).await?;
             if !h2 {
                 return Ok(Connection::http1(stream));
             }
@@ -198,7 +198,7 @@ impl Server {
                 self.tls.is_some(),
             ))
         };
-        tokio::time::timeout(within, connecting).await?
+        tokio::time::timeout(connect_timeout, connecting).await?
     }
 
     /// Whether it takes a connection within a second. Nothing is sent on it.

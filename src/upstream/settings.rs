@@ -21,7 +21,7 @@ pub struct Settings {
     pub health_check: Option<HealthCheck>,
     pub connect_timeout: Duration,
     pub response_timeout: Duration,
-    /// Takes its place on an `llm` route, where a whole response begins only when it is complete.
+    /// The response timeout on an `llm` route, where a whole response begins only when it is complete.
     pub llm_response_timeout: Duration,
     pub idle_timeout: Duration,
     pub tls: UpstreamTls,
@@ -113,7 +113,7 @@ impl Endpoint {
         self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     }
 
-    /// As in a `Host` header: without the scheme's usual port.
+    /// The host and port as in a `Host` header: without the scheme's usual port.
     pub fn authority(&self) -> String {
         let host = if self.host.contains(':') {
             format!("[{}]", self.host)

@@ -30,7 +30,7 @@ pub struct Pipeline<'p> {
     policy: &'p Policy,
     pub route: &'p Route,
     pub found: Match,
-    /// The guards of their routes apply too.
+    /// The request's aliases. The guards of their routes apply too.
     aliases: Option<Arc<Aliases<'p>>>,
     pub disposition: Disposition,
     /// Set on a route to a language model.

@@ -7,11 +7,11 @@ use graphql_parser::query::{self, Definition, OperationDefinition, Selection};
 
 use crate::request::Invalid;
 
-/// Of selections inside selections and fragments. The parser has a cap of its own on all brackets.
+/// The deepest nesting of selections and fragments. The parser has a cap of its own on all brackets.
 const MAX_DEPTH: usize = 32;
 const MAX_FRAGMENTS: usize = 100;
 
-/// Counted each time that a fragment brings them in.
+/// The most selections. Those of a fragment count each time that it is used.
 const MAX_SELECTIONS: usize = 10_000;
 
 type Selections<'a> = query::SelectionSet<'a, &'a str>;

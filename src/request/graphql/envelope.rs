@@ -66,7 +66,7 @@ impl Envelopes {
         Ok(Envelopes(all))
     }
 
-    /// Each with the index of its envelope.
+    /// The documents, each with the index of its envelope.
     pub fn documents(&self) -> impl Iterator<Item = (usize, &str)> {
         let all = self.0.iter().enumerate();
         all.flat_map(|(index, envelope)| {
@@ -77,7 +77,7 @@ impl Envelopes {
         })
     }
 
-    /// Those from which a server may complete the one at `index`.
+    /// The envelopes from which a server may complete the one at `index`.
     fn around(&self, index: usize) -> impl Iterator<Item = &Envelope> {
         let all = self.0.iter().enumerate();
         all.filter(move |(other, _)| index == 0 || *other == 0 || *other == index)

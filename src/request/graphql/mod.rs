@@ -25,7 +25,7 @@ pub struct Call {
 
 impl Call {
     /// Whether another field is given `name` as its alias.
-    pub fn has_impostor(&self, name: &str) -> bool {
+    pub fn is_alias_of_other_field(&self, name: &str) -> bool {
         self.others
             .iter()
             .any(|other| other.key == name && other.name != name)

@@ -3,7 +3,7 @@
 //! ```text
 //! Open --dismiss--> Dismissed --a moment later--> gone
 //!   |                   |
-//!   +------ abort ------+--> Severed: every read and write fails, so its requests end as if the client had left
+//!   +------ abort ------+--> Aborted: every read and write fails, so its requests end as if the client had left
 //! ```
 
 use std::any::Any;
@@ -32,7 +32,7 @@ const GRACE: Duration = Duration::from_secs(1);
 enum ConnectionState {
     Open,
     Dismissed,
-    Severed,
+    Aborted,
 }
 
 /// The shared handle on one client connection, by which other tasks can inspect it, wake it and close it.
@@ -139,7 +139,7 @@ impl Connection {
     }
 
     pub fn abort(&self) {
-        self.enter(ConnectionState::Severed);
+        self.enter(ConnectionState::Aborted);
     }
 
     /// Returns when the connection is told to end.
@@ -170,7 +170,7 @@ impl Connection {
 
 impl Abortable {
     fn socket(&mut self) -> io::Result<Pin<&mut Socket>> {
-        if self.connection.state.load(Relaxed) == ConnectionState::Severed as u8 {
+        if self.connection.state.load(Relaxed) == ConnectionState::Aborted as u8 {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
         Ok(Pin::new(&mut self.socket))

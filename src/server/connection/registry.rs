@@ -24,7 +24,7 @@ const IDLE_SEARCH: usize = 1_024;
 /// How many connections may be accepted past the cap while their PROXY header is still to come.
 const MAX_UNNAMED: usize = 1_024;
 /// The value of a connection's `buffered` once it has been aborted at the cap, and its bytes no longer count.
-const WRITTEN_OFF: usize = usize::MAX;
+const EVICTED: usize = usize::MAX;
 
 /// Whom a service is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -216,7 +216,7 @@ impl Connections {
         let streams = self.streams.lock();
         for (_, connection) in open.occupants().chain(streams.occupants()) {
             let bytes = connection.buffered.load(Relaxed);
-            if bytes > 0 && bytes != WRITTEN_OFF {
+            if bytes > 0 && bytes != EVICTED {
                 let client = configured.settings.client_ip.id(connection.client());
                 by_client
                     .entry(client)
@@ -240,7 +240,7 @@ impl Connections {
             && let Some((_, connection)) = candidates.pop()
         {
             connection.abort();
-            let bytes = connection.buffered.swap(WRITTEN_OFF, Relaxed);
+            let bytes = connection.buffered.swap(EVICTED, Relaxed);
             self.buffered.fetch_sub(bytes as isize, Relaxed);
             self.telemetry.caps.reached(Cap::Buffered);
         }
@@ -323,7 +323,7 @@ impl ConnectionPermit {
 
     fn add(&self, change: isize) {
         let changed =
-            |bytes: usize| (bytes != WRITTEN_OFF).then(|| bytes.saturating_add_signed(change));
+            |bytes: usize| (bytes != EVICTED).then(|| bytes.saturating_add_signed(change));
         if self
             .connection
             .buffered

@@ -65,15 +65,15 @@ impl<H: Handler> ConnectionTask<H> {
         };
         if let Some((stream, rest)) = idle {
             let (service, connection) = (service.clone(), permit.connection.clone());
-            let may_rest = || {
+            let may_park = || {
                 connection.wake_at(rest.until);
                 !service.is_draining() && !connection.is_ending()
             };
-            let resting = ParkedConnection {
+            let parked = ParkedConnection {
                 task: self,
                 idle_since: rest.since,
             };
-            if idle_parking::park(resting, wire::unwrap(stream), &connection, may_rest)
+            if idle_parking::park(parked, wire::unwrap(stream), &connection, may_park)
                 && let Some(counter) = &service.connections_parked
             {
                 counter.inc();

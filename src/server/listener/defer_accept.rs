@@ -99,7 +99,7 @@ impl Deferral {
 
     /// Stops deferring for good, and closes the copies of the listeners, which would keep their
     /// ports open. Says how long connections that are held may yet take to come.
-    pub fn let_go(&self) -> Option<Duration> {
+    pub fn stop(&self) -> Option<Duration> {
         let mut state = self.state.lock();
         let may_hold_any = state.mode != Mode::AtOnce;
         self.enter(&mut state, Mode::AtOnce);
@@ -173,12 +173,12 @@ mod tests {
     #[test]
     fn a_socket_that_is_let_go_accepts_at_once() {
         let (listener, deferral) = flooded();
-        assert_eq!(deferral.let_go(), Some(RELEASED_AFTER));
+        assert_eq!(deferral.stop(), Some(RELEASED_AFTER));
         assert!(!defers(&listener));
         for _ in 0..FLOOD {
             deferral.count_suspect();
         }
-        assert_eq!(deferral.let_go(), None);
+        assert_eq!(deferral.stop(), None);
     }
 
     #[test]
@@ -189,6 +189,6 @@ mod tests {
         successor.add(&listener).expect("a descriptor is free");
         successor.end_round();
         assert!(!defers(&listener));
-        assert_eq!(successor.let_go(), None);
+        assert_eq!(successor.stop(), None);
     }
 }
