@@ -109,6 +109,15 @@ pub fn table(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> Strin
     rows.iter().map(line).collect()
 }
 
+/// A [`table`] whose first row is `heading`.
+pub fn headed_table(
+    indent: &str,
+    heading: Vec<String>,
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> String {
+    table(indent, [heading].into_iter().chain(rows))
+}
+
 /// A row of [`table`], from anything that can be shown.
 macro_rules! row {
     ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
@@ -122,6 +131,13 @@ pub fn escape_html(text: &str) -> String {
         .replace('>', "&gt;")
         .replace('"', "&quot;")
         .replace('\'', "&#39;")
+}
+
+/// The mark with which some editors begin a file in UTF-8.
+pub const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+
+pub fn without_byte_order_mark(text: &[u8]) -> &[u8] {
+    text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text)
 }
 
 #[cfg(test)]

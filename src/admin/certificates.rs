@@ -8,7 +8,7 @@ use crate::gateway::{Snapshot, certificate_states};
 use crate::telemetry::Sample;
 
 pub fn statuses(snapshot: &Snapshot) -> Vec<CertificateStatus> {
-    let states = certificate_states(snapshot, clock::wall(clock::now())).into_iter();
+    let states = certificate_states(snapshot, clock::wall_now()).into_iter();
     states
         .map(|state| CertificateStatus {
             hosts: state.hosts,
@@ -22,7 +22,7 @@ pub fn statuses(snapshot: &Snapshot) -> Vec<CertificateStatus> {
 
 /// A certificate goes by its first name. Of several with one name, the first to expire counts.
 pub fn samples(snapshot: &Snapshot) -> Vec<Sample> {
-    let now = clock::wall(clock::now());
+    let now = clock::wall_now();
     let mut by_host = BTreeMap::new();
     for status in certificate_states(snapshot, now) {
         let left = status
@@ -33,11 +33,9 @@ pub fn samples(snapshot: &Snapshot) -> Vec<Sample> {
             .or_insert(left);
         *least = left.min(*least);
     }
-    let sample = |(host, value)| Sample {
-        name: "weir_certificate_expiry_seconds",
-        help: "Time until the certificate expires. 0 if it has, or if there is none yet.",
-        labels: vec![("host", host)],
-        value,
+    let help = "Time until the certificate expires. 0 if it has, or if there is none yet.";
+    let sample = |(host, left): (String, u64)| {
+        Sample::new("weir_certificate_expiry_seconds", help, left).label("host", &host)
     };
     by_host.into_iter().map(sample).collect()
 }

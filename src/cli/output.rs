@@ -13,7 +13,7 @@ pub enum Failure {
     Config(Diagnostics),
     /// The command has said all that there is to say.
     Reported,
-    /// The same, with this exit status in place of 1.
+    /// The command has reported its failure, and exits with this status in place of 1.
     Status(u8),
 }
 
@@ -61,10 +61,14 @@ pub fn show(diagnostics: &Diagnostics) {
     }
 }
 
-/// For a command that makes a request or two.
-pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
-    Ok(tokio::runtime::Builder::new_current_thread()
+/// A runtime on the command's own thread.
+pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .build()?
-        .block_on(work))
+        .build()
+}
+
+/// Runs `work` to its end, for a command that makes a request or two.
+pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
+    Ok(runtime()?.block_on(work))
 }

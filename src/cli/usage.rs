@@ -11,7 +11,7 @@ use super::admin_client::{Gateway, Stream};
 use super::{Failure, Outcome, print};
 use crate::admin::json_types::{USAGE_INCOMPLETE, UsageRow};
 use crate::store::usage::{Column, Payer};
-use crate::text::{grouped, printable, table};
+use crate::text::{grouped, headed_table, printable};
 
 /// A table's columns are as wide as their widest cell, so a long one is printed in blocks.
 const ROWS_PER_BLOCK: usize = 10_000;
@@ -87,13 +87,9 @@ pub fn run(options: &Options) -> Outcome {
     let given = fields
         .into_iter()
         .chain(named.map(|(payer, name)| (payer.word(), name)))
-        .filter_map(|(name, value)| Some((name, value.as_ref()?)));
-    let query = url::form_urlencoded::Serializer::new(String::new())
-        .extend_pairs(given)
-        .finish();
-
+        .map(|(name, value)| (name, value.as_deref()));
     let gateway = options.gateway.connect()?;
-    let stream = gateway.stream(&format!("usage?{query}"))?;
+    let stream = gateway.stream(&admin_client::query("usage", given))?;
     let incomplete = stream.header(USAGE_INCOMPLETE).map(describe_loss);
     let rows = Rows { gateway, stream };
     if options.csv {
@@ -160,8 +156,7 @@ fn print_table(rows: Rows, layout: &Layout, is_complete: bool) -> Outcome {
         .headings()
         .map(|heading| heading.replace('_', " ").to_uppercase())
         .collect();
-    let print_block =
-        |block: Vec<Vec<String>>| print(&table("", [headings.clone()].into_iter().chain(block)));
+    let print_block = |block: Vec<Vec<String>>| print(&headed_table("", headings.clone(), block));
     let mut block = Vec::new();
     rows.each(|row| {
         if block.len() == ROWS_PER_BLOCK {

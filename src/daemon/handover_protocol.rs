@@ -32,11 +32,11 @@ use crate::engine::EngineState;
 use crate::gateway::Process;
 use crate::limit::Time;
 use crate::policy::Secret;
-use crate::store::{Memory, News, PredecessorServer, Unsaved};
+use crate::store::{Memory, PredecessorEvent, PredecessorServer, Unsaved};
 
 const VARIABLE: &str = "WEIR_TAKEOVER";
 const FOLDER_VARIABLE: &str = "WEIR_TAKEOVER_STATE_DIR";
-/// For each step of the new process.
+/// The timeout for each step of the new process.
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// The first descriptor on which systemd passes a socket.
 const FIRST_SOCKET: i32 = 3;
@@ -91,7 +91,7 @@ impl Predecessor {
         }))
     }
 
-    /// Steps 2 and 3.
+    /// Steps 2 and 3: tells the old process that this one is ready, and receives its counts.
     pub fn take_counts(&mut self, memory: &Memory) -> io::Result<()> {
         let mut responses = self.channel.get_ref().try_clone()?;
         responses.write_all(&[READY])?;
@@ -99,8 +99,8 @@ impl Predecessor {
         Ok(())
     }
 
-    /// Step 4. `needed` is dropped when the old process needs this one no more.
-    pub fn dismiss(self, process: Process, needed: watch::Receiver<()>) -> io::Result<()> {
+    /// Step 4: tells the old process to drain, and counts its last requests. `needed` is dropped when it has exited.
+    pub fn take_over(self, process: Process, needed: watch::Receiver<()>) -> io::Result<()> {
         let Process {
             engine: state,
             telemetry,
@@ -112,25 +112,34 @@ impl Predecessor {
             return Ok(());
         };
         let serve = move || {
-            predecessor_server.serve(&state.memory, self.channel, responses, |news| match news {
-                News::Freed(cell) => state.queues.wake(cell, None),
-                News::Awaited(cell, units) => {
-                    state
+            predecessor_server.serve(
+                &state.memory,
+                self.channel,
+                responses,
+                |event| match event {
+                    PredecessorEvent::Freed(cell) => state.queues.wake(cell, None),
+                    PredecessorEvent::Awaited(cell, units) => state
                         .queues
                         .inherited_waiters
-                        .await_units(cell, units, clock::now())
-                }
-                News::Unsaved(Unsaved::Capacity(text)) => {
-                    state.in_flight.import(&text, clock::now())
-                }
-                News::Unsaved(Unsaved::ApiHold(text)) => state.api_holds.import(&text),
-                News::Unsaved(Unsaved::ApiReplies(text)) => state.api_replies.import(&text),
-                News::Unsaved(Unsaved::History(text)) => telemetry.history.adopt(&text),
-                News::Unsaved(Unsaved::Usage(text)) => state.usage.adopt(&text),
-                News::Unsaved(Unsaved::RedisBacklog(text)) => {
-                    state.redis_backlog.import(&text, clock::now())
-                }
-            });
+                        .await_units(cell, units, clock::now()),
+                    PredecessorEvent::Unsaved(Unsaved::Capacity(text)) => {
+                        state.in_flight.import(&text, clock::now())
+                    }
+                    PredecessorEvent::Unsaved(Unsaved::ApiHold(text)) => {
+                        state.api_holds.import(&text)
+                    }
+                    PredecessorEvent::Unsaved(Unsaved::ApiReplies(text)) => {
+                        state.api_replies.import(&text)
+                    }
+                    PredecessorEvent::Unsaved(Unsaved::History(text)) => {
+                        telemetry.history.adopt(&text)
+                    }
+                    PredecessorEvent::Unsaved(Unsaved::Usage(text)) => state.usage.adopt(&text),
+                    PredecessorEvent::Unsaved(Unsaved::RedisBacklog(text)) => {
+                        state.redis_backlog.import(&text, clock::now())
+                    }
+                },
+            );
             state.queues.inherited_waiters.forget();
             state.queues.wake_all();
             drop(needed);
@@ -149,7 +158,7 @@ pub struct Successor {
 }
 
 impl Successor {
-    /// Step 1.
+    /// Step 1: starts the new process, and passes it the sockets.
     pub fn start<'a>(
         sockets: impl Iterator<Item = &'a TcpListener>,
         secret: &Secret,
@@ -191,7 +200,7 @@ impl Successor {
 
     /// Returns at the end of step 2.
     pub async fn ready(&self) -> io::Result<()> {
-        self.talk(|mut channel| {
+        self.exchange(|mut channel| {
             let mut letter = [0];
             channel.read_exact(&mut letter)?;
             match letter {
@@ -204,13 +213,13 @@ impl Successor {
 
     /// Sends all but the last round, and gives the time at which it began.
     pub async fn copy_counts(&self, state: Arc<EngineState>) -> io::Result<Time> {
-        self.talk(move |channel| state.memory.begin_handover(&channel))
+        self.exchange(move |channel| state.memory.begin_handover(&channel))
             .await
     }
 
     /// Sends the last round, and returns when the new process serves.
     pub async fn give_rest(&self, state: Arc<EngineState>, began: Time) -> io::Result<()> {
-        self.talk(move |channel| state.memory.finish_handover(channel, began))
+        self.exchange(move |channel| state.memory.finish_handover(channel, began))
             .await
     }
 
@@ -235,12 +244,12 @@ impl Successor {
         }
     }
 
-    /// On a thread that may block.
-    async fn talk<T: Send + 'static>(
+    /// Runs an exchange with the new process, on a thread that may block.
+    async fn exchange<T: Send + 'static>(
         &self,
-        talk: impl FnOnce(UnixStream) -> io::Result<T> + Send + 'static,
+        exchange: impl FnOnce(UnixStream) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let channel = self.channel.try_clone()?;
-        spawn_blocking(move || talk(channel)).await?
+        spawn_blocking(move || exchange(channel)).await?
     }
 }

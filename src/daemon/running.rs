@@ -29,7 +29,7 @@ const ADMIN: Role = Role::Private {
     max_connections: 256,
 };
 
-/// For the holds of requests that are cut to be settled.
+/// How long a drain waits for the holds of requests that it has cut off to be settled.
 const LAST_CHARGES: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// What to run.
@@ -122,7 +122,7 @@ impl Daemon {
         gateway.process.telemetry.history.restore(
             gateway.snapshot().settings.state_dir.as_deref(),
             predecessor.is_some(),
-            clock::wall(clock::now()),
+            clock::wall_now(),
         );
         if let Some(predecessor) = &mut predecessor {
             if let Some(folder) = &state_dir {
@@ -177,7 +177,7 @@ impl Daemon {
         ));
         if let Some(predecessor) = predecessor {
             predecessor
-                .dismiss(
+                .take_over(
                     daemon.gateway.process.clone(),
                     daemon.predecessor.subscribe(),
                 )
@@ -319,10 +319,10 @@ impl Daemon {
         }
         let state = &self.gateway.process.engine;
         state.redis_backlog.hand_over_pending(&state.memory);
-        let mut stored = state.usage.store(clock::wall(clock::now())).await;
+        let mut stored = state.usage.store(clock::wall_now()).await;
         if stored.is_err() {
             state.usage.hand_over(&state.memory).await;
-            stored = state.usage.store(clock::wall(clock::now())).await;
+            stored = state.usage.store(clock::wall_now()).await;
         }
         self.gateway.save_history();
         let mut saved = Ok(());

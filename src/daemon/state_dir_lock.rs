@@ -4,10 +4,10 @@
 //! lock exclusively, which shows that the folder is free. The new process of an upgrade skips that
 //! step for its predecessor's folder. The file `owner` says whose the folder was last.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tracing::{info, warn};
 
-use crate::clock;
 use crate::config::{Settings, StateChoice};
+use crate::{atomic_file, clock};
 
 /// What a stopping gateway needs after `timeouts.drain`, to save.
 const TIME_TO_SAVE: Duration = Duration::from_secs(10);
@@ -168,8 +168,8 @@ impl Search<'_> {
             Some(base) if Owner::of(&base).is_none_or(is_own) => base,
             Some(base) => base.join(of_config),
             None => {
-                let homeless = || Failure::Unusable("there is no home for a state_dir".to_owned());
-                user_folder().ok_or_else(homeless)?.join(of_config)
+                let no_home = || Failure::Unusable("there is no home for a state_dir".to_owned());
+                user_folder().ok_or_else(no_home)?.join(of_config)
             }
         };
         // Further instances of one config each get a folder by their addresses, and return to it.
@@ -203,7 +203,7 @@ impl Search<'_> {
     }
 
     fn lock(&self, folder: &Path) -> Result<FolderLock, Failure> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+        let made = atomic_file::create_private_folder(folder);
         made.map_err(|error| unusable("make", folder, &error))?;
         let file = File::open(folder).map_err(|error| unusable("open", folder, &error))?;
         let exclusive = match &self.moment {

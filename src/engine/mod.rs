@@ -5,6 +5,7 @@
 //! no exit can leak it.
 
 mod admission;
+mod agenda;
 mod api;
 mod billing;
 mod bound_limit;
@@ -30,6 +31,7 @@ mod verdict;
 use std::sync::Arc;
 
 pub use admission::AuthService;
+pub use agenda::{Agenda, Pending};
 pub use api::hold_table::HoldId;
 pub use api::holds::SettleError;
 pub use api::replies::IdLock;
@@ -88,9 +90,9 @@ pub struct EngineState {
     pub key_index: operator::key_index::KeyIndex,
     /// Digests of the last four wrong passwords for each account and address, so that a repeat is not counted
     /// twice.
-    wrong_passwords: crate::store::Notes<(), 100_000, 4>,
+    wrong_passwords: crate::store::ExpiringMap<(), 100_000, 4>,
     /// Digests of the Basic credentials that an upstream has recently been shown to require.
-    proved_passwords: crate::store::Notes<(), 100_000, 4>,
+    proved_passwords: crate::store::ExpiringMap<(), 100_000, 4>,
     pub in_flight: in_flight::InFlight,
 }
 
@@ -257,7 +259,7 @@ impl Engine {
             .filter_map(|(kind, name)| Some(self.digest(kind, name?.as_bytes())))
     }
 
-    fn block_on(&self, kind: Kind, name: &str, now: Time) -> Option<ClientRule> {
+    fn find_block(&self, kind: Kind, name: &str, now: Time) -> Option<ClientRule> {
         let target = Blocked::Subject(self.digest(kind, name.as_bytes()));
         self.state.memory.blocks.find(target, now)
     }

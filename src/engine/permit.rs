@@ -9,7 +9,7 @@
 //! A permit that is detached before a response ends as a hang-up. That counts against the client only
 //! if the upstream may have seen the request.
 
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue};
 
 use super::billing::record_usage::payers;
 use super::billing::settlement::{Metering, Open};
@@ -23,8 +23,7 @@ use crate::boxed_futures::cold_boxed;
 use crate::clock;
 use crate::limit::Time;
 use crate::policy::{
-    Action, Key, Login, LoginResult, Pipeline, Reply, Route, Subject, Unit, UpstreamResponse,
-    UsageMeter, Value,
+    Action, Key, Login, LoginResult, Pipeline, Reply, Route, Unit, UpstreamResponse, UsageMeter,
 };
 use crate::request::{Request, Scheme};
 
@@ -127,7 +126,7 @@ impl<'e> Permit<'e> {
         let Engine { policy, secret, .. } = self.engine();
         let context = self.info.context(policy, request, self.info.route?);
         let subject = key.subject(&context, &policy.client_ip).ok().flatten();
-        let by_address = || Subject::of(Value::Network(policy.client_ip.client(request.ip)));
+        let by_address = || policy.address_subject(request.ip);
         Some(subject.unwrap_or_else(by_address).digest(secret))
     }
 
@@ -149,7 +148,7 @@ impl<'e> Permit<'e> {
     }
 
     /// Sets the outcome of a login as a log has it. A log lacks the headers and body to judge by.
-    pub fn prejudge(&mut self, judge: impl Fn(&Login) -> LoginResult) {
+    pub fn set_login_results(&mut self, judge: impl Fn(&Login) -> LoginResult) {
         for (attempt, login_client) in self.info.logins.iter_mut().zip(&self.login_clients) {
             attempt.result = Some(judge(login_client.login));
         }
@@ -186,6 +185,14 @@ impl<'e> Permit<'e> {
             return None;
         }
         cold_boxed(|| self.conclude_logins(response, scheme, now)).await
+    }
+
+    /// As [`Permit::responded`], for a response that Weir makes itself. Only its status can matter to a limit.
+    pub async fn responded_locally(&mut self, status: u16, scheme: Scheme, now: Time) {
+        self.sent();
+        let no_headers = HeaderMap::new();
+        self.responded(&UpstreamResponse::new(status, &no_headers), scheme, now)
+            .await;
     }
 
     async fn conclude_logins(

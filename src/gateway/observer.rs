@@ -1,6 +1,5 @@
 //! Feeds the history once a second: with the traffic, and with events about servers and certificates.
 
-use std::hash::Hasher;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +22,7 @@ const LEARNING: Duration = Duration::from_secs(30);
 
 pub(super) async fn sample_traffic(gateway: Arc<Gateway>) {
     loop {
-        let into_second = clock::wall(clock::now()).as_micros() % 1_000_000;
+        let into_second = clock::wall_now().as_micros() % 1_000_000;
         tokio::time::sleep(SECOND - Duration::from_micros(into_second)).await;
         gateway.sample();
     }
@@ -31,14 +30,11 @@ pub(super) async fn sample_traffic(gateway: Arc<Gateway>) {
 
 /// Writes the history to disk. It has a task of its own, so that a slow disk delays no sample.
 pub(super) async fn store_history(gateway: Arc<Gateway>) {
-    loop {
-        tokio::time::sleep(SECOND).await;
-        let (telemetry, wall) = (gateway.process.telemetry.clone(), clock::wall(clock::now()));
-        let state_dir = gateway.snapshot().settings.state_dir.clone();
-        if telemetry.history.needs_storing(state_dir.as_deref(), wall) {
-            let store = move || telemetry.history.store(state_dir.as_deref(), wall);
-            let _ = tokio::task::spawn_blocking(store).await;
-        }
+    let (telemetry, wall) = (gateway.process.telemetry.clone(), clock::wall_now());
+    let state_dir = gateway.snapshot().settings.state_dir.clone();
+    if telemetry.history.needs_storing(state_dir.as_deref(), wall) {
+        let store = move || telemetry.history.store(state_dir.as_deref(), wall);
+        let _ = tokio::task::spawn_blocking(store).await;
     }
 }
 
@@ -51,7 +47,7 @@ pub(super) async fn watch_health(gateway: Arc<Gateway>) {
         if snapshot.settings.keeps_history() && !history.is_retired() {
             let is_learning = clock::now().since(gateway.process.started) < LEARNING;
             check_servers(&snapshot, history, is_learning.then_some(&mut seen_down)).await;
-            check_certificates(&snapshot, history, clock::wall(clock::now()));
+            check_certificates(&snapshot, history, clock::wall_now());
         }
     }
 }
@@ -74,7 +70,7 @@ impl Gateway {
 
     /// Saves the history up to this moment. After an upgrade, the new process gets what is in no file. It blocks.
     pub fn save_history(&self) {
-        let (snapshot, wall) = (self.snapshot(), clock::wall(clock::now()));
+        let (snapshot, wall) = (self.snapshot(), clock::wall_now());
         let (telemetry, memory) = (&self.process.telemetry, &self.process.engine.memory);
         let state_dir = snapshot.settings.state_dir.as_deref();
         if !snapshot.settings.keeps_history() {
@@ -100,7 +96,7 @@ impl Gateway {
         text: String,
         details: serde_json::Value,
     ) {
-        let (history, wall) = (&self.process.telemetry.history, clock::wall(clock::now()));
+        let (history, wall) = (&self.process.telemetry.history, clock::wall_now());
         let event = Event::new(kind, text, details, wall);
         match source {
             _ if !self.snapshot().settings.keeps_history() => {}
@@ -172,7 +168,7 @@ fn report_server(history: &History, (upstream, server): (String, String), is_up:
         quoted(&server),
         quoted(&upstream)
     );
-    let wall = clock::wall(clock::now());
+    let wall = clock::wall_now();
     let event = Event::new(
         kind,
         text,
@@ -190,9 +186,9 @@ fn check_certificates(snapshot: &Snapshot, history: &History, wall: Time) {
         }
         let (hosts, condition) = (state.hosts.join(", "), <&str>::from(state.condition));
         let expires = state.expires.map(|time| clock::format(time, 0));
-        let mut id = SipHasher13::new();
-        id.write(format!("certificate {hosts} {condition} {expires:?}").as_bytes());
-        if !history.is_first(id.finish(), wall + REMIND_AFTER, wall) {
+        let description = format!("certificate {hosts} {condition} {expires:?}");
+        let id = SipHasher13::new().hash(description.as_bytes());
+        if !history.is_first(id, wall + REMIND_AFTER, wall) {
             continue;
         }
         let trouble = match &state.error {

@@ -65,11 +65,11 @@ impl Snapshot {
                 secret.clone(),
             )
         };
-        let job = settings
+        let acme_config = settings
             .acme
             .as_ref()
             .map(|acme| (acme.clone(), storage(acme)));
-        process.manager.configure(job).await;
+        process.manager.configure(acme_config).await;
         log::configure(&settings.log);
         process.telemetry.access.send_to(access_log);
         let capacities = settings.capacities();
@@ -204,7 +204,7 @@ fn crawler_domains(policy: &Policy) -> Vec<&String> {
 fn announce_limit(policy: &Policy, index: usize, old: &Policy) {
     let limit = &policy.limits[index];
     let name = &limit.name;
-    let Some(was) = old.limits.iter().position(|old| old.name == *name) else {
+    let Some(was) = old.limit_index(name) else {
         return info!("limit `{name}` is new, and starts afresh");
     };
     if old.limits[was].identity() != limit.identity() {

@@ -6,8 +6,7 @@ use std::time::Duration;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
-use http::header::CONTENT_TYPE;
-use http::{HeaderName, HeaderValue, Method};
+use http::HeaderName;
 use sha2::Sha256;
 
 use super::Gateway;
@@ -15,7 +14,7 @@ use crate::clock;
 use crate::history::{Event, Webhook};
 use crate::upstream::{HttpCall, Service};
 
-/// For each of resolving, connecting and the exchange.
+/// The timeout for each of resolving, connecting and the exchange.
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The pause after a failure doubles from the first of these to the second.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -66,7 +65,7 @@ pub(super) async fn run(gateway: Arc<Gateway>) {
 
 async fn send(service: &Service, webhook: &Webhook, event: &Event) -> Result<(), Failure> {
     let body = serde_json::to_string(event).unwrap_or_default();
-    let timestamp = (clock::wall(clock::now()).as_micros() / 1_000_000).to_string();
+    let timestamp = clock::wall_now().as_secs().to_string();
     let signature =
         (webhook.key.as_deref()).and_then(|key| sign(key, &event.id, &timestamp, &body));
     let fields = [
@@ -74,19 +73,13 @@ async fn send(service: &Service, webhook: &Webhook, event: &Event) -> Result<(),
         ("webhook-timestamp", Some(timestamp)),
         ("webhook-signature", signature),
     ];
-    let mut headers = vec![(CONTENT_TYPE, HeaderValue::from_static("application/json"))];
-    headers.extend(
+    let mut call = HttpCall::post_json(body, TIMEOUT);
+    call.max_response = 1 << 20;
+    call.headers.extend(
         fields.into_iter().filter_map(|(name, value)| {
             Some((HeaderName::from_static(name), value?.parse().ok()?))
         }),
     );
-    let call = HttpCall {
-        method: Method::POST,
-        headers,
-        body: body.into(),
-        max_response: 1 << 20,
-        ..HttpCall::get(TIMEOUT)
-    };
     match service.call(&call).await.map(|response| response.status) {
         Ok(200..300) => Ok(()),
         Ok(status) => Err(Failure {

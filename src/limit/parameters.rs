@@ -12,7 +12,7 @@ const MAX_PERIOD: Duration = Duration::from_secs(366 * 86_400);
 const NOMINAL_MONTH: Duration = Duration::from_secs(30 * 86_400);
 
 /// The numbers are part of the stored formats.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::FromRepr)]
 pub(crate) enum Algorithm {
     TokenBucket = 1,
     SlidingWindow = 2,
@@ -26,17 +26,7 @@ pub(crate) enum Algorithm {
 
 impl Algorithm {
     pub(crate) fn from_code(code: u8) -> Option<Algorithm> {
-        use Algorithm::*;
-        [
-            TokenBucket,
-            SlidingWindow,
-            SlidingLog,
-            FixedWindow,
-            Month,
-            Concurrency,
-        ]
-        .into_iter()
-        .find(|a| *a as u8 == code)
+        Algorithm::from_repr(code.into())
     }
 }
 
@@ -47,7 +37,7 @@ impl Algorithm {
 pub struct Quota {
     pub(crate) algorithm: Algorithm,
     pub(crate) count: u64,
-    /// Microseconds.
+    /// The period, in microseconds.
     pub(crate) period: u64,
     /// The most that can be in use at once: a bucket's burst, otherwise the count.
     pub(crate) capacity: u64,
@@ -136,7 +126,7 @@ impl Quota {
         }
     }
 
-    /// As it is stored, and sent to another process.
+    /// The quota as it is stored, and as it is sent to another process.
     pub(crate) fn to_numbers(self) -> [u64; 4] {
         [
             self.algorithm as u64,

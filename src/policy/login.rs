@@ -11,7 +11,7 @@ use crate::request::{
     Body, BodyScanner, Fold, Invalid, Request, Source, ValueTest, as_latin, fold, method_override,
 };
 
-/// In bytes. An email address has at most 254.
+/// The longest name of an account, in bytes. An email address has at most 254.
 const MAX_NAME: usize = 256;
 
 /// The accounts that one request may name.
@@ -22,9 +22,9 @@ pub const EVERYONE: &[u8] = b"none";
 
 #[derive(Debug)]
 pub struct Login {
-    /// Its route's.
+    /// The name of its route.
     pub name: String,
-    /// Empty for `none`.
+    /// The places that hold the account's name. There are none for `account: none`.
     pub account: Vec<Source>,
     /// The places whose values together make one guess.
     pub password: Vec<Source>,
@@ -67,7 +67,7 @@ pub enum MissingAccount {
 /// An attempt, as its request states it.
 #[derive(Default)]
 pub struct LoginGuess {
-    /// Each that a backend could take for the account, or for the ticket.
+    /// Each value that a backend could take for the account, or for the ticket.
     pub names: Vec<Name>,
     /// All that the `password` places hold. `None` if they are empty.
     pub password: Option<Vec<Vec<u8>>>,
@@ -86,7 +86,8 @@ pub struct Name {
 }
 
 /// What the response to an attempt means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum LoginResult {
     Success,
     Ignored,
@@ -101,11 +102,7 @@ impl LoginResult {
     ];
 
     pub fn word(self) -> &'static str {
-        match self {
-            LoginResult::Success => "success",
-            LoginResult::Ignored => "ignored",
-            LoginResult::Failure => "failure",
-        }
+        self.into()
     }
 }
 
@@ -342,7 +339,11 @@ impl Login {
             }
             for path in self.json_paths() {
                 // Otherwise a client could make any field of the response look like a success.
-                if let Some(name) = path.split('.').skip(1).find(|name| call.has_impostor(name)) {
+                if let Some(name) = path
+                    .split('.')
+                    .skip(1)
+                    .find(|name| call.is_alias_of_other_field(name))
+                {
                     return Err(Invalid::new(
                         400,
                         format!("`{name}` cannot be an alias in a request that logs in"),

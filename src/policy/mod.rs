@@ -69,7 +69,7 @@ pub use jwks::KeySet;
 pub use jwt::{Claims, Jwt, Rejection, Unverified};
 pub use limit::{Limit, OnStoreError, Statuses, StoreKind, Tier, Wait};
 pub use limit_key::{Key, Missing, Part};
-pub use limit_subject::{Kind, Subject, Value};
+pub use limit_subject::{Kind, Subject, Value, parse_digest, show_digest};
 pub use limit_text::{LimitText, describe_duration, describe_numbers};
 #[cfg(any(test, feature = "internals"))]
 pub use llm::{Api, TokenMeter};
@@ -88,6 +88,7 @@ pub use route_alias::RouteAlias;
 pub use route_options::{HeaderEdit, Reply, ReplyBody, RouteOptions};
 pub use router::Router;
 pub use secret_key::Secret;
+pub use set_cookie::own_cookie;
 pub use sign_in::SignIn;
 pub use template::{OutputContext, Template, TemplateError, Variable};
 pub use template_vars::TemplateVars;
@@ -117,11 +118,11 @@ pub struct Policy {
     pub router: Router,
     /// The index of the route that stands for the decision API, if a listener has that.
     pub api_route: Option<usize>,
-    /// In the order of [`Limit::order`]. Login budgets are among them.
+    /// Every limit and login budget, in the order of [`Limit::order`].
     pub limits: Vec<Limit>,
     /// Origins whose scripts may read a refusal.
     pub cors_origins: Vec<Glob>,
-    /// Those that a request's override is held against.
+    /// The methods with which a request's method override is compared.
     pub methods: Vec<String>,
 }
 
@@ -355,6 +356,11 @@ impl Policy {
             .fold(fold(spelling), |name, login| {
                 login.fold.apply(name.as_bytes())
             })
+    }
+
+    /// The index of the limit that has this name.
+    pub fn limit_index(&self, name: &str) -> Option<usize> {
+        self.limits.iter().position(|limit| limit.name == name)
     }
 
     /// The client at `ip`, as `key: ip` counts it.

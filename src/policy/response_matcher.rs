@@ -8,6 +8,7 @@ use serde::de::IgnoredAny;
 use super::{Glob, Statuses, set_cookie};
 use crate::limit::Time;
 use crate::request::{MAX_BODY, json};
+use crate::text::without_byte_order_mark;
 
 /// The response that a forwarded request got: the upstream's, or Weir's own 502 or 504.
 #[derive(Clone, Copy)]
@@ -23,7 +24,7 @@ pub struct UpstreamResponse<'a> {
 
 /// Where a GraphQL response has what is tested, given the aliases in its request.
 pub struct GraphqlAlias {
-    /// As the file has it.
+    /// The path as the config has it.
     pub path: String,
     pub in_response: String,
 }
@@ -35,7 +36,7 @@ pub struct ResponseTest {
     pub headers: Vec<(HeaderName, Vec<Glob>)>,
     pub cookies: Vec<Glob>,
     pub body: Vec<Glob>,
-    /// By path, as `data.login.token`.
+    /// The patterns for each JSON path, such as `data.login.token`.
     pub json: Vec<(String, Vec<Glob>)>,
 }
 
@@ -48,7 +49,7 @@ pub enum ResponseField {
 }
 
 impl<'a> UpstreamResponse<'a> {
-    /// One whose body is not looked at.
+    /// A response whose body is not looked at.
     pub fn new(status: u16, headers: &'a HeaderMap) -> UpstreamResponse<'a> {
         UpstreamResponse {
             status,
@@ -64,7 +65,7 @@ impl<'a> UpstreamResponse<'a> {
     fn json(&self, path: &str) -> Vec<Vec<u8>> {
         let body = self.body.unwrap_or_default();
         let is_cut = body.len() >= MAX_BODY;
-        let body = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body);
+        let body = without_byte_order_mark(body);
         if serde_json::from_slice::<IgnoredAny>(body)
             .is_err_and(|error| !(error.is_eof() && is_cut))
         {

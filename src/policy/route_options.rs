@@ -12,20 +12,20 @@ use super::{Statuses, Template};
 /// A route's settings, with those of its upstream and of the whole file worked in.
 #[derive(Clone, Debug, Default)]
 pub struct RouteOptions {
-    /// In bytes.
+    /// The largest request body, in bytes.
     pub max_body: Option<u64>,
     pub buffer_body: bool,
     pub compress: bool,
     /// Whether the upstream's request is closed as soon as its client leaves, even if it holds a slot.
     pub cancel: bool,
-    /// In the order in which they apply.
+    /// The edits of headers, in the order in which they apply.
     pub request_headers: Vec<Arc<HeaderEdit>>,
     pub response_headers: Vec<Arc<HeaderEdit>>,
     /// The route's own pages for browsers by status, the narrowest range first.
     pub pages: Vec<(RangeInclusive<u16>, Template)>,
     /// The headers that tell this route's upstream who has signed in. A client's own are removed.
     pub auth_headers: Vec<HeaderName>,
-    /// In place of the upstream's.
+    /// The route's own timeouts, in place of the upstream's.
     pub response_timeout: Option<Duration>,
     pub idle_timeout: Option<Duration>,
 }
@@ -33,7 +33,7 @@ pub struct RouteOptions {
 /// One change to a message's headers.
 #[derive(Debug)]
 pub struct HeaderEdit {
-    /// As the file spells it.
+    /// The header's name, as the config spells it.
     pub name: String,
     /// Whether the message's own lines of that name go.
     pub removes: bool,

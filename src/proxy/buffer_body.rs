@@ -16,18 +16,10 @@ use crate::telemetry::log::Throttle;
 use crate::wire::Chunk;
 
 /// Where large bodies wait.
+#[derive(Default)]
 pub struct Disk {
     spills: Arc<Spills>,
-    complaints: Throttle,
-}
-
-impl Default for Disk {
-    fn default() -> Disk {
-        Disk {
-            spills: Arc::default(),
-            complaints: Throttle::new(),
-        }
-    }
+    warnings: Throttle,
 }
 
 impl Disk {
@@ -89,9 +81,7 @@ impl Disk {
 
     fn refusal(&self, error: SpillError) -> Refusal {
         if let SpillError::Disk(error) = error
-            && self
-                .complaints
-                .allows(Duration::from_secs(10), clock::now())
+            && self.warnings.allows(Duration::from_secs(10), clock::now())
         {
             let folder = std::env::temp_dir();
             warn!(

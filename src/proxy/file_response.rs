@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, Method, StatusCode};
+use http::{Method, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use tracing::warn;
 
@@ -16,7 +16,7 @@ use super::file_conditions::{Selection, Validators};
 use super::local_reply::Response;
 use crate::engine::Permit;
 use crate::limit::Time;
-use crate::policy::{Files, UpstreamResponse};
+use crate::policy::Files;
 use crate::request::Head;
 use crate::server::Downstream;
 use crate::static_files::{Lookup, OpenFile};
@@ -70,13 +70,13 @@ impl FileResponder<'_, '_> {
             ..vars.head
         }
         .path();
-        let twins = content_encoding::accepted_twins(vars.head.headers);
+        let accepted = content_encoding::accepted_precompressed(vars.head.headers);
         let found = self
             .context
             .engine
             .state
             .files
-            .find(files, path, &twins, self.now)
+            .find(files, path, &accepted, self.now)
             .await;
         Some(match found {
             Lookup::File(file) => self.send_file(file).await,
@@ -99,11 +99,9 @@ impl FileResponder<'_, '_> {
 
     /// Tells the limits of the response's status.
     async fn settle(&mut self, status: u16) {
-        let headers = HeaderMap::new();
-        self.permit.sent();
-        let response = UpstreamResponse::new(status, &headers);
+        let scheme = self.context.caller.scheme;
         self.permit
-            .responded(&response, self.context.caller.scheme, self.now)
+            .responded_locally(status, scheme, self.now)
             .await;
     }
 
@@ -202,10 +200,10 @@ impl FileResponder<'_, '_> {
             httpdate::fmt_http_date(validators.modified).as_bytes(),
         );
         headers.add_spelled("ETag", validators.etag.as_bytes());
-        if let Some(twin) = file.twin {
-            headers.add("Content-Encoding", twin.coding);
+        if let Some(variant) = file.precompressed {
+            headers.add("Content-Encoding", variant.coding);
         }
-        if file.has_twins {
+        if file.has_precompressed {
             content_encoding::vary(&mut headers);
         }
         // A shared cache would otherwise give a protected file to anyone. The route that protects it may not be

@@ -14,15 +14,15 @@ use super::log_file::Reading;
 use super::logs::{Input, Logs};
 use super::proxy_detection::{Sender, SuspectedProxy};
 use super::record::Record;
-use super::totals::{MAX_CLIENTS, keep_heavier_half};
+use super::totals::{MAX_CLIENTS, make_room};
 use crate::clock;
 use crate::limit::Time;
 use crate::policy::Value;
 use crate::request::Target;
-use crate::text::{counted, grouped, row, table};
+use crate::text::{counted, grouped, headed_table, row};
 
 pub const MAX_PATHS: usize = 20_000;
-/// In bytes. Longer paths are counted by their start.
+/// The longest path that is kept, in bytes. Longer paths are counted by their start.
 const MAX_PATH: usize = 200;
 const ROWS: usize = 10;
 
@@ -36,7 +36,7 @@ pub struct Peak<const SECONDS: u64> {
 
 impl<const SECONDS: u64> Peak<SECONDS> {
     pub fn count(&mut self, time: Time) {
-        let span = time.as_micros() / 1_000_000 / SECONDS;
+        let span = time.as_secs() / SECONDS;
         if span != self.span {
             (self.span, self.count) = (span, 0);
         }
@@ -60,18 +60,18 @@ pub struct Traffic {
     pub clients: HashMap<u64, Client>,
     pub paths: HashMap<u64, (String, u64)>,
     statuses: BTreeMap<u16, u64>,
-    /// The requests whose lines name nobody behind the middleman.
+    /// The requests whose lines name no client behind the proxy.
     hidden: BTreeMap<SuspectedProxy, u64>,
     /// The networks of the proxies that have named a client.
     pub proxies: BTreeSet<IpNet>,
 }
 
-/// The same in every run, so that a report is too.
+/// A hash that is the same in every run, so that a report is too.
 pub fn id(of: impl Hash) -> u64 {
     FixedState::default().hash_one(of)
 }
 
-/// As routes see it. `None` if the line has none, or a bad one.
+/// The request's path as routes see it. `None` if the line has none, or a bad one.
 pub fn clean_path(record: &Record) -> Option<String> {
     record.target.as_ref()?;
     let target = Target::parse(record.head().path()).ok()?;
@@ -95,9 +95,7 @@ impl Traffic {
             *self.statuses.entry(status).or_default() += 1;
         }
 
-        if self.clients.len() >= MAX_CLIENTS {
-            keep_heavier_half(&mut self.clients, |client| client.requests);
-        }
+        make_room(&mut self.clients, MAX_CLIENTS, |client| client.requests);
         let address = sender.client();
         let client = self.clients.entry(id(address)).or_insert(Client {
             address,
@@ -109,15 +107,13 @@ impl Traffic {
         client.second.count(time);
         client.minute.count(time);
 
-        if self.paths.len() >= MAX_PATHS {
-            keep_heavier_half(&mut self.paths, |(_, requests)| *requests);
-        }
+        make_room(&mut self.paths, MAX_PATHS, |(_, requests)| *requests);
         if let Some(path) = clean_path(record) {
             self.paths.entry(id(&path)).or_insert((path, 0)).1 += 1;
         }
     }
 
-    /// The middleman whose addresses stand for the clients' in much of the log, and in what
+    /// The proxy whose addresses stand for the clients' in much of the log, and in what
     /// percentage.
     pub fn suspected_proxy(&self) -> Option<(SuspectedProxy, u64)> {
         let (whose, requests) = self.hidden.iter().max_by_key(|(_, requests)| **requests)?;
@@ -230,23 +226,17 @@ impl Description {
             ]
         });
         text += "\n";
-        text += &table(
+        text += &headed_table(
             "",
-            [row![
-                "BUSIEST",
-                "REQUESTS",
-                "PEAK A SECOND",
-                "PEAK A MINUTE"
-            ]]
-            .into_iter()
-            .chain(clients),
+            row!["BUSIEST", "REQUESTS", "PEAK A SECOND", "PEAK A MINUTE"],
+            clients,
         );
         let paths = self
             .paths
             .iter()
             .map(|path| row![path.path, grouped(path.requests)]);
         text += "\n";
-        text += &table("", [row!["PATH", "REQUESTS"]].into_iter().chain(paths));
+        text += &headed_table("", row!["PATH", "REQUESTS"], paths);
         if let Some(caveat) = &self.caveat {
             text += &format!("\n{caveat}\n");
         }

@@ -3,7 +3,6 @@
 //! Most such requests are repeats. A table of atomic words filters those out with no lock and no allocation.
 //! The table may forget, so the background task that takes the notices has the last word on what is new.
 
-use std::hash::Hasher;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -19,7 +18,7 @@ use crate::limit::{Cause, Time};
 use crate::policy::{Bill, Limit, Part, Unit};
 
 const FILTER_SLOTS: usize = 32_768;
-/// In seconds. After this long, a repeat passes the filter again.
+/// After this many seconds, a repeat passes the filter again.
 const FILTER_LASTS: u64 = 60;
 /// The most notices that may wait to be taken: of any client, and of customers' long limits. One that finds no
 /// room is made again by the client's next request.
@@ -56,11 +55,7 @@ pub(super) fn limit_id(limit: &Limit) -> Option<u64> {
     let has_events = limit.lockout.is_some()
         || limit.warn_at.is_some()
         || quotas.any(|quota| limit.is_long(quota));
-    (has_events && !limit.shadow).then(|| {
-        let mut hasher = SipHasher13::new();
-        hasher.write(limit.identity().as_bytes());
-        hasher.finish()
-    })
+    (has_events && !limit.shadow).then(|| SipHasher13::new().hash(limit.identity().as_bytes()))
 }
 
 impl LimitNotices {
@@ -71,7 +66,7 @@ impl LimitNotices {
             // The verdict may be from before the bill. Too high a guess only costs a check.
             (unit, Some(bill)) => unit.of(bill.amounts),
         };
-        let used = used(verdict).saturating_add(billed);
+        let used = verdict.used().saturating_add(billed);
         for candidate in candidates(request, verdict, limit_id) {
             if used >= candidate.amount {
                 let now = request.started;
@@ -104,7 +99,7 @@ impl LimitNotices {
     }
 
     fn send(&self, id: u64, is_sold: bool, now: Time, make: impl FnOnce() -> LimitNotice) {
-        let second = clock::wall(now).as_micros() / 1_000_000;
+        let second = clock::wall(now).as_secs();
         let (slot, count) = (self.slot(id), &self.counts[usize::from(is_sold)]);
         let word = slot.load(Relaxed);
         let is_repeat = word >> 32 == id >> 32 && second < word & 0xffff_ffff;
@@ -134,14 +129,6 @@ impl LimitNotices {
     pub fn expect_again(&self, id: u64) {
         self.slot(id).store(0, Relaxed);
     }
-}
-
-/// The units that are used or held, as far as the verdict shows them.
-fn used(verdict: &Verdict<'_>) -> u64 {
-    verdict
-        .quota
-        .capacity
-        .saturating_sub(verdict.reading.remaining)
 }
 
 fn candidates<'a>(
@@ -218,7 +205,7 @@ impl Candidate<'_> {
         } else {
             quota.period()
         };
-        let until = clock::wall(request.started + request.delay + lasts).as_micros();
+        let until = clock::wall(request.started + request.delay + lasts);
 
         // A reading counts holds, and while Redis is down it is of a stand-in. A refusal leaves holds out.
         let may_be_high = limit.is_long(quota) || limit.unit != Unit::Requests;
@@ -244,10 +231,10 @@ impl Candidate<'_> {
             numbers: quota.to_numbers(),
             capacity: quota.capacity,
             unit: limit.unit.word().to_owned(),
-            used: used(verdict),
+            used: verdict.used(),
             warn_at: limit.warn_at,
             must_reach: (!is_certain).then_some(self.amount),
-            until: until.saturating_add(500_000) / 1_000_000,
+            until: until.nearest_secs(),
             has_end,
             is_sold: self.is_sold(),
             api_key: name(identity.api_key(), self.counts_by(&Part::ApiKey)),

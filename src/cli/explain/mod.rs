@@ -119,7 +119,7 @@ pub fn run(options: &Options) -> Outcome {
     };
 
     let mut explanation = Explanation {
-        wall: clock::wall(clock::now()),
+        wall: clock::wall_now(),
         ..Explanation::default()
     };
     // A bare path says nothing of the scheme.
@@ -164,6 +164,14 @@ pub fn for_test(
         explanation.note_refusal(&refusal, &head);
     }
     explanation.render()
+}
+
+fn find_pipeline<'p>(
+    policy: &'p Policy,
+    request: &Request<'_>,
+    identity: &Identity<'_>,
+) -> Result<Pipeline<'p>, Refusal> {
+    policy.pipeline(request, identity)?.ok_or(Refusal::NoRoute)
 }
 
 /// The port that a URL names, or else that of its scheme.
@@ -253,8 +261,7 @@ impl Explanation {
         self.origin = crawler_and_geo::identify(policy, crawlers, &request, &mut identity);
         // Only the gateway has a secret that it generated, so without `secret` every cookie counts as none.
         if let Some(secret) = &config.settings.secret {
-            let wall = || clock::wall(clock::now());
-            policy.read_visitor_cookie(head.headers, secret, &mut identity, wall);
+            policy.read_visitor_cookie(head.headers, secret, &mut identity, clock::wall_now);
         }
         self.follow(config, request, identity, bytes)
     }
@@ -268,16 +275,12 @@ impl Explanation {
         bytes: Bytes,
     ) -> Result<(), Refusal> {
         let policy = &config.policy;
-        let mut pipeline = policy
-            .pipeline(&request, &identity)?
-            .ok_or(Refusal::NoRoute)?;
+        let mut pipeline = find_pipeline(policy, &request, &identity)?;
         if let Disposition::NeedsSignIn(auth) = pipeline.disposition
             && !pipeline.refuses_stranger(&request, &identity)
         {
             self.assume_sign_in(policy, auth, &request, &mut identity);
-            pipeline = policy
-                .pipeline(&request, &identity)?
-                .ok_or(Refusal::NoRoute)?;
+            pipeline = find_pipeline(policy, &request, &identity)?;
         }
         self.route = Some(pipeline.route.name.clone());
         self.route_words = describe_route(pipeline.route, config);
@@ -290,16 +293,12 @@ impl Explanation {
             ..request
         };
         if pipeline.awaits_method {
-            pipeline = policy
-                .pipeline(&request, &identity)?
-                .ok_or(Refusal::NoRoute)?;
+            pipeline = find_pipeline(policy, &request, &identity)?;
         }
         // The method in the body may lead to a route with `auth`.
         if let Disposition::NeedsSignIn(auth) = pipeline.disposition {
             self.assume_sign_in(policy, auth, &request, &mut identity);
-            pipeline = policy
-                .pipeline(&request, &identity)?
-                .ok_or(Refusal::NoRoute)?;
+            pipeline = find_pipeline(policy, &request, &identity)?;
         }
         pipeline.discard_unused(&mut identity);
         self.note_destination(

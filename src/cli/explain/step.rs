@@ -3,15 +3,15 @@
 use serde::Serialize;
 
 use crate::admin::json_types::Usage;
-use crate::cli::check::{describe_limit, manners};
+use crate::cli::check::{describe_behaviour, describe_limit};
 use crate::clock;
 use crate::limit::Time;
 use crate::policy::{
-    Limit, MatchContext, Operation, Pipeline, Policy, Skip, Value, describe_numbers,
+    Limit, MatchContext, Operation, Pipeline, Policy, Skip, Value, describe_numbers, show_digest,
 };
 use crate::request::Invalid;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Step {
     pub name: String,
     pub applies: bool,
@@ -97,18 +97,23 @@ impl Step {
         if ends[0] > 0 {
             words.push(format!(
                 "its window turns at {}",
-                clock::format(Time::from_micros(u64::from(ends[0]) * 1_000_000), 0)
+                clock::format(Time::from_secs(u64::from(ends[0])), 0)
             ));
         }
         if draw.lacks_key {
             words.push("by address, since the request lacks the key".to_owned());
         }
         words.extend(draw.others.iter().map(|other| format!("also for {other}")));
-        words.extend(manners(limit));
-        let fair = limit.fair.as_ref().map(|fair| Share {
-            client: fair.client(context, &policy.client_ip).to_string(),
-            weight: fair.weight(context.identity),
-        });
+        words.extend(describe_behaviour(limit));
+        let sharer = (limit.fair.as_ref()).map(|fair| fair.client(context, &policy.client_ip));
+        let fair = limit
+            .fair
+            .as_ref()
+            .zip(sharer.as_ref())
+            .map(|(fair, client)| Share {
+                client: client.to_string(),
+                weight: fair.weight(context.identity),
+            });
         if let Some(Share { client, weight }) = &fair {
             words.push(format!(
                 "this request shares as {client}, with weight {weight}"
@@ -123,15 +128,10 @@ impl Step {
         let values = if is_private {
             draw.subject.0.iter().map(Value::to_string).collect()
         } else {
-            vec![format!(
-                "#{:016x}",
-                draw.subject.digest(&crate::policy::Secret::new(""))
+            vec![show_digest(
+                draw.subject.digest(&crate::policy::Secret::new("")),
             )]
         };
-        let sharer = limit
-            .fair
-            .as_ref()
-            .map(|fair| fair.client(context, &policy.client_ip));
         let is_by_address = matches!(
             sharer.as_ref().unwrap_or(&draw.subject).0[..],
             [Value::Network(_)]
@@ -153,15 +153,8 @@ impl Step {
     pub fn skipped(limit: &Limit, why: &str) -> Step {
         Step {
             name: limit.name.clone(),
-            applies: false,
-            key: None,
-            numbers: None,
-            units: None,
-            fair: None,
-            live: None,
-            values: Vec::new(),
-            is_by_address: false,
             words: why.to_owned(),
+            ..Step::default()
         }
     }
 }

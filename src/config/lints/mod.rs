@@ -28,7 +28,7 @@ struct Lints<'w, 'a> {
     ambiguous_names: HashSet<&'w str>,
     /// The routes that take every request for their paths.
     unconditional: Router,
-    /// Those that listed keys have.
+    /// The plans of the listed API keys.
     plans: HashSet<&'w str>,
     /// `None` unless keys are listed.
     keys: Option<&'w ApiKeys>,
@@ -221,12 +221,7 @@ impl Lints<'_, '_> {
     }
 
     fn route_names(&self, declared: &DeclaredLimit<'_>) {
-        for entry in declared
-            .fields
-            .get("routes")
-            .map(Entry::list)
-            .unwrap_or_default()
-        {
+        for entry in declared.fields.list("routes") {
             let Some(name) = entry.text() else { continue };
             if self.is_ambiguous(&name, entry) {
                 continue;

@@ -15,7 +15,7 @@ use crate::policy::{
     UpstreamResponse, Value,
 };
 use crate::request::{Invalid, Request, Scheme};
-use crate::store::{KnownAddress, KnownClients, Note, RedisStore};
+use crate::store::{ExpiringEntry, KnownAddress, KnownClients, RedisStore};
 
 /// How long a ticket is remembered, and a wrong password after it was last tried.
 const REMEMBERED_FOR: Duration = Duration::from_secs(3_600);
@@ -42,7 +42,7 @@ pub struct LoginClient<'e> {
     cookie: Cookie,
     /// The digest of its address.
     address: u64,
-    /// Each that a backend could take the request to name.
+    /// One attempt for each account that a backend could take the request to name.
     pub attempts: Vec<Attempt>,
     /// A keyed digest of its account, address and password.
     password: Option<u128>,
@@ -55,7 +55,7 @@ pub struct LoginClient<'e> {
 }
 
 impl Recognition {
-    /// In the order in which they are tried.
+    /// Every kind of recognition, in the order in which they are tried.
     pub const ALL: [Recognition; 5] = [
         Recognition::Device,
         Recognition::ProtectedDevice,
@@ -73,7 +73,7 @@ impl Recognition {
 }
 
 impl<'e> LoginClient<'e> {
-    /// One that tries the accounts of these `spellings`.
+    /// A client that tries the accounts with these `spellings`.
     pub fn new(
         engine: &'e Engine,
         login: &'e Login,
@@ -99,7 +99,7 @@ impl<'e> LoginClient<'e> {
         }
     }
 
-    /// The one that makes `guess` at `login`, which belongs to the route at index `route`.
+    /// The client that makes `guess` at `login`, which belongs to the route at index `route`.
     pub async fn of(
         engine: &'e Engine,
         route: usize,
@@ -328,7 +328,7 @@ impl<'e> LoginClient<'e> {
         let Some(value) = sealed.filter(|_| !spellings.is_empty()) else {
             return;
         };
-        let note = Note {
+        let note = ExpiringEntry {
             key,
             client: self.address,
             expires: now + REMEMBERED_FOR,
@@ -342,9 +342,9 @@ impl<'e> LoginClient<'e> {
     }
 
     /// A note about the password with the digest `key`. Its client is the account and address together.
-    fn note(&self, key: u128, attempt: &Attempt, now: Time) -> Note<()> {
+    fn note(&self, key: u128, attempt: &Attempt, now: Time) -> ExpiringEntry<()> {
         let entry = self.entry(attempt, Recognition::Address, self.address);
-        Note {
+        ExpiringEntry {
             key,
             client: entry.account ^ entry.address,
             expires: now + REMEMBERED_FOR,

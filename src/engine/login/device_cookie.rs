@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue};
 use subtle::ConstantTimeEq;
 
 use crate::limit::Time;
-use crate::policy::{DEVICE_COOKIE, Secret};
+use crate::policy::{DEVICE_COOKIE, Secret, own_cookie};
 use crate::request::{Scheme, cookies};
 
 const VERSION: u8 = 1;
@@ -63,7 +63,7 @@ impl Cookie {
             |entry: &Entry| u64::from_be_bytes(std::array::from_fn(|index| entry[8 + index]));
         Cookie(
             entries
-                .filter(|entry| expiry(entry) > now.as_micros() / 1_000_000)
+                .filter(|entry| expiry(entry) > now.as_secs())
                 .take(2 * MAX_ACCOUNTS)
                 .collect(),
         )
@@ -86,7 +86,7 @@ impl Cookie {
         scheme: Scheme,
         now: Time,
     ) -> Option<HeaderValue> {
-        let first = owner.entry(&id, &((now + LASTS).as_micros() / 1_000_000).to_be_bytes());
+        let first = owner.entry(&id, &(now + LASTS).as_secs().to_be_bytes());
         let others = self
             .0
             .iter()
@@ -100,13 +100,7 @@ impl Cookie {
             .copied()
             .collect();
         let value = BASE64_URL_SAFE_NO_PAD.encode(bytes);
-        let age = LASTS.as_secs();
-        let secure = if scheme == Scheme::Https {
-            "; Secure"
-        } else {
-            ""
-        };
-        format!("{DEVICE_COOKIE}={value}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}")
+        own_cookie(DEVICE_COOKIE, &value, LASTS, scheme)
             .parse()
             .ok()
     }

@@ -110,8 +110,8 @@ impl Engine {
             // since.
             self.clear(&reset.allowances, Reach::Memory, now).await?;
             let mut seen_only_here = Vec::new();
-            for index_entry in self.state.key_index.of(reset.client, now) {
-                let allowance = (index_entry.limit, index_entry.subject);
+            for entry in self.state.key_index.of(reset.client, now) {
+                let allowance = (entry.limit, entry.subject);
                 let is_wanted = reset.limit.as_ref().is_none_or(|name| *name == allowance.0);
                 if is_wanted && !reset.allowances.contains(&allowance) {
                     seen_only_here.push(allowance);
@@ -125,9 +125,8 @@ impl Engine {
     /// Forgets the recent use by which each client's fair share is judged. Every instance keeps its own.
     fn clear_shares(&self, clients: &[(String, u64, u64)]) {
         for (name, allowance, client) in clients {
-            let mut limits = self.policy.limits.iter().zip(&self.bound);
-            let bound = limits.find(|(limit, _)| limit.name == *name);
-            if let Some(shares) = bound.and_then(|(_, bound)| bound.shares.as_ref()) {
+            let index = self.policy.limit_index(name);
+            if let Some(shares) = index.and_then(|index| self.bound[index].shares.as_ref()) {
                 shares.forget(&FairClient::new(*allowance, *client, 1));
             }
         }
@@ -143,12 +142,7 @@ impl Engine {
     ) -> Result<(), Unavailable> {
         let mut remote = Vec::new();
         for (name, subject) in allowances {
-            let Some(index) = self
-                .policy
-                .limits
-                .iter()
-                .position(|limit| limit.name == *name)
-            else {
+            let Some(index) = self.policy.limit_index(name) else {
                 continue;
             };
             let bound = &self.bound[index];

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::request::{Invalid, Request};
 
-/// In bytes, where there is no `max_body`.
+/// The largest prompt on a route without `max_body`, in bytes.
 const MAX_PROMPT: u64 = 32 << 20;
 
 /// What is to be done with one request.
@@ -30,7 +30,7 @@ pub struct Pipeline<'p> {
     policy: &'p Policy,
     pub route: &'p Route,
     pub found: Match,
-    /// The guards of their routes apply too.
+    /// The request's aliases. The guards of their routes apply too.
     aliases: Option<Arc<Aliases<'p>>>,
     /// Whether the request's file has another URL, whose route has `challenge: always`.
     is_file_challenged: bool,

@@ -66,7 +66,7 @@ impl Envelopes {
         Ok(Envelopes(all))
     }
 
-    /// Each with the index of its envelope.
+    /// The documents, each with the index of its envelope.
     pub fn documents(&self) -> impl Iterator<Item = (usize, &str)> {
         let all = self.0.iter().enumerate();
         all.flat_map(|(index, envelope)| {
@@ -77,7 +77,7 @@ impl Envelopes {
         })
     }
 
-    /// Those from which a server may complete the one at `index`.
+    /// The envelopes from which a server may complete the one at `index`.
     fn around(&self, index: usize) -> impl Iterator<Item = &Envelope> {
         let all = self.0.iter().enumerate();
         all.filter(move |(other, _)| index == 0 || *other == 0 || *other == index)
@@ -133,23 +133,15 @@ fn in_json(text: &[u8]) -> Result<Vec<Envelope>, Invalid> {
 }
 
 fn envelope(json: &[u8]) -> Result<Envelope, Invalid> {
-    let members = |path: &[&str]| {
-        field_search::members(
-            json,
-            &path
-                .iter()
-                .map(|name| (*name).to_owned())
-                .collect::<Vec<_>>(),
-        )
-    };
     // Variables may be JSON inside a string.
-    let texts = |name| -> Result<Vec<String>, Invalid> {
+    let texts = |name: &str| -> Result<Vec<String>, Invalid> {
         let text = |raw: &RawValue| match serde_json::from_str(raw.get()) {
             Ok(Value::Null) => None,
             Ok(Value::String(text)) => Some(text),
             _ => Some(raw.get().to_owned()),
         };
-        Ok(members(&[name])?.into_iter().filter_map(text).collect())
+        let members = field_search::members(json, &[name.to_owned()])?;
+        Ok(members.into_iter().filter_map(text).collect())
     };
     let extensions = texts("extensions")?.concat();
     Ok(Envelope {
