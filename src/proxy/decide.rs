@@ -50,13 +50,13 @@ pub async fn decide<'e>(
 ) -> (Decision<'e>, Time) {
     let now = caller.arrived;
     let framing = client.check_framing();
+    // Signing in can take seconds, so the request counts against `max_buffered` meanwhile.
+    let signing_in = (!engine.policy.auth.is_empty()).then(|| client.hold_up(0));
     let head = client.head();
     let target = match framing.and_then(|()| Target::parse(head.path())) {
         Ok(target) => target,
         Err(invalid) => return (Decision::Refused(Refusal::Invalid(invalid).into()), now),
     };
-    // Signing in can take seconds, so the request counts against `max_buffered` meanwhile.
-    let signing_in = (!engine.policy.auth.is_empty()).then(|| client.hold_up(0));
     let request = Request {
         head,
         ip: caller.ip,
