@@ -140,7 +140,7 @@ pub fn must_exist(engine: &Engine, who: &Who) -> Result<(), Invalid> {
 }
 
 /// A warning for a key or a tenant that may be mistyped. With a key service, Weir cannot be sure.
-pub fn doubt(engine: &Engine, who: &Who) -> Option<String> {
+pub fn typo_warning(engine: &Engine, who: &Who) -> Option<String> {
     let keys = engine.policy.api_keys.as_ref()?;
     keys.verify.as_ref()?;
     let is_meant = |key: &ApiKey| match who {

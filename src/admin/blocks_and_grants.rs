@@ -56,7 +56,7 @@ pub async fn block(
     let details = json!({ "who": block.who, "until": block.until, "reason": block.reason });
     gateway.report(None, EventType::Block, text, details);
     publish(engine).await;
-    let warning = arguments::doubt(engine, &who);
+    let warning = arguments::typo_warning(engine, &who);
     Ok(json_types::Block { warning, ..block })
 }
 

@@ -315,7 +315,7 @@ impl Daemon {
         if let Some(redis) = &self.gateway.snapshot().proxy.engine.redis {
             let _ = tokio::time::timeout(LAST_CHARGES, redis.quiet()).await;
             redis.return_leases(Time::NEVER, clock::now()).await;
-            redis.pay_pending(clock::now()).await;
+            redis.send_pending_settlements(clock::now()).await;
         }
         let state = &self.gateway.process.engine;
         state.redis_backlog.hand_over_pending(&state.memory);

@@ -24,7 +24,7 @@ pub(crate) struct Ask {
     /// slots.
     pub reserve: u64,
     /// How long the request may wait. A refusal that it can outwait starts no lockout.
-    pub patience: Duration,
+    pub max_wait: Duration,
     pub lockout: Option<Lockout>,
     /// For a fixed window.
     pub ends: Ends,
@@ -147,7 +147,7 @@ impl Cell {
         if occupied + ask.units > quota.capacity {
             let free = self.meter.free_at(quota, ask.units);
             return Some(match &ask.lockout {
-                Some(lockout) if free > at + ask.patience => {
+                Some(lockout) if free > at + ask.max_wait => {
                     self.lock.start(lockout, at, free);
                     (Cause::Locked, self.lock.until)
                 }

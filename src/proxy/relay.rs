@@ -265,7 +265,7 @@ impl Relay {
         self.settlement
             .note_late_status(status.as_u16(), clock::now());
         if !status.is_server_error() {
-            upstream.credit(&self.server);
+            upstream.note_success(&self.server);
         }
         !is_last
     }

@@ -199,10 +199,11 @@ impl Forwarder<'_> {
             let cause = failure
                 .cause()
                 .unwrap_or("clients give up before it answers");
-            self.upstream.blame(&choice.server, fault, cause, now);
+            self.upstream
+                .note_failure(&choice.server, fault, cause, now);
         } else if matches!(failure, Failure::ClientGone | Failure::Overdue) && client.is_body_read()
         {
-            self.upstream.doubt(&choice.server, now);
+            self.upstream.note_abandoned(&choice.server, now);
         }
         fault.is_some()
     }

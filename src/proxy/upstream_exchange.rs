@@ -204,7 +204,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
                 }
             }
             100 | 102..200 => {}
-            _ => upstream.credit(server),
+            _ => upstream.note_success(server),
         }
         Ok(())
     }

@@ -208,7 +208,7 @@ impl Upstream {
     }
 
     /// Counts a failure against `server`. Its name may have moved, so that is resolved again soon.
-    pub fn blame(&self, server: &Server, fault: Fault, cause: &str, now: Time) {
+    pub fn note_failure(&self, server: &Server, fault: Fault, cause: &str, now: Time) {
         if server.passive_state.failed(fault, now) {
             let name = &self.settings.name;
             warn!(
@@ -219,9 +219,9 @@ impl Upstream {
     }
 
     /// Counts a request whose client left early. Only many in a row say anything of `server`.
-    pub fn doubt(&self, server: &Server, now: Time) {
+    pub fn note_abandoned(&self, server: &Server, now: Time) {
         if server.passive_state.abandoned() {
-            self.blame(
+            self.note_failure(
                 server,
                 Fault::Silent,
                 "clients give up before it answers",
@@ -244,7 +244,7 @@ impl Upstream {
         let can_be_spared = 2 * in_use.clone().filter(is_other_working).count() >= in_use.count();
         let ejects = server.passive_state.answered_unavailable(client) && can_be_spared;
         if ejects {
-            self.blame(
+            self.note_failure(
                 server,
                 Fault::Unavailable,
                 "it responds with 502, 503 or 504",
@@ -257,7 +257,7 @@ impl Upstream {
     }
 
     /// Counts a response that shows `server` to work.
-    pub fn credit(&self, server: &Server) {
+    pub fn note_success(&self, server: &Server) {
         if server.passive_state.succeeded() {
             info!("upstream `{}`: {server} works again", self.settings.name);
         }

@@ -15,7 +15,7 @@ const SMALL: usize = 16 << 10;
 pub trait Source {
     fn read(&mut self) -> impl Future<Output = Result<Option<Bytes>>> + Send;
     /// As [`Source::read`], for a chunk that is to be copied.
-    fn lend(&mut self) -> impl Future<Output = Result<Option<impl AsRef<[u8]>>>> + Send {
+    fn read_borrowed(&mut self) -> impl Future<Output = Result<Option<impl AsRef<[u8]>>>> + Send {
         self.read()
     }
     fn is_done(&mut self) -> bool;
@@ -38,7 +38,7 @@ impl Coalescer {
             return Ok(None);
         };
         while bytes.len() <= SMALL && !source.is_done() {
-            match source.lend().now_or_never() {
+            match source.read_borrowed().now_or_never() {
                 Some(Ok(Some(more))) => {
                     let mut joined = BytesMut::from(bytes);
                     joined.extend_from_slice(more.as_ref());
@@ -61,7 +61,7 @@ impl Coalescer {
 }
 
 impl Source for client::HttpSession {
-    fn lend(&mut self) -> impl Future<Output = Result<Option<impl AsRef<[u8]>>>> + Send {
+    fn read_borrowed(&mut self) -> impl Future<Output = Result<Option<impl AsRef<[u8]>>>> + Send {
         self.read_body_ref()
     }
     fn read(&mut self) -> impl Future<Output = Result<Option<Bytes>>> + Send {

@@ -13,7 +13,7 @@ use pingora::protocols::http::date::get_cached_date;
 use pingora::{Error, ErrorType, OrErr, Result};
 
 use super::Framing;
-use super::stream_adapter::{Lent, Socket};
+use super::stream_adapter::{ExtraBytes, Socket};
 
 /// The headers of an outgoing request or response, already serialized as HTTP/1 lines.
 #[derive(Clone)]
@@ -153,7 +153,7 @@ impl HeaderBuf {
     /// Splits the headers for HTTP/1. Returns the framing headers, for Pingora's head, and gives the others
     /// to `stream`, which splices them in. That head must be the next thing written to `stream`.
     pub fn for_http1(self, stream: &Stream) -> HeaderMap {
-        Socket::of(stream).lend(Lent::Fields(self.lines));
+        Socket::of(stream).set_extra(ExtraBytes::Fields(self.lines));
         self.framing.into_headers()
     }
 
@@ -166,7 +166,7 @@ impl HeaderBuf {
         stream: &Stream,
     ) -> Result<HeaderMap> {
         self.begin_request(method, target)?;
-        Socket::of(stream).lend(Lent::Start(self.lines));
+        Socket::of(stream).set_extra(ExtraBytes::Start(self.lines));
         Ok(self.framing.into_headers())
     }
 

@@ -53,7 +53,7 @@ pub(super) struct Socket {
     held: Vec<u8>,
     /// Bytes that Weir adds to what the session writes. A session lends its stream only by a shared
     /// reference, so they are behind a lock.
-    lent: Mutex<Lent>,
+    extra: Mutex<ExtraBytes>,
     /// The validator for chunk sizes, once a request on this connection has had a chunked body.
     chunk_check: Mutex<Option<ChunkCheck>>,
     /// Whether the next flush is that of a head, which is to wait for the start of its body.
@@ -74,7 +74,7 @@ pub(super) struct Socket {
 
 /// Bytes that Weir has for a stream, beside those that its session writes.
 #[derive(Default)]
-pub(super) enum Lent {
+pub(super) enum ExtraBytes {
     #[default]
     Nothing,
     /// Header lines, which go after the first line of the next write. Pingora writes a head in one write.
@@ -101,7 +101,7 @@ pub fn wrap(inner: Box<dyn Transport>, unread: Bytes, timeout: Option<Duration>)
         inner,
         unread,
         held: Vec::new(),
-        lent: Mutex::default(),
+        extra: Mutex::default(),
         chunk_check: Mutex::default(),
         expects_body: AtomicBool::new(false),
         owes_probe: AtomicBool::new(false),
@@ -123,9 +123,9 @@ pub fn unwrap(stream: Stream) -> Box<dyn Transport> {
 
 /// Has `bytes` sent with the next flush or read. The session must write nothing more.
 pub fn queue(stream: &Stream, bytes: impl AsRef<[u8]> + Into<Vec<u8>>) {
-    match &mut *Socket::of(stream).lent.lock() {
-        Lent::Queued(earlier) => earlier.extend_from_slice(bytes.as_ref()),
-        lent => *lent = Lent::Queued(bytes.into()),
+    match &mut *Socket::of(stream).extra.lock() {
+        ExtraBytes::Queued(earlier) => earlier.extend_from_slice(bytes.as_ref()),
+        extra => *extra = ExtraBytes::Queued(bytes.into()),
     }
 }
 
@@ -185,8 +185,8 @@ impl Socket {
             .expect("every stream is made by `wrap`")
     }
 
-    pub(super) fn lend(&self, bytes: Lent) {
-        *self.lent.lock() = bytes;
+    pub(super) fn set_extra(&self, bytes: ExtraBytes) {
+        *self.extra.lock() = bytes;
     }
 
     /// Accepts a head for writing. It keeps its own buffer, which has room for a small body.
@@ -205,9 +205,9 @@ impl Socket {
     }
 
     fn hold_queued(&mut self) {
-        if let Lent::Queued(bytes) = self.lent.get_mut() {
+        if let ExtraBytes::Queued(bytes) = self.extra.get_mut() {
             let bytes = std::mem::take(bytes);
-            *self.lent.get_mut() = Lent::Nothing;
+            *self.extra.get_mut() = ExtraBytes::Nothing;
             self.hold(bytes);
         }
     }
@@ -372,18 +372,18 @@ impl AsyncWrite for Socket {
     ) -> Poll<io::Result<usize>> {
         let split = || bytes.split_at(memchr::memchr(b'\n', bytes).map_or(0, |end| end + 1));
         self.hold_queued();
-        let head = match std::mem::take(self.lent.get_mut()) {
-            Lent::Nothing | Lent::Queued(_) => {
+        let head = match std::mem::take(self.extra.get_mut()) {
+            ExtraBytes::Nothing | ExtraBytes::Queued(_) => {
                 return self.poll_write_vectored(task, &[IoSlice::new(bytes)]);
             }
-            Lent::Fields(mut head) => {
+            ExtraBytes::Fields(mut head) => {
                 let (first_line, rest) = split();
                 head.extend_from_slice(first_line);
                 head.rotate_right(first_line.len());
                 head.extend_from_slice(rest);
                 head
             }
-            Lent::Start(mut head) => {
+            ExtraBytes::Start(mut head) => {
                 head.extend_from_slice(split().1);
                 head
             }

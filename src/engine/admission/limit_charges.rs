@@ -68,7 +68,7 @@ impl<'e> Admission<'e> {
                     || limit.unit.of(self.info.estimate),
                     |(take, _)| take.units.max(1),
                 ),
-                patience: self.wait_state.left(limit, now),
+                max_wait: self.wait_state.left(limit, now),
                 lockout: limit.lockout,
                 ..Ask::default()
             };

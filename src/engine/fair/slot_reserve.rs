@@ -12,9 +12,9 @@ use crate::limit::Time;
 /// The size of one slot in the hands of a client that weighs 1.
 const SLOT: u64 = 1 << 12;
 /// How long after a refusal its client is taken to want more.
-const HUNGER: Duration = Duration::from_millis(500);
+const STARVED_FOR: Duration = Duration::from_millis(500);
 /// How many such clients are remembered. Those that hold the least are kept.
-const MAX_HUNGRY: usize = 8;
+const MAX_STARVED: usize = 8;
 /// A client that asks for less than this much of what is typical is light.
 const LIGHT: f64 = 0.75;
 
@@ -34,7 +34,7 @@ pub struct Bid {
 #[derive(Default)]
 pub struct Slots {
     holders: FairCap<()>,
-    hungry: Vec<StarvedClient>,
+    starved: Vec<StarvedClient>,
     /// A moving average of the demand behind each request.
     typical_demand: f64,
 }
@@ -64,12 +64,13 @@ impl Slots {
     }
 
     pub fn reserve(&mut self, bid: &Bid, capacity: u64, now: Time) -> u64 {
-        self.hungry.retain(|other| now < other.refused + HUNGER);
+        self.starved
+            .retain(|other| now < other.refused + STARVED_FOR);
         let held = self.holders.held_by(bid.client);
         // With more clients than slots, nearly all hold none, and only their demand tells them
         // apart.
         let is_modest =
-            held == 0 && (self.hungry.is_empty() || bid.demand < LIGHT * self.typical_demand);
+            held == 0 && (self.starved.is_empty() || bid.demand < LIGHT * self.typical_demand);
         if is_modest || capacity < 2 {
             return 0;
         }
@@ -86,7 +87,7 @@ impl Slots {
             let lead = held.saturating_add(bid.size).saturating_sub(theirs);
             lead.div_ceil(other.bid.size).min(other.wants) * other.bid.units
         };
-        kept + self.hungry.iter().map(owed).sum::<u64>()
+        kept + self.starved.iter().map(owed).sum::<u64>()
     }
 
     /// Whether the bid's client would hold little, while another holds more slots than are kept for such clients.
@@ -102,7 +103,7 @@ impl Slots {
     pub fn occupy(&mut self, bid: &Bid) -> Ticket {
         self.typical_demand += (bid.demand - self.typical_demand) / 32.0;
         if let Some(own) = self
-            .hungry
+            .starved
             .iter_mut()
             .find(|other| other.bid.client == bid.client)
         {
@@ -118,7 +119,7 @@ impl Slots {
     /// For a bid that was counted by [`Slots::occupy`], and then did not get its slots.
     pub fn note_refusal(&mut self, bid: Bid, now: Time) {
         if let Some(own) = self
-            .hungry
+            .starved
             .iter_mut()
             .find(|other| other.bid.client == bid.client)
         {
@@ -126,14 +127,14 @@ impl Slots {
             own.refused = now;
             return;
         }
-        self.hungry.push(StarvedClient {
+        self.starved.push(StarvedClient {
             bid,
             refused: now,
             wants: 1,
         });
-        self.hungry
+        self.starved
             .sort_by_key(|other| self.holders.held_by(other.bid.client));
-        self.hungry.truncate(MAX_HUNGRY);
+        self.starved.truncate(MAX_STARVED);
     }
 }
 

@@ -59,7 +59,7 @@ fn wanted(charge: &Charge<'_>) -> ChargeRequest {
         units,
         ahead,
         reserve,
-        patience,
+        max_wait,
         lockout,
         ends,
     } = charge.ask;
@@ -71,7 +71,7 @@ fn wanted(charge: &Charge<'_>) -> ChargeRequest {
         units,
         ahead,
         reserve,
-        patience: micros(patience),
+        max_wait: micros(max_wait),
         lockout: lockout.map(|lockout| [lockout.term, lockout.max].map(micros)),
         ends,
         mode: charge.mode as u8,
@@ -93,7 +93,7 @@ pub(super) fn charge<'a>(
         units: wanted.units,
         ahead: wanted.ahead,
         reserve: wanted.reserve,
-        patience: Duration::from_micros(wanted.patience),
+        max_wait: Duration::from_micros(wanted.max_wait),
         lockout: wanted.lockout.map(lockout),
         ends: wanted.ends,
     };

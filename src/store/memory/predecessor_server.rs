@@ -149,7 +149,7 @@ impl PredecessorServer {
         let taken = Memory::take(&mut charges, now);
 
         for charge in &charges {
-            if charge.reading.refused == Some(Cause::Held) && !charge.ask.patience.is_zero() {
+            if charge.reading.refused == Some(Cause::Held) && !charge.ask.max_wait.is_zero() {
                 notify(PredecessorEvent::Awaited(charge.cell(), charge.ask.units));
             }
         }

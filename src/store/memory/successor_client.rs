@@ -87,7 +87,8 @@ pub struct ChargeRequest {
     pub units: u64,
     pub ahead: u64,
     pub reserve: u64,
-    pub patience: u64,
+    #[serde(rename = "patience")]
+    pub max_wait: u64,
     /// The length of the first lockout, and of the longest.
     pub lockout: Option<[u64; 2]>,
     pub ends: [u32; 2],

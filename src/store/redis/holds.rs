@@ -100,7 +100,7 @@ impl RedisStore {
     }
 
     /// Sends the pending settlements that are due.
-    pub async fn pay_pending(&self, now: Time) {
+    pub async fn send_pending_settlements(&self, now: Time) {
         let prefix = script::key_prefix(&self.settings().prefix);
         for _ in 0..MAX_ROUNDS {
             if self.link.is_down() {

@@ -299,7 +299,7 @@ impl RedisStore {
             self.probe(now).await;
         }
         self.link.follow_failover().await;
-        self.pay_pending(now).await;
+        self.send_pending_settlements(now).await;
         self.check_balances(now).await;
         self.return_leases(now, now).await;
         let renewal_due = *self.renewed.lock() + self.hold_lasts / 3;

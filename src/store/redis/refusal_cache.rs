@@ -79,7 +79,7 @@ impl Refusals {
         if !will_last {
             self.refusals.remove(key);
         } else {
-            let may_pause = charge.mode == Mode::Lease && charge.ask.patience.is_zero();
+            let may_pause = charge.mode == Mode::Lease && charge.ask.max_wait.is_zero();
             let until = sent
                 + charge.reading.after.max(if may_pause {
                     LEASED_PAUSE

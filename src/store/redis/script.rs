@@ -155,7 +155,7 @@ impl Item {
             ask.units,
             ask.ahead,
             ask.reserve,
-            micros(ask.patience),
+            micros(ask.max_wait),
             ask.lockout.map_or(0, |lockout| micros(lockout.term)),
             ask.lockout.map_or(0, |lockout| micros(lockout.max)),
             self.mode as u64,

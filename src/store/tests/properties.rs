@@ -172,7 +172,7 @@ fn redis_and_memory_agree_on_holds_queues_lockouts_and_shadows() {
                     units,
                     ahead,
                     reserve,
-                    patience: any_pause(&quotas[index], random),
+                    max_wait: any_pause(&quotas[index], random),
                     lockout: lockout.filter(|_| index == 0),
                 };
                 (

@@ -203,7 +203,7 @@ impl Ledger {
 
     /// Returns when the round of maintenance that is running has ended.
     #[cfg(test)]
-    pub async fn finish_upkeep(&self) {
+    pub async fn finish_maintenance(&self) {
         drop(self.maintenance_state.lock().await);
     }
 

@@ -92,7 +92,7 @@ impl Instance {
     async fn maintain(&self, now: Time) {
         self.redis().maintain(now).await;
         let _ = self.engine.state.usage.store(now).await;
-        self.engine.state.usage.finish_upkeep().await;
+        self.engine.state.usage.finish_maintenance().await;
     }
 
     /// A file in the folder's place makes every write fail.
@@ -303,7 +303,7 @@ impl<'s> Fleet<'s> {
         }
         let old = instance.engine.state.clone();
         old.usage.store(self.now).await.unwrap();
-        old.usage.finish_upkeep().await;
+        old.usage.finish_maintenance().await;
         old.redis_backlog.note_change();
         let state = Arc::<EngineState>::default();
         let saved = old.redis_backlog.export().unwrap();

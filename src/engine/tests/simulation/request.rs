@@ -251,7 +251,7 @@ impl Visit {
     }
 
     /// How much longer it may wait for the rule.
-    pub fn patience(&self, rule: &Rule, now: Time) -> Duration {
+    pub fn max_wait(&self, rule: &Rule, now: Time) -> Duration {
         rule.wait
             .map_or(Duration::ZERO, |wait| (self.arrived + wait).since(now))
     }

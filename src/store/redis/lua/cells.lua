@@ -23,12 +23,12 @@ end
 
 -- Reads the charge at `index`, and its cell as it is stored, brought up to now.
 local function read(index)
-  local algorithm, count, period, capacity, age, units, ahead, reserve, patience, term, longest, mode, shadow, id,
+  local algorithm, count, period, capacity, age, units, ahead, reserve, max_wait, term, longest, mode, shadow, id,
     amount, back, ends, later = struct.unpack(CHARGE, ARGV[3 + index])
   local c = {
     key = KEYS[2 * index - 1], log = KEYS[2 * index],
     algorithm = algorithm, count = count, period = period, capacity = capacity,
-    units = units, ahead = ahead, reserve = reserve, patience = patience, term = term, longest = longest,
+    units = units, ahead = ahead, reserve = reserve, max_wait = max_wait, term = term, longest = longest,
     mode = mode, shadow = shadow == 1, id = id, amount = amount, back = back, ends = ends, later = later,
     at = now, used = 0, rest = 0, locked_until = 0, strikes = 0, held = 0, leased = 0, claims = {}, dirty = false,
     marks = '', stored_at = 0,
@@ -158,7 +158,7 @@ local function obstacle(c)
   local used = occupied(c)
   if used + c.units > c.capacity then
     local free = free_at(c, c.units)
-    if c.term == 0 or free <= c.at + c.patience then return USED, free end
+    if c.term == 0 or free <= c.at + c.max_wait then return USED, free end
     c.locked_until = max(c.at + min(c.term * 2 ^ min(c.strikes, 48), c.longest), free)
     c.strikes, c.dirty = c.strikes + 1, true
     return LOCKED, c.locked_until

@@ -255,7 +255,7 @@ impl Audit {
             }
             (Some(Cause::Locked), Some(Obstacle::Locked(wait))) => Some(wait),
             (Some(Cause::Used | Cause::Locked), Some(Obstacle::Spent(wait))) => {
-                let must_lock = rule.lockout.is_some() && wait > visit.patience(&rule, self.now);
+                let must_lock = rule.lockout.is_some() && wait > visit.max_wait(&rule, self.now);
                 assert_eq!(cause == Some(Cause::Locked), must_lock, "lockouts: {name}");
                 Some(
                     self.note_lockout(visit, &rule, &claim, cause, obstacle)

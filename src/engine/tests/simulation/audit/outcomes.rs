@@ -204,8 +204,8 @@ impl Audit {
                     assert_eq!(*retry_after, waits.into_iter().max(), "honest");
                 }
                 let can_outwait = |one: &&Judged| {
-                    let patience = visit.patience(&one.rule, self.now);
-                    one.cause == Some(Cause::Used) && one.wait.is_some_and(|wait| wait <= patience)
+                    let max_wait = visit.max_wait(&one.rule, self.now);
+                    one.cause == Some(Cause::Used) && one.wait.is_some_and(|wait| wait <= max_wait)
                 };
                 assert!(
                     !refusing.iter().all(can_outwait),

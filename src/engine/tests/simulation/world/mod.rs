@@ -414,7 +414,7 @@ impl<'e> World<'e> {
         let sign = if is_down { '-' } else { '+' };
         server.query::<()>(&format!("ACL SETUSER default {sign}@scripting"));
         redis.probe(self.audit.now).await;
-        redis.pay_pending(self.audit.now).await;
+        redis.send_pending_settlements(self.audit.now).await;
         self.note(move || format!("Redis is down: {is_down}"));
     }
 
