@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::text::printable;
 
 /// The lengths of an RSA modulus that can be verified. RFC 7518 forbids a shorter one.
-const RSA_BYTES: std::ops::RangeInclusive<usize> = 256..=1_024;
+const RSA_BITS: std::ops::RangeInclusive<usize> = 2_048..=8_192;
 
 /// Verification keys, each bound to one algorithm.
 #[derive(Clone, Default)]
@@ -121,8 +121,11 @@ fn signing_keys(jwk: &Value) -> Result<Vec<Key>, String> {
             "RSA" => without_leading_zeros(&bytes),
             _ => &bytes,
         };
-        if name == "n" && !RSA_BYTES.contains(&digits.len()) {
-            let bits = 8 * digits.len();
+        let bits = 8 * digits.len()
+            - digits
+                .first()
+                .map_or(0, |first| first.leading_zeros() as usize);
+        if name == "n" && !RSA_BITS.contains(&bits) {
             return Err(format!(
                 "is an RSA key of {bits} bits, and must have 2048 to 8192"
             ));

@@ -72,8 +72,11 @@ fn an_rsa_key_may_have_a_sign_byte_and_a_short_one_is_named() {
         200
     );
 
-    weir.files.write("keys.json", with_modulus(&modulus[..128]));
-    assert_has!(weir.files.run("check").err, "is an RSA key of 1024 bits");
+    weir.files.write(
+        "keys.json",
+        with_modulus(&[&[0x7f], &modulus[1..]].concat()),
+    );
+    assert_has!(weir.files.run("check").err, "is an RSA key of 2047 bits");
 }
 
 #[test]
