@@ -336,8 +336,9 @@ impl<'e> Admission<'e> {
     fn next_fair_try(&mut self, now: Time) -> Option<Time> {
         let is_favoured = self.claims.deserves_wait(&self.info.verdicts, now);
         let next_try = self.wait_state.next_try(&self.info, is_favoured, now);
-        // A call of the decision API says by itself how long it waits.
-        if next_try.is_some() || self.order.is_some() {
+        // A call of the decision API says by itself how long it waits. A proxy that asks for a decision may
+        // give up after a second, and then admit the request.
+        if next_try.is_some() || self.order.is_some() || self.is_head_only {
             return next_try;
         }
         let after = self.claims.early_wait(&self.info.verdicts, now)?;

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use sha2::{Digest, Sha256};
 
 use super::traffic::{Group, Served, each, run};
 use super::{Engine, Flight, Refusal, Step, build, call, engine};
+use crate::engine::{Phase, Visibility};
 use crate::limit::Time;
+use crate::request::{Request, Target};
 use crate::store::tests::{SECOND, START, at};
 
 const BUCKET: &str = "limits: { all: { key: global, rate: 100/s, fair: FAIR } }";
@@ -231,6 +234,28 @@ fn a_light_client_waits_only_until_a_flood_has_left_room_for_it() {
         assert_eq!(step, Step::Forward, "{policy}");
         assert!(now <= at(served_by), "{policy}: {:?}", now.since(START));
     }
+}
+
+#[test]
+fn another_proxy_gets_its_decision_at_once_at_the_start_of_a_flood() {
+    let engine = engine(&BUCKET.replace("FAIR", "ip"));
+    let _flood = sudden_flood(&engine);
+    let light = call("GET /");
+    let request = Request {
+        head: light.head(),
+        ip: "192.0.2.7".parse().unwrap(),
+        target: &Target::parse(b"/").unwrap(),
+        body: None,
+    };
+    let admit = |visibility| engine.admit(&request, visibility, at(1)).now_or_never();
+    assert!(matches!(
+        admit(Visibility::HeadOnly),
+        Some(Phase::Refused(_))
+    ));
+    assert!(matches!(
+        admit(Visibility::WholeExchange),
+        Some(Phase::Waiting(_))
+    ));
 }
 
 #[test]
