@@ -63,6 +63,10 @@ pub struct LoggedRequest {
     pub account: Option<Vec<u8>>,
     /// `false` if the log shows that it was no attempt at a login.
     pub may_be_attempt: bool,
+    /// Whether the log shows that it was one, as Weir's own log does.
+    pub is_attempt: bool,
+    /// Whether it has sent Basic credentials, or was asked for them.
+    pub has_basic: bool,
     /// Whether it got 401 and has no user. On a route with `auth`, it has then not signed in.
     pub was_unauthorized: bool,
     pub cost: Option<u64>,

@@ -81,8 +81,8 @@ fn path(input: &[u8]) {
         );
         assert!(
             reading
-                .without_suffixes()
-                .all(|bare| reading.as_bytes().starts_with(bare.as_bytes()))
+                .without_suffix()
+                .is_none_or(|bare| reading.as_bytes().starts_with(bare.as_bytes()))
         );
     }
     // Its route decides whether such a path passes.

@@ -18,20 +18,19 @@ pub struct MatchedRoute<'a> {
     pub name: &'a str,
     pub patterns: &'a [PathPattern],
     pub regexes: &'a [PathRegex],
-    /// A login also matches with a format suffix, as `/login.json`, or with path info, as `/login.php/x`.
+    /// A login also matches with a format suffix, as `/login.json`.
     pub is_login: bool,
     /// The reading of the request's path that matched.
     pub path: &'a CleanPath,
 }
 
 impl<'a> MatchedRoute<'a> {
-    /// What `path` stands for, if the route matches it only without its format suffix or path info.
+    /// What `path` stands for, if the route matches it only without its format suffix.
     pub(super) fn without_suffix(&self, path: &CleanPath) -> Option<CleanPath> {
-        let is_match = |path: &CleanPath| self.patterns.iter().any(|pattern| pattern.matches(path));
-        if !self.is_login || is_match(path) {
+        if !self.is_login || self.patterns.iter().any(|pattern| pattern.matches(path)) {
             return None;
         }
-        path.without_suffixes().min_by_key(|bare| !is_match(bare))
+        path.without_suffix()
     }
 
     /// The segments of the path that stand where the route has a `{name}`.

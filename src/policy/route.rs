@@ -195,7 +195,7 @@ impl Route {
         }
         let matches = |path: &CleanPath| self.regexes.iter().any(|regex| regex.matches(path, raw));
         matches(path)
-            || (self.login.is_some() && path.without_suffixes().any(|bare| matches(&bare)))
+            || (self.login.is_some() && path.without_suffix().is_some_and(|bare| matches(&bare)))
     }
 
     /// The route, as conditions and keys see it for a request that matched by `path`.

@@ -27,6 +27,8 @@ pub enum AliasPath {
     /// The same, where that path's route is a fallback such as `/*`. The file has put the rewriting route
     /// before it on purpose, so only limits that name a path apply, and logins that pick their attempts.
     ForwardedToFallback,
+    /// The PHP script that the path runs, as `/login.php` for `/login.php/x`. Only logins apply.
+    Script,
 }
 
 /// A request's aliases.
@@ -54,7 +56,7 @@ impl<'p> RouteAlias<'p> {
 
     /// Whether all the rules of its route apply.
     pub fn has_whole_route(&self) -> bool {
-        self.path != AliasPath::ForwardedToFallback
+        matches!(self.path, AliasPath::Sent | AliasPath::Forwarded)
     }
 
     /// Whether a limit of its route, which has this scope, applies.
@@ -70,7 +72,7 @@ impl<'p> Aliases<'p> {
             .method
             .map_or(*request, |method| request.with_method(method));
         if let Some(forwarded) = &self.forwarded
-            && alias.path != AliasPath::Sent
+            && !matches!(alias.path, AliasPath::Sent | AliasPath::Script)
         {
             request.head = Head {
                 target: &forwarded.text,

@@ -14,7 +14,7 @@ pub struct Router {
     all: Node,
     /// The routes whose `host` has no wildcard, under each of their hosts in lower case.
     by_host: HashMap<Vec<u8>, Node>,
-    /// Login routes again, which also match with a format suffix or path info.
+    /// Login routes again, which also match with a format suffix.
     logins: Option<Node>,
 }
 
@@ -58,6 +58,19 @@ impl Router {
         self.all.walk(segments, &mut found);
     }
 
+    pub(super) fn has_logins(&self) -> bool {
+        self.logins.is_some()
+    }
+
+    /// The login routes whose path matches the PHP script that `path` runs, with that script's path.
+    pub(super) fn script_logins(&self, path: &CleanPath) -> Option<(CleanPath, Vec<usize>)> {
+        let (logins, script) = (self.logins.as_ref()?, path.php_script()?);
+        let mut routes = Vec::new();
+        logins.walk(script.segments(), &mut |route| routes.push(route));
+        routes.sort_unstable();
+        Some((script, routes))
+    }
+
     /// Reports the index of each route whose path matches and whose host may, in no particular order.
     pub(super) fn candidates(
         &self,
@@ -71,10 +84,10 @@ impl Router {
             node.walk(path.segments(), &mut found);
         }
         self.all.walk(path.segments(), &mut found);
-        if let Some(logins) = &self.logins {
-            for bare in path.without_suffixes() {
-                logins.walk(bare.segments(), &mut found);
-            }
+        if let Some(logins) = &self.logins
+            && let Some(bare) = path.without_suffix()
+        {
+            logins.walk(bare.segments(), &mut found);
         }
     }
 }

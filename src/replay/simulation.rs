@@ -35,8 +35,6 @@ pub struct Simulation<'e> {
     pub gaps: Gaps<'e>,
     agenda: Agenda<'e, Line, Rc<Record>>,
     arrivals: u64,
-    /// Whether any login has `when`.
-    has_login_condition: bool,
 }
 
 /// One line of the log, on its way through the engine.
@@ -68,10 +66,8 @@ impl Line {
 
 impl<'e> Simulation<'e> {
     pub fn new(engine: &'e Engine) -> Simulation<'e> {
-        let mut logins = engine.policy.routes.iter().flat_map(|route| &route.login);
         Simulation {
             engine,
-            has_login_condition: logins.any(|login| login.scope.when.is_some()),
             gaps: Gaps::new(&engine.policy),
             agenda: Agenda::new(),
             arrivals: 0,
@@ -172,17 +168,11 @@ impl<'e> Simulation<'e> {
             found.country = logged.country.or(found.country);
         }
         let has_key = record.api_key.is_some() || identity.api_key().is_some();
-        let pipeline = (record.has_class || self.has_login_condition)
-            .then(|| engine.policy.pipeline(&line.request(), &identity).ok()?)
-            .flatten();
-        // Weir's own log names the attempts. For any other line, a field of the body counts as absent.
-        let is_other_request = record.login.is_none()
-            && record.account.is_none()
-            && (pipeline.as_ref())
-                .is_some_and(|pipeline| pipeline.fails_login_condition(&line.request(), &identity));
         let recorded = LoggedRequest {
             account: record.account.clone().map(String::into_bytes),
-            may_be_attempt: !record.was_no_attempt && !is_other_request,
+            may_be_attempt: !record.was_no_attempt,
+            is_attempt: record.login.is_some() || record.account.is_some(),
+            has_basic: record.basic_user.is_some() || record.status == Some(401),
             was_unauthorized: record.status == Some(401) && record.claims.is_none(),
             cost: record.cost,
             tokens: record.tokens.as_deref().copied(),
@@ -192,7 +182,7 @@ impl<'e> Simulation<'e> {
         let now = record.time;
         // Without a class in the log, everyone would pass for a stranger. The report then names the route.
         if record.has_class
-            && let Some(pipeline) = pipeline
+            && let Ok(Some(pipeline)) = engine.policy.pipeline(&line.request(), &identity)
             && pipeline.refuses_stranger(&line.request(), &identity)
         {
             let info = DecisionInfo {

@@ -73,14 +73,19 @@ impl CleanPath {
         self.0.split(|&byte| byte == b'/').skip(1)
     }
 
-    /// The shorter paths whose code a backend may run for this one: the path without a format suffix such as
-    /// `.json`, and a PHP script without the path info that follows it, as in `/login.php/x`.
-    pub fn without_suffixes(&self) -> impl Iterator<Item = CleanPath> {
-        let path = self.as_bytes();
-        let last = path.iter().rposition(|&byte| byte == b'.' || byte == b'/');
-        let format = last.filter(|&dot| path[dot] == b'.' && path[dot - 1] != b'/');
-        let script = memchr::memmem::find(path, b".php/").map(|dot| dot + ".php".len());
-        (format.into_iter().chain(script)).map(|end| CleanPath(path[..end].into()))
+    /// The same path without a format suffix such as `.json`, if it has one.
+    pub fn without_suffix(&self) -> Option<CleanPath> {
+        let dot = self
+            .0
+            .iter()
+            .rposition(|&byte| byte == b'.' || byte == b'/')?;
+        (self.0[dot] == b'.' && self.0[dot - 1] != b'/').then(|| CleanPath(self.0[..dot].into()))
+    }
+
+    /// The PHP script that a longer path runs: `/login.php` for `/login.php/x`. PHP calls the rest the path info.
+    pub fn php_script(&self) -> Option<CleanPath> {
+        let dot = memchr::memmem::find(&self.0, b".php/")?;
+        Some(CleanPath(self.0[..dot + ".php".len()].into()))
     }
 
     /// The one reading of a path that needs no cleaning but of its letter case. Most are such.

@@ -304,4 +304,14 @@ fn a_line_is_an_attempt_only_if_the_log_shows_that_the_logins_condition_holds() 
     let mut judged = posted("/");
     judged["login"] = "failure".into();
     assert_eq!(refusals("form.u: '*'", judged), 3);
+
+    let two = "routes:
+  - { name: code, methods: POST, login: { when: { form.code: '*' }, account: form.u, success: { status: 302 } } }
+  - { name: in, methods: POST, login: { when: { query.do: login }, account: form.u, success: { status: 302 }, per_ip: 1/h } }";
+    let lines = [0, 1]
+        .map(|time| json!({ "time": time, "method": "POST", "path": "/?do=login", "status": 200 }));
+    assert_eq!(
+        column(&decisions(two, &log(lines)), "limit"),
+        json!([null, "in.per_ip"])
+    );
 }

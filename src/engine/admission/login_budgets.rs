@@ -71,7 +71,14 @@ impl<'e> Admission<'e> {
         match &self.recorded {
             // A log does not say which of several logins a line was meant for.
             Some(recorded) => {
-                let first = self.pipeline.logins().next();
+                let first = match recorded.is_attempt {
+                    true => self.pipeline.logins().next(),
+                    false => (self.pipeline).likely_login(
+                        request,
+                        &self.info.identity,
+                        recorded.has_basic,
+                    ),
+                };
                 found.extend(
                     first
                         .filter(|_| recorded.may_be_attempt)

@@ -253,20 +253,27 @@ fn a_php_login_is_guarded_under_every_path_that_runs_its_script() {
     let engine = engine(
         "routes:
   - { name: script, path: /in.php, methods: POST, login: { account: query.u, success: { status: 302 } } }
-  - { name: below, path: /index.php/login, methods: POST, login: { account: query.u, success: { status: 302 } } }
+  - { name: closed, path: /in.php/internal/*, deny: 403 }
   - { name: rest, path: /* }",
     );
-    for (request, route) in [
-        ("POST /in.php/x", "script"),
-        ("POST /IN.php/a.php/b.json", "script"),
-        ("POST /in.php%2Fx", "script"),
-        ("POST /index.php/login.json", "below"),
-        ("POST /index.php/other", "rest"),
-        ("POST /in.phpx/a", "rest"),
-        ("GET /in.php/x", "rest"),
+    for (line, is_attempt) in [
+        ("POST /in.php/x?u=pat", true),
+        ("POST /IN.php/a.php/b.json?u=pat", true),
+        ("POST /in.php%2Fx?u=pat", true),
+        ("POST /in.php/x", false),
+        ("POST /other.php/x?u=pat", false),
+        ("POST /in.phpx/a?u=pat", false),
+        ("GET /in.php/x?u=pat", false),
     ] {
-        let (mut flight, _) = call(&format!("{request}?u=pat")).start(&engine, START);
-        assert_eq!(flight.route().unwrap().name, route, "{request}");
-        assert_eq!(flight.permit().info().attempt.is_some(), route != "rest");
+        let request = call(line);
+        let (mut flight, step) = request.start(&engine, START);
+        assert_eq!(step, Step::Forward, "{line}");
+        assert_eq!(flight.route().unwrap().name, "rest", "{line}");
+        assert_eq!(
+            flight.permit().info().attempt.is_some(),
+            is_attempt,
+            "{line}"
+        );
     }
+    assert_eq!(call("POST /in.php/internal/x?u=pat").status(&engine), 403);
 }

@@ -1,10 +1,50 @@
 //! The part of a pipeline that finds a request's login attempts.
 
 use super::Pipeline;
-use crate::policy::{Identity, Login, LoginGuess, RouteAlias};
+use crate::policy::route_alias::AliasPath;
+use crate::policy::{Identity, Login, LoginGuess, Match, RouteAlias};
 use crate::request::{BodyScanner, Invalid, Request, method_override};
 
 impl<'p> Pipeline<'p> {
+    /// The logins of the PHP script that the request's path runs, if the path goes on after the script. The
+    /// request keeps its own route, so that it escapes none of that route's guards.
+    pub(super) fn script_logins(
+        &self,
+        request: &Request<'_>,
+        identity: &Identity<'_>,
+    ) -> Result<Vec<RouteAlias<'p>>, Invalid> {
+        let (policy, mut aliases) = (self.policy, Vec::new());
+        for (reading, path) in request.target.resolved().iter().enumerate() {
+            let Some((script, routes)) = policy.router.script_logins(path) else {
+                continue;
+            };
+            for index in routes {
+                let (route, found) = (
+                    &policy.routes[index],
+                    Match {
+                        route: index,
+                        reading,
+                    },
+                );
+                let context = policy.context(request, identity, found);
+                let takes_whole_path = route.regexes.is_empty()
+                    && route.paths.iter().any(|pattern| pattern.matches(path));
+                if !takes_whole_path
+                    && route.has_same_backend(self.route)
+                    && route.accepts(&context, &script)?
+                    && (route.login.iter()).any(|login| login.scope.may_cover(&context))
+                {
+                    let path = AliasPath::Script;
+                    aliases.push(RouteAlias {
+                        path,
+                        ..RouteAlias::as_sent(found)
+                    });
+                }
+            }
+        }
+        Ok(aliases)
+    }
+
     fn login_aliases(&self) -> &[RouteAlias<'p>] {
         self.logins.as_deref().unwrap_or_default()
     }
@@ -25,15 +65,22 @@ impl<'p> Pipeline<'p> {
             .filter_map(|(_, route)| Some((route, policy.routes[route].login.as_ref()?)))
     }
 
-    /// Whether a request from a log, which has no body, fails the `when` of its first login.
-    pub fn fails_login_condition(&self, request: &Request<'_>, identity: &Identity<'_>) -> bool {
-        self.login_aliases().first().is_some_and(|alias| {
+    /// The login at which a request from a log is an attempt, if the log does not say. It is the first whose
+    /// `when` holds without the body. A later login in Basic also needs the log to show credentials.
+    pub fn likely_login(
+        &self,
+        request: &Request<'_>,
+        identity: &Identity<'_>,
+        has_basic: bool,
+    ) -> Option<(usize, &'p Login)> {
+        let mut aliases = self.login_aliases().iter().enumerate();
+        aliases.find_map(|(position, alias)| {
+            let login = self.policy.routes[alias.found.route].login.as_ref()?;
             let request = self.view(*alias, request);
             let context = self.policy.context(&request, identity, alias.found);
-            let login = self.policy.routes[alias.found.route].login.as_ref();
-            login.is_some_and(|login| {
-                login.scope.when.is_some() && login.scope.covers(&context) != Ok(true)
-            })
+            let holds = login.scope.when.is_none() || login.scope.covers(&context) == Ok(true);
+            let lacks_credentials = position > 0 && login.is_basic() && !has_basic;
+            (holds && !lacks_credentials).then_some((alias.found.route, login))
         })
     }
 
@@ -51,10 +98,17 @@ impl<'p> Pipeline<'p> {
                 .filter(|alias| alias.found.route == route)
                 .map(|alias| {
                     let request = self.view(*alias, request);
-                    login.guess(
-                        &self.policy.context(&request, identity, alias.found),
-                        is_overridden,
-                    )
+                    let context = self.policy.context(&request, identity, alias.found);
+                    match login.guess(&context, is_overridden) {
+                        // The script may serve other pages by its path info.
+                        Err(invalid)
+                            if alias.path == AliasPath::Script
+                                && invalid == Login::no_account() =>
+                        {
+                            Ok(None)
+                        }
+                        guess => guess,
+                    }
                 });
             match found.find_map(Result::transpose) {
                 Some(Ok(guess)) => guesses.push((route, login, guess)),

@@ -138,6 +138,9 @@ impl Policy {
             need = need.max(self.body_need(alias, &context, pipeline.operation));
             logins.extend(self.logins_met(alias, &request, identity)?);
         }
+        if self.router.has_logins() {
+            logins.append(&mut pipeline.script_logins(request, identity)?);
+        }
         pipeline.logins = (!logins.is_empty()).then(|| logins.into());
         let of_logins = pipeline.logins().filter_map(|(_, login)| login.body_need());
         pipeline.body = need.max(of_logins.max());
