@@ -49,6 +49,8 @@ class Clients:
         self.may_send.set()
         # Set while the caps on memory are reached, when responses go uncompressed.
         self.is_crowded = False
+        # The soak's small `max_buffered` has room for only two encoders, and a third response would go uncompressed.
+        self.compressing = threading.Lock()
         # The requests that need a connection of their own, and the status that is due to each.
         self.edge_visits: dict[Callable[[Ports], int], int] = {
             self.tunnel: 101, self.to_https: 308, self.https: 200, self.https_by_file: 200,
@@ -124,7 +126,8 @@ class Clients:
             connection = random.choice(connections)
             [visit] = random.choices(VISITS, weights)
             try:
-                self.pay(visit, connection)
+                with self.compressing if "Accept-Encoding" in visit.headers else contextlib.nullcontext():
+                    self.pay(visit, connection)
             except (OSError, http.client.HTTPException) as error:
                 self.check(False, f"{visit.path}: {error!r}")
                 connection.close()

@@ -181,14 +181,23 @@ class Faults:
     def reach_caps(self, caps: list[str], sources: list[str], sent: bytes) -> None:
         ports = self.fleet.ports[0]
         before = {cap: times_reached(cap, ports) for cap in caps}
-        with contextlib.ExitStack() as links:
-            for source in sorted(sources * 60):
-                link = links.enter_context(socket.create_connection(("127.0.0.1", ports.plain), HUNG, (source, 0)))
-                # Weir closes some of these.
-                with contextlib.suppress(ConnectionError):
-                    link.sendall(sent)
-            for cap in caps:
-                wait_until(f"the cap on {cap} is reached", lambda: times_reached(cap, ports) > before[cap])
+
+        def is_reached() -> bool:
+            return all(times_reached(cap, ports) > before[cap] for cap in caps)
+
+        # Weir ends a stalled connection after 2 s. On a busy machine, too few of one crowd may have stalled by then.
+        def has_crowded() -> bool:
+            with contextlib.ExitStack() as links:
+                for source in sorted(sources * 60):
+                    link = links.enter_context(socket.create_connection(("127.0.0.1", ports.plain), HUNG, (source, 0)))
+                    # Weir closes some of these.
+                    with contextlib.suppress(ConnectionError):
+                        link.sendall(sent)
+                deadline = time.monotonic() + 4
+                wait_until("the crowd has had its time", lambda: is_reached() or time.monotonic() > deadline)
+            return is_reached()
+
+        wait_until(f"{sent[:14]!r} reaches the caps {caps}", has_crowded)
 
     def operate(self) -> None:
         """Gives orders at one instance, and sees them in force at the other."""
