@@ -49,7 +49,7 @@ class Clients:
         self.may_send.set()
         # Set while the caps on memory are reached, when responses go uncompressed.
         self.is_crowded = False
-        # The soak's small `max_buffered` has room for only two encoders, and a third response would go uncompressed.
+        # The soak's small `max_buffered` has room for few encoders, and a further response would go uncompressed.
         self.compressing = threading.Lock()
         # The requests that need a connection of their own, and the status that is due to each.
         self.edge_visits: dict[Callable[[Ports], int], int] = {

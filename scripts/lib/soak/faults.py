@@ -174,7 +174,7 @@ class Faults:
         self.reach_caps(["connections", "connections_per_ip"], CROWD, b"")
         self.reach_caps(["buffered"], CROWD, upload + bytes(60_000))
         self.reach_caps(["spilled"], CROWD[:1], upload + bytes(900_000))
-        self.reach_caps(["buffered"], CROWD[:2], b"GET /download HTTP/1.1\r\nHost: a\r\n\r\n")
+        self.reach_caps(["buffered"], CROWD[:3], b"GET /download HTTP/1.1\r\nHost: a\r\n\r\n")
         time.sleep(1)
         self.clients.is_crowded = False
 

@@ -24,7 +24,8 @@ events: { webhook: 'http://127.0.0.1:$application/hook', secret: '$hook_secret' 
 compress: true
 max_connections: 200
 max_connections_per_ip: 50
-max_buffered: 8MiB
+# The 256 streams of a flood take 4 MiB while they wait. An encoder must fit beside them, in three quarters of this.
+max_buffered: 12MiB
 max_spilled: 16MiB
 request_headers: { set: { X-Real-IP: '{{ip}}' }, remove: [X-Debug] }
 response_headers: { set: { X-Edition: '$edition' }, remove: [Server] }
