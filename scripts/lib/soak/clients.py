@@ -126,7 +126,9 @@ class Clients:
             connection = random.choice(connections)
             [visit] = random.choices(VISITS, weights)
             try:
-                with self.compressing if "Accept-Encoding" in visit.headers else contextlib.nullcontext():
+                with contextlib.ExitStack() as held:
+                    if "Accept-Encoding" in visit.headers:
+                        held.enter_context(self.compressing)
                     self.pay(visit, connection)
             except (OSError, http.client.HTTPException) as error:
                 self.check(False, f"{visit.path}: {error!r}")
