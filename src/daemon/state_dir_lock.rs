@@ -5,9 +5,8 @@
 //! step for its predecessor's folder. The file `owner` says whose the folder was last.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
@@ -226,7 +225,7 @@ impl Search<'_> {
         }
         // A folder that cannot be written to is reported when the state is saved.
         let record = serde_json::to_string(self.owner).unwrap_or_default() + "\n";
-        let _ = write_private(&folder.join("owner"), &record);
+        let _ = atomic_file::write(&folder.join("owner"), record.as_bytes());
         Ok(FolderLock {
             folder: folder.to_owned(),
             _file: file,
@@ -259,12 +258,6 @@ impl Search<'_> {
         }
         outcome
     }
-}
-
-fn write_private(path: &Path, text: &str) -> io::Result<()> {
-    let mut options = File::options();
-    options.write(true).create(true).truncate(true).mode(0o600);
-    options.open(path)?.write_all(text.as_bytes())
 }
 
 fn unusable(verb: &str, folder: &Path, error: &io::Error) -> Failure {
