@@ -56,7 +56,7 @@ impl KeyClient {
         let response = self.service.call(&call).await?;
         let key = match response.status {
             200 => ApiKey::from_json(&response.body)
-                .map_err(|cause| format!("its answer is no entry: {cause}"))?,
+                .map_err(|cause| format!("its response does not describe a key: {cause}"))?,
             404 | 410 => None,
             status => return Err(format!("it answered {status}")),
         };

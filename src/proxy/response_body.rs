@@ -104,5 +104,5 @@ impl ResponseBody {
 }
 
 fn cannot_compress(error: std::io::Error) -> Failure {
-    Failure::Unusable(format!("its answer cannot be compressed: {error}"))
+    Failure::Unusable(format!("its response cannot be compressed: {error}"))
 }

@@ -213,7 +213,7 @@ impl<'a, 'e> Exchange<'a, 'e> {
         self.interim_heads += usize::from(status.is_informational());
         if self.interim_heads > MAX_INTERIM {
             return Err(Failure::Unusable(
-                "it sent too many informational answers".into(),
+                "it sent too many informational responses".into(),
             ));
         }
         if self

@@ -209,7 +209,7 @@ impl HttpCall {
                 return Ok(response);
             }
         }
-        Err(pingora::Error::new_str("the answer is too large"))
+        Err(pingora::Error::new_str("the response is too large"))
     }
 }
 
