@@ -283,6 +283,20 @@ fn the_outbox_drops_its_oldest_at_the_cap_and_a_full_day_keeps_room_for_rare_eve
 }
 
 #[test]
+fn at_their_caps_new_notices_are_left_out_and_the_reports_that_expire_first_are_forgotten() {
+    let mut pending = super::pending::Pending::default();
+    pending.add_notices((0..20_001).map(|id| lockout(id, 60)).collect());
+    let last = pending.notices.last().unwrap();
+    assert_eq!((pending.notices.len(), last.id), (20_000, 19_999));
+
+    (0..200_000).for_each(|id| pending.remember(id, id));
+    assert_eq!(pending.reported.len(), 200_000);
+    pending.remember(200_000, 200_000);
+    assert_eq!(pending.reported.len(), 180_001);
+    assert_eq!(pending.reported.keys().min(), Some(&20_000));
+}
+
+#[test]
 fn version_1_of_the_files_still_opens() {
     let folder = tempfile::tempdir().unwrap();
     let (samples, inner) = (

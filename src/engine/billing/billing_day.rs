@@ -78,3 +78,23 @@ impl BillingDays {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn at_the_cap_no_tenant_is_added_and_a_known_one_can_change_its_day() {
+        let days = BillingDays::default();
+        let learn = |tenant: usize, day| {
+            days.learn(&ApiKey {
+                tenant: tenant.to_string(),
+                billing_day: Some(day),
+                ..ApiKey::default()
+            });
+            days.days.read().get(&tenant.to_string()).copied()
+        };
+        assert!((0..262_144).all(|tenant| learn(tenant, 5) == Some(5)));
+        assert_eq!([learn(262_144, 5), learn(0, 17)], [None, Some(17)]);
+    }
+}

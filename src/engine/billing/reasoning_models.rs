@@ -24,3 +24,18 @@ impl ReasoningModels {
         models.len() >= MAX_REASONING_MODELS || models.contains(model)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn once_the_set_is_full_every_model_may_reason() {
+        let models = ReasoningModels::default();
+        (0..4_095).for_each(|number| models.add(&number.to_string()));
+        assert!(models.may_contain("0") && !models.may_contain("plain"));
+        (4_095..40_960).for_each(|number| models.add(&number.to_string()));
+        assert!(models.may_contain("plain"));
+        assert_eq!(models.0.read().len(), 4_096);
+    }
+}

@@ -40,3 +40,20 @@ impl EarlyWaits {
             })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::tests::{START, at};
+
+    #[test]
+    fn each_shortage_lets_200_wait_however_many_allowances_are_short() {
+        let waits = EarlyWaits::default();
+        assert!((1..100_000).all(|allowance| waits.take(allowance, START, START)));
+        assert!(waits.0.count() <= 65_536);
+        let taken = |since, now| (0..2_000).filter(|_| waits.take(0, since, now)).count();
+        assert_eq!(taken(START, at(4_999)), 200);
+        assert_eq!(taken(at(60_000), at(65_000)), 0);
+        assert_eq!(taken(at(90_000), at(90_000)), 200);
+    }
+}

@@ -39,6 +39,8 @@ mod script;
 mod sentinel;
 mod settings;
 mod take;
+#[cfg(test)]
+mod tests;
 pub(super) mod usage;
 
 use std::sync::Arc;

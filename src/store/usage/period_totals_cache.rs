@@ -137,3 +137,22 @@ pub(super) async fn sum(
     }
     Ok(totals)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_cache_keeps_only_the_payers_that_are_being_read() {
+        let periods = Periods::default();
+        let being_read = periods.slot(Payer::Tenant, "acme");
+        for number in 0..100_000 {
+            periods.slot(Payer::Tenant, &number.to_string());
+            assert!(periods.slots.lock().len() <= 10_000);
+        }
+        assert!(Arc::ptr_eq(
+            &being_read,
+            &periods.slot(Payer::Tenant, "acme")
+        ));
+    }
+}

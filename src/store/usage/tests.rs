@@ -256,3 +256,53 @@ fn a_period_counts_each_request_once_as_it_is_stored_and_as_days_turn() {
         }
     });
 }
+
+#[test]
+fn past_the_caps_on_rows_the_labels_and_then_the_name_are_lost_but_no_request() {
+    let mut accounts = Accounts::default();
+    for (name, route, other_rows) in [
+        ("first", "a", 999_999),
+        ("second", "a", 999_999),
+        ("third", "a", 1_999_997),
+        ("fourth", "a", 1_999_997),
+        ("first", "a", 20_000_000),
+        ("first", "b", 20_000_000),
+    ] {
+        let mut row = tenant_row(name, 1);
+        row.labels.route = route;
+        accounts.add_capped(row, None, other_rows);
+    }
+    let rows: BTreeMap<_, _> = accounts
+        .rows()
+        .map(|row| ((row.name, row.labels.route), row.totals.requests))
+        .collect();
+    let expected = [
+        (("first", "a"), 2),
+        (("first", OTHERS), 1),
+        (("second", OTHERS), 1),
+        (("third", OTHERS), 1),
+        ((OTHERS, OTHERS), 1),
+    ];
+    assert_eq!(rows, BTreeMap::from(expected));
+}
+
+#[test]
+fn a_third_report_waits_for_one_of_two_but_a_customers_lookup_does_not() {
+    let scratch = tempfile::tempdir().unwrap();
+    let ledger = ledger_in(scratch.path());
+    ledger.add(entry("acme", "big"), noon(TODAY));
+    runtime().block_on(async {
+        let open = || ledger.report(query("tenant"), noon(TODAY));
+        let (first, _second) = (open().await.unwrap(), open().await.unwrap());
+        let mut third = std::pin::pin!(open());
+        let lookup = ledger.period(Payer::Tenant, "acme", TODAY, noon(TODAY));
+        tokio::select! {
+            biased;
+            _ = &mut third => panic!("three reports are running"),
+            totals = lookup => assert_eq!(totals, Ok(requests(1))),
+        }
+        assert_eq!(ledger.reports.available_permits(), 0);
+        drop(first);
+        assert!(third.await.is_ok());
+    });
+}

@@ -335,3 +335,25 @@ fn escapes_do_not_lengthen_a_prompt_and_loading_a_model_is_free() {
     );
     assert_eq!((figures(&loaded), loaded.is_estimated()), ([0; 3], false));
 }
+
+#[test]
+fn a_prompt_may_name_16_models_and_16_tools_and_a_model_of_256_bytes() {
+    let many =
+        |count, item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(",");
+    let models = |count| many(count, |number| format!(r#""model":"m{number}""#));
+    let tools = |count| {
+        let tools = many(count, |number| format!(r#"{{"type":"tool{number}"}}"#));
+        format!(r#""tools":[{tools}]"#)
+    };
+    let name = |length| format!(r#""model":"{}""#, "m".repeat(length));
+    let statuses = |bodies: [String; 3]| {
+        bodies.map(|fields| {
+            let request = call("POST /v1/responses").body(&format!("{{{fields}}}"));
+            admit("allow: [tools]", &request).err()
+        })
+    };
+    let only_the_first = [None, Some(400), Some(400)];
+    assert_eq!(statuses([16, 17, 160].map(models)), only_the_first);
+    assert_eq!(statuses([16, 17, 160].map(tools)), only_the_first);
+    assert_eq!(statuses([256, 257, 2_560].map(name)), only_the_first);
+}
