@@ -321,3 +321,21 @@ fn a_renewal_names_what_it_replaces_until_the_authority_refuses_that() {
         .map(|call| call.payload["replaces"].is_string());
     assert_eq!(Vec::from_iter(replaces), [false, true, true, false]);
 }
+
+#[test]
+fn a_hundred_orders_are_in_progress_and_the_others_follow() {
+    const HOSTS: usize = 110;
+    let setup = Setup::new();
+    let hosts: Vec<_> = (0..HOSTS).map(|number| format!("h{number}.test")).collect();
+    let _weir = setup.serve(&hosts.join(", "));
+    until("every certificate is downloaded", || {
+        setup.relay.calls(DOWNLOAD).len() >= HOSTS
+    });
+    let mut in_progress = 0;
+    for call in setup.relay.calls("/") {
+        in_progress += usize::from(call.path.starts_with(NEW_ORDER));
+        in_progress -= usize::from(call.path.starts_with(DOWNLOAD));
+        assert!(in_progress <= 100);
+    }
+    assert_eq!(setup.relay.calls(NEW_ORDER).len(), HOSTS);
+}

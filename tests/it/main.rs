@@ -71,6 +71,7 @@ mod rewriting;
 mod shipped;
 mod sign_in;
 mod sites;
+mod size_caps;
 mod state_dir;
 mod status_page;
 mod stored;
