@@ -47,11 +47,15 @@ fn the_verdict_is_read_from_the_start_of_the_body() {
     }
     assert_eq!(backend.last().all("accept-encoding"), ["identity"]);
     backend.always(200, r#"{"ok":true}"#);
+    let before = judged(&weir, "failure");
     assert_eq!(
         weir.send(&attempt().header("X-Reply", "Content-Encoding: br"))
             .header("set-cookie"),
         None
     );
+    until("a body that cannot be read is a failure", || {
+        judged(&weir, "failure") == before + 1
+    });
 
     // A client that leaves while the verdict is awaited has made a guess.
     let (before, seen) = (judged(&weir, "failure"), backend.count());
