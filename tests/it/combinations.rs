@@ -7,6 +7,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::assert_has;
 use crate::challenge::{as_visitor, challenge, challenges, page, redemption, solve, visitor};
+use crate::crawlers::{RESOLVER, as_bot};
+use crate::decisions::as_envoy;
+use crate::events::await_events;
+use crate::llm::{metered, prompt, total};
 use crate::sign_in::{signed, with_users};
 use crate::support::*;
 
@@ -155,6 +159,74 @@ fn a_connection_that_goes_on_sending_solutions_after_429_is_paused() {
         assert!(statuses.iter().all(|status| [403, 429].contains(status)));
         weir.metric("weir_paced_refusals_total") > 0
     });
+}
+
+#[test]
+fn a_paused_connections_stream_is_finished_and_billed_over_tls() {
+    let authority = Authority::new();
+    let policy = metered("calls: { key: tenant, rate: 1/h, routes: chat }")
+        + "\nclient_ip: {}\nlisten: { address: '127.0.0.1:0', tls: { cert: site.pem, key: site.key } }";
+    let weir = Scratch::new()
+        .certificate("site", &authority.issue("localhost"))
+        .serve(&Backend::start(), &policy);
+    let client = Http2::open(weir.address, Some(&authority));
+    let stream = prompt().header("X-Pause", 3_000);
+    let (response, refused) = std::thread::scope(|scope| {
+        let streaming = scope.spawn(|| client.send(&stream));
+        until("the stream is admitted", || {
+            weir.api("why?tenant=acme")["limits"][0]["used"] == 1
+        });
+        let mut refused = 0;
+        until("the connection is paused", || {
+            refused += count(&client.at_once(&prompt(), 16), 429);
+            weir.metric("weir_paced_refusals_total") > 0
+        });
+        (streaming.join().unwrap(), refused)
+    });
+    assert_has!(response.text(), "[DONE]");
+    until("every call is in the usage", || {
+        ["input_tokens", "output_tokens", "refused"].map(|name| total(&weir, name))
+            == [100, 20, refused as u64]
+    });
+}
+
+#[test]
+fn callers_that_ask_for_decisions_are_never_paused() {
+    let (weir, _) = serve(
+        "listen: [{ address: '127.0.0.1:0', decide: api }, { address: '127.0.0.1:0', decide: envoy }]
+client_ip: {}\nlimits: { all: { key: global, rate: 1/h } }",
+    );
+    let mut api = Connection::open(weir.listeners[0]);
+    let take = post("/v1/take", r#"{"limit":"all"}"#);
+    let allowed = (0..150).filter(|_| api.send(&take).json()["allowed"] == true);
+    assert_eq!(allowed.count(), 1);
+    let mut proxy = Connection::open(weir.listeners[1]);
+    assert!((0..150).all(|_| proxy.send(&as_envoy(get("/"))).status == 429));
+    assert_eq!(weir.metric("weir_paced_refusals_total"), 0);
+}
+
+#[test]
+fn a_verified_crawler_skips_the_challenge_but_no_sign_in_key_or_quota() {
+    let policy = metered("monthly: { key: tenant, rate: 120/month, unit: tokens }")
+        + "
+  - { name: staff, path: /staff, auth: staff }
+  - { name: site, files: site, challenge: always }
+crawlers: [{ name: acme, user_agent: '*AcmeBot*', reverse_dns: .crawl.acme.test }]
+auth: { staff: { basic: users } }";
+    let weir = with_users()
+        .file("site/index.html", "Welcome")
+        .preloading(RESOLVER)
+        .serve(&Backend::start(), &policy);
+    let status = |request| weir.status(&as_bot(request, "192.0.2.1"));
+    until("the crawler is verified", || status(page("/")) == 200);
+    assert_eq!(weir.status(&as_bot(page("/"), "192.0.2.2")), 429);
+
+    let without_key = post("/v1/chat/completions", prompt().body);
+    assert_eq!([page("/staff"), without_key].map(status), [401, 401]);
+    assert_eq!([prompt(), prompt()].map(status), [200, 429]);
+    until("the call is billed", || total(&weir, "output_tokens") == 20);
+    let [spent] = await_events(&weir, "quota_spent");
+    assert_eq!(spent["tenant"], "acme");
 }
 
 #[test]

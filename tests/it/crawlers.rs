@@ -20,7 +20,11 @@ routes: [{{ name: bots, when: {{ crawler: acme }}, deny: {VERIFIED} }}, {{ name:
 }
 
 fn bot(ip: &str) -> Request {
-    get("/")
+    as_bot(get("/"), ip)
+}
+
+pub fn as_bot(request: Request, ip: &str) -> Request {
+    request
         .header("X-Forwarded-For", ip)
         .header("User-Agent", "Mozilla/5.0 (compatible; acmebot/2.1)")
 }
@@ -151,7 +155,7 @@ fn no_request_waits_for_a_list() {
 }
 
 /// A resolver in which 192.0.2.N has the Nth name, and only 192.0.2.4 is not confirmed forward.
-const RESOLVER: &str = r#"
+pub const RESOLVER: &str = r#"
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <netdb.h>

@@ -255,7 +255,7 @@ routes: [{ name: slow, path: /slow }, { path: /login, methods: POST, login: { ac
 }
 
 /// A request as Envoy asks about it.
-fn as_envoy(request: Request) -> Request {
+pub fn as_envoy(request: Request) -> Request {
     request.client(1).header("X-Forwarded-Proto", "https")
 }
 

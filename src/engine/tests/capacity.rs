@@ -42,6 +42,16 @@ fn visit_accepting<'e>(
         is_returning: now >= issued + HOUR,
         ..Visitor::default()
     });
+    visit_as(visitor, accept, engine, number, now)
+}
+
+fn visit_as<'e>(
+    visitor: Option<Visitor>,
+    accept: &str,
+    engine: &'e Engine,
+    number: u32,
+    now: Time,
+) -> Flight<'e> {
     let identity = Identity {
         visitor: visitor.map(Box::new),
         ..Identity::default()
@@ -257,6 +267,22 @@ fn a_stranger_waits_briefly_once_the_upstream_is_short() {
     assert_eq!(strangers[0].step(), Step::Wait(at(3_750)));
     assert_eq!(strangers[999].step(), Step::Refuse(Refusal::OverShare));
     assert!(first.info().shortage.unwrap() < 10 && strangers[999].info().shortage.unwrap() > 90);
+}
+
+#[test]
+fn a_crawler_waits_ten_seconds_longer_unless_the_wait_is_stated() {
+    for (wait, deadline) in [("", 13_000), (", wait: 2s", 2_000)] {
+        let engine = engine(&upstream(&format!(
+            "max_in_flight: {{ auto: {{ min: 1, max: 1 }} }}, fair: visitor{wait}"
+        )));
+        let _running = visit(&engine, 0, None, START);
+        let crawler = Visitor {
+            crawler: Some("acme".into()),
+            ..Visitor::default()
+        };
+        let waiting = visit_as(Some(crawler), "text/html", &engine, 1, START);
+        assert_eq!(waiting.step(), Step::Wait(at(deadline)));
+    }
 }
 
 #[test]
