@@ -121,6 +121,22 @@ fn a_request_waits_for_a_slot_holding_nothing_and_is_shed_at_its_deadline() {
 }
 
 #[test]
+fn past_ten_thousand_waiters_for_an_upstream_the_heaviest_client_gives_way() {
+    let engine = engine(&upstream("max_in_flight: 1, wait: 1min, fair: ip"));
+    let (heavy, light) = (call("GET /"), call("GET /").from(2));
+    let _running = heavy.start(&engine, START);
+    let mut waiting: Vec<_> = (0..10_000).map(|_| heavy.start(&engine, START).0).collect();
+    assert_eq!(report(&engine).waiting, 10_000);
+    let refused = Step::Refuse(Refusal::OverShare);
+    assert_eq!(heavy.start(&engine, START).1, refused);
+
+    let (_light, step) = light.start(&engine, START);
+    assert_eq!(step, Step::Wait(at(60_000)));
+    assert_eq!(heavy.step(&mut waiting[9_999], START), refused);
+    assert_eq!(report(&engine).waiting, 10_000);
+}
+
+#[test]
 fn a_slot_that_its_waiter_cannot_use_goes_to_the_next() {
     let limits = "limits: { each: { key: ip, rate: 1/h } }";
     let engine = engine(&format!(

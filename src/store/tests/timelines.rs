@@ -372,3 +372,23 @@ fn leases_stay_within_a_tenth_of_the_burst_and_come_back() {
     });
     assert_eq!(rig.spend(&limit, 0, at(10_000)).remaining, 700);
 }
+
+#[test]
+#[ignore = "needs redis-server"]
+fn redis_applies_the_late_charge_of_the_last_4096_expired_holds() {
+    let server = process::Redis::start("save ''", &[]);
+    let rig = Rig {
+        redis: Some((simulated(&server, SECOND), server)),
+        ..Rig::memory()
+    };
+    let limit = rig.limit(Quota::fixed_window(100, 24 * HOUR).unwrap());
+    limit.table.set_releases_lost_holds(true);
+    let holds: Vec<_> = (0..4_097)
+        .map(|number| rig.one(limit.charge(1, 1, Mode::Hold), at(number * 2_000)))
+        .collect();
+    let now = START + 3 * HOUR;
+    assert_eq!(rig.spend(&limit, 1, now).remaining, 99);
+    rig.settle(&holds[0], 10, now);
+    rig.settle(&holds[1], 20, now);
+    assert_eq!(rig.spend(&limit, 1, now).remaining, 78);
+}
