@@ -323,19 +323,21 @@ fn a_renewal_names_what_it_replaces_until_the_authority_refuses_that() {
 }
 
 #[test]
-fn a_hundred_orders_are_in_progress_and_the_others_follow() {
-    const HOSTS: usize = 110;
+fn at_most_a_hundred_orders_are_in_progress() {
     let setup = Setup::new();
-    let hosts: Vec<_> = (0..HOSTS).map(|number| format!("h{number}.test")).collect();
-    let _weir = setup.serve(&hosts.join(", "));
-    until("every certificate is downloaded", || {
-        setup.relay.calls(DOWNLOAD).len() >= HOSTS
+    // An order that never becomes ready stays in progress for 90 s.
+    let pending = json!({ "status": "pending", "authorizations": [], "finalize": "" });
+    setup.relay.inject(move |call| {
+        let is_poll = call.path.starts_with("/my-order");
+        is_poll.then(|| Fault::Respond(200, "Replay-Nonce: a\r\n", pending.to_string()))
     });
-    let mut in_progress = 0;
-    for call in setup.relay.calls("/") {
-        in_progress += usize::from(call.path.starts_with(NEW_ORDER));
-        in_progress -= usize::from(call.path.starts_with(DOWNLOAD));
-        assert!(in_progress <= 100);
+    let hosts: Vec<_> = (0..1_000).map(|number| format!("h{number}.test")).collect();
+    let _weir = setup.serve(&hosts.join(", "));
+    let placed = || setup.relay.calls(NEW_ORDER).len();
+    // Five orders start in a second.
+    for count in [25, 50, 75, 100] {
+        until("more orders are placed", || placed() >= count);
     }
-    assert_eq!(setup.relay.calls(NEW_ORDER).len(), HOSTS);
+    let ten_turns = std::time::Duration::from_secs(2);
+    throughout(ten_turns, "the others wait", || placed() == 100);
 }
