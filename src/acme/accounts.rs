@@ -11,7 +11,7 @@ use super::Account;
 use super::active_config::ActiveConfig;
 use super::ca_client::Authority;
 use super::errors::{is_problem, other};
-use super::records::AccountRecord;
+use super::stored_records::AccountRecord;
 use crate::clock;
 use crate::limit::Time;
 use crate::store::Unavailable;

@@ -10,7 +10,7 @@ use x509_parser::extensions::ParsedExtension;
 use super::Account;
 use super::errors::{is_problem, is_temporary};
 use super::order::Order;
-use super::records::AccountRecord;
+use super::stored_records::AccountRecord;
 use super::transport::Transport;
 use crate::limit::Time;
 use crate::wire::Certificate;

@@ -10,7 +10,7 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::CertifiedKey;
 use sha2::{Digest, Sha256};
 
-use super::records::Challenge;
+use super::stored_records::Challenge;
 use crate::wire::{Certificate, cryptography};
 
 /// The ALPN name of a TLS-ALPN-01 challenge (RFC 8737).

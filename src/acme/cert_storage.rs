@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tracing::warn;
 
 use super::Settings;
-use super::records::{PendingRecord, Unread, VERSION, Versioned};
+use super::stored_records::{PendingRecord, Unread, VERSION, Versioned};
 use crate::atomic_file;
 use crate::policy::Secret;
 use crate::store::{RedisStore, Unavailable};

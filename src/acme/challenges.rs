@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::records::{Challenge, ChallengeList};
+use super::stored_records::{Challenge, ChallengeList};
 use super::{CertStorage, CertStore};
 use crate::store::Unavailable;
 

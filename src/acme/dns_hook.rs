@@ -19,8 +19,8 @@ use tracing::warn;
 
 use super::dns_lookup::Resolver;
 use super::errors::other;
-use super::records::Challenge;
 use super::settings::DnsHook;
+use super::stored_records::Challenge;
 use crate::keyed_lock::KeyedLock;
 use crate::policy::describe_duration;
 

@@ -15,7 +15,7 @@ use super::challenges::Challenges;
 use super::dns_hook::DnsChallenges;
 use super::errors::{is_temporary, other};
 use super::order::{Order, generate_key};
-use super::records::{CertificateRecord, PendingRecord, UnfinishedOrder};
+use super::stored_records::{CertificateRecord, PendingRecord, UnfinishedOrder};
 use crate::clock;
 use crate::limit::Time;
 use crate::wire::Certificate;

@@ -29,9 +29,9 @@ mod dns_lookup;
 mod errors;
 mod issuance;
 mod order;
-mod records;
 mod renewal_schedule;
 mod settings;
+mod stored_records;
 mod transport;
 
 pub use cert_manager::CertManager;

@@ -8,7 +8,7 @@ use instant_acme::{
 use rcgen::{CertificateParams, DistinguishedName, KeyPair};
 
 use super::errors::{Retries, other};
-use super::records::{CertificateRecord, Challenge};
+use super::stored_records::{CertificateRecord, Challenge};
 
 /// How an order's status is polled.
 const POLLING: RetryPolicy = RetryPolicy::new()

@@ -2,7 +2,7 @@
 
 use super::arguments::{bad, from_body, from_query};
 use super::json_types::{Blocks, BlocksQuery, TopQuery};
-use super::{addresses, blocks_and_grants, history, status, usage, why_and_reset};
+use super::{blocks_and_grants, firewall_list, history, status, usage, why_and_reset};
 use crate::clock;
 use crate::gateway::Gateway;
 use crate::request::{Invalid, query_pairs};
@@ -61,7 +61,7 @@ pub async fn run(
         "events" => json(&history::events(gateway, from_query(client.head().query())?).await?),
         "history" => json(&history::chart(gateway, from_query(client.head().query())?).await?),
         "addresses" => {
-            json(&addresses::list(engine, &from_query(client.head().query())?, now).await?)
+            json(&firewall_list::list(engine, &from_query(client.head().query())?, now).await?)
         }
         "blocks" => {
             let BlocksQuery { covering } = from_query(client.head().query())?;

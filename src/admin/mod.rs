@@ -1,11 +1,11 @@
 //! The admin listener: health, metrics, the JSON API and the status page. It is never limited.
 
-mod addresses;
 mod api;
 mod arguments;
 mod blocks_and_grants;
 mod certificates;
 mod crawlers;
+mod firewall_list;
 mod history;
 pub mod json_types;
 mod lift_advice;

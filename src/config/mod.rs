@@ -13,6 +13,7 @@ mod diagnostic;
 mod did_you_mean;
 mod env_variables;
 mod events;
+mod exposed_files_check;
 mod file_reader;
 mod files;
 mod htpasswd;
@@ -27,7 +28,6 @@ mod metering;
 mod named_files;
 mod network;
 mod offline;
-mod private_files;
 mod response_matchers;
 mod route_actions;
 mod route_names;
@@ -209,7 +209,7 @@ fn compile(file: &Fields<'_>) -> Option<(Policy, Settings)> {
         &settings.capacities(),
     );
 
-    private_files::check(file.entry.reader(), &routes);
+    exposed_files_check::check(file.entry.reader(), &routes);
 
     let (routes, entries): (Vec<_>, Vec<_>) = routes
         .into_iter()

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::api::take_order::TakeOrder;
+use super::api::take_request::TakeOrder;
 use super::{Refusal, Verdict, Verdicts};
 use crate::limit::Time;
 use crate::policy::{

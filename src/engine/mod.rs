@@ -5,18 +5,18 @@
 //! no exit can leak it.
 
 mod admission;
-mod agenda;
 mod api;
 mod billing;
 mod bound_limit;
 mod capped_work;
 mod charges;
 mod decision_info;
+mod event_lookups;
 mod fair;
 mod holds;
 mod identity;
 mod in_flight;
-mod limit_events;
+mod limit_verdict;
 mod login;
 mod operator;
 mod permit;
@@ -24,36 +24,36 @@ mod phase;
 mod queue;
 mod refusal;
 mod shortage;
+mod simulated_requests;
 #[cfg(test)]
 mod tests;
-mod verdict;
 
 use std::sync::Arc;
 
 pub use admission::AuthService;
-pub use agenda::{Agenda, Pending};
 pub use api::hold_table::HoldId;
 pub use api::holds::SettleError;
-pub use api::replies::IdLock;
-pub use api::take_order::{Take, TakeOrder};
+pub use api::idempotency::IdLock;
+pub use api::take_request::{Take, TakeOrder};
 pub use billing::record_usage::payers;
 pub use billing::settlement::Settlement;
 pub use capped_work::CappedWork;
 pub use decision_info::{DecisionInfo, LoggedRequest, LoginAttempt};
+pub use event_lookups::{READS_AT_ONCE, UseCheck};
+pub use identity::challenge_verifier::SolutionResult;
 pub use identity::crawler_and_geo::{CrawlerAddresses, CrawlerList};
 pub use identity::reverse_dns::HostCheck;
-pub use identity::solutions::SolutionResult;
 pub use identity::verified_keys::{KeyService, Verdict as KeyVerdict};
 pub use identity::visitor_stats::ChallengeEvent;
 pub use in_flight::{Capacity, CapacityReport, MaxInFlight};
-pub use limit_events::{READS_AT_ONCE, UseCheck};
+pub use limit_verdict::{Verdict, Verdicts};
 pub use operator::allowance_usage::Usage;
 pub use operator::client_name::Who;
 pub use operator::find_allowances::AllowanceQuery;
 pub use permit::Permit;
 pub use phase::{AssumedIdentity, NeedsBody, Phase, Refused, Visibility, Waiting};
 pub use refusal::Refusal;
-pub use verdict::{Verdict, Verdicts};
+pub use simulated_requests::{Agenda, Pending};
 
 use crate::limit::{Ends, Quota, Time};
 use crate::policy::{
@@ -70,13 +70,13 @@ pub struct EngineState {
     pub memory: Memory,
     pub usage: Ledger,
     pub api_holds: api::hold_table::ApiHolds,
-    pub api_replies: api::reply_table::ApiReplies,
+    pub api_replies: api::idempotency_table::ApiReplies,
     pub files: crate::static_files::StaticFiles,
     passwords: identity::password_checks::PasswordChecks,
     pub redis_backlog: Arc<RedisBacklog>,
     pub verified: Arc<identity::verified_keys::VerifiedKeys>,
     pub crawlers: CrawlerAddresses,
-    pub solutions: identity::solutions::SolutionChecker,
+    pub solutions: identity::challenge_verifier::SolutionChecker,
     pub visitors: identity::visitor_stats::VisitorStats,
     keys: identity::current_keys::CurrentKeys,
     reasoning_models: billing::reasoning_models::ReasoningModels,

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::admission::{Admission, AssumedSignIn, Pass};
-use super::api::take_order::TakeOrder;
+use super::api::take_request::TakeOrder;
 use super::identity::identify;
 use super::{DecisionInfo, Engine, LoggedRequest, Permit, Refusal};
 use crate::boxed_futures::cold_boxed;

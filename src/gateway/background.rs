@@ -31,9 +31,13 @@ pub async fn start(gateway: &Arc<Gateway>) -> std::io::Result<()> {
         let engine = &gateway.snapshot().proxy.engine;
         engine.maintain_api_holds(clock::now()).await;
     });
-    tokio::spawn(super::observer::sample_traffic(gateway.clone()));
-    repeat(gateway, STORE_EVERY, super::observer::store_history);
-    tokio::spawn(super::observer::watch_health(gateway.clone()));
+    tokio::spawn(super::history_collector::sample_traffic(gateway.clone()));
+    repeat(
+        gateway,
+        STORE_EVERY,
+        super::history_collector::store_history,
+    );
+    tokio::spawn(super::history_collector::watch_health(gateway.clone()));
     tokio::spawn(super::limit_events::run(gateway.clone()));
     tokio::spawn(super::webhook::run(gateway.clone()));
     let sweeping = gateway.clone();

@@ -4,7 +4,7 @@
 //! an event. Every function takes its time from the wall clock.
 
 mod event;
-mod flood;
+mod flood_detector;
 mod journal;
 mod notice;
 mod pending;

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::event::Event;
-use super::flood::Flood;
+use super::flood_detector::Flood;
 use super::notice::LimitNotice;
 
 /// The most events that may wait for the webhook. Beyond that, the oldest is dropped.

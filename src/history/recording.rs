@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tracing::{info, warn};
 
 use super::event::{Event, EventType, event_time};
-use super::flood::FloodDetector;
+use super::flood_detector::FloodDetector;
 use super::journal::Journal;
 use super::notice::LimitNotice;
 use super::pending::{MAX_OUTBOX, Pending};

@@ -1,3 +1,5 @@
+//! One key's state under a limit, and whether it has room for a request.
+
 use std::time::Duration;
 
 use super::{Ends, Lock, Lockout, Meter, Quota, Time, fixed_window};

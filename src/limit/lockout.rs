@@ -1,3 +1,5 @@
+//! Lockouts: how long a key stays refused after it has reached its limit.
+
 use std::time::Duration;
 
 use super::{Time, micros};

@@ -1,3 +1,5 @@
+//! The count that every algorithm keeps for one key.
+
 use std::collections::VecDeque;
 
 use super::Time;

@@ -1,3 +1,5 @@
+//! A limit's algorithm and numbers, and the checks on them.
+
 use std::fmt;
 use std::time::Duration;
 

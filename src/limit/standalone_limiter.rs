@@ -1,3 +1,5 @@
+//! A limiter for one client, for programs that use Weir as a library.
+
 use std::time::Duration;
 
 use super::{Ask, Cause, Cell, Quota, Time};

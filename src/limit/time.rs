@@ -1,3 +1,5 @@
+//! The type for a moment, in which all the arithmetic is done.
+
 use std::ops::Add;
 use std::time::Duration;
 

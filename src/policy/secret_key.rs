@@ -1,3 +1,5 @@
+//! The key that comes from the config's `secret`, and what is signed or encrypted with it.
+
 use std::fmt;
 
 use aws_lc_rs::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::content_encoding::Coding;
-use super::etags::EtagKinds;
+use super::if_match_rewrite::EtagKinds;
 use crate::fair_cap::{ClientId, FairCap, Ticket};
 use crate::server::{Buffered, RequestGuard};
 use crate::wire::Chunk;

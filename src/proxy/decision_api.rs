@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::admission_loop::{self, Decision};
 use super::client_info::Caller;
-use super::decide::{self, Decision};
 use super::decision_api_calls::{TakeCall, TakeReply, parse_settlement};
 use super::{End, Proxy};
 use crate::clock;
@@ -175,8 +175,14 @@ impl Proxy {
             .take(&request, route, order.clone(), clock::now())
             .await;
         let (_held_up, id) = (client.hold_up(0), engine.policy.client_ip.id(caller.ip));
-        let decision =
-            decide::wait_and_read(phase, self.body_intake(), client, (caller.ip, id), target).await;
+        let decision = admission_loop::wait_and_read(
+            phase,
+            self.body_intake(),
+            client,
+            (caller.ip, id),
+            target,
+        )
+        .await;
         let decided = clock::now();
         match decision {
             Decision::Admitted(mut permit) => {

@@ -10,6 +10,7 @@
 //! timeouts and retries.
 
 mod acme_and_https_redirect;
+mod admission_loop;
 mod admitted;
 mod body_read_limiter;
 mod buffer_body;
@@ -19,14 +20,12 @@ mod client_info;
 mod compression;
 mod content_encoding;
 mod context;
-mod decide;
 mod decision_api;
 mod decision_api_calls;
 mod decision_listener;
 mod direct_response;
 mod error_page;
 mod error_response;
-mod etags;
 mod file_body;
 mod file_conditions;
 mod file_response;
@@ -35,6 +34,7 @@ mod forwarded_headers;
 mod grpc;
 mod header_edits;
 mod hop_by_hop;
+mod if_match_rewrite;
 mod llm_sdk_errors;
 mod llm_usage_edits;
 mod local_reply;
@@ -79,12 +79,12 @@ use crate::limit::Time;
 use crate::server::{Downstream, Listener, Peer};
 use crate::telemetry::{Outcome, Record, Recorder};
 use crate::upstream::Upstream;
+use admission_loop::{BodyIntake, Decision};
 use body_read_limiter::BodyReaders;
 use buffer_body::Disk;
 use client_info::{Caller, Callers};
 use compression::Encoders;
 use context::RequestContext;
-use decide::{BodyIntake, Decision};
 use local_reply::Response;
 use long_response::LongResponse;
 
@@ -259,7 +259,7 @@ impl Proxy {
 
     async fn serve(&self, client: &mut Downstream, caller: &Caller) -> Option<LongResponse> {
         let (decision, decided) =
-            decide::decide(&self.engine, self.body_intake(), client, caller).await;
+            admission_loop::decide(&self.engine, self.body_intake(), client, caller).await;
         match decision {
             Decision::Admitted(mut permit) => {
                 return self.admit(client, caller, &mut permit, decided).await;

@@ -12,8 +12,8 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::body::malformed;
-use super::json_members::batch_size;
-pub(super) use super::json_members::members;
+use super::json_path::batch_size;
+pub(super) use super::json_path::members;
 use super::name_folding::{as_text, fold_unicode, fold_up_to};
 use super::urlencoded::{decode, pairs};
 use super::{Invalid, Request, Values, fold};

@@ -13,7 +13,7 @@ pub mod graphql;
 mod graphql_scanner;
 mod head;
 pub mod json;
-mod json_members;
+mod json_path;
 mod llm_model_name;
 mod llm_prompt;
 mod llm_usage_option;

@@ -3,13 +3,13 @@
 mod access_line;
 mod access_log;
 mod cap_warnings;
-mod limit_notices;
+mod limit_event_detector;
 pub mod log;
 mod log_writer;
 mod metrics;
+mod per_second_totals;
 mod record;
 mod recorder;
-mod sampler;
 mod settings;
 mod top_clients;
 
@@ -25,8 +25,8 @@ pub struct Telemetry {
     pub metrics: Metrics,
     pub access: AccessLog,
     pub top: Top,
-    pub sampler: sampler::Sampler,
-    pub notices: limit_notices::LimitNotices,
+    pub sampler: per_second_totals::Sampler,
+    pub notices: limit_event_detector::LimitNotices,
     pub history: crate::history::History,
     pub caps: cap_warnings::Caps,
     /// Why the last save of the counts failed, if it did.

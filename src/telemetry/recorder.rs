@@ -9,8 +9,8 @@ use strum::VariantNames;
 use tracing::warn;
 
 use super::access_line::{Line, line};
-use super::limit_notices::{self, Deferred, LimitNotices};
-use super::sampler::Series;
+use super::limit_event_detector::{self, Deferred, LimitNotices};
+use super::per_second_totals::Series;
 use super::{Access, Outcome, Record, Telemetry};
 use crate::engine::{Capacity, Refusal, Verdict};
 use crate::limit::Time;
@@ -163,7 +163,7 @@ impl Recorder {
                 counter
             })
         };
-        let limit_id = |limit| limit_notices::limit_id(limit).filter(|_| tracks_top);
+        let limit_id = |limit| limit_event_detector::limit_id(limit).filter(|_| tracks_top);
         Recorder {
             limit_ids: policy.limits.iter().map(limit_id).collect(),
             classes: Class::VARIANTS[..class_count]

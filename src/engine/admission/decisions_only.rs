@@ -3,7 +3,7 @@
 
 use super::{Admission, Pass};
 use crate::engine::Refusal;
-use crate::engine::api::take_order::TakeOrder;
+use crate::engine::api::take_request::TakeOrder;
 use crate::engine::charges::StagePosition;
 use crate::engine::identity::identify;
 use crate::engine::refusal::Stop;

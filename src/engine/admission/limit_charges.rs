@@ -1,7 +1,7 @@
 //! Makes the charge that each limit asks of a request.
 
 use super::Admission;
-use crate::engine::api::take_order::Take;
+use crate::engine::api::take_request::Take;
 use crate::engine::charges::LimitCharge;
 use crate::engine::fair::claims::{FairClaim, FairMode, FairPool};
 use crate::engine::operator::blocks_and_grants::Names;

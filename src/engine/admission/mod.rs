@@ -6,9 +6,9 @@
 
 mod decisions_only;
 mod estimate;
-mod follow_ups;
 mod limit_charges;
 mod login_budgets;
+mod page_assets;
 mod sign_in;
 mod upstream_slot;
 
@@ -17,7 +17,7 @@ pub use sign_in::AuthService;
 
 use std::task::{Context, Poll};
 
-use super::api::take_order::TakeOrder;
+use super::api::take_request::TakeOrder;
 use super::billing::record_usage::payers;
 use super::charges::{Charges, StagePosition};
 use super::fair::claims::FairClaims;

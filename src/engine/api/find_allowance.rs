@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::take_order::Take;
+use super::take_request::Take;
 use crate::engine::{Engine, Who};
 use crate::policy::{Claims, Credential, Identity, Limit, Part};
 use crate::request::{Invalid, parse_address};

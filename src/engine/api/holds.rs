@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::hold_table::{ApiHold, HoldId, Part, Place, Record, State, Terms, from_json, to_json};
-use super::take_order::TakeOrder;
+use super::take_request::TakeOrder;
 use crate::engine::fair::claims::FairClaims;
 use crate::engine::holds::{RedisHolds, end_hold};
 use crate::engine::{Engine, EngineState, Permit};
@@ -166,7 +166,7 @@ impl Engine {
                 .verdicts
                 .iter()
                 .find(|verdict| verdict.cell == open.cell);
-            let is_own = |take: &super::take_order::Take<'_>| {
+            let is_own = |take: &super::take_request::Take<'_>| {
                 take.index == open.index
                     && verdict
                         .is_none_or(|verdict| verdict.subject == take.subject.digest(&self.secret))

@@ -3,6 +3,6 @@
 pub mod find_allowance;
 pub mod hold_table;
 pub mod holds;
-pub mod replies;
-pub mod reply_table;
-pub mod take_order;
+pub mod idempotency;
+pub mod idempotency_table;
+pub mod take_request;

@@ -2,8 +2,8 @@
 
 use super::{Charges, LimitCharge, outcome};
 use crate::engine::Refusal;
+use crate::engine::limit_verdict::UNKNOWN_WAIT;
 use crate::engine::refusal::Stop;
-use crate::engine::verdict::UNKNOWN_WAIT;
 use crate::limit::{Cause, Reading, Time};
 use crate::policy::OnStoreError;
 use crate::store::{Hold, Memory, Mode, RedisStore, Taken};

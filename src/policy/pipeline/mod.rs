@@ -5,9 +5,9 @@
 //! request's head, and once more if the body could name another method.
 
 mod file_guards;
-mod head_only;
 mod login_attempts;
 mod metering;
+mod needs_body_or_response;
 
 use std::sync::Arc;
 

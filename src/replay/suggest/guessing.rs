@@ -10,8 +10,8 @@ use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 
 use super::clients::{Client, Clients};
+use super::login_tries::{Caller, Counts, MIN_TRIES, Tries};
 use super::path_names::{Location, Name};
-use super::tries::{Caller, Counts, MIN_TRIES, Tries};
 
 /// A client is persistent from this many tries in a quarter of an hour, or from `PERSISTENT_TOTAL` in all.
 const PERSISTENT: u64 = 20;

@@ -8,8 +8,8 @@ mod clients;
 mod config_text;
 mod guessing;
 mod limits;
+mod login_tries;
 mod path_names;
-mod tries;
 
 use ipnet::IpNet;
 
@@ -25,8 +25,8 @@ use clients::{Clients, Population};
 use config_text::comment;
 use guessing::{Certainty, Finding};
 use limits::{SPARED, SuggestedLimit};
+use login_tries::Candidates;
 use path_names::Location;
-use tries::Candidates;
 
 const MIN_REQUESTS: u64 = 200;
 const MIN_CLIENTS: usize = 10;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::successor_client::{Call, ChargeReply, ChargeRequest, TakeReply};
+use super::handover_old_process::{Call, ChargeReply, ChargeRequest, TakeReply};
 use crate::fair_cap::Cap;
 use crate::limit::{Ask, Cause, Lockout, Reading, micros};
 use crate::store::{BoundQuota, Charge, Hold, Mode, Table, Taken};

@@ -1,11 +1,11 @@
 //! Counts in this process's memory.
 
 mod handover_charges;
+mod handover_new_process;
+mod handover_old_process;
 mod hash_table;
 mod limit_changes;
-mod predecessor_server;
 mod shard;
-mod successor_client;
 mod table;
 mod take;
 
@@ -15,17 +15,17 @@ use std::sync::atomic::{AtomicI64, AtomicIsize, Ordering};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+pub use handover_new_process::{PredecessorEvent, PredecessorServer};
+pub use handover_old_process::Unsaved;
 pub use limit_changes::BoundQuota;
-pub use predecessor_server::{PredecessorEvent, PredecessorServer};
 pub use shard::Extent;
 pub(super) use shard::cell_key;
-pub use successor_client::Unsaved;
 pub use table::Table;
 
 use super::known_addresses::Known;
 use super::{Blocks, ExpiringEntry, ExpiringMap, KnownAddress};
 use crate::limit::Time;
-use successor_client::{Call, SuccessorClient};
+use handover_old_process::{Call, SuccessorClient};
 
 /// The in-memory store. It outlives a reload, and the state file saves it.
 #[derive(Default)]

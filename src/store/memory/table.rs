@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, AtomicUsize};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use siphasher::sip::SipHasher13;
 
+use super::handover_old_process::{Call, SuccessorClient};
 use super::limit_changes::Tiers;
 use super::shard::{Copied, Extent, Loaded, Shard, cell_key};
-use super::successor_client::{Call, SuccessorClient};
 use crate::limit::{Cell, Ends, Quota, Time};
 use crate::store::{BoundQuota, random_id};
 

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::day_file::{Format, Snapshot};
 use super::day_totals::{Accounts, DayTotals, new_source};
 use super::folder::Folder;
-use super::journal::Journal;
 use super::storage::UsageStorage;
+use super::write_buffer::Journal;
 use crate::store::redis::usage::{Changes, Versions};
 use crate::store::usage_rows::{Day, Row, Selection, Source};
 

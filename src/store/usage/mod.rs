@@ -19,7 +19,6 @@ mod day_file;
 mod day_totals;
 mod folder;
 mod instance_totals;
-mod journal;
 mod maintenance;
 mod period_totals_cache;
 mod redis_replica;
@@ -28,6 +27,7 @@ mod report_groups;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod write_buffer;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -44,13 +44,13 @@ pub use super::usage_rows::{Counts, Day, Payer, Totals, date_of, day_at, day_of}
 use super::{Memory, Unsaved};
 use crate::limit::Time;
 use instance_totals::Local;
-pub use journal::Entry;
 use maintenance::Maintenance;
 use period_totals_cache::Periods;
 use redis_replica::Replica;
 pub use report::{Report, ReportRow};
 pub use report_groups::{Column, Query};
 pub use storage::UsageStorage;
+pub use write_buffer::Entry;
 
 /// Reports of more than one payer that may run at once, and how long another waits for its turn.
 const REPORTS_AT_ONCE: usize = 2;
@@ -234,7 +234,7 @@ impl Ledger {
     ) -> Result<Totals, String> {
         let storage = self.storage()?;
         let first = first.max(*storage.kept_days(day_of(wall)).start());
-        let payer = (payer, journal::stored_name(name));
+        let payer = (payer, write_buffer::stored_name(name));
         self.periods
             .read(&self.local, &storage, payer, first, wall)
             .await
@@ -246,7 +246,7 @@ impl Ledger {
         let storage = self.storage()?;
         let selection = super::usage_rows::Selection {
             payer,
-            name: Some(journal::stored_name(name).to_owned()),
+            name: Some(write_buffer::stored_name(name).to_owned()),
         };
         period_totals_cache::sum(
             &self.local,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::journal::stored_name;
+use super::write_buffer::stored_name;
 use crate::store::usage_rows::{Day, Payer, Row, Selection, Totals};
 
 /// A column that a report's rows are divided by.

@@ -348,7 +348,7 @@ fn a_prompt_may_name_16_models_and_16_tools_and_a_model_of_256_bytes() {
     let name = |length| format!(r#""model":"{}""#, "m".repeat(length));
     let statuses = |bodies: [String; 3]| {
         bodies.map(|fields| {
-            let request = call("POST /v1/responses").body(&format!("{{{fields}}}"));
+            let request = call("POST /v1/responses").body(format!("{{{fields}}}"));
             admit("allow: [tools]", &request).err()
         })
     };

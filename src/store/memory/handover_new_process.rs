@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::successor_client::{Call, ChargeRequest, TakeReply, Unsaved};
+use super::handover_old_process::{Call, ChargeRequest, TakeReply, Unsaved};
 use super::{BoundQuota, Memory, Table, handover_charges};
 use crate::clock;
 use crate::limit::{Cause, Quota, Time};

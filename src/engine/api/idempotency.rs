@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::reply_table::Remembered;
+use super::idempotency_table::Remembered;
 use crate::engine::{Engine, EngineState};
 use crate::limit::Time;
 use crate::store::{RedisLock, Unsaved};
