@@ -24,7 +24,7 @@ class Peers:
     def weir(
         self, binary: str, *, limits: bool = True, redis: Server | None = None, store: str = "local",
         routes: int = 5, keys: int = 10, tls: bool = False, more: str = "", fair: bool = False, top: str = "",
-        llm: bool = False,
+        llm: bool = False, upstream: str = "",
     ) -> Server:
         port = free_port()
 
@@ -37,7 +37,7 @@ class Peers:
         config = f"""{top}
 listen: {{ address: '127.0.0.1:{port}'{certificates} }}
 admin: {{ listen: '127.0.0.1:0' }}
-upstreams: {{ app: 'http://127.0.0.1:{self.backend.port}' }}
+upstreams: {{ app: {{ servers: 'http://127.0.0.1:{self.backend.port}', {upstream} }} }}
 api_keys: {{ file: {self.rig.write(f"{port}.keys", listed)} }}
 routes:
 {paths}{more}  - {{ path: /*, {"llm: true" if llm else ""} }}
