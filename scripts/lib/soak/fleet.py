@@ -137,7 +137,7 @@ class Fleet:
         sizes: Counter[str] = Counter()
         for name, weir in {"steady": self.steady, "upgraded": self.upgraded}.items():
             sizes[f"resident bytes of the {name} instance"] = weir.resident_bytes()
-            sizes[f"descriptors of the {name} instance"] = weir.descriptors()
+            sizes[f"descriptors of the {name} instance, but for upstreams"] = weir.descriptors(self.upstream_ports())[1]
         sizes["bytes in Redis"] = int(number(r"used_memory_dataset:(\d+)", self.redis_cli("INFO", "memory")))
         for file in self.scratch.folder.glob("state-*/**/*"):
             # A draft is there only while it is written.
@@ -146,6 +146,13 @@ class Fleet:
                 with contextlib.suppress(FileNotFoundError):
                     sizes[f"bytes on disk in `{kind}`"] += file.stat().st_size
         return sizes
+
+    def upstream_ports(self) -> list[int]:
+        return [server.port for server in (*self.backends, self.model)]
+
+    def upstream_connections(self) -> int:
+        """Their number follows the latest flood, since idle ones are kept for 30 s. So it shows no trend."""
+        return sum(weir.descriptors(self.upstream_ports())[0] for weir in (self.steady, self.upgraded))
 
     def tell_application(self, path: str) -> Any:
         with connect(self.application.port) as connection:
