@@ -6,8 +6,9 @@
 
 use std::borrow::Cow;
 use std::cell::Cell;
+use std::cmp::Reverse;
 use std::hash::BuildHasher;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
@@ -70,13 +71,18 @@ pub struct Top {
     /// One ranking for each [`By`].
     rankings: Vec<Ranking>,
     hasher: RandomState,
-    /// Whether anything has been counted since the history last took it. An idle gateway then does no work.
-    has_new: AtomicBool,
     started: Time,
 }
 
 /// Buckets for the requests, for the refusals, and for those that were over a fair share.
-struct Ranking([Box<[Mutex<Bucket>]>; 3]);
+struct Ranking([Column; 3]);
+
+struct Column {
+    buckets: Box<[Mutex<Bucket>; BUCKETS]>,
+    /// A bit for each bucket that has counts which the history has not taken. The history looks at no other
+    /// bucket. A bit changes only under its bucket's lock.
+    changed: [AtomicU64; BUCKETS / 64],
+}
 
 #[derive(Default)]
 struct Bucket {
@@ -167,12 +173,10 @@ impl By {
 
 impl Top {
     pub(super) fn new(now: Time) -> Top {
-        let ranking =
-            |_| Ranking([(); 3].map(|()| (0..BUCKETS).map(|_| Mutex::default()).collect()));
+        let ranking = |_| Ranking([(); 3].map(|()| Column::new()));
         Top {
             rankings: By::VARIANTS.iter().map(ranking).collect(),
             hasher: RandomState::default(),
-            has_new: AtomicBool::new(false),
             started: now,
         }
     }
@@ -186,20 +190,22 @@ impl Top {
             request.outcome,
             Outcome::Refused | Outcome::Challenged | Outcome::Blocked
         );
-        let columns = [true, is_refused, request.is_over_share()];
-        for (by, Ranking(ranking)) in By::VARIANTS.iter().zip(&self.rankings) {
+        let is_over_share = request.is_over_share();
+        let window = ended / WINDOW;
+        for (by, Ranking([requests, refusals, over_share])) in
+            By::VARIANTS.iter().zip(&self.rankings)
+        {
             let Some(name) = by.name(request) else {
                 continue;
             };
             let hash = self.hasher.hash_one((by, &name));
-            for (buckets, _) in ranking.iter().zip(columns).filter(|(_, counts)| *counts) {
-                buckets[hash as usize % BUCKETS]
-                    .lock()
-                    .count(hash, &name, weight, ended / WINDOW);
+            requests.count(hash, &name, weight, window);
+            if is_refused {
+                refusals.count(hash, &name, weight, window);
             }
-        }
-        if !self.has_new.load(Relaxed) {
-            self.has_new.store(true, Relaxed);
+            if is_over_share {
+                over_share.count(hash, &name, weight, window);
+            }
         }
     }
 
@@ -219,22 +225,16 @@ impl Top {
 
     /// Adds to `totals` what has been counted since the last call, for the heaviest clients.
     pub(super) fn take_new_counts(&self, totals: &mut Totals) {
-        if !self.has_new.swap(false, Relaxed) {
-            return;
-        }
         for (by, Ranking(ranking)) in By::VARIANTS.iter().zip(&self.rankings) {
-            for (column, buckets) in ranking.iter().enumerate() {
-                let is_all = take_heaviest(buckets, |name, count| {
+            for (place, column) in ranking.iter().enumerate() {
+                column.take_heaviest(|name, count| {
                     let mut counts = [0; 3];
-                    counts[column] = count;
+                    counts[place] = count;
                     let cut = name.char_indices().nth(MAX_STORED_NAME);
                     let name = &name[..cut.map_or(name.len(), |(at, _)| at)];
                     let ranking = totals.clients.entry(<&str>::from(by).to_owned());
                     ranking.or_default().add(name, counts.into());
                 });
-                if !is_all {
-                    self.has_new.store(true, Relaxed);
-                }
             }
         }
     }
@@ -243,19 +243,19 @@ impl Top {
         let window = now.as_micros() / WINDOW;
         let mut rows = HashMap::<u64, Row>::default();
         for by in By::chosen(by) {
-            for (column, buckets) in self.rankings[by as usize].0.iter().enumerate() {
-                for bucket in buckets {
+            for (place, column) in self.rankings[by as usize].0.iter().enumerate() {
+                for bucket in column.buckets.iter() {
                     for counter in bucket.lock().current(window) {
                         rows.entry(counter.hash)
                             .or_insert_with(|| Row::new(by, &counter.name))
-                            .add(column, counter.count);
+                            .add(place, counter.count);
                     }
                 }
             }
         }
         let leaders = |measure: fn(&Row) -> u64| {
             let mut leaders: Vec<&Row> = rows.values().filter(|row| measure(row) > 0).collect();
-            leaders.sort_by_key(|row| (std::cmp::Reverse(measure(row)), &row.kind, &row.client));
+            leaders.sort_by_key(|row| (Reverse(measure(row)), &row.kind, &row.client));
             leaders.into_iter().take(most).cloned().collect()
         };
         let since = self
@@ -271,30 +271,56 @@ impl Top {
     }
 }
 
-/// Gives `take` the name and the new count of the [`MAX_TAKEN`] counters whose new counts are highest. The others
-/// keep theirs, and so come first in a later call. Returns whether no new count is left.
-fn take_heaviest(buckets: &[Mutex<Bucket>], mut take: impl FnMut(&str, u64)) -> bool {
-    // Each new count, with its counter's hash and the index of its bucket.
-    let mut found = Vec::new();
-    for (index, bucket) in buckets.iter().enumerate() {
-        let mut bucket = bucket.lock();
-        let changed = bucket.counters().filter(|counter| counter.new > 0);
-        found.extend(changed.map(|counter| (std::cmp::Reverse(counter.new), counter.hash, index)));
-    }
-    let is_all = found.len() <= MAX_TAKEN;
-    if !is_all {
-        found.select_nth_unstable(MAX_TAKEN);
-    }
-    for (_, hash, index) in found.into_iter().take(MAX_TAKEN) {
-        let mut bucket = buckets[index].lock();
-        for counter in bucket
-            .counters()
-            .filter(|counter| counter.hash == hash && counter.new > 0)
-        {
-            take(&counter.name, std::mem::take(&mut counter.new));
+impl Column {
+    fn new() -> Column {
+        Column {
+            buckets: Box::new(std::array::from_fn(|_| Mutex::default())),
+            changed: Default::default(),
         }
     }
-    is_all
+
+    fn count(&self, hash: u64, name: &Name<'_>, weight: u64, window: u64) {
+        let index = hash as usize % BUCKETS;
+        let (changed, bit) = (&self.changed[index / 64], 1 << (index % 64));
+        let mut bucket = self.buckets[index].lock();
+        bucket.count(hash, name, weight, window);
+        if changed.load(Relaxed) & bit == 0 {
+            changed.fetch_or(bit, Relaxed);
+        }
+    }
+
+    /// Gives `take` the name and the new count of the [`MAX_TAKEN`] counters whose new counts are highest. The
+    /// others keep theirs, and so come first in a later call.
+    fn take_heaviest(&self, mut take: impl FnMut(&str, u64)) {
+        // Each new count, with its counter's hash and the index of its bucket.
+        let mut found = Vec::new();
+        for (word, changed) in self.changed.iter().enumerate() {
+            let mut bits = changed.load(Relaxed);
+            while bits != 0 {
+                let place = bits.trailing_zeros() as usize;
+                bits &= bits - 1;
+                let (index, before) = (word * 64 + place, found.len());
+                let mut bucket = self.buckets[index].lock();
+                let new = bucket.counters().filter(|counter| counter.new > 0);
+                found.extend(new.map(|counter| (Reverse(counter.new), counter.hash, index)));
+                if found.len() == before {
+                    changed.fetch_and(!(1 << place), Relaxed);
+                }
+            }
+        }
+        if found.len() > MAX_TAKEN {
+            found.select_nth_unstable(MAX_TAKEN);
+        }
+        for (_, hash, index) in found.into_iter().take(MAX_TAKEN) {
+            let mut bucket = self.buckets[index].lock();
+            for counter in bucket
+                .counters()
+                .filter(|counter| counter.hash == hash && counter.new > 0)
+            {
+                take(&counter.name, std::mem::take(&mut counter.new));
+            }
+        }
+    }
 }
 
 impl Row {
@@ -356,5 +382,31 @@ impl Bucket {
             .iter()
             .filter(move |(number, _)| number + 1 >= window);
         recent.flat_map(|(_, counters)| counters)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_history_gets_every_count_once_and_the_heaviest_first() {
+        let column = Column::new();
+        let count = |client: u64| {
+            let name = Name::Text(client.to_string().into_bytes().into());
+            column.count(client * 3, &name, client, 1);
+        };
+        let take = || {
+            let mut taken = Vec::new();
+            column.take_heaviest(|_, count| taken.push(count));
+            taken.sort_unstable();
+            taken
+        };
+        (1..=80).for_each(count);
+        let rounds = [49..81, 17..49, 1..17, 0..0].map(Vec::from_iter);
+        assert_eq!([(); 4].map(|()| take()), rounds);
+        assert!(column.changed.iter().all(|bits| bits.load(Relaxed) == 0));
+        count(80);
+        assert_eq!(take(), [80]);
     }
 }
