@@ -249,14 +249,24 @@ impl Engine {
 
     /// The digests of the client's API key, user and tenant, the most specific first.
     fn digests_of(&self, identity: &Identity<'_>) -> impl Iterator<Item = u64> {
-        let names = [
-            (Kind::ApiKey, identity.api_key()),
-            (Kind::User, identity.user()),
-            (Kind::Tenant, identity.tenant()),
-        ];
-        names
-            .into_iter()
-            .filter_map(|(kind, name)| Some(self.digest(kind, name?.as_bytes())))
+        let digest = |kind, name: &str| self.digest(kind, name.as_bytes());
+        let [key, tenant] = match identity.listed() {
+            Some(key) => {
+                let both = || {
+                    [
+                        digest(Kind::ApiKey, &key.id),
+                        digest(Kind::Tenant, &key.tenant),
+                    ]
+                };
+                key.digests.get_or_init(both).map(Some)
+            }
+            None => [
+                identity.api_key().map(|id| digest(Kind::ApiKey, id)),
+                identity.tenant().map(|name| digest(Kind::Tenant, name)),
+            ],
+        };
+        let user = identity.user().map(|name| digest(Kind::User, name));
+        [key, user, tenant].into_iter().flatten()
     }
 
     fn find_block(&self, kind: Kind, name: &str, now: Time) -> Option<ClientRule> {

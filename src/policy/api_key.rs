@@ -1,5 +1,7 @@
 //! One API key, as the file lists it or a service describes it.
 
+use std::sync::OnceLock;
+
 use serde::Deserialize;
 
 use crate::limit::Time;
@@ -17,6 +19,8 @@ pub struct ApiKey {
     pub own: Vec<(usize, usize)>,
     /// The same for a verified key, by the limit's name. It outlives any one config.
     pub stated: Vec<(String, Numbers)>,
+    /// The digests of `id` and `tenant`, once a request has needed them. They do not depend on the secret.
+    pub digests: OnceLock<[u64; 2]>,
 }
 
 /// A limit's numbers as an operator writes them, before it is known for which algorithm.
@@ -122,6 +126,7 @@ impl ApiKey {
             id,
             own: Vec::new(),
             stated,
+            digests: OnceLock::new(),
         }))
     }
 

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use std::borrow::Cow;
 use std::fmt;
 use std::hash::Hasher;
+use std::sync::OnceLock;
 
 /// The most bytes of each part of a subject that a label shows. Labels are kept, and a client chooses their
 /// text.
@@ -54,7 +55,16 @@ impl<'a> Subject<'a> {
 
     /// The same on every instance and in every release. Only a subject that may name a person
     /// depends on the secret, so that setting or changing the secret resets no other count.
+    #[inline]
     pub fn digest(&self, secret: &Secret) -> u64 {
+        static OF_EVERYONE: OnceLock<u64> = OnceLock::new();
+        match self.0.is_empty() {
+            true => *OF_EVERYONE.get_or_init(|| self.hash(secret)),
+            false => self.hash(secret),
+        }
+    }
+
+    fn hash(&self, secret: &Secret) -> u64 {
         let private = self
             .0
             .iter()
