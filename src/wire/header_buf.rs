@@ -5,9 +5,8 @@
 //! given those, and the others are kept as the lines that HTTP/1 sends, which the stream writes
 //! into the head. Where Pingora has no body to frame, the whole head is made here.
 
-use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::header::{self, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
-use pingora::http::IntoCaseHeaderName;
 use pingora::protocols::Stream;
 use pingora::protocols::http::date::get_cached_date;
 use pingora::{Error, ErrorType, OrErr, Result};
@@ -67,7 +66,7 @@ impl HeaderBuf {
 
     /// Adds a header. `value` must hold no line break.
     pub fn add_named(&mut self, name: &HeaderName, value: &[u8]) {
-        self.line(name.into_case_header_name().as_slice(), &[value]);
+        self.line(usual_spelling(name).as_bytes(), &[value]);
     }
 
     /// Adds a header whose name is spelled exactly as given. `name` must be a valid header name, and `value`
@@ -234,6 +233,25 @@ impl HeaderBuf {
             headers.insert(CONTENT_LENGTH, length.into());
         }
         Ok(headers)
+    }
+}
+
+/// The name in lower case, except for the few that simple HTTP/1 peers look for with capitals.
+fn usual_spelling(name: &HeaderName) -> &str {
+    match *name {
+        header::ACCEPT_RANGES => "Accept-Ranges",
+        header::AGE => "Age",
+        header::CACHE_CONTROL => "Cache-Control",
+        header::CONNECTION => "Connection",
+        header::CONTENT_ENCODING => "Content-Encoding",
+        header::CONTENT_LENGTH => "Content-Length",
+        header::CONTENT_TYPE => "Content-Type",
+        header::DATE => "Date",
+        header::HOST => "Host",
+        header::SERVER => "Server",
+        header::SET_COOKIE => "Set-Cookie",
+        header::TRANSFER_ENCODING => "Transfer-Encoding",
+        _ => name.as_str(),
     }
 }
 

@@ -10,6 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::paced_streams::PacedStreams;
 use super::session;
+use crate::boxed_futures::boxed;
 use crate::clock;
 use crate::limit::Time;
 use crate::server::connection::registry::ConnectionPermit;
@@ -98,7 +99,11 @@ pub async fn serve<H: Handler>(
         since: Time::EPOCH,
     };
     let mut paced = PacedStreams::default();
-    let task = |session| serve_request(service.clone(), permit.clone(), session, peer);
+    // Boxed, since spawning a task copies its future several times.
+    let task = |session| {
+        let (service, permit) = (service.clone(), permit.clone());
+        boxed(move || serve_request(service, permit, session, peer))
+    };
     loop {
         if cancelled.count > MAX_CANCELLED.0 || requests.len() + paced.len() >= MAX_TASKS {
             service.note_unserved(
