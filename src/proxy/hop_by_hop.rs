@@ -1,10 +1,10 @@
 //! Headers that go no further than the connection on which they came (RFC 9110, section 7.6.1).
 
-use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName};
 use smallvec::SmallVec;
 
-use crate::request::connection_options;
+use crate::request::items_of;
 
 /// Tells the hop-by-hop headers of one message.
 #[derive(Default)]
@@ -15,11 +15,14 @@ pub struct HopByHop<'a> {
 
 impl<'a> HopByHop<'a> {
     pub fn of(headers: &'a HeaderMap) -> HopByHop<'a> {
-        let named = connection_options(headers)
-            .filter(|option| !option.eq_ignore_ascii_case(b"keep-alive"));
-        HopByHop {
-            named: named.collect(),
+        let mut named = SmallVec::new();
+        // Nearly every line is this one word, which `contains` knows already.
+        for line in headers.get_all(CONNECTION) {
+            if line != "keep-alive" {
+                named.extend(items_of(line));
+            }
         }
+        HopByHop { named }
     }
 
     /// Naming the framing in `Connection` does not remove it.

@@ -156,7 +156,10 @@ impl Source {
     /// The one value here. An empty value is the same as none; two that differ are refused, since
     /// Weir cannot know which of them the backend will believe.
     pub fn value<'a>(&self, request: &Request<'a>) -> Result<Option<Cow<'a, [u8]>>, Invalid> {
-        self.only(self.values(request)?, request)
+        match self.values(request)? {
+            values if values.is_empty() => Ok(None),
+            values => self.only(values, request),
+        }
     }
 
     fn only<'a>(
@@ -167,7 +170,7 @@ impl Source {
         if values.len() > 1 && self.is_batched(request) {
             return Err(Invalid::batched(self));
         }
-        if values.iter().any(|value| *value != values[0]) {
+        if values.iter().skip(1).any(|value| *value != values[0]) {
             return Err(Invalid::ambiguous(self));
         }
         if let (Source::Header(name), [_, ..]) = (self, &values[..])

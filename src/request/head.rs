@@ -4,7 +4,7 @@ use http::header::{
     ACCESS_CONTROL_REQUEST_METHOD, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, ORIGIN,
     TRANSFER_ENCODING,
 };
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 /// The head of a request, as it arrived.
 #[derive(Clone, Copy)]
@@ -119,10 +119,13 @@ fn is_same_header(one: &str, other: &str) -> bool {
 
 /// The comma-separated items of a header, over all its lines.
 pub fn list_items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
-    let lines = headers.get_all(name).iter();
-    lines
-        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
-        .map(<[u8]>::trim_ascii)
+    headers.get_all(name).iter().flat_map(items_of)
+}
+
+/// The comma-separated items of one header line.
+pub fn items_of(line: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+    let items = line.as_bytes().split(|&byte| byte == b',');
+    items.map(<[u8]>::trim_ascii)
 }
 
 /// The names in `Connection`, which are of headers that go no further than Weir.

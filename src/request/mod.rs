@@ -37,7 +37,7 @@ pub use client_ip::{
 pub use error::Invalid;
 pub use field_scanner::ValueTest;
 pub use field_source::{Source, basic_credentials, cookies};
-pub use head::{Head, Scheme, connection_options, list_items};
+pub use head::{Head, Scheme, connection_options, items_of, list_items};
 pub use llm_model_name::model_spellings;
 pub use llm_prompt::{Extra, Prompt, PromptReader};
 pub use llm_usage_option::BodyEdit;
