@@ -158,16 +158,20 @@ fn a_browser_gets_a_page() {
 
 #[test]
 fn a_visitors_page_has_a_date_and_no_words_from_the_config() {
-    let (weir, _backend) = serve("limits: { searches: { key: query.q, rate: 1/month } }");
+    // In the last two hours of a month, the page would give the wait in minutes.
+    let mid_month: jiff::Timestamp = "2040-01-15T12:00:00Z".parse().unwrap();
+    let ahead = mid_month.as_second() - jiff::Timestamp::now().as_second();
+    let weir = Scratch::new().with_clock_ahead(ahead).serve(
+        &Backend::start(),
+        "limits: { searches: { key: query.q, rate: 1/month } }",
+    );
     let browser = get("/?q=shoes").header("Accept", "text/html");
     weir.send(&browser);
     let page = weir.send(&browser);
-    let refused_at = jiff::fmt::rfc2822::parse(page.header("date").unwrap()).unwrap();
-    let next_month = refused_at.date().last_of_month().tomorrow().unwrap();
     assert_has!(
         page.text(),
         "The limit of 1 request per month has been reached.",
-        &format!(">1 {} at 00:00 UTC</time>", next_month.strftime("%B %Y"))
+        ">1 February 2040 at 00:00 UTC</time>"
     );
     assert!(!page.text().contains("query.q") && !page.text().contains("hours"));
     assert_has!(weir.send(&get("/?q=shoes")).text(), "per query.q");
