@@ -279,6 +279,9 @@ pub struct Why {
     /// The upstreams that have refused requests for lack of slots in the last 30 seconds.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub short_upstreams: Vec<String>,
+    /// The routes with `challenge: always`, which refuse a stranger even if every limit is open.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub challenged_routes: Vec<String>,
 }
 
 /// The last time that this instance gave the client a 429.

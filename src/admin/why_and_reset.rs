@@ -42,6 +42,7 @@ pub async fn why(engine: &Engine, order: &Order, now: Time) -> Result<json_types
                     key: usage.key.clone(),
                 })
             });
+    let challenged = engine.policy.always_challenged_routes();
     Ok(json_types::Why {
         who: describe(engine, &question),
         block: who
@@ -51,6 +52,7 @@ pub async fn why(engine: &Engine, order: &Order, now: Time) -> Result<json_types
         store_error: engine.redis.as_ref().and_then(|redis| redis.outage()),
         last_refusal,
         short_upstreams: engine.state.in_flight.short_upstreams(now),
+        challenged_routes: challenged.map(|route| route.name.clone()).collect(),
     })
 }
 

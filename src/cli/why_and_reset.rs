@@ -72,6 +72,13 @@ fn render(why: &json_types::Why, flags: &str) -> String {
         ));
         text += "\n";
     }
+    if !why.challenged_routes.is_empty() {
+        text += &printable(&format!(
+            "A request with no visitor cookie, key or token gets the challenge or 403 on these routes (`challenge: always`): {}",
+            why.challenged_routes.join(", ")
+        ));
+        text += "\n";
+    }
     // An account can have dozens of rows, and the reader looks for those that refuse.
     let mut usages: Vec<&Usage> = why.limits.iter().collect();
     usages.sort_by_key(|usage| usage.retry_after_ms.is_none());

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::limits::DeclaredLimit;
 use super::routes::{self, DeclaredRoute};
 use super::yaml_entry::{Entry, Fields};
-use crate::policy::{API_ROUTE, Action, Policy, Route};
+use crate::policy::{API_ROUTE, Action, ChallengeMode, Policy, Route};
 use crate::server::{Asker, Listener, Token};
 
 /// The `decide` and the `token` of the listener with this `number` in the list.
@@ -90,6 +90,7 @@ pub fn add_api_route(policy: &mut Policy, listeners: &[Listener]) {
         policy.api_route = Some(policy.routes.len());
         policy.routes.push(Route {
             action: Action::Allow,
+            challenge: Some(ChallengeMode::Never),
             ..routes::plain(API_ROUTE.to_owned())
         });
     }

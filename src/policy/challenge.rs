@@ -161,6 +161,12 @@ impl Policy {
         }
     }
 
+    /// The routes on which every stranger is challenged, whatever the limits say.
+    pub fn always_challenged_routes(&self) -> impl Iterator<Item = &Route> {
+        let routes = self.routes.iter().filter(|route| route.deny().is_none());
+        routes.filter(|route| self.challenge_mode(route) == ChallengeMode::Always)
+    }
+
     /// Notes in `identity` what the request's cookies say. A challenge whose wait is over counts as the
     /// `weir_visitor` cookie that it earns.
     #[inline]
