@@ -122,15 +122,18 @@ fn raw_http2(address: SocketAddr) -> Connection {
 /// `GET http://a/`, in HPACK.
 const GET: &[u8] = &[0x82, 0x86, 0x84, 0x01, 1, b'a'];
 
+/// The next frame's 9-byte head and its payload. `None` if the connection ends first.
+fn next_frame(client: &mut Connection) -> Option<(Vec<u8>, Vec<u8>)> {
+    let head = client.exactly(9)?;
+    let payload = client.exactly(u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize)?;
+    Some((head, payload))
+}
+
 /// The header block of the next HEADERS frame on `stream`. `None` if the connection ends first.
 fn next_head(client: &mut Connection, stream: u32) -> Option<Vec<u8>> {
-    loop {
-        let head = client.exactly(9)?;
-        let payload = client.exactly(u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize)?;
-        if head[3] == 1 && head[5..] == stream.to_be_bytes() {
-            return Some(payload);
-        }
-    }
+    std::iter::from_fn(|| next_frame(client))
+        .find(|(head, _)| head[3] == 1 && head[5..] == stream.to_be_bytes())
+        .map(|(_, payload)| payload)
 }
 
 #[test]
@@ -154,6 +157,42 @@ fn a_browsers_cancellations_keep_its_connection_and_a_rapid_reset_loses_it() {
         );
     }
     weir.await_log("is not served", 1);
+}
+
+/// Sends a PING, and returns whether its acknowledgement arrives before the connection ends.
+fn is_alive(client: &mut Connection) -> bool {
+    client.write(frame(6, 0, 0, &[0; 8]));
+    std::iter::from_fn(|| next_frame(client)).any(|(head, _)| head[3] == 6)
+}
+
+#[test]
+fn a_paused_connection_is_closed_once_1024_streams_wait_on_it() {
+    let (weir, _) = serve(
+        "client_ip: { trusted_proxies: 127.0.0.9 }\nlimits: { each: { key: ip, rate: 1/h } }",
+    );
+    let mut client = raw_http2(weir.address);
+    let mut streams = (1..).step_by(2);
+    for stream in streams.by_ref().take(102) {
+        client.write(frame(1, 5, stream, GET));
+        assert!(next_head(&mut client, stream).is_some());
+    }
+    weir.await_metric("weir_paced_refusals_total", 1);
+
+    // Every tenth stream stays open, so that its refusal starts the next pause.
+    let survives_a_hundred_more = |_: &u32| {
+        let opened: Vec<u32> = streams.by_ref().take(100).collect();
+        for stream in &opened {
+            client.write(frame(1, 5, *stream, GET));
+        }
+        let is_open = is_alive(&mut client);
+        for stream in opened.iter().filter(|stream| *stream % 20 != 1) {
+            client.write(frame(3, 0, *stream, &[0, 0, 0, 8]));
+        }
+        is_open
+    };
+    let hundreds = (0..20).take_while(survives_a_hundred_more).count();
+    assert!((10..20).contains(&hundreds), "{hundreds}");
+    weir.await_log("cancels requests too quickly", 1);
 }
 
 #[test]
