@@ -74,7 +74,7 @@ fn render(why: &json_types::Why, flags: &str) -> String {
     }
     if !why.challenged_routes.is_empty() {
         text += &printable(&format!(
-            "A request with no visitor cookie, key or token gets the challenge or 403 on these routes (`challenge: always`): {}",
+            "A client without a valid cookie, key or token may get the challenge or 403 on the routes with `challenge: always`: {}",
             why.challenged_routes.join(", ")
         ));
         text += "\n";

@@ -441,13 +441,15 @@ fn protect_gives_the_cookie_and_has_no_limit_by_address() {
 #[test]
 fn why_names_the_routes_that_always_challenge() {
     let (weir, _) = serve(
-        "visitors: { challenge: always }
+        "listen: ['127.0.0.1:0', { address: '127.0.0.1:0', decide: api }]
+visitors: { challenge: always }
 routes: [{ path: /open, challenge: never }, { path: /shut, deny: 403 }, { name: rest }]",
     );
-    let why = || weir.ctl("why --ip 127.0.0.1").ok().out;
     assert_eq!(weir.status(&get("/")), 403);
-    assert_has!(why(), "(`challenge: always`): rest\n");
+    let why = weir.ctl("why --ip 127.0.0.1").ok().out;
+    assert_has!(why, "`challenge: always`: rest\n");
 
-    weir.reload("visitors: { challenge: when_busy }");
-    assert!(!why().contains("challenge"));
+    let (weir, _) = serve("visitors: { challenge: when_busy }");
+    let why = weir.ctl("why --ip 127.0.0.1").ok().out;
+    assert!(!why.contains("challenge"));
 }
