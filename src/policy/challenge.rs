@@ -161,10 +161,14 @@ impl Policy {
         }
     }
 
+    /// Whether `route` has `challenge: always`, by itself or from `visitors`.
+    pub fn always_challenges(&self, route: &Route) -> bool {
+        self.challenge_mode(route) == ChallengeMode::Always
+    }
+
     /// The routes on which every stranger is challenged, whatever the limits say.
     pub fn always_challenged_routes(&self) -> impl Iterator<Item = &Route> {
-        let routes = self.routes.iter().filter(|route| route.deny().is_none());
-        routes.filter(|route| self.challenge_mode(route) == ChallengeMode::Always)
+        (self.routes.iter()).filter(|route| route.deny().is_none() && self.always_challenges(route))
     }
 
     /// Notes in `identity` what the request's cookies say. A challenge whose wait is over counts as the

@@ -8,7 +8,7 @@ use http::header::{AUTHORIZATION, COOKIE, REFERER, USER_AGENT};
 use serde::Serialize;
 
 use super::record::{Format, Record};
-use crate::policy::{ChallengeMode, Key, Limit, Part, Policy, Test};
+use crate::policy::{Key, Limit, Part, Policy, Test};
 use crate::request::Source;
 
 /// What a route with `challenge: always` lacks, in a log that does not show who had a cookie.
@@ -171,9 +171,7 @@ impl<'e> Gaps<'e> {
                 missing.insert("path".into());
             }
             // A Weir that set no cookies has logged nearly everyone as a stranger.
-            if self.policy.challenge_mode(route) == ChallengeMode::Always
-                && (self.saw_no_class || !self.saw_cookie)
-            {
+            if self.policy.always_challenges(route) && (self.saw_no_class || !self.saw_cookie) {
                 missing.insert(COOKIES_FOR_CHALLENGE.into());
             }
             if route.require_auth && !self.saw_key && !self.saw_token {

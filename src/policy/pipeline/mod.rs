@@ -16,8 +16,8 @@ use smallvec::{SmallVec, smallvec};
 use super::llm::unmetered;
 use super::route_alias::Aliases;
 use super::{
-    BodyNeed, Challenge, ChallengeMode, Class, Identity, Limit, Login, Match, MatchContext,
-    Operation, Policy, Route, RouteAlias, StoreKind,
+    BodyNeed, Challenge, Class, Identity, Limit, Login, Match, MatchContext, Operation, Policy,
+    Route, RouteAlias, StoreKind,
 };
 use crate::request::{Invalid, Request};
 
@@ -114,7 +114,7 @@ impl Policy {
         pipeline.operation = pipeline.find_operation(request, identity)?;
         let file_guards = pipeline.file_guards(request, identity)?;
         pipeline.is_file_challenged =
-            (file_guards.iter()).any(|route| self.challenge_mode(route) == ChallengeMode::Always);
+            (file_guards.iter()).any(|route| self.always_challenges(route));
         pipeline.disposition = pipeline.find_disposition(request, identity, &file_guards);
         if pipeline.disposition != Disposition::Ordinary {
             return Ok(Some(pipeline));
@@ -233,7 +233,7 @@ impl<'p> Pipeline<'p> {
 
     /// Whether `challenge: always` turns the request away, before any limit and any sign-in.
     pub fn refuses_stranger(&self, request: &Request<'_>, identity: &Identity<'_>) -> bool {
-        let is_always = |route| self.policy.challenge_mode(route) == ChallengeMode::Always;
+        let is_always = |route| self.policy.always_challenges(route);
         self.policy.visitors.is_some()
             && matches!(
                 self.disposition,

@@ -1,7 +1,7 @@
 //! Finds the rules that cannot be applied from a request's head alone, as a `decide` listener must.
 
 use super::Pipeline;
-use crate::policy::{Action, ChallengeMode, Fair, Identity, Limit, Policy, Route};
+use crate::policy::{Action, Fair, Identity, Limit, Policy, Route};
 use crate::request::Request;
 
 impl Limit {
@@ -31,10 +31,7 @@ impl Policy {
             ),
             ("`files`", route.files.is_some()),
             ("`respond` with a 2xx status", responds_with_success),
-            (
-                "`challenge: always`",
-                self.challenge_mode(route) == ChallengeMode::Always,
-            ),
+            ("`challenge: always`", self.always_challenges(route)),
         ];
         fields
             .into_iter()
