@@ -33,11 +33,22 @@ const HEADS: [&str; 14] = [
 
 /// Without what differs from one request to the next.
 fn steady(text: &str) -> String {
-    let varying = r#"[0-9a-f]{32}|Date: .*|\d{7,}|"(time|server)":"[^"]*"|_ms":[\d.]+"#;
+    let varying =
+        r#"[0-9a-f]{32}|Date: .*|<time .*</time>|\d{7,}|"(time|server)":"[^"]*"|_ms":[\d.]+"#;
     Regex::new(varying)
         .unwrap()
         .replace_all(text, "~")
         .into_owned()
+}
+
+/// Sends `requests`, and reads until Weir closes the connection. Weir notes a refusal after it has written the
+/// response, so a request on a new connection could otherwise overtake that note.
+fn send_until_closed(weir: &Weir, requests: String) -> Vec<u8> {
+    let mut connection = Connection::open(weir.address);
+    connection.write(requests);
+    let mut bytes = Vec::new();
+    let _ = connection.0.read_to_end(&mut bytes);
+    bytes
 }
 
 /// The answers, the log and the counts, when each head comes right after a request for `before`.
@@ -48,15 +59,12 @@ fn outcome(before: [&str; 2]) -> (Vec<String>, Vec<String>, [u64; 2], u64) {
     let (mut answers, mut fast_refusals) = (Vec::new(), 0);
     for head in HEADS {
         for path in before {
-            weir.send(&get(path).header("User-Agent", "before"));
+            let fields = "Host: a\r\nUser-Agent: before\r\nConnection: close";
+            send_until_closed(&weir, format!("GET {path} HTTP/1.1\r\n{fields}\r\n\r\n"));
         }
         let (seen, fast_before) = (backend.count(), weir.metric(FAST_REFUSALS));
-        let mut connection = Connection::open(weir.address);
-        connection.write(format!(
-            "{head}GET /denied HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n"
-        ));
-        let mut bytes = Vec::new();
-        let _ = connection.0.read_to_end(&mut bytes);
+        let last = "GET /denied HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n";
+        let bytes = send_until_closed(&weir, format!("{head}{last}"));
         assert!(bytes.starts_with(b"HTTP/1.1 "), "{head}");
         fast_refusals += weir.metric(FAST_REFUSALS) - fast_before;
         answers.push(format!(

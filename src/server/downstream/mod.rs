@@ -230,6 +230,10 @@ impl Downstream {
         }
     }
 
+    pub(super) fn is_on_fast_path(&self) -> bool {
+        matches!(self.session, Session::FastRefusal(_))
+    }
+
     /// A handler that calls [`Downstream::note_refused`] must call this before it does anything but refuse.
     pub fn leave_fast_path(&mut self) -> Result<(), Invalid> {
         if let Session::FastRefusal(fast) = &mut self.session {

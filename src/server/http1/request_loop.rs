@@ -179,18 +179,16 @@ async fn serve_request<H: Handler>(
     }
     service.handler.handle(&mut client, *peer).await;
     RefusedAddresses::note(suspect, client.was_refused);
+    if let Some(counter) = &service.fast_refusals
+        && client.is_on_fast_path()
+    {
+        counter.inc();
+    }
     *was_told_to_wait = client.was_told_to_wait;
     *connection_timer = std::mem::take(client.timer());
     match (client.wind_down().await, client.into_session()) {
         (WindDown::Reuse, Session::Http1(session)) => session.into_reusable().await,
-        (wind_down, Session::FastRefusal(session)) => {
-            if let Some(counter) = &service.fast_refusals {
-                counter.inc();
-            }
-            session
-                .into_reusable()
-                .filter(|_| matches!(wind_down, WindDown::Reuse))
-        }
+        (WindDown::Reuse, Session::FastRefusal(session)) => session.into_reusable(),
         (WindDown::Linger, Session::Http1(session)) => {
             // The request has ended, so the connection counts as idle, and gives way first at a cap.
             cold_boxed(|| lingering_close::close(session.into_stream(), LINGER_TIME)).await;
