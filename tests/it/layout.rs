@@ -64,7 +64,9 @@ fn the_pure_modules_have_no_effects() {
         let text = fs::read_to_string(&file).unwrap();
         let effects: &[&str] = match module {
             "limit" => &["std::fs", "std::io", "tokio", "serde", "Mutex", "async "],
-            "capacity" | "request" | "policy" => &["std::fs", "std::io", "tokio", "Mutex"],
+            "fair_cap" | "capacity" | "request" | "policy" => {
+                &["std::fs", "std::io", "tokio", "Mutex"]
+            }
             _ => &[],
         };
         assert_eq!(

@@ -118,7 +118,8 @@ impl<'t> Endpoint<'t> {
             .collect();
         let (name, total) = (location.name(), Counts::total(&callers));
 
-        // A form redirects the people who get it right, and shows itself again to the others.
+        // A form redirects the people who get it right, and shows itself again to the others. Three clients are
+        // enough to show this, and also to show that a redirect means success.
         let casual = || {
             callers
                 .iter()
@@ -177,7 +178,8 @@ impl<'t> Endpoint<'t> {
             + if self.ok_is_failure { 0 } else { counts.ok }
     }
 
-    /// Git and WebDAV clients get 401 before each success, so their tries do not fail in this sense.
+    /// Whether at least nine in ten of a client's tries fail. Git and WebDAV clients get 401 before each success,
+    /// so their tries do not fail in this sense.
     fn is_failing(&self, caller: &Caller) -> bool {
         let counts = &caller.counts;
         let is_app = self.name == Name::WordPress && counts.is_most(counts.by_wordpress_app);
@@ -334,7 +336,8 @@ impl<'t> Endpoint<'t> {
         takes_passwords && caller.quarter.most >= FASTER_THAN_A_MONITOR
     }
 
-    /// Whether many addresses each try a little at a login, and fail. Returns those callers.
+    /// Whether many addresses each try a little at a login, and fail. Together they must make two thirds of its
+    /// tries. Returns those callers.
     fn judge_many_addresses(&self) -> Option<(Certainty, Vec<&'t Caller>)> {
         if !self.is_post || self.name == Name::Other || self.is_polled {
             return None;

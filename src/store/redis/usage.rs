@@ -38,7 +38,8 @@ const VERSION_1: Source = 0;
 /// Tells this process's unfinished writes from those of another with the same `state_dir`.
 static WRITER: LazyLock<u64> = LazyLock::new(|| fastrand::u64(..));
 
-/// For each source of one day, the version up to which Redis has all of its totals.
+/// For each source of one day, the version up to which Redis has all of its totals. The manual calls this
+/// version the offset, to tell it from the version of a format.
 pub type Versions = BTreeMap<Source, u64>;
 
 /// The payers of one source whose totals have changed after version `since`.
