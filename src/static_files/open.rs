@@ -14,6 +14,7 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::Mode;
 
+use crate::clock;
 use crate::policy::Files;
 
 const INDEX: &str = "index.html";
@@ -21,6 +22,9 @@ const INDEX: &str = "index.html";
 const SMALL: u64 = 64 << 10;
 /// How many bytes at each end of a file tell a file that was appended to from a longer version of it.
 const END: usize = 4 << 10;
+/// How long an append may take to raise the file's length, and how often Weir looks in that time.
+const APPEND_TIME: Duration = Duration::from_millis(250);
+const APPEND_CHECKS: u32 = 50;
 /// Opens a folder that Weir may pass through, even if it may not list it.
 #[cfg(target_os = "linux")]
 const PASS_THROUGH: OFlag = OFlag::O_PATH;
@@ -249,18 +253,44 @@ impl OpenFile {
         };
         let mut bytes = vec![0; length];
         file.read_exact_at(&mut bytes, start)?;
-        let now = file.metadata()?;
-        let has_only_grown = || {
-            now.len() > self.length
-                && ends.is_none_or(|ends| {
-                    digest_of_ends(file, self.length).is_ok_and(|now| now == ends)
-                })
-        };
-        if now.modified()? != self.modified && !has_only_grown() {
+        if !self.is_intact(file, *ends, || {
+            std::thread::sleep(APPEND_TIME / APPEND_CHECKS)
+        })? {
             return Err(io::Error::other("the file has changed while it was read"));
         }
         Ok(bytes.into())
     }
+
+    /// Whether `file` is unchanged since it was opened, or has only grown.
+    ///
+    /// Linux sets a file's modification time before it raises the length, so an append in progress looks like an
+    /// overwrite. A file in that state is therefore checked again after each `pause`.
+    fn is_intact(
+        &self,
+        file: &File,
+        ends: Option<u64>,
+        mut pause: impl FnMut(),
+    ) -> io::Result<bool> {
+        for _ in 0..APPEND_CHECKS {
+            let now = file.metadata()?;
+            let modified = now.modified()?;
+            if modified == self.modified {
+                return Ok(true);
+            }
+            if now.len() != self.length || !is_recent(modified) {
+                let is_same = |ends| digest_of_ends(file, self.length).is_ok_and(|now| now == ends);
+                return Ok(now.len() > self.length && ends.is_none_or(is_same));
+            }
+            pause();
+        }
+        Ok(false)
+    }
+}
+
+/// Whether a write that began at `modified` may still be in progress.
+fn is_recent(modified: SystemTime) -> bool {
+    let now = SystemTime::UNIX_EPOCH + Duration::from_micros(clock::wall_now().as_micros());
+    modified > now - APPEND_TIME
 }
 
 /// A digest of the bytes at both ends of the first `length` bytes of a file. `length` is over [`SMALL`].
@@ -278,6 +308,35 @@ mod tests {
     use std::os::unix::fs::symlink;
 
     use super::*;
+
+    #[test]
+    fn an_append_in_progress_is_told_from_an_overwrite() {
+        let folder = tempfile::tempdir().unwrap();
+        let files = Files {
+            root: folder.path().into(),
+            fallback: None,
+            has_upstream: false,
+        };
+        let writer = File::create(folder.path().join("log")).unwrap();
+        writer.set_len(2 * SMALL).unwrap();
+        let Ok(Lookup::File(open)) = look_up(&files, Path::new("log"), false, &[]) else {
+            panic!("the file is not found");
+        };
+        let Content::Disk { file, ends } = &open.content else {
+            panic!("the file is in memory");
+        };
+
+        writer.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        let no_pause = || panic!("an old change is no append in progress");
+        assert!(!open.is_intact(file, *ends, no_pause).unwrap());
+
+        // A time in the future stays recent, however slowly this test runs.
+        let begun = open.modified + Duration::from_secs(3_600);
+        writer.set_modified(begun).unwrap();
+        assert!(!open.is_intact(file, *ends, || {}).unwrap());
+        let finish_append = || writer.write_all_at(b"more", 2 * SMALL).unwrap();
+        assert!(open.is_intact(file, *ends, finish_append).unwrap());
+    }
 
     #[test]
     fn no_spelling_of_a_path_leaves_the_root_or_reaches_a_hidden_file() {
