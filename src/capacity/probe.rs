@@ -8,7 +8,7 @@ use crate::limit::{Time, micros};
 const MIN_COHORT: u32 = 16;
 const MAX_COHORT: u32 = 400;
 /// A probe stops waiting for requests after this many times the slowest recent response time.
-const PATIENCE: f64 = 8.0;
+const TIMEOUT_FACTOR: f64 = 8.0;
 
 /// One route's part of the cohort. Times are in microseconds.
 #[derive(Clone, Copy, Default)]
@@ -118,7 +118,7 @@ impl Probe {
     /// Whether nine tenths of each route's cohort have finished, or the rest is overdue.
     pub fn is_done(&self, slowest: f64, now: Time) -> bool {
         let finished = |cohort: &Cohort| cohort.pending <= 0.1 * cohort.timed;
-        let overdue = self.age(now) - self.last_start > PATIENCE * slowest;
+        let overdue = self.age(now) - self.last_start > TIMEOUT_FACTOR * slowest;
         (self.closed && self.routes.iter().all(finished)) || (overdue && self.enrolled > 0)
     }
 
